@@ -1,0 +1,79 @@
+"""The messages that span lines: torchrun's summary, NCCL's last error, a collective's stack."""
+
+import re
+
+from .evidence import Event, Evidence, Place
+from .frames import descend
+from .phrases import printable
+from .prefixes import label_before, rank_before, time_before
+
+CUES = ("exitcode", "local_rank: ", "time      :", "Last error", "failed collective", " from /")
+
+_TIME = re.compile(r"\btime\s+: \d{4}-")
+_HOST = re.compile(r"\bhost\s+: (\S{1,80})")
+_RANK = re.compile(r"\brank\s*: (\d{1,7}) \(local_rank: (\d{1,7})\)")
+_EXIT = re.compile(r"\bexitcode\s*: (-?\d{1,10}) \(pid: (\d{1,10})\)")
+_RECORDED_FRAME = re.compile(r"#\d+ ([\w<>]{1,80}) from (\S{1,400}):(\d{1,9})")
+_MAX_FRAMES = 64
+_MAX_SUMMARIES = 1024
+
+
+class Blocks:
+    def __init__(self, evidence: Evidence, source: int) -> None:
+        self._evidence = evidence
+        self._source = source
+        self._entries: dict[str, Event] = {}
+        self._last_error_column: int | None = None
+        self._call: Event | None = None
+        self._frames: list[tuple[str, str, str]] = []
+
+    def feed(self, number: int, text: str) -> None:
+        self._summary(number, text)
+        self._last_error(number, text)
+        self._recorded_stack(number, text)
+
+    def _summary(self, number: int, text: str) -> None:
+        match = _TIME.search(text) or _HOST.search(text) or _RANK.search(text) or _EXIT.search(text)
+        if match is None:
+            return
+        if len(self._entries) > _MAX_SUMMARIES:
+            self._entries.clear()
+        label = label_before(text, match.start())
+        entry = self._entries.setdefault(label, Event("exit", self._source, number, {}))
+        if match.re is _TIME:
+            entry.time = time_before(text, len(text))
+        elif match.re is _HOST:
+            entry.facts["host"] = printable(match[1])
+        elif match.re is _RANK:
+            # Two machines' summaries, interleaved without labels, cannot be told apart.
+            entry.rank = None if entry["local"] else int(match[1])
+            entry.facts["local"] = match[2]
+        else:
+            entry.facts.update(code=match[1], pid=match[2], summary="yes")
+            self._evidence.add(self._entries.pop(label))
+
+    def _last_error(self, number: int, text: str) -> None:
+        if self._last_error_column is not None:
+            detail = printable(text[self._last_error_column :][:200])
+            # NCCL often leaves the line empty, and then the next one is something else.
+            if detail and not detail.startswith(("Exception raised", "[", "Traceback")):
+                self._evidence.add(Event("nccl-detail", self._source, number, {"text": detail}))
+        is_last_error = text.rstrip().endswith("Last error:")
+        self._last_error_column = text.rfind("Last error:") if is_last_error else None
+
+    def _recorded_stack(self, number: int, text: str) -> None:
+        """Flight Recorder's stack of the call that timed out, innermost frame first."""
+        start = text.find("Stack trace of the failed collective:")
+        if start >= 0:
+            call = Event("call-site", self._source, number, {}, rank=rank_before(text, start))
+            self._call = call if self._evidence.add(call) is call else None
+            self._frames = []
+        elif self._call and (frame := _RECORDED_FRAME.search(text)):
+            # Frames carry no prefix, so only an unbroken count shows that they are this rank's.
+            if not frame[0].startswith(f"#{len(self._frames)} ") or len(self._frames) > _MAX_FRAMES:
+                self._call = None
+                return
+            self._frames.append((frame[2], frame[3], frame[1]))
+            self._call.place = Place()
+            for path, line, function in reversed(self._frames):
+                descend(self._call.place, path, line, function)

@@ -1,0 +1,80 @@
+"""What the logs said, as plain events of bounded number."""
+
+from dataclasses import dataclass, field
+
+# The caps keep memory constant. The first events are kept, because causes precede their echoes.
+_PER_RANK_KINDS = frozenset({"nccl-timeout", "nccl-status", "dump-signal", "terminated"})
+_MAX_PER_RANK_EVENTS = 32768
+_MAX_EVENTS = 4096
+
+
+@dataclass(slots=True)
+class Place:
+    """Where a traceback was: torch's frames as a phrase, and the innermost one of the user's."""
+
+    activity: str = ""
+    frame: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.activity, self.frame and f"at {self.frame}"]))
+
+
+@dataclass(slots=True, eq=False)
+class Event:
+    kind: str
+    source: int
+    line: int
+    facts: dict[str, str]
+    quote: str = ""
+    rank: int | None = None  # Global. A rank within a group is among the facts.
+    spawned: int | None = None  # The index that torch.multiprocessing.spawn gave the process.
+    time: int | None = None  # Seconds into the year, by the writer's clock.
+    place: Place | None = None
+    count: int = 1
+
+    def __getitem__(self, name: str) -> str:
+        return self.facts.get(name, "")
+
+    def number(self, name: str) -> int | None:
+        return int(self[name]) if self[name] else None
+
+    @property
+    def process(self) -> int | None:
+        """The best guess at the global rank; spawn's index is that on a single machine."""
+        return self.spawned if self.rank is None else self.rank
+
+    def precedes(self, other: "Event") -> bool:
+        """Whether this is known to come first. The order of files says nothing."""
+        if self.time is not None and other.time is not None and self.time != other.time:
+            return self.time < other.time
+        return self.source == other.source and self.line <= other.line
+
+
+@dataclass
+class Evidence:
+    caveats: list[str] = field(default_factory=list)
+    overflowed: set[str] = field(default_factory=set)
+    _events: dict[str, dict[object, Event]] = field(default_factory=dict)
+
+    def add(self, event: Event) -> Event:
+        """Record the event, or count it against its twin, which is then returned."""
+        events = self._events.setdefault(event.kind, {})
+        key = (event.rank, event.spawned, *event.facts.values())
+        if twin := events.get(key):
+            twin.count += 1
+            return twin
+        if len(events) < (_MAX_PER_RANK_EVENTS if event.kind in _PER_RANK_KINDS else _MAX_EVENTS):
+            events[key] = event
+        else:
+            self.overflowed.add(event.kind)
+        return event
+
+    def remove(self, event: Event) -> None:
+        self._events[event.kind].pop((event.rank, event.spawned, *event.facts.values()), None)
+
+    def of(self, *kinds: str) -> list[Event]:
+        found = [event for kind in kinds for event in self._events.get(kind, {}).values()]
+        return sorted(found, key=lambda event: (event.source, event.line))
+
+    def first(self, *kinds: str) -> Event | None:
+        return next(iter(self.of(*kinds)), None)

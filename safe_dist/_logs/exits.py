@@ -1,0 +1,68 @@
+"""How processes ended, according to their launchers."""
+
+from dataclasses import dataclass
+
+from .evidence import Event, Evidence
+
+# Linux's numbers, whatever system reads the log.
+_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE"}
+_SIGNALS |= {9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
+_SRUN_WORDS = {
+    "Killed": "SIGKILL",
+    "Segmentation": "SIGSEGV",
+    "Bus error": "SIGBUS",
+    "Aborted": "SIGABRT",
+}
+_WINDOWS_ACCESS_VIOLATION = 0xC0000005
+
+
+def signal_name(logged: str) -> str:
+    if logged.isdecimal():
+        return _SIGNALS.get(int(logged), f"signal {logged}")
+    return _SRUN_WORDS.get(logged, logged)
+
+
+@dataclass
+class Exit:
+    event: Event
+
+    @property
+    def signal(self) -> str:
+        code = self.event.number("code") or 0
+        if code == _WINDOWS_ACCESS_VIOLATION:
+            return "an access violation"
+        # Python reports a signal as its negative, and a shell as 128 more.
+        if code < 0 or code - 128 in _SIGNALS:
+            return signal_name(str(-code if code < 0 else code - 128))
+        return signal_name(self.event["signal"])
+
+    def who(self) -> str:
+        event = self.event
+        if event.rank is not None:
+            return f"rank {event.rank}"
+        if event["local"]:
+            return f"local rank {event['local']}"
+        return f"SLURM task {event['task']}" if event["task"] else "a process"
+
+    def how(self) -> str:
+        if self.signal:
+            return f"was killed by {self.signal}"
+        return f"exited with code {self.event['code']}"
+
+    def __str__(self) -> str:
+        host = f" on {self.event['host']}" if self.event["host"] else ""
+        return f"{self.who()}{host} {self.how()}"
+
+
+def own_exits(evidence: Evidence) -> list[Exit]:
+    """Failed processes, less those that their launcher ended while cleaning up."""
+    # A SLURM task is often torchrun, whose own report says more.
+    events = evidence.of("exit") or evidence.of("task-exit")
+    summarised = {event["pid"] for event in events if event["summary"]}
+    ended = {event["pid"] for event in evidence.of("terminated", "forced")}
+    exits = [
+        Exit(event)
+        for event in events
+        if (event["summary"] or event["pid"] not in summarised) and event["pid"] not in ended
+    ]
+    return [exit for exit in exits if exit.signal != "SIGTERM"] or exits

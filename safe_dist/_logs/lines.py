@@ -1,0 +1,98 @@
+"""Picks the few lines worth parsing out of blocks of text, in constant memory.
+
+Nearly all of a log is training output. Searching a whole block for each cue runs at C speed,
+so Python sees only the lines that hold a cue and the few that follow one.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from .phrases import without_escapes
+
+# A message is assumed to lie within this many characters of its cue.
+REACH = 2048
+# Messages run on over lines that hold no cue: a frame's source, torchrun's summary, "Last error:".
+_FOLLOWING_LINES = 6
+_NEXT_LINE = re.compile(rf"[^\r\n]{{1,{2 * REACH}}}")
+_JSON_TEXT_KEYS = ("log", "message", "textPayload", "MESSAGE")
+
+
+def lines_of_interest(blocks: Iterable[str], cues: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Yield (line number, text). A very long line comes as overlapping windows round its cues."""
+    number = following = 0
+    for block, limit in _whole_lines(blocks):
+        hits = iter(_find_all(block, cues, limit))
+        hit = next(hits, None)
+        done = counted = 0
+        while True:
+            line = _NEXT_LINE.search(block, done) if following else None
+            if line and (hit is None or line.end() <= hit):
+                start, done = line.span()
+                following -= 1
+            elif hit is not None:
+                start, done = _window(block, hit)
+                following = _FOLLOWING_LINES
+                # A message near the edge of a window that cuts its line needs one of its own.
+                is_cut = block[done : done + 1] not in "\r\n"
+                covered = done - REACH if is_cut else done
+                while hit is not None and hit < covered:
+                    hit = next(hits, None)
+            else:
+                break
+            # At least one, so that order survives where lines end in a bare carriage return.
+            number += max(1, block.count("\n", counted, start))
+            counted = max(counted, start)
+            for text in _unwrapped(block[start:done]):
+                yield number, text
+        number += block.count("\n", counted)
+
+
+def _whole_lines(blocks: Iterable[str]) -> Iterator[tuple[str, int | None]]:
+    """Re-cut the blocks at line ends, so that no message or escape straddles two.
+
+    A line too long to hold is cut with an overlap. Cues beyond the limit that comes with such a
+    block are left to the next one, where their message is whole.
+    """
+    rest = ""
+    for block in blocks:
+        text = rest + block
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        if len(text) - end > 4 * REACH:
+            rest = text[-2 * REACH :]
+            yield without_escapes(text), -REACH // 2
+        else:
+            rest = text[end:]
+            yield without_escapes(text[:end]), None
+    yield without_escapes(rest), None
+
+
+def _find_all(block: str, cues: Sequence[str], limit: int | None) -> list[int]:
+    hits = []
+    for cue in cues:
+        at = block.find(cue, 0, limit)
+        while at >= 0:
+            hits.append(at)
+            at = block.find(cue, at + len(cue), limit)
+    return sorted(hits)
+
+
+def _window(block: str, hit: int) -> tuple[int, int]:
+    floor = max(0, hit - REACH)
+    start = max(floor, block.rfind("\n", floor, hit) + 1, block.rfind("\r", floor, hit) + 1)
+    line = _NEXT_LINE.match(block, hit)
+    return start, line.end() if line else hit
+
+
+def _unwrapped(line: str) -> list[str]:
+    """The text inside a JSON record, as Docker and log collectors store it."""
+    if not line.startswith('{"'):
+        return [line]
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return [line]
+    for key in _JSON_TEXT_KEYS:
+        if isinstance(record.get(key), str):
+            return [text for text in without_escapes(record[key]).splitlines() if text]
+    return [line]

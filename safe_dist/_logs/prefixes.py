@@ -1,0 +1,38 @@
+"""Who wrote a line and when, from what torch and the launchers put in front of it."""
+
+import re
+
+_RANK = re.compile(r"\[rank(\d{1,7})\]:", re.ASCII)
+# srun --label, torchrun --tee, mpirun --tag-output, kubectl --prefix and Ray.
+_LABEL = re.compile(r"^ *\d+: |\[default\d+\]:|\[\d+,\d+\]<std|\[pod/[^\]]{1,200}\]|pid=\d+[,)]")
+_CLOCK = r"(\d\d):(\d\d):(\d\d)"
+_GLOG_TIME = re.compile(rf"\b[IWEF](\d\d?)(\d\d) {_CLOCK}", re.ASCII)
+_SUMMARY_TIME = re.compile(rf"\d{{4}}-(\d\d)-(\d\d)_{_CLOCK}", re.ASCII)
+_DAYS_BEFORE_MONTH = (0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334)
+
+
+def rank_before(text: str, position: int) -> int | None:
+    """The global rank in the nearest "[rankN]:", which torch prints from 2.2 on."""
+    start = text.rfind("[rank", 0, position)
+    match = _RANK.match(text, start) if start >= 0 else None
+    # The C++ runtime prints "what():" bare, so a prefix before it belongs to another's line.
+    if match is None or "what():" in text[match.end() : position + len("what():")]:
+        return None
+    return int(match[1])
+
+
+def label_before(text: str, position: int) -> str:
+    """A launcher's tag. It tells writers apart, but is no rank: a task may be a whole machine."""
+    return "".join(_LABEL.findall(text[: min(position, 300)]))
+
+
+def time_before(text: str, position: int) -> int | None:
+    """Seconds into the year, from torch's own stamps; those of log collectors use other zones."""
+    stamps = _GLOG_TIME.findall(text, max(0, position - 200), position)
+    stamps = stamps or _SUMMARY_TIME.findall(text, 0, position)
+    if not stamps:
+        return None
+    month, day, hour, minute, second = map(int, stamps[-1])
+    if not 1 <= month <= 12:
+        return None
+    return (((_DAYS_BEFORE_MONTH[month - 1] + day) * 24 + hour) * 60 + minute) * 60 + second

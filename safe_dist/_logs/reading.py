@@ -1,0 +1,61 @@
+"""The conclusion drawn from a log, as text and as JSON."""
+
+import textwrap
+from dataclasses import dataclass, field
+
+_WIDTH = 100
+_LABEL_WIDTH = 14
+NOTHING_FOUND = "none"
+
+
+@dataclass
+class Reading:
+    """`proven` holds only what the log states; every inference belongs under `likely`."""
+
+    code: str
+    summary: str
+    proven: list[str] = field(default_factory=list)
+    likely: list[str] = field(default_factory=list)
+    bystanders: list[str] = field(default_factory=list)
+    misleading: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+    next_steps: list[str] = field(default_factory=list)
+    culprits: set[int] = field(default_factory=set)
+    victims: set[int] = field(default_factory=set)
+
+    @property
+    def found(self) -> bool:
+        return self.code != NOTHING_FOUND
+
+    def text(self) -> str:
+        lines = [self.summary, ""]
+        for label, statements in (
+            ("proven", self.proven),
+            ("likely", self.likely),
+            ("victims", self.bystanders),
+            ("misleading", self.misleading),
+            ("unknown", self.unknown),
+            ("next", self.next_steps),
+        ):
+            for index, statement in enumerate(statements):
+                lead = f"  {label}:" if index == 0 else ""
+                lines += textwrap.wrap(
+                    statement,
+                    _WIDTH,
+                    initial_indent=lead.ljust(_LABEL_WIDTH),
+                    subsequent_indent=" " * (_LABEL_WIDTH + 2),
+                    break_on_hyphens=False,
+                    break_long_words=False,
+                )
+        return "\n".join(lines)
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "format": 1,
+            "found": self.found,
+            "code": self.code,
+            "summary": self.summary,
+            "culprits": sorted(self.culprits),
+            "victims": sorted(self.victims),
+            "text": self.text(),
+        }

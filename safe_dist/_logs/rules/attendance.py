@@ -1,0 +1,173 @@
+"""Timeouts in one call: who was in it, and who was not.
+
+Silence is weak evidence. A launcher ends every rank as soon as one aborts, so a rank that was
+waiting too may never print its timeout, and a log may cover only one machine.
+"""
+
+from ..frames import DDP_CONSTRUCTOR
+from ..phrases import name_ranks
+from ..reading import Reading
+from ..waits import DEFAULT_GROUP, Wait, group_of, who
+from .case import ALL_LOGS, RERUN, Case
+
+_ELSEWHERE = "slow, stuck or on another path (evaluating, saving, loading data, out of batches)"
+_FIND_IT = f"{RERUN}: it names the awaited rank and its line, and lets a slow one finish"
+# Bounds the work that one absurd rank number can cause.
+_MAX_GROUP_SIZE = 1 << 20
+# DDP's constructor is among a job's first calls; far beyond that, it is a second wrap.
+_EARLY_CALLS = 100
+
+
+def read_attendance(case: Case) -> Reading:
+    waits = case.waits
+    first = max(waits, key=lambda wait: len(wait.event.facts))
+    call = first.call(sized=False) if first.is_ordered or len(waits) == 1 else "unfinished calls"
+    if first.place and first.place.activity == DDP_CONSTRUCTOR:
+        call = "DDP's constructor"
+    waited = f"{first.waited()} in {call}{first.of_group()}"
+    reading = Reading("timeout", "", victims=set(case.waiters))
+    present = {wait.member for wait in waits}
+    never_called, also_waiting = _reported_positions(case, first)
+    present |= also_waiting
+    if also_waiting - case.waiters:
+        reading.proven.append(f"{name_ranks(also_waiting - case.waiters)} had issued it too")
+    size = _least_size(case, first, present)
+    silent = set() if "nccl-timeout" in case.evidence.overflowed else set(range(size)) - present
+
+    if never_called := never_called - present:
+        reading.code, reading.culprits = "rank-stalled", never_called
+        absent = name_ranks(never_called)
+        reading.summary = f"{absent} never issued the call: {who(waits)} {waited}"
+        reading.proven.append(f"by torch's count, {absent} had not issued that call")
+        reading.likely.append(f"{absent}: {_ELSEWHERE}")
+        reading.unknown.append(f"where in the script that was, for {absent}")
+    elif not first.is_ordered and first.event["op"]:
+        reading.summary = f"{who(waits)} {waited}; the log does not name the cause"
+        reading.likely.append("a send and its receive were not both issued, or not in one order")
+        reading.unknown.append("the peers; and call numbers of sends and receives do not compare")
+        reading.victims = set()
+    elif not silent and len(present) > 1:
+        _everybody_waited(reading, waits, first, waited, len(present))
+        return reading
+    elif silent and len(silent) <= len(present):
+        _few_are_silent(reading, waits, first, waited, silent)
+    else:
+        _few_waited(reading, case, first, waited)
+    if reading.victims:
+        reading.bystanders.append(f"{who(waits)} only waited; a timeout names who waits, not why")
+    reading.next_steps.append(_FIND_IT)
+    return reading
+
+
+def _reported_positions(case: Case, first: Wait) -> tuple[set[int], set[int]]:
+    """Asked for a dump, every live rank prints its count of calls in the default group."""
+    never_called: set[int] = set()
+    also_waiting: set[int] = set()
+    if first.group == DEFAULT_GROUP and first.seq is not None and first.is_ordered:
+        for event in case.evidence.of("dump-signal"):
+            if group_of(event)[0] != DEFAULT_GROUP:
+                continue
+            if int(event["enqueued"]) < first.seq:
+                never_called.add(int(event["member"]))
+            elif int(event["completed"]) < first.seq:
+                also_waiting.add(int(event["member"]))
+    # TORCH_NCCL_DESYNC_DEBUG's report counts within the group.
+    if not first.in_subgroup and (desync := case.evidence.first("desync")):
+        never_called |= {int(rank) for rank in desync["absent"].split(",")}
+    return never_called, also_waiting
+
+
+def _least_size(case: Case, first: Wait, present: set[int]) -> int:
+    """The group has at least this many members."""
+    sizes = [max(present) + 1, first.group_size or 0]
+    evidence = case.evidence
+    if not first.in_subgroup and not first.group_size:
+        ended = evidence.of("exit", "terminated")
+        sizes += [event.rank + 1 for event in ended if event.rank is not None]
+        sizes += [int(event["size"]) for event in evidence.of("group-size")]
+        sizes += [event.rank + 1 for event in evidence.of("dump-signal") if event.rank is not None]
+        if not evidence.first("restart"):
+            sizes.append(len({event["pid"] for event in ended if event["pid"]}))
+    return min(max(sizes), _MAX_GROUP_SIZE)
+
+
+def _everybody_waited(
+    reading: Reading, waits: list[Wait], first: Wait, waited: str, count: int
+) -> None:
+    reading.victims = set()
+    reading.summary = (
+        f"{who(waits)} {'all ' * (len(waits) > 1)}{waited}, so none of them was absent"
+    )
+    reading.summary += ": a mismatch, a stuck GPU or the link" if first.size is None else ""
+    if first.seq == 1:
+        reading.likely.append(
+            "this is the group's first call, so the GPUs may be unable to reach each other: "
+            "peer-to-peer blocked by ACS or the IOMMU, or a wrong network interface"
+        )
+        reading.next_steps.append("try NCCL_P2P_DISABLE=1, and test the machines with nccl-tests")
+    elif first.size is not None:
+        reading.likely.append(
+            "a stuck kernel, a failing GPU or the link, since the calls agree in number, "
+            "operation and size; or unequal dtypes or roots, which the log leaves out"
+        )
+        reading.next_steps.append("look for Xid lines in dmesg, and test the link with nccl-tests")
+    else:
+        reading.likely.append("unequal calls (in size or order), a stuck kernel, or the link")
+    reading.unknown.append("which of these it was" + ": no sizes are logged" * (first.size is None))
+    if first.group_size != count:
+        reading.unknown.append(
+            f"whether the group has more than {count} ranks; if so, suspect the rest"
+        )
+    reading.misleading.append(
+        "the first rank to print its timeout is no more suspect than the rest"
+    )
+    reading.next_steps.append(f"{RERUN}: it tells a mismatch from a stalled GPU or link")
+
+
+def _few_are_silent(
+    reading: Reading, waits: list[Wait], first: Wait, waited: str, silent: set[int]
+) -> None:
+    # A group's ranks are in ascending order, so below one that is global, all are.
+    is_global = not first.in_subgroup or any(w.event.rank == w.member > max(silent) for w in waits)
+    absent = ("" if is_global else "group ") + name_ranks(silent)
+    reading.proven.append(f"no timeout is logged for {absent}")
+    if len(silent) > 1 and max(silent) - min(silent) + 1 == len(silent):
+        reading.summary = f"{who(waits)} {waited}; the log shows no timeout for {absent}"
+        reading.likely.append(f"{absent} log elsewhere, lost their machine, or never made the call")
+        reading.unknown.append("which of these it was")
+        reading.next_steps.append(ALL_LOGS)
+        return
+    reading.code = "rank-stalled"
+    reading.summary = f"{who(waits)} {waited}, likely for {absent}"
+    reading.likely.append(f"{absent} never made the call: dead, {_ELSEWHERE}")
+    reading.unknown.append(
+        f"what {absent} did; a waiting rank can also be stopped before it prints its timeout"
+    )
+    reading.next_steps.append(f"read the last lines of {absent}")
+    reading.culprits = silent if is_global else set()
+
+
+def _few_waited(reading: Reading, case: Case, first: Wait, waited: str) -> None:
+    waiters = who(case.waits)
+    reading.summary = f"{waiters} {waited}; no other rank logged a timeout"
+    alive = len(case.evidence.of("terminated"))
+    if alive:
+        reading.proven.append(
+            f"torchrun then stopped {alive} process{'es' * (alive > 1)}, still alive"
+        )
+    if first.place and first.place.activity == DDP_CONSTRUCTOR and (first.seq or 0) > _EARLY_CALLS:
+        reading.likely.append(
+            f"only {waiters} wrapped a model in DDP this late in the job; the others were past "
+            "that point or had finished"
+        )
+        reading.summary = f"{waiters} {waited}, which the other ranks likely never entered"
+        reading.victims = set()
+    else:
+        reading.likely.append(f"the others had not made this call: {_ELSEWHERE}")
+        if not alive and case.exits:
+            reading.likely.append("or they had finished: the launcher found none left to stop")
+    reading.unknown.append(
+        "what the other ranks were doing; some may have been waiting too, for less than the timeout"
+    )
+    if not alive:
+        reading.next_steps.append(ALL_LOGS)

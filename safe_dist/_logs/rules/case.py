@@ -1,0 +1,121 @@
+"""What every rule needs to know: who waited, who lost a peer, and what came first."""
+
+from ..evidence import Event, Evidence
+from ..exits import own_exits
+from ..phrases import duration, name_ranks
+from ..reading import Reading
+from ..waits import describe, nccl_waits
+
+RERUN = "rerun as `SAFE_DIST=1 torchrun ...` or with safe_dist.init()"
+ALL_LOGS = "pass the logs of all machines together"
+
+_TIMEOUTS = ("nccl-timeout", "gloo-timeout")
+_LOSSES = ("peer-closed", "store-lost", "nccl-aborted", "no-nccl-id", "nccl-error")
+_STALLS = ("watchdog-stuck", "store-timeout", "bare-timeout")
+_FALSE_STARTS = ("store-unreachable", "too-few-joined", "no-mesh")
+
+
+def name_processes(events: list[Event]) -> str:
+    if all(event.rank is None for event in events):
+        spawned = [event.spawned for event in events if event.spawned is not None]
+        if spawned:
+            return name_ranks(spawned).replace("ranks", "processes").replace("rank", "process")
+    return name_ranks(event.rank for event in events)
+
+
+def ranks_of(events: list[Event]) -> set[int]:
+    return {event.process for event in events if event.process is not None}
+
+
+def where(events: list[Event]) -> str:
+    """The first known place, ready to follow a clause."""
+    return next((f" {event.place}" for event in events if event.place and str(event.place)), "")
+
+
+class Case:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.waits = nccl_waits(evidence)
+        self.exits = own_exits(evidence)
+        self.timeouts = evidence.of(*_TIMEOUTS)
+        self.losses = evidence.of(*_LOSSES)
+        self.symptoms = evidence.of(*_TIMEOUTS, *_LOSSES, *_STALLS, *_FALSE_STARTS)
+        self.waiters = {wait.rank for wait in self.waits if wait.rank is not None}
+        self.waiters |= ranks_of(evidence.of("gloo-timeout"))
+        self._first_timeouts = _first_of_each_source(self.timeouts)
+
+    def after_timeout(self, event: Event) -> bool:
+        """Whether a timeout that was already logged may have produced this event.
+
+        An aborted collective leaves garbage in its output, and anything can follow from that.
+        A rank that is known not to have timed out holds no such garbage.
+        """
+        if event.process is not None and self.waiters and event.process not in self.waiters:
+            return False
+        return any(timeout.precedes(event) for timeout in self._first_timeouts)
+
+    def causes(self, *kinds: str) -> list[Event]:
+        return [event for event in self.evidence.of(*kinds) if not self.after_timeout(event)]
+
+    def stopped_by_launcher(self) -> set[int]:
+        return ranks_of([event for event in self.evidence.of("exit") if event["code"] == "-15"])
+
+    def holds_several_runs(self) -> bool:
+        ended = [exit.event for exit in self.exits]
+        ranks = [event.rank for event in ended if event["summary"] and event.rank is not None]
+        times = [event.time for event in (*self.timeouts, *ended) if event.time is not None]
+        longest = max((event.number("ms") or 0 for event in self.timeouts), default=0) // 1000
+        is_spread = bool(times) and max(times) - min(times) > 2 * longest + 3600
+        return is_spread or len(set(ranks)) < len(ranks)
+
+    def explain_group_ranks(self, reading: Reading) -> None:
+        if renamed := next((w for w in self.waits if w.rank not in (None, w.member)), None):
+            reading.misleading.append(
+                f'"[Rank {renamed.member}]" counts within a subgroup; that is global rank '
+                f"{renamed.rank}"
+            )
+        elif any(wait.rank is None for wait in self.waits):
+            reading.unknown.append('the global ranks: "[Rank N]" counts within the subgroup')
+        elif any(wait.event.rank is None and not wait.group for wait in self.waits):
+            reading.unknown.append('the group: in a subgroup, "[Rank N]" is not the global rank')
+
+    def add_victims(self, reading: Reading) -> Reading:
+        """Once a cause is known, timeouts and closed connections on other ranks are its echoes."""
+        waits = [wait for wait in self.waits if wait.rank not in reading.culprits]
+        stalled = self._others(reading, self.evidence.of("gloo-timeout"))
+        lost = self._others(reading, self.losses)
+        reading.bystanders += describe(waits)[:2]
+        if stalled:
+            limit = stalled[0].number("ms")
+            waited = f"waited {duration(limit / 1000)}" if limit else "timed out"
+            reading.bystanders.append(f"{name_processes(stalled)} {waited}{where(stalled)}")
+        if lost and not waits:
+            reading.bystanders.append(f"{name_processes(lost)} lost a peer{where(lost)}")
+        if waits or stalled:
+            reading.misleading.append("the timeout is an echo, and a longer one would not help")
+        elif lost:
+            reading.misleading.append("the connection errors are echoes, not a network fault")
+        reading.victims |= {wait.rank for wait in waits if wait.rank is not None}
+        reading.victims |= ranks_of(stalled + lost)
+        self.explain_group_ranks(reading)
+        if reading.culprits:
+            self.doubt_root_cause(reading)
+        return reading
+
+    def doubt_root_cause(self, reading: Reading) -> None:
+        """torchrun's "Root Cause" is merely the first exit that it noticed."""
+        blamed = self.evidence.first("root-cause")
+        entries = [event for event in self.evidence.of("exit") if event["summary"]]
+        root = next((e for e in entries if blamed and blamed.precedes(e)), None)
+        if root and root.rank in reading.victims:
+            reading.misleading.append(
+                f'torchrun\'s "Root Cause" names rank {root.rank} only because it ended first'
+            )
+
+    @staticmethod
+    def _others(reading: Reading, events: list[Event]) -> list[Event]:
+        return [event for event in events if event.process not in reading.culprits]
+
+
+def _first_of_each_source(events: list[Event]) -> list[Event]:
+    return list({event.source: event for event in reversed(events)}.values())

@@ -1,0 +1,133 @@
+"""Compares the calls in which ranks timed out: sequence numbers, operations and sizes."""
+
+from collections.abc import Callable, Hashable
+from itertools import pairwise
+
+from ..phrases import name_ranks
+from ..reading import Reading
+from ..waits import Wait, who
+from .case import ALL_LOGS, RERUN
+from .mismatches import DIVERGED, SHOW_BOTH_SIDES, UNEQUAL_SIZES, odd_ones
+
+
+def split(waits: list[Wait], key: Callable[[Wait], Hashable]) -> list[list[Wait]]:
+    """Waits that agree on `key`, the smallest party first."""
+    parties: dict[Hashable, list[Wait]] = {}
+    for wait in waits:
+        parties.setdefault(key(wait), []).append(wait)
+    return sorted(parties.values(), key=len)
+
+
+def by_group(waits: list[Wait]) -> list[list[Wait]]:
+    """A rank that died before naming its group joins the only group that was named, if it fits."""
+    named = {wait.group for wait in waits if wait.group}
+    offsets = {(wait.rank or 0) - wait.member for wait in waits}
+    if len(named) <= 1 and len(offsets) == 1:
+        return [waits]
+    return split(waits, lambda wait: wait.group)
+
+
+def is_one_group(waits: list[Wait]) -> bool:
+    """Sibling groups (one per machine, say) share a number in old logs, and repeat their ranks."""
+    if all(wait.group_is_certain for wait in waits):
+        return True
+    if len({wait.member for wait in waits}) < len(waits):
+        return False
+    pairs = sorted((wait.member, wait.rank) for wait in waits if wait.rank is not None)
+    strides = {(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(pairs)}
+    # Any two ranks lie on some stride, so one other than 1 takes three to show.
+    return strides <= {1} or (len(strides) == 1 and len(pairs) > 2)
+
+
+def compare_calls(waits: list[Wait]) -> Reading | None:
+    groups = by_group(waits)
+    comparable = [[w for w in group if w.is_ordered] for group in groups if is_one_group(group)]
+    for compare in (_unequal_calls, _out_of_step):
+        for group in comparable:
+            if group and (reading := compare(group)):
+                return reading
+    if len(groups) > 1 or not is_one_group(waits):
+        return _several_groups(waits)
+    return None
+
+
+def _unequal_calls(waits: list[Wait]) -> Reading | None:
+    for peers in sorted(split(waits, lambda wait: wait.seq), key=lambda same: same[0].seq or 0):
+        sides = split(peers, lambda wait: wait.event["op"])
+        same_operation = len(sides) == 1
+        if same_operation:
+            sides = split([wait for wait in peers if wait.size is not None], lambda wait: wait.size)
+        if len(sides) < 2:
+            continue
+        odd, usual = sides[0], sides[-1]
+        claim = f"{who(odd)} called {odd[0].call()} where {who(usual)} called {usual[0].call()}"
+        reading = Reading("collective-mismatch", claim, next_steps=[SHOW_BOTH_SIDES])
+        if peers[0].seq is not None and all(wait.group_is_certain for wait in peers):
+            reading.proven.append("these are unequal calls at one position of one group")
+        else:
+            reading.summary = f"likely a mismatch: {claim}"
+            reading.likely.append(
+                "these calls were meant to pair up, though the log can't prove it"
+            )
+        reading.likely.append(UNEQUAL_SIZES if same_operation else DIVERGED)
+        reading.culprits = odd_ones([{w.rank for w in s if w.rank is not None} for s in sides])
+        if reading.culprits:
+            reading.likely.append(f"the fault is with the minority, {name_ranks(reading.culprits)}")
+            reading.victims = {wait.rank for wait in usual if wait.rank is not None}
+            reading.bystanders.append(f"{who(usual)} agreed with each other")
+        else:
+            reading.unknown.append("which side is wrong")
+        reading.misleading.append("a longer timeout would not help")
+        return reading
+    return None
+
+
+def _out_of_step(waits: list[Wait]) -> Reading | None:
+    positions = split([wait for wait in waits if wait.seq is not None], lambda wait: wait.seq)
+    if len(positions) < 2:
+        return None
+    behind = min(positions, key=lambda same: same[0].seq or 0)
+    ahead = [wait for same in positions if same is not behind for wait in same]
+    last = max(wait.seq or 0 for wait in ahead)
+    reach = f"#{last}" if len(positions) == 2 else f"calls up to #{last}"
+    reading = Reading(
+        "out-of-step",
+        f"the ranks are out of step: {who(behind)} timed out at call #{behind[0].seq}, "
+        f"{who(ahead)} at {reach}",
+        likely=[
+            (
+                f"the trouble began at or before #{behind[0].seq}, which {who(behind)} never finished: "
+                "a skipped or extra call paired unequal calls, or a GPU or link stalled in that one"
+            )
+        ],
+        unknown=["which side is wrong: being behind does not make a rank the cause"],
+        next_steps=[SHOW_BOTH_SIDES],
+    )
+    if not all(wait.group_is_certain for wait in waits):
+        reading.summary = reading.summary.replace("are out", "are likely out")
+        reading.unknown.append("whether the calls were in one group; each group counts its own")
+    return reading
+
+
+def _several_groups(waits: list[Wait]) -> Reading:
+    is_certain = all(wait.group_is_certain for wait in waits)
+    groups = "different process groups" if is_certain else "what may be different process groups"
+    reading = Reading(
+        "timeout",
+        f"{who(waits)} timed out in {groups}; the log does not name the cause",
+        likely=[
+            (
+                "one stalled rank held up its groups and they held up the rest, or ranks entered "
+                "their groups in different orders and wait for each other"
+            )
+        ],
+        misleading=["call numbers and sizes cannot be compared between groups"],
+        unknown=["which ranks each group holds, and so who waited for whom"],
+        next_steps=[ALL_LOGS, f"{RERUN}: it follows waits from group to group"],
+    )
+    ranks = {wait.rank for wait in waits if wait.rank is not None}
+    if len(ranks) > 1 and max(ranks) < 4 * len(ranks):
+        silent = set(range(max(ranks))) - ranks
+        if 0 < len(silent) < len(ranks):
+            reading.next_steps.insert(0, f"look first at {name_ranks(silent)}: no timeout there")
+    return reading

@@ -1,0 +1,127 @@
+"""An exception on one rank, which the others then waited for or lost."""
+
+import re
+
+from ..evidence import Event
+from ..phrases import name_ranks, shorten
+from ..reading import Reading
+from .case import Case, name_processes, ranks_of, where
+
+# An exception followed by this much output was survived, unless something says otherwise.
+_NEARBY_LINES = 300
+_OUT_OF_MEMORY = re.compile(r"(?:CUDA|HIP|XPU|NPU)(?: error:)? out of memory|OutOfMemoryError")
+_TOLD_TO_STOP = re.compile(r"killed by signal: (?:Terminated|Hangup|Interrupt)")
+_ADVICE = (
+    (_OUT_OF_MEMORY, "lower the batch size or the longest input, and check who else uses that GPU"),
+    (
+        re.compile(r"DataLoader worker.*(?:Bus error|shared memory)"),
+        "a loader's worker likely ran out of shared memory: enlarge /dev/shm (docker --shm-size)",
+    ),
+    (
+        re.compile(r"DataLoader worker.*(?:Killed|exited unexpectedly)"),
+        "a loader's worker died, likely for lack of host memory: check dmesg, lower num_workers",
+    ),
+    (
+        re.compile(r"ECC error|NVLink|nvlink|launch failure"),
+        "this may be faulty hardware: look for Xid lines in that machine's dmesg",
+    ),
+    (
+        re.compile(r"CUDA error"),
+        "CUDA reports errors late: rerun with CUDA_LAUNCH_BLOCKING=1 to find the line at fault",
+    ),
+)
+
+
+def certain_crash(case: Case) -> Reading | None:
+    """An exception that nothing caught."""
+    crashes = [e for e in case.causes("crash", "cuda-error") if e["uncaught"] or e.kind != "crash"]
+    mismatches = case.causes("fingerprint", "gloo-size", "ddp-count", "ddp-shape", "ddp-unused")
+    if not crashes or any(mismatch.precedes(crashes[0]) for mismatch in mismatches):
+        return None
+    # A rank that lost its peer, or was told to stop, often fails again while it cleans up.
+    hurt = {event.process: event for event in reversed(case.symptoms) if event.process is not None}
+    stops = [event for event in case.evidence.of("cancelled") if event["why"]]
+    crashes = [
+        crash
+        for crash in crashes
+        if not (crash.process in hurt and hurt[crash.process].precedes(crash))
+        and not any(stop.precedes(crash) for stop in stops)
+        and not _TOLD_TO_STOP.search(crash["text"])
+    ]
+    return _reading(case, crashes, certain=True) if crashes else None
+
+
+def probable_crash(case: Case) -> Reading | None:
+    """An exception with no sign of whether it was caught, just before a process failed."""
+    failures = [exit.event for exit in case.exits if not exit.signal]
+    endings = _first_per_source([*failures, *case.symptoms])
+    crashes = []
+    for crash in case.causes("crash"):
+        ending = endings.get(crash.source)
+        if ending is None:
+            # The file of a rank that died holds nothing else; the symptoms are in the others.
+            is_fatal = bool(case.symptoms)
+        elif ending.kind.endswith("timeout") and not _OUT_OF_MEMORY.search(crash["text"]):
+            # Under a launcher, a fatal exception would have ended the job before any timeout.
+            is_fatal = False
+        else:
+            is_fatal = 0 <= ending.line - crash.line <= _NEARBY_LINES
+            is_fatal |= ending.kind in ("peer-closed", "store-lost") and ending.precedes(crash)
+        if is_fatal and not crash["uncaught"] and not _TOLD_TO_STOP.search(crash["text"]):
+            crashes.append(crash)
+    # The exception nearest the end is the one that the process did not survive.
+    return _reading(case, crashes[::-1], certain=False) if crashes else None
+
+
+def _first_per_source(events: list[Event]) -> dict[int, Event]:
+    return {event.source: event for event in sorted(events, key=lambda event: -event.line)}
+
+
+def _gist(crash: Event) -> str:
+    """Numbers differ between ranks that fail in the same way."""
+    return re.sub(r"[\d.]+", "", crash["text"])[:40]
+
+
+def _reading(case: Case, crashes: list[Event], certain: bool) -> Reading:
+    first = crashes[0]
+    same = [crash for crash in crashes if _gist(crash) == _gist(first)]
+    others = [crash for crash in crashes if _gist(crash) != _gist(first)]
+    who, culprits = name_processes(same), ranks_of(same)
+    failed = [exit for exit in case.exits if not exit.signal]
+    if not culprits and len(failed) == 1 and first.count == 1 and not case.symptoms:
+        who, culprits = failed[0].who(), ranks_of([failed[0].event])
+
+    out_of_memory = _OUT_OF_MEMORY.search(first["text"])
+    what = "ran out of GPU memory" if out_of_memory else f"raised {shorten(first['text'], 90)}"
+    reading = Reading(
+        "gpu-out-of-memory" if out_of_memory else "rank-crashed",
+        f"{who} {what}" if certain else f"likely first cause: {who} {what}",
+        proven=[f"{name_processes(same)} failed{where(same)} with {first['text']}"],
+        culprits=culprits,
+    )
+    if others:
+        reading.proven.append(
+            f"{name_processes([e for e in others if _gist(e) == _gist(others[0])])} also raised "
+            + shorten(others[0]["text"], 120)
+        )
+    if not certain:
+        reading.proven += [str(exit) for exit in failed[:1]]
+        reading.likely.append("that exception ended the process, and the job's failure followed")
+        if not failed:
+            reading.unknown.append("whether the script caught the exception and went on")
+    elif case.symptoms:
+        reading.likely.append("the other ranks' errors follow from this one")
+    if not culprits:
+        reading.unknown.append("which rank raised it: the traceback carries no rank")
+    if first.kind == "cuda-error":
+        reading.misleading.append("NCCL's watchdog only noticed the CUDA error; a kernel made it")
+    advice = next((text for pattern, text in _ADVICE if pattern.search(first["text"])), None)
+    reading.next_steps.append(advice or "fix that exception; its full traceback is in the log")
+    case.add_victims(reading)
+    # A rank with an exception of its own is no mere victim.
+    reading.victims -= ranks_of(others)
+    stopped = case.stopped_by_launcher() - culprits
+    if culprits and (stopped := stopped - reading.victims - ranks_of(others)):
+        reading.bystanders.append(f"torchrun stopped {name_ranks(stopped)} with SIGTERM")
+        reading.victims |= stopped
+    return reading

@@ -1,0 +1,160 @@
+"""Processes that ended without an exception: killed, cancelled, or failed out of sight."""
+
+from ..exits import Exit, signal_name
+from ..phrases import duration, first_few
+from ..reading import Reading
+from .case import ALL_LOGS, RERUN, Case, ranks_of, where
+
+_MEMORY_ADVICE = "ask for more host memory, or use fewer DataLoader workers and smaller caches"
+_NATIVE_ADVICE = "rerun with PYTHONFAULTHANDLER=1, which prints the Python line of a native crash"
+_SLURM_REASONS = {
+    "TIME LIMIT": ("it reached its time limit", "raise --time, or resume from a checkpoint"),
+    "PREEMPTION": ("it was preempted", "resume from a checkpoint"),
+    "NODE FAILURE": ("a machine failed", "find the machine with `sacct -j JOB`, and exclude it"),
+}
+
+
+def killed(case: Case) -> Reading | None:
+    """SIGABRT and SIGTERM are left out: they are how torch and launchers answer other failures."""
+    outside = case.evidence.first("cancelled", "launcher-signal")
+    oom = next(iter(case.causes("oom-kill")), None)
+    exits = [
+        exit
+        for exit in case.exits
+        if exit.signal not in ("", "SIGABRT", "SIGTERM", "SIGINT", "SIGHUP")
+        and _came_first(case, exit)
+        and (oom or not (outside and outside.precedes(exit.event)))
+    ]
+    if not exits and not oom:
+        return None
+    reading = Reading("rank-killed", "", proven=first_few([str(exit) for exit in exits]))
+    reading.culprits = ranks_of([exit.event for exit in exits])
+    who = exits[0].who() if exits else "a process"
+    if oom:
+        reading.code = "host-out-of-memory"
+        reading.summary = f"the job ran out of host memory, and {who} was killed"
+        reading.proven.append(f'the system reported "{oom.quote}"; this is RAM, not GPU memory')
+        reading.next_steps.append(_MEMORY_ADVICE)
+    elif exits[0].signal == "SIGKILL":
+        reading.summary = f"{who} was killed by SIGKILL, likely for lack of host memory"
+        reading.likely.append("the kernel's OOM killer or a container's limit: RAM, not GPU memory")
+        reading.unknown.append("who sent the signal; a scheduler or a person can send it too")
+        reading.next_steps.append('look for "Killed process" in `dmesg -T` on that machine')
+        reading.next_steps.append(f"if it is there, {_MEMORY_ADVICE}")
+    else:
+        reading.summary = f"{who} crashed in native code with {exits[0].signal}"
+        if exits[0].signal == "SIGBUS":
+            reading.likely.append("/dev/shm is full (docker --shm-size), or a mapped file shrank")
+        reading.unknown.append("which library crashed")
+        reading.next_steps.append(_NATIVE_ADVICE)
+    return case.add_victims(reading)
+
+
+def _came_first(case: Case, exit: Exit) -> bool:
+    """A death after a timeout is the clean-up, whichever rank it hits."""
+    if case.after_timeout(exit.event):
+        return False
+    return not any(timeout.precedes(exit.event) for timeout in case.timeouts[:1])
+
+
+def stopped_from_outside(case: Case) -> Reading | None:
+    stops = case.evidence.of("cancelled", "launcher-signal", "interrupt")
+    if not stops:
+        return None
+    stop = next((event for event in stops if event["why"]), stops[0])
+    # Schedulers also cancel what is left of a job that has failed.
+    failures = [*case.symptoms, *(exit.event for exit in case.exits if exit.signal != "SIGTERM")]
+    if stop["why"]:
+        failures = list(case.timeouts)
+    if any(event.precedes(stops[0]) or event.source != stop.source for event in failures):
+        return None
+    if stop.kind == "interrupt" and stop.rank is None and not case.evidence.first("terminated"):
+        return None
+    reading = Reading("stopped-from-outside", "")
+    signal = signal_name(stop["signal"]) or "SIGINT"
+    if stop.kind == "cancelled":
+        why, advice = _SLURM_REASONS.get(stop["why"], ("", "see who cancelled it: `sacct -j JOB`"))
+        reading.summary = "SLURM cancelled the job" + (f": {why}" if why else "")
+        reading.proven.append(f'SLURM reported "{stop.quote}"')
+        reading.next_steps.append(advice)
+    else:
+        reading.summary = f"the job was stopped from outside by {signal}"
+        reading.proven.append(f"the job received {signal}; no rank is seen to fail before that")
+        if signal == "SIGHUP":
+            reading.likely.append("its terminal closed; nohup does not protect torchrun")
+            reading.next_steps.append("start it under tmux, screen or setsid")
+        elif signal == "SIGINT":
+            reading.likely.append("someone pressed Ctrl-C")
+        else:
+            reading.likely.append("a scheduler or a person sent it, or another machine failed")
+            reading.next_steps.append(f"check the scheduler's events, and {ALL_LOGS}")
+    if place := where(case.evidence.of("interrupt")):
+        reading.proven.append(f"a process was interrupted{place}")
+    reading.unknown.append("whether the job was working or hung at the time")
+    reading.next_steps.append(f"if it had stopped making progress, {RERUN}")
+    return reading
+
+
+def failed_first(case: Case) -> Reading | None:
+    """A rank that failed with no error of its own in the log, before the others noticed."""
+    if not case.symptoms:
+        return None
+    hurt = case.waiters | ranks_of(case.symptoms)
+    unattributed = [e for e in case.symptoms if e.process is None and e.kind != "nccl-timeout"]
+    exits = [
+        exit
+        for exit in case.exits
+        if exit.signal in ("", "SIGABRT")
+        and exit.event.rank not in hurt
+        and _came_first(case, exit)
+        and not any(symptom.precedes(exit.event) for symptom in unattributed[:1])
+        and (exit.event.rank is not None or exit.event.precedes(case.symptoms[0]))
+    ]
+    if not exits:
+        return None
+    first = exits[0]
+    reading = _exit_reading(exits)
+    reading.summary = f"{first.who()} {first.how()}, and the others' errors likely follow from that"
+    timed_out = next((event.time for event in case.timeouts if event.time), None)
+    if timed_out and first.event.time and timed_out > first.event.time:
+        gap = duration(timed_out - first.event.time)
+        reading.summary = f"{first.who()} {first.how()}, {gap} before a peer timed out"
+        reading.proven[0] += f", {gap} before the first timeout"
+    reading.likely.append(
+        f"the others were waiting for {first.who()}, or for a rank that needed it"
+    )
+    return case.add_victims(reading)
+
+
+def unexplained_exit(case: Case) -> Reading | None:
+    if not case.exits:
+        return None
+    reading = _exit_reading(case.exits)
+    if case.exits[0].signal == "SIGTERM":
+        reading.culprits = set()
+        reading.likely.append("something outside the process stopped it: a launcher or scheduler")
+    elif case.exits[0].signal:
+        reading.next_steps.append(_NATIVE_ADVICE)
+    if crashes := case.evidence.of("crash"):
+        reading.proven.append(f"the last exception in the log is {crashes[-1].quote}")
+    if case.evidence.first("root-cause"):
+        reading.misleading.append("ChildFailedError only says that a worker failed, not why")
+    return reading
+
+
+def _exit_reading(exits: list[Exit]) -> Reading:
+    first = exits[0]
+    machine = first.event["host"] or "its machine"
+    return Reading(
+        "rank-exited",
+        f"{first.who()} {first.how()}, and the log does not say why",
+        proven=first_few([str(exit) for exit in exits]),
+        unknown=[f"why {first.who()} failed: no error here can be traced to it"],
+        next_steps=[
+            (
+                f"read what {first.who()} printed last, in the output from {machine}; torchrun's "
+                "--tee 3 --log-dir DIR keeps each rank's output"
+            )
+        ],
+        culprits=ranks_of([exit.event for exit in exits]),
+    )

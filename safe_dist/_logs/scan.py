@@ -1,0 +1,58 @@
+"""Turns the lines of one log into events."""
+
+from . import blocks, tracebacks
+from .evidence import Event, Evidence
+from .phrases import printable, shorten
+from .prefixes import rank_before, time_before
+from .signs import SIGNS, Sign
+
+_SIGNS_BY_CUE: dict[str, list[Sign]] = {}
+for _sign in SIGNS:
+    _SIGNS_BY_CUE.setdefault(_sign.cue, []).append(_sign)
+
+CUES = tuple(dict.fromkeys([*_SIGNS_BY_CUE, *tracebacks.CUES, *blocks.CUES]))
+
+_QUOTE_LENGTH = 180
+_WATCHDOG = "] Watchdog caught"
+
+
+class Scanner:
+    def __init__(self, evidence: Evidence, source: int) -> None:
+        self._evidence = evidence
+        self._source = source
+        self._tracebacks = tracebacks.Tracebacks(evidence, source)
+        self._blocks = blocks.Blocks(evidence, source)
+        self._unfinished = ""
+
+    def feed(self, number: int, text: str) -> None:
+        events = self._signs_in(number, text)
+        self._tracebacks.feed(number, text, events)
+        self._blocks.feed(number, text)
+        for event in events + self._rejoined(number, text):
+            kept = self._evidence.add(event)
+            kept.place = kept.place or event.place
+
+    def _rejoined(self, number: int, text: str) -> list[Event]:
+        """A watchdog line copied from a terminal is broken where the window ended."""
+        before, self._unfinished = self._unfinished, ""
+        if _WATCHDOG in text:
+            self._unfinished = "" if "Timeout(ms)" in text else text
+        elif before and "Timeout(ms)" in before + text:
+            return self._signs_in(number, before + text.lstrip())
+        return []
+
+    def _signs_in(self, number: int, text: str) -> list[Event]:
+        events = []
+        for cue, signs in _SIGNS_BY_CUE.items():
+            if cue not in text:
+                continue
+            for sign in signs:
+                for match in sign.pattern.finditer(text):
+                    start = match.start()
+                    facts = {k: printable(v) for k, v in match.groupdict().items() if v}
+                    rank = int(facts["rank"]) if "rank" in facts else rank_before(text, start)
+                    quote = shorten(printable(match[0]), _QUOTE_LENGTH)
+                    event = Event(sign.kind, self._source, number, facts, quote, rank)
+                    event.time = time_before(text, start)
+                    events.append(event)
+        return events

@@ -1,0 +1,128 @@
+"""Follows Python tracebacks, several at a time, since ranks print theirs at once."""
+
+import re
+from dataclasses import dataclass, field
+
+from .evidence import Event, Evidence, Place
+from .frames import descend
+from .phrases import printable, shorten
+from .prefixes import label_before, rank_before
+
+CUES = ("Traceback (", '", line ', "Error", "xception", "terminated with", "Logging error")
+
+_HEADER = "Traceback (most recent call last)"
+_FRAME = re.compile(r'File \\?"([^"]{1,400}?)\\?", line (\d{1,9}), in ([\w<>]{1,80})')
+_EXCEPTION = re.compile(
+    r"(?<![^\s:\]])(?<!except )(?<!raise )(?:[A-Za-z_]\w{0,40}\.){0,8}(?P<type>(?:[A-Z]\w{0,60})?"
+    r"(?:Error|Exception|Interrupt|StopIteration|Expired|Empty|Timeout|BdbQuit|NotFound))"
+    r"(?:: ?(?P<message>.*)|\s*$)"
+)
+_SPAWNED = re.compile(r"-- Process (\d{1,7}) terminated with the following error")
+_SURVIVED = re.compile(r"Exception ignored|Exception in thread|--- Logging error")
+_CHAINED = re.compile(r"During handling of the above exception|was the direct cause of the")
+# These only relay that a child failed.
+_RELAYS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
+_LAUNCHER_FILES = re.compile(r"distributed.(?:run|launch)\.py|accelerate.commands.launch")
+# A traceback whose end was lost must not adopt a line from much later.
+_MAX_GAP_LINES = 200
+_MAX_WRITERS = 8192
+
+
+@dataclass(slots=True)
+class _Writer:
+    last_line: int
+    place: Place | None = None  # Set while a traceback is open.
+    open_count: int = 0
+    is_mixed: bool = False  # Ranks with no prefix printed at once, so the frames are anybody's.
+    spawned: int | None = None
+    harmless: bool = False
+    chained: bool = False
+    previous: list[Event] = field(default_factory=list)
+
+
+class Tracebacks:
+    def __init__(self, evidence: Evidence, source: int) -> None:
+        self._evidence = evidence
+        self._source = source
+        self._writers: dict[int | str, _Writer] = {}
+
+    def feed(self, number: int, text: str, signs: list[Event]) -> None:
+        """Give `signs`, the known messages in this line, their place; record other exceptions."""
+        if spawned := _SPAWNED.search(text):
+            self._writer(number, text, spawned.start()).spawned = int(spawned[1])
+        elif survived := _SURVIVED.search(text):
+            self._writer(number, text, survived.start()).harmless = True
+        elif chained := _CHAINED.search(text):
+            self._writer(number, text, chained.start()).chained = True
+        elif (start := text.find(_HEADER)) >= 0:
+            writer = self._writer(number, text, start)
+            writer.place = Place()
+            if rank_before(text, start) is None:
+                writer.open_count += text.count(_HEADER)
+                writer.is_mixed = writer.open_count > 1
+        elif frames := list(_FRAME.finditer(text)):
+            for frame in frames:
+                writer = self._writer(number, text, frame.start())
+                writer.place = writer.place or Place()
+                writer.harmless = writer.harmless or bool(_LAUNCHER_FILES.search(frame[1]))
+                descend(writer.place, *frame.groups())
+        elif raised := _EXCEPTION.search(text):
+            self._close(number, text, raised, signs)
+
+    def _writer(self, number: int, text: str, position: int) -> _Writer:
+        rank = rank_before(text, position)
+        key = label_before(text, position) if rank is None else rank
+        writer = self._writers.pop(key, None)
+        if writer is None or number - writer.last_line > _MAX_GAP_LINES + 4 * len(self._writers):
+            writer = _Writer(number)
+        if len(self._writers) >= _MAX_WRITERS:
+            del self._writers[next(iter(self._writers))]
+        writer.last_line = number
+        self._writers[key] = writer
+        return writer
+
+    def _close(self, number: int, text: str, raised: re.Match[str], signs: list[Event]) -> None:
+        # "Last error:", "Original exception:" and prose ending in such a word close nothing.
+        if raised["type"] in ("Error", "Timeout", "Empty") and "." not in raised[0].split(":")[0]:
+            return
+        writer = self._writer(number, text, raised.start())
+        if writer.is_mixed:
+            writer.place = Place()
+        for sign in signs:
+            sign.place = sign.place or writer.place
+            sign.spawned = writer.spawned
+        recorded = signs or self._crash(number, text, raised, writer)
+        if not writer.harmless or signs:
+            writer.previous = recorded
+        writer.place, writer.spawned, writer.harmless, writer.chained = None, None, False, False
+        writer.open_count = max(0, writer.open_count - 1)
+        writer.is_mixed = writer.open_count > 0
+
+    def _crash(self, number: int, text: str, raised: re.Match[str], writer: _Writer) -> list[Event]:
+        rank = rank_before(text, raised.start())
+        # torch's excepthook adds this prefix, so it marks an exception that nothing caught.
+        uncaught = text[: raised.start()].endswith(f"[rank{rank}]: ")
+        message = printable(raised["message"] or "")
+        is_traced = writer.place is not None or uncaught or "out of memory" in message
+        if writer.harmless or raised["type"] in _RELAYS or not is_traced:
+            return []
+        if raised["type"] == "SignalException" or "Command '[" in message[:10]:
+            return []
+        # A DataLoader re-raises "Caught X in DataLoader worker", then prints the original.
+        earlier = writer.previous[0] if writer.previous else None
+        relayed = earlier is not None and f"Caught {raised['type']} in " in earlier["text"]
+        spawned = writer.spawned
+        if earlier and (writer.chained or relayed):
+            if earlier.kind != "crash" or "out of memory" in earlier["text"]:
+                return writer.previous
+            self._evidence.remove(earlier)
+            spawned = earlier.spawned
+        quote = shorten(f"{raised['type']}: {message}" if message else raised["type"], 240)
+        kind = "interrupt" if raised["type"] == "KeyboardInterrupt" else "crash"
+        facts = {"text": quote, "uncaught": "yes" if uncaught or spawned is not None else ""}
+        event = Event(kind, self._source, number, facts, quote, rank, spawned, place=writer.place)
+        kept = self._evidence.add(event)
+        # An exception that is logged all run long matters where it was seen last.
+        if kept.source == self._source:
+            kept.line = number
+        return [kept]

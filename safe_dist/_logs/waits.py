@@ -1,0 +1,135 @@
+"""Who timed out in which call: one Wait for the several lines that each rank prints."""
+
+from dataclasses import dataclass, field
+
+from .evidence import Event, Evidence, Place
+from .phrases import duration, name_ranks, operation
+
+DEFAULT_GROUP = "the default group"
+# Ranks may pass different sizes to the other operations.
+_EQUAL_SIZES = {"ALLREDUCE", "BROADCAST", "REDUCE", "ALLGATHER", "REDUCE_SCATTER"}
+_EQUAL_SIZES |= {"_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"}
+# Sends and receives are numbered apart from collectives, and a batch may hold either.
+_UNORDERED = {"SEND", "RECV", "RECVANYSOURCE", "COALESCED", ""}
+
+
+@dataclass(slots=True)
+class Wait:
+    event: Event
+    member: int  # The N of "[Rank N]": a rank within the group.
+    group: str = ""  # Empty where the log does not name it.
+    # Before torch 2.5 a group's number is the process's own count, and may differ between ranks.
+    group_is_certain: bool = False
+    place: Place | None = field(default=None)
+
+    @property
+    def rank(self) -> int | None:
+        """The global rank; a bare "[Rank N]" is taken as one unless a subgroup is named."""
+        if self.event.rank is not None:
+            return self.event.rank
+        return self.member if self.group in ("", DEFAULT_GROUP) else None
+
+    @property
+    def seq(self) -> int | None:
+        return self.event.number("seq")
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.event["op"] not in _UNORDERED
+
+    @property
+    def size(self) -> int | None:
+        """The element count, where all ranks have to agree on it."""
+        return self.event.number("size") if self.event["op"] in _EQUAL_SIZES else None
+
+    @property
+    def group_size(self) -> int | None:
+        sizes = sorted(filter(None, (self.event.number("size"), self.event.number("size_out"))))
+        if self.event["op"] in ("_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE") and len(sizes) == 2:
+            return sizes[1] // sizes[0]
+        return None
+
+    @property
+    def in_subgroup(self) -> bool:
+        return self.group not in ("", DEFAULT_GROUP) or self.rank != self.member
+
+    def waited(self) -> str:
+        milliseconds = self.event.number("ms")
+        return f"waited {duration(milliseconds / 1000)}" if milliseconds else "timed out"
+
+    def call(self, sized: bool = True) -> str:
+        text = operation(self.event["op"]) + (f" #{self.seq}" if self.seq is not None else "")
+        if sized and self.size is not None:
+            text += f" ({self.size:,} element{'s' * (self.size != 1)})"
+        return text
+
+    def of_group(self) -> str:
+        return f" of {self.group or 'a subgroup'}" if self.in_subgroup else ""
+
+
+def who(waits: list[Wait]) -> str:
+    if any(wait.rank is None for wait in waits):
+        return "group " + name_ranks(wait.member for wait in waits)
+    return name_ranks(wait.rank for wait in waits)
+
+
+def describe(waits: list[Wait]) -> list[str]:
+    """One statement for each distinct call, the most common first."""
+    calls: dict[str, list[Wait]] = {}
+    for wait in waits:
+        calls.setdefault(f"{wait.waited()} in {wait.call()}{wait.of_group()}", []).append(wait)
+    statements = []
+    for call, same in sorted(calls.items(), key=lambda item: (-len(item[1]), item[0])):
+        place = next((str(wait.place) for wait in same if wait.place and str(wait.place)), "")
+        statements.append(f"{who(same)} {call}" + (f", {place}" if place else ""))
+    return statements
+
+
+def group_of(status: Event) -> tuple[str, bool]:
+    """A group's name, and whether that name means the same group on every rank."""
+    number = status["guid"] or status["pg"]
+    if status["name"] == "default_pg" or number == "0":
+        return DEFAULT_GROUP, True
+    name = f" ({status['name']})" if status["name"] not in ("", "undefined") else ""
+    return f"group {number}{name}" if number else "", bool(status["guid"])
+
+
+def nccl_waits(evidence: Evidence) -> list[Wait]:
+    """The first timeout of each rank in each group. Later ones were queued behind it."""
+    groups = {
+        (status.rank, status["member"], status["seq"]): group_of(status)
+        for status in evidence.of("nccl-status")
+        if status["pg"]
+    }
+    places = {
+        event.rank if event.rank is not None else event.number("member"): event.place
+        for event in evidence.of("call-site", "ddp-count", "nccl-timeout")
+        if event.place
+    }
+    timeouts = evidence.of("nccl-timeout")
+    complete = {event["member"] for event in timeouts if event["ms"]}
+    prefixed = {event["member"] for event in timeouts if event.rank is not None}
+    waits: dict[tuple[int | None, int], Wait] = {}
+    for event in timeouts:
+        member = event["member"]
+        # The C++ runtime repeats the message without the prefix, and other output may cut it.
+        is_repeat = event.rank is None and member in prefixed
+        if is_repeat or (not event["ms"] and member in complete):
+            continue
+        wait = Wait(event, int(member))
+        wait.group, wait.group_is_certain = groups.get(
+            (event.rank, member, event["seq"]), ("", False)
+        )
+        wait.place = places.get(wait.rank)
+        waits.setdefault((event.rank, wait.member), wait)
+    return _first_run(sorted(waits.values(), key=lambda wait: (wait.rank or 0, wait.member)))
+
+
+def _first_run(waits: list[Wait]) -> list[Wait]:
+    """Timeouts hours apart belong to different runs, and comparing them would invent a mismatch."""
+    timed = [wait.event for wait in waits if wait.event.time is not None]
+    if not timed:
+        return waits
+    longest = max(event.number("ms") or 0 for event in timed) // 1000
+    limit = min(event.time or 0 for event in timed) + 2 * longest + 600
+    return [wait for wait in waits if (wait.event.time or 0) <= limit]
