@@ -1,0 +1,64 @@
+"""Snapshots in, findings out. Pure: no torch, clock, thread or file."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from safe_dist._diagnose import call_sites, clock, deadlock, departures, groups, mismatch, stalls
+from safe_dist._diagnose.job import Job
+from safe_dist._diagnose.non_finite import non_finite
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.snapshot import Snapshot
+
+
+class Conditions(NamedTuple):
+    max_wait: float = 86400.0
+    cut_off: bool = False
+    """The store is out of reach, so a remote rank's silence says nothing about that rank."""
+    store_host: int | None = None
+    """The rank that hosts the store, if its connection was closed without a goodbye."""
+
+
+class Assessment:
+    def __init__(self, snapshots: Iterable[Snapshot], conditions: Conditions | None = None) -> None:
+        self.job = Job(snapshots)
+        self.conditions = conditions or Conditions()
+        self.timings = clock.timings(self.job)
+
+    def error(self) -> Diagnosis | None:
+        """The first cause: each rule's fault would set off the rules after it."""
+        job, (max_wait, cut_off, store_host) = self.job, self.conditions
+        return (
+            groups.group_mismatch(job)
+            or groups.gpu_conflict(job)
+            or mismatch.collective_mismatch(job)
+            or departures.departure(job, store_host)
+            or deadlock.deadlock(job)
+            or stalls.overdue(job, self.timings, max_wait, cut_off)
+        )
+
+    def diagnosis(self, reported: Collection[str] = ()) -> Diagnosis | None:
+        """The most serious thing whose code has not been reported yet."""
+        if (error := self.error()) is not None:
+            return None if error.code in reported else error
+        warnings = (non_finite(self.job), call_sites.call_site_mismatch(self.job))
+        return next((found for found in warnings if found and found.code not in reported), None)
+
+    def look_back(self) -> dict[str, int]:
+        return mismatch.look_back(self.job)
+
+    def longest_wait(self) -> clock.Timing | None:
+        return max(self.timings, key=lambda timing: timing.waiter.wait.age, default=None)
+
+    def long_wait_notice(self, timing: clock.Timing) -> str:
+        return stalls.long_wait(self.job, timing)
+
+    def cycle_notice(self) -> str | None:
+        """A cycle that another thread might yet break."""
+        if not (waiters := deadlock.cycle(self.job, despite_threads=True)):
+            return None
+        threads = [(w.rank, name) for w in waiters for name in self.job.ranks[w.rank].threads]
+        if not threads:
+            return None
+        summary = deadlock.report_cycle(self.job, waiters, "").summary
+        rank, name = threads[0]
+        return f"{summary}; thread {name!r} of rank {rank} might still end this, so the job goes on"

@@ -1,0 +1,100 @@
+"""Calls that match in every argument, yet come from different lines."""
+
+from safe_dist._diagnose.job import Group, Job
+from safe_dist._diagnose.phrases import (
+    at,
+    call_entries,
+    first,
+    frames_of,
+    lines_of,
+    minority,
+    sides,
+)
+from safe_dist._model.calls import Record, Site
+from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.ranks import name_ranks
+
+
+def _alternatives(one: Site, other: Site) -> bool:
+    """Whether the two lie in different arms of one branch: one collective, written twice."""
+    return any(
+        dict(theirs.arms).get(line, arm) != arm
+        for mine in one.frames
+        for theirs in other.frames
+        if mine.function == theirs.function
+        for line, arm in mine.arms
+    )
+
+
+def _comparable(record: Record) -> bool:
+    return bool(record.site.frames) and record.site.via != "ddp-join"
+
+
+def _apart(one: Record, other: Record) -> bool:
+    return (
+        _comparable(one)
+        and _comparable(other)
+        and lines_of(one.site) != lines_of(other.site)
+        and not _alternatives(one.site, other.site)
+    )
+
+
+def _displaced(mine: dict[int, Record], theirs: dict[int, Record]) -> list[tuple[int, int]]:
+    """Pairs of positions at which one site stands on my rank and on theirs, and not on both."""
+    apart = [p for p in sorted(mine.keys() & theirs.keys()) if _apart(mine[p], theirs[p])]
+    elsewhere = {lines_of(theirs[p].site): p for p in reversed(apart)}
+    return [(p, q) for p in apart if (q := elsewhere.get(lines_of(mine[p].site))) is not None]
+
+
+def first_difference(job: Job, group: Group, one: int, other: int, end: int) -> tuple[Entry, ...]:
+    """Where two ranks' calls began to come from different lines, if that was before `end`."""
+    mine, theirs = job.collectives(group, one), job.collectives(group, other)
+    start = min((min(pair) for pair in _displaced(mine, theirs)), default=end)
+    if start >= end:
+        return ()
+    heading = f"first difference: collective #{start} matched only by chance; rank"
+    return (
+        Entry(f"{heading} {one} made it here", frames_of(mine[start].site)[:2]),
+        Entry(f"and rank {other} here", frames_of(theirs[start].site)[:2]),
+    )
+
+
+def _carries_user_data(record: Record) -> bool:
+    # The root of a call naturally has a line of its own, and roots take turns.
+    return not record.site.via and record.operation.dtype != "" and record.operation.root < 0
+
+
+def call_site_mismatch(job: Job) -> Diagnosis | None:
+    for group in job.groups.values():
+        if group.broken or len({(s.calls, s.site_sum) for s in group.states.values()}) == 1:
+            continue
+        calls = {rank: job.collectives(group, rank) for rank in group.states}
+        # Ranks with the same sum made the same calls, so one of each kind is enough.
+        kinds = {(s.calls, s.site_sum): rank for rank, s in group.states.items()}
+        reference, *others = kinds.values()
+        for other in others[:16]:
+            mine, theirs = calls[reference], calls[other]
+            for here, there in _displaced(mine, theirs):
+                if all(_carries_user_data(c[p]) for c in (mine, theirs) for p in (here, there)):
+                    return _report(job, group, calls, mine[here], min(here, there))
+    return None
+
+
+def _report(
+    job: Job, group: Group, calls: dict[int, dict[int, Record]], shared: Record, position: int
+) -> Diagnosis:
+    records = {rank: found[position] for rank, found in calls.items() if position in found}
+    parties = sides(records.items(), lambda record: lines_of(record.site))
+    odd, usual = parties[0], parties[-1]
+    return Diagnosis(
+        "call-site-mismatch",
+        minority(parties),
+        f"{name_ranks(odd)}'s {shared.operation.name}{at(first(odd).site)} was combined with "
+        f"{name_ranks(usual)}'s{at(first(usual).site)}",
+        f"collective #{position} of {group}; the arguments match, so the job goes on",
+        call_entries(job, records),
+        f"the call{at(shared.site)} comes at different positions on different ranks, so likely "
+        "unrelated values were mixed and the results are wrong",
+        "make every rank issue these calls in the same order; look for a condition or a loop "
+        "over keys that differs between ranks",
+    )

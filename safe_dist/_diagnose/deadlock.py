@@ -1,0 +1,153 @@
+"""Ranks that wait for each other."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from safe_dist._diagnose import stories
+from safe_dist._diagnose.groups import CREATION_FIX, CREATION_WHY
+from safe_dist._diagnose.job import Job, Need, Waiter
+from safe_dist._diagnose.phrases import (
+    at,
+    call_name,
+    first,
+    minority,
+    waiter_entries,
+    waiter_sides,
+)
+from safe_dist._diagnose.stories import Story
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.ranks import name_ranks
+
+_STEADY = 0.4
+_FROM_ROOT = ("broadcast", "scatter")
+_TO_ROOT = ("reduce", "gather")
+
+
+def _least_needed(waiter: Waiter) -> tuple[object, tuple[int, ...], bool]:
+    """A key, the ranks without which the call cannot finish, and whether any one will do.
+
+    A rooted call can finish on some ranks before the others have begun it.
+    """
+    need, operation = waiter.need, waiter.wait.record.operation
+    if not need.certain:
+        return None, (), False
+    if operation.name in _FROM_ROOT + _TO_ROOT and operation.root != waiter.rank:
+        absent = operation.root not in need.group.states or (
+            need.group.states[operation.root].calls < waiter.wait.record.position
+        )
+        return (need, "root"), (operation.root,) * absent, False
+    if operation.name == "broadcast":
+        alone = len(need.missing) == len(need.involved) - 1
+        return (need, "any"), need.missing if alone else (), True
+    return need, need.missing, need.any_one
+
+
+def _stuck(blocked: dict[int, list[Waiter]]) -> set[int]:
+    """Of the blocked ranks, those that stay so even if every other rank does all it should."""
+    stuck = set(blocked)
+    ready: list[int] = []
+    holdouts: dict[object, int] = {}
+    waiting: dict[object, list[int]] = defaultdict(list)
+    needed_by: dict[int, list[object]] = defaultdict(list)
+    for rank, waiters in blocked.items():
+        for waiter in waiters:
+            key, ranks, any_one = _least_needed(waiter)
+            if key not in holdouts:
+                among = [needed for needed in ranks if needed in blocked]
+                holdouts[key] = int(0 < len(among) == len(ranks)) if any_one else len(among)
+                for needed in among:
+                    needed_by[needed].append(key)
+            (waiting[key] if holdouts[key] else ready).append(rank)
+    while ready:
+        if (rank := ready.pop()) in stuck:
+            stuck.remove(rank)
+            for key in needed_by[rank]:
+                holdouts[key] -= 1
+                if holdouts[key] == 0:
+                    ready.extend(waiting[key])
+    return stuck
+
+
+def core(waiters: Iterable[Waiter]) -> list[Waiter]:
+    """Leaves out the ranks that only queue behind a cycle."""
+    by_rank: dict[int, list[Waiter]] = defaultdict(list)
+    users: dict[Need, int] = defaultdict(int)
+    for waiter in waiters:
+        by_rank[waiter.rank].append(waiter)
+        users[waiter.need] += 1
+    wanted: dict[int, int] = defaultdict(int)
+    for need in users:
+        for rank in need.missing:
+            wanted[rank] += 1
+    spare = [rank for rank in by_rank if not wanted[rank]]
+    while spare:
+        for waiter in by_rank.pop(spare.pop()):
+            users[waiter.need] -= 1
+            for rank in () if users[waiter.need] else waiter.need.missing:
+                wanted[rank] -= 1
+                if not wanted[rank] and rank in by_rank:
+                    spare.append(rank)
+    return [waiter for found in by_rank.values() for waiter in found]
+
+
+def cycle(job: Job, *, despite_threads: bool = False) -> list[Waiter]:
+    blocked = {}
+    for rank, waiters in job.active_by_rank.items():
+        snapshot = job.ranks[rank]
+        held = [waiter for waiter in waiters if waiter.wait.blocked]
+        # A call that everyone has made may finish, and its callback may make another.
+        moving = any(not waiter.need.missing or waiter.wait.age < _STEADY for waiter in waiters)
+        if held and not moving and not snapshot.gone and (despite_threads or not snapshot.threads):
+            blocked[rank] = held
+    return core(waiter for rank in sorted(_stuck(blocked)) for waiter in blocked[rank])
+
+
+def _plain_story(waiters: list[Waiter]) -> Story:
+    names = {waiter.wait.record.operation.name for waiter in waiters}
+    if names <= {"send", "recv"}:
+        if len({waiter.wait.record.operation.tag for waiter in waiters}) > 1 and len(names) > 1:
+            return Story("a send matches only a recv with its tag", "use one tag on both sides")
+        return Story(
+            "each of these calls blocks until the other side makes the matching one, and "
+            "no rank goes first",
+            "let one side send first and the other receive first, or use batch_isend_irecv",
+        )
+    if names & {"send", "recv"}:
+        return Story(
+            "a send or recv has no counterpart, because its peer went on to a collective",
+            "give every send one recv, before the next collective on both ranks",
+        )
+    return Story(
+        "the ranks use their groups in different orders, or one passed the wrong group",
+        "make the calls on all groups in one order on every rank, and check each group= argument",
+    )
+
+
+def report_cycle(job: Job, waiters: list[Waiter], context: str) -> Diagnosis:
+    parties = waiter_sides(waiters)
+    calls = {waiter.rank: waiter.wait.record for waiter in waiters}
+    creating = any(record.operation.name == "new_group" for record in calls.values())
+    if creating:
+        story = Story(CREATION_WHY, CREATION_FIX)
+    else:
+        story = stories.tell(stories.Scene(job, calls)) or _plain_story(waiters)
+    places = [
+        f"{name_ranks(side)} in {call_name(call := first(side).wait.record)}{at(call.site)}"
+        for side in parties[:3]
+    ]
+    return Diagnosis(
+        "group-mismatch" if creating else "deadlock",
+        story.culprits or (minority(parties) if len(parties) == 2 else ()),
+        f"{name_ranks(calls)} wait for each other: {', '.join(places)}"
+        + (", ..." if len(parties) > 3 else ""),
+        context,
+        waiter_entries(job, waiters) + story.entries,
+        story.why,
+        story.fix,
+    )
+
+
+def deadlock(job: Job) -> Diagnosis | None:
+    if waiters := cycle(job):
+        return report_cycle(job, waiters, "none of these calls can finish before another does")
+    return None

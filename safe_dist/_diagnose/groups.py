@@ -1,0 +1,86 @@
+"""Groups that the ranks did not set up alike."""
+
+from collections import defaultdict
+
+from safe_dist._diagnose.job import Group, Job
+from safe_dist._diagnose.phrases import entries, frames_of, minority, sides, who
+from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.ranks import list_ranks, name_ranks
+
+CREATION_WHY = (
+    "torch numbers groups in the order of their creation, so every rank must make every "
+    "new_group call, with the same ranks, even for groups that it is not in"
+)
+CREATION_FIX = (
+    "call new_group for every group on every rank, in one order, and keep the one that you need; "
+    "or pass use_local_synchronization=True"
+)
+
+
+def _in_use(group: Group) -> bool:
+    """A group of one, or one that never connects, harms nobody whatever its number."""
+    return len(group.members) > 1 and any(state.connected for state in group.states.values())
+
+
+def group_mismatch(job: Job) -> Diagnosis | None:
+    by_number: dict[int, list[Group]] = defaultdict(list)
+    for group in job.groups.values():
+        if group.name.isdecimal():
+            by_number[int(group.name)].append(group)
+    for number, versions in sorted(by_number.items()):
+        used = [group for group in versions if _in_use(group)]
+        elsewhere = [
+            rank
+            for group in used
+            for rank in group.members
+            if rank not in group.states and rank in job.ranks
+            if job.ranks[rank].groups_made > number
+            if any(waiter.need.group is group for waiter in job.waiters)
+        ]
+        if len(used) > 1 or elsewhere:
+            return _report(job, number, versions, elsewhere)
+    return None
+
+
+def _report(job: Job, number: int, versions: list[Group], elsewhere: list[int]) -> Diagnosis:
+    made: dict[int, Group | None] = dict.fromkeys(elsewhere)
+    made.update({rank: group for group in versions for rank in group.states})
+    parties = sides(made.items(), id)
+
+    def listed(group: Group | None) -> str:
+        return f"a group of ranks {list_ranks(group.members)}" if group else "a different group"
+
+    def entry(ranks: list[int], group: Group | None) -> Entry:
+        site = group.states[ranks[0]].created if group else None
+        return Entry(f"{who(job, ranks)}: new_group made {listed(group)}", frames_of(site))
+
+    one, other = parties[0], parties[-1]
+    return Diagnosis(
+        "group-mismatch",
+        minority(parties),
+        f"{name_ranks(one)} created {listed(one[min(one)])} where {name_ranks(other)} "
+        f"created {listed(other[min(other)])}",
+        f"new_group call #{number} on each of these ranks",
+        entries(parties, entry),
+        CREATION_WHY,
+        CREATION_FIX,
+    )
+
+
+def gpu_conflict(job: Job) -> Diagnosis | None:
+    for group in dict.fromkeys(waiter.need.group for waiter in job.waiters):
+        users = sides(((r, s.gpu) for r, s in group.states.items() if s.gpu), str)
+        if not users or len(users[-1]) < 2:
+            continue
+        ranks = sorted(users[-1])
+        call = next(w.wait.record for w in job.waiters if w.need.group is group)
+        return Diagnosis(
+            "gpu-conflict",
+            tuple(sorted(rank for side in users if len(side) > 1 for rank in side)),
+            f"{name_ranks(ranks)} use the same GPU, and NCCL needs one for each rank",
+            f"{users[-1][ranks[0]]} on {job.ranks[ranks[0]].host}, in {group}",
+            (Entry(f"{name_ranks(ranks)}: {call.operation.name}", frames_of(call.site)),),
+            "likely the script never chooses a device, so every rank uses the first",
+            'call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before using the GPU',
+        )
+    return None

@@ -1,0 +1,147 @@
+"""The ranks' snapshots, indexed for the questions that the rules ask."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from safe_dist._model.calls import NONE, Record, channel
+from safe_dist._model.ranks import name_ranks, unpack
+from safe_dist._model.snapshot import GroupState, Snapshot, Wait
+
+SILENT_AFTER = 1.5
+"""Seconds without a word after which a snapshot no longer says what its rank is doing."""
+
+
+class Group:
+    def __init__(self, first: GroupState) -> None:
+        self.name, self.label = first.name, first.label
+        self.members = unpack(first.members)
+        self.states: dict[int, GroupState] = {}
+        self.broken = False
+
+    def __str__(self) -> str:
+        if self.label == "default":
+            return "the default group"
+        return f"group {self.label or self.name} ({name_ranks(self.members)})"
+
+
+class Need:
+    """Whom a call is waiting for. The ranks in one collective share one of these."""
+
+    def __init__(self, group: Group, involved: tuple[int, ...], missing: tuple[int, ...]) -> None:
+        self.group = group
+        self.involved = involved
+        self.missing = missing
+        """Those of the ranks involved that have not made their side of the call."""
+        self.any_one = False
+        """One of the missing ranks would be enough."""
+        self.certain = True
+        self.waiters: list[int] = []
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self.missing or self.involved
+
+
+class Waiter(NamedTuple):
+    rank: int
+    wait: Wait
+    need: Need
+
+
+class Job:
+    def __init__(self, snapshots: Iterable[Snapshot]) -> None:
+        self.ranks = {snapshot.rank: snapshot for snapshot in snapshots}
+        self.groups: dict[tuple[str, str], Group] = {}
+        for rank, snapshot in self.ranks.items():
+            for state in snapshot.groups:
+                key = state.name, state.members
+                if (group := self.groups.get(key)) is None:
+                    group = self.groups[key] = Group(state)
+                group.states[rank] = state
+                group.broken |= state.broken
+        self._collectives: dict[tuple[Group, int], Need] = {}
+        self.waiters = list(self._find_waiters())
+
+    def group_of(self, rank: int, name: str) -> Group | None:
+        for state in self.ranks[rank].groups:
+            if state.name == name:
+                return self.groups[name, state.members]
+        return None
+
+    def heard(self, rank: int) -> bool:
+        """Whether the rank's snapshot is current."""
+        snapshot = self.ranks.get(rank)
+        return snapshot is not None and (snapshot.gone or snapshot.silent < SILENT_AFTER)
+
+    def records(self, rank: int) -> Iterator[Record]:
+        """The rank's known calls. An unfinished one can come twice."""
+        snapshot = self.ranks[rank]
+        yield from snapshot.history
+        yield from (wait.record for wait in snapshot.waits)
+
+    def collectives(self, group: Group, rank: int) -> dict[int, Record]:
+        """By position."""
+        return {
+            record.position: record
+            for record in self.records(rank)
+            if record.group == group.name and record.position and not record.operation.is_message
+        }
+
+    @cached_property
+    def active(self) -> list[Waiter]:
+        """The waits that keep a living rank from finishing."""
+        return [
+            waiter
+            for waiter in self.waiters
+            if not (waiter.wait.failed or waiter.wait.excused) and self.heard(waiter.rank)
+        ]
+
+    @cached_property
+    def active_by_rank(self) -> dict[int, list[Waiter]]:
+        by_rank = defaultdict(list)
+        for waiter in self.active:
+            by_rank[waiter.rank].append(waiter)
+        return dict(by_rank)
+
+    def _find_waiters(self) -> Iterator[Waiter]:
+        for rank, snapshot in self.ranks.items():
+            for wait in snapshot.waits:
+                if (group := self.group_of(rank, wait.record.group)) is None:
+                    continue
+                if wait.record.operation.is_message:
+                    need = self._message_need(group, rank, wait.record)
+                else:
+                    need = self._collective_need(group, wait.record.position)
+                need.waiters.append(rank)
+                yield Waiter(rank, wait, need)
+
+    def _collective_need(self, group: Group, position: int) -> Need:
+        if (need := self._collectives.get((group, position))) is None:
+            states = group.states
+            missing = (r for r in group.members if r not in states or states[r].calls < position)
+            need = self._collectives[group, position] = Need(group, group.members, tuple(missing))
+            need.certain = not group.broken
+        return need
+
+    def _message_need(self, group: Group, rank: int, record: Record) -> Need:
+        def issued(by: int, direction: str, peer: int) -> int:
+            state = group.states.get(by)
+            return dict(state.messages).get(channel(direction, peer, tag), 0) if state else 0
+
+        name, peer, tag = record.operation.name, record.operation.peer, record.operation.tag
+        if peer == NONE:
+            peers = tuple(member for member in group.members if member != rank)
+            matched = any(issued(p, "send", rank) > issued(rank, "recv", p) for p in peers)
+        elif name == "recv":
+            peers, matched = (peer,), issued(peer, "send", rank) >= max(record.position, 1)
+        else:
+            posted = issued(peer, "recv", rank) + issued(peer, "recv", NONE)
+            peers, matched = (peer,), posted >= max(record.position, 1)
+        need = Need(group, peers, () if matched else peers)
+        need.any_one = peer == NONE
+        need.certain = not any(
+            group.states[r].uncounted for r in (rank, *peers) if r in group.states
+        )
+        return need

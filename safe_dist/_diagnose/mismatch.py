@@ -1,0 +1,236 @@
+"""Incompatible calls at one position of one group."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from safe_dist._diagnose import stories
+from safe_dist._diagnose.call_sites import first_difference
+from safe_dist._diagnose.job import Group, Job
+from safe_dist._diagnose.phrases import (
+    arguments,
+    call_entries,
+    call_name,
+    first,
+    lines_of,
+    minority,
+    sides,
+    tensor,
+    whereabouts,
+)
+from safe_dist._diagnose.stories import Story
+from safe_dist._model.calls import Operation, Record
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.ranks import name_ranks
+
+CODE = "collective-mismatch"
+_Calls = dict[int, Record]
+
+
+def _in_step(group: Group) -> bool:
+    states = group.states.values()
+    return len({(s.calls, s.digest) for s in states}) == 1 and not sum(s.balance for s in states)
+
+
+def _by_position(job: Job, group: Group) -> dict[int, _Calls]:
+    positions: dict[int, _Calls] = defaultdict(dict)
+    for rank in group.states:
+        for position, record in job.collectives(group, rank).items():
+            positions[position][rank] = record
+    return positions
+
+
+def _parties(calls: _Calls) -> list[_Calls]:
+    if len({record.operation for record in calls.values()}) == 1:
+        return [calls]
+    reduce_ops = {record.operation.reduce for record in calls.values()}
+    compared = slice(-1 if "" in reduce_ops else None)
+    return sides(calls.items(), lambda record: record.operation.terms()[compared])
+
+
+def unequal_pieces(
+    members: tuple[int, ...], operations: dict[int, Operation]
+) -> Iterator[tuple[int, int, int, int]]:
+    """An all-to-all's sources and targets that disagree, with the count that each gave."""
+    size = len(members)
+    known = [
+        (index, rank, operations[rank])
+        for index, rank in enumerate(members)
+        if rank in operations and len(operations[rank].sends) == size
+        if len(operations[rank].receives) == size
+    ]
+    for i, source, sent in known:
+        for j, target, expected in known:
+            if sent.sends[j] != expected.receives[i]:
+                yield source, target, sent.sends[j], expected.receives[i]
+
+
+def collective_mismatch(job: Job) -> Diagnosis | None:
+    found = []
+    for group in job.groups.values():
+        if group.broken or _in_step(group):
+            continue
+        for _, calls in sorted(_by_position(job, group).items()):
+            if len(parties := _parties(calls)) > 1:
+                found.append((first(calls).started, _report, group, calls, parties))
+                break
+            if first(calls).operation.sends and any(
+                unequal_pieces(group.members, {r: c.operation for r, c in calls.items()})
+            ):
+                found.append((first(calls).started, _report_pieces, group, calls, parties))
+                break
+    if not found:
+        return _message_mismatch(job)
+    _, report, group, calls, parties = min(found, key=lambda candidate: candidate[0])
+    return report(job, group, calls, parties)
+
+
+def look_back(job: Job) -> dict[str, int]:
+    """For each group whose ranks first differed before the calls at hand: from where to look."""
+    focus = {}
+    for group in job.groups.values():
+        if group.broken or _in_step(group):
+            continue
+        digests: dict[int, list[int]] = defaultdict(list)
+        for state in group.states.values():
+            for position, digest in {**dict(state.marks), state.calls: state.digest}.items():
+                digests[position].append(digest)
+        positions = _by_position(job, group)
+        for position, calls in positions.items():
+            digests[position - 1].extend(record.before for record in calls.values())
+        differ = min((p for p, seen in digests.items() if len(set(seen)) > 1), default=None)
+        if differ is None:
+            states = group.states.values()
+            if len({s.calls for s in states}) == 1 and len(states) == len(group.members):
+                focus[group.name] = next(iter(states)).calls  # An all-to-all is out of balance.
+        elif len({record.before for record in positions.get(differ, {}).values()}) != 1 or len(
+            positions[differ]
+        ) < sum(state.calls >= differ for state in group.states.values()):
+            focus[group.name] = differ
+    return focus
+
+
+def _context(group: Group, calls: _Calls) -> str:
+    position = first(calls).position
+    text = f"collective #{position} of {group}"
+    if len({record.before for record in calls.values()}) > 1:
+        return f"{text}; the ranks already differed before it, further back than the trace goes"
+    if position == 1:
+        return text
+    count = len(calls)
+    ranks = "both" if count == 2 else f"all {count}" if count == len(group.members) else count
+    return f"{text}; {ranks} ranks agreed up to #{position - 1}"
+
+
+def _plain_story(one: Record, other: Record) -> Story:
+    mine, theirs = one.operation, other.operation
+    if mine.terms()[0] != theirs.terms()[0] or lines_of(one.site) != lines_of(other.site):
+        return Story(
+            "the ranks took different paths through the code: likely a condition, an early "
+            "return or a caught exception that holds on some ranks only",
+            "make every rank reach the same collectives in the same order; decide together with "
+            "safe_dist.any_rank(), or guard one rank's work with @safe_dist.on_rank_zero",
+        )
+    if one.site.via.startswith(("ddp", "fsdp")):
+        return Story(
+            "likely the ranks' models differ, or the ranks are at different points of a step",
+            "build the same model on every rank, and run the same layers in the same order",
+        )
+    if mine.dtype != theirs.dtype:
+        return Story(
+            f"the tensor is {mine.dtype} on one side and {theirs.dtype} on the other; likely it "
+            "is made from data, or from a Python number, whose type varies",
+            "give the tensor one dtype on every rank before the call, with dtype= or .to()",
+        )
+    if mine.root != theirs.root:
+        return Story(
+            "the ranks name different roots; likely one is computed from the rank's own number",
+            "pass the same global rank as src or dst on every rank",
+        )
+    if (mine.numel, mine.parts) != (theirs.numel, theirs.parts):
+        return Story(
+            "the tensor's size differs between ranks; likely it depends on each rank's data",
+            "pad the tensor to one size on every rank, or use all_gather_object",
+        )
+    return Story("the ranks ask for different reductions", "pass the same op on every rank")
+
+
+def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Diagnosis:
+    story = stories.tell(stories.Scene(job, calls))
+    odd, usual = parties[0], parties[-1]
+    if story and len(odd) == len(usual) and set(story.culprits) == set(usual):
+        odd, usual = usual, odd
+    one, other = first(odd), first(usual)
+    story = story or _plain_story(one, other)
+    name: Callable[[Record], str] = call_name
+    if name(one) == name(other):
+        name = _with_arguments
+    absent = [rank for rank in group.members if rank not in calls]
+    coming = [
+        rank
+        for rank in absent
+        if rank not in job.ranks
+        or not (job.ranks[rank].gone or any(wait.blocked for wait in job.ranks[rank].waits))
+    ]
+    return Diagnosis(
+        CODE,
+        story.culprits or minority(parties),
+        f"{name_ranks(odd)} called {name(one)} where {name_ranks(usual)} called {name(other)}",
+        _context(group, calls),
+        call_entries(job, calls)
+        + whereabouts(job, absent, lambda _: "not seen to reach this call")[:2]
+        + (story.entries or first_difference(job, group, min(odd), min(usual), one.position)),
+        story.why,
+        story.fix,
+        undecided=len(parties[-1]) <= len(parties[-2]) + len(coming) and bool(coming),
+    )
+
+
+def _with_arguments(record: Record) -> str:
+    return arguments(record.operation)
+
+
+def _report_pieces(job: Job, group: Group, calls: _Calls, _: list[_Calls]) -> Diagnosis:
+    pieces = list(unequal_pieces(group.members, {r: c.operation for r, c in calls.items()}))
+    source, target, sent, expected = pieces[0]
+    in_all = set.intersection(*({s, t} for s, t, _, _ in pieces))
+    return Diagnosis(
+        CODE,
+        tuple(in_all) if len(in_all) == 1 else (),
+        f"in all_to_all, rank {source} sends {sent} elements to rank {target}, "
+        f"which expects {expected}",
+        _context(group, calls),
+        call_entries(job, {rank: calls[rank] for rank in (source, target)}),
+        "each rank's output splits must be the input splits that the others chose for it",
+        "exchange the counts first, with an all_to_all_single of one number per rank",
+        undecided=len(calls) < len(group.members),
+    )
+
+
+def _message_mismatch(job: Job) -> Diagnosis | None:
+    """A message that does not fit its buffer. A shorter one is legal on gloo."""
+    sends = {}
+    for rank in job.ranks:
+        for record in job.records(rank):
+            if record.operation.name == "send" and record.position:
+                key = record.group, rank, record.operation.peer, record.operation.tag
+                sends[key, record.position] = record
+    for target, wait, need in job.waiters:
+        recv, source = wait.record, wait.record.operation.peer
+        if recv.operation.name != "recv" or not need.certain:
+            continue
+        send = sends.get(((recv.group, source, target, recv.operation.tag), recv.position))
+        if send is None or any(c.startswith("recv:-") for c, _ in need.group.states[target].messages):
+            continue
+        spare = recv.operation.nbytes - send.operation.nbytes
+        if spare < 0 or (spare and wait.on_device):
+            return Diagnosis(
+                CODE,
+                (),
+                f"rank {source} sent {tensor(send.operation)} where rank {target} expected "
+                f"{tensor(recv.operation)}",
+                f"message #{recv.position} from rank {source} to rank {target} in {need.group}",
+                call_entries(job, {source: send, target: recv}),
+                "a message must have the size of the tensor that receives it",
+                "send the shape first, or use send_object_list",
+            )
+    return None

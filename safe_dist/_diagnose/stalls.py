@@ -1,0 +1,190 @@
+"""Waits that went on for too long, blamed on their first cause."""
+
+from safe_dist._diagnose import deadlock, stories
+from safe_dist._diagnose.clock import Timing, follow
+from safe_dist._diagnose.job import Job, Waiter
+from safe_dist._diagnose.phrases import (
+    activity,
+    at,
+    call_name,
+    have,
+    last_seen,
+    position_in,
+    waiter_entries,
+    whereabouts,
+)
+from safe_dist._diagnose.stories import Story
+from safe_dist._model.durations import spell
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.ranks import name_ranks
+
+_IF_SLOW = (
+    "if it is only slow, call safe_dist.progress() in its loop, or put the work in "
+    "`with safe_dist.section(name, timeout=...)`"
+)
+
+
+def doing(job: Job, rank: int) -> str:
+    snapshot = job.ranks.get(rank)
+    if snapshot is None:
+        return "nothing is known about it"
+    if job.heard(rank):
+        return activity(snapshot)
+    process = {"alive": ", though its process is alive", "stopped": ", its process is stopped"}
+    return f"silent for {spell(snapshot.silent)}{process.get(snapshot.process, '')}"
+
+
+def overdue(job: Job, timings: list[Timing], max_wait: float, cut_off: bool) -> Diagnosis | None:
+    for timing in timings:
+        wait = timing.waiter.wait
+        if wait.limit and wait.age >= wait.limit:
+            return _wait_limit(job, timing.waiter, f"its own timeout of {spell(wait.limit)}")
+    timings = [timing for timing in timings if not timing.waiter.wait.limit]
+    if expired := [timing for timing in timings if timing.quiet >= timing.limit]:
+        longest = max(expired, key=lambda timing: (bool(timing.waiter.need.missing), timing.quiet))
+        return stall(job, longest, cut_off)
+    for timing in timings:
+        if timing.waiter.wait.age >= max(max_wait, timing.limit):
+            return _wait_limit(job, timing.waiter, f"max_wait, {spell(max_wait)}")
+    return None
+
+
+def _waiting(waiter: Waiter) -> str:
+    record = waiter.wait.record
+    return f"{name_ranks(waiter.need.waiters)} in {call_name(record)}{at(record.site)}"
+
+
+def stall(job: Job, timing: Timing, cut_off: bool) -> Diagnosis:
+    waiter = timing.waiter
+    chain, roots = follow(job, waiter)
+    context = (
+        f"{position_in(waiter.need.group, waiter.wait.record)}; no progress for "
+        f"{spell(timing.quiet)}, and the limit is {spell(timing.limit)}"
+    )
+    if not roots and (ring := deadlock.core(chain)):
+        # On the CPU, a rank that is not blocked in its call is stuck in something else.
+        held = {w.rank for w in ring if w.wait.blocked or w.wait.on_device}
+        roots = sorted({w.rank for w in ring} - held) if held else []
+        if not roots:
+            return deadlock.report_cycle(job, ring, context)
+    if not roots:
+        return _transport_stalled(job, timing, chain, context)
+    unheard = [r for r in roots if not job.heard(r) and not (r in job.ranks and job.ranks[r].process)]
+    # Without the store every remote rank is silent, so one that is seen to be stuck comes first.
+    if unheard and not (cut_off and len(unheard) < len(roots)):
+        return _rank_lost(job, timing, chain, unheard, context, cut_off)
+    roots = sorted(set(roots).difference(unheard))
+    story = _stall_story(job, roots, chain)
+    return Diagnosis(
+        "rank-stalled",
+        tuple(roots),
+        f"{name_ranks(roots)} {have(roots)} made no progress for {spell(timing.quiet)}"
+        f"{last_seen(job.ranks[roots[0]])}, leaving {_waiting(waiter)}",
+        context,
+        whereabouts(job, roots, lambda rank: doing(job, rank))
+        + waiter_entries(job, chain)
+        + story.entries,
+        story.why,
+        story.fix,
+    )
+
+
+def _stall_story(job: Job, roots: list[int], chain: list[Waiter]) -> Story:
+    snapshot = job.ranks[roots[0]]
+    if snapshot.process == "stopped":
+        return Story("the process was stopped by a signal", "find what sent it SIGSTOP")
+    if snapshot.process:
+        return Story(
+            "no Python thread runs in that process: likely a native call that keeps the GIL",
+            "fix the call shown; if it is only slow, put it in "
+            "`with safe_dist.section(name, timeout=...)`",
+        )
+    if any("worker" in stack.owner for stack in snapshot.stacks):
+        return Story(
+            "the rank is waiting for a batch, and its DataLoader worker is stuck at the line "
+            "shown: likely one sample that never loads",
+            "fix or skip that sample; DataLoader(timeout=...) turns such a stall into an error",
+        )
+    scene = stories.Scene(job, {w.rank: w.wait.record for w in chain}, roots)
+    story = stories.tell(scene)
+    # A rank that is simply stuck is also a batch behind, so only a definite story is told.
+    if story and story.culprits:
+        return story
+    return Story(
+        "the rank is alive but has not reached the call, and shows no sign of progress: likely it "
+        "is stuck at the line shown",
+        f"fix what it is stuck on; {_IF_SLOW}",
+    )
+
+
+def _rank_lost(
+    job: Job, timing: Timing, chain: list[Waiter], lost: list[int], context: str, cut_off: bool
+) -> Diagnosis:
+    why = "likely its machine or link is down, or its process is frozen or keeps the GIL"
+    if cut_off:
+        why = (
+            "the job's store cannot be reached from here, so nothing is known about remote "
+            "ranks: likely the store's machine, or this one's link, is down or frozen"
+        )
+    return Diagnosis(
+        "rank-lost",
+        () if cut_off and len(lost) > 1 else tuple(lost),
+        f"nothing was heard from {name_ranks(lost)} for {spell(timing.quiet)}, leaving "
+        f"{_waiting(timing.waiter)}",
+        context,
+        whereabouts(job, lost, lambda rank: doing(job, rank)) + waiter_entries(job, chain),
+        why,
+        "check those machines and the network; `safe-dist status` there shows what each rank does",
+    )
+
+
+def _transport_stalled(job: Job, timing: Timing, chain: list[Waiter], context: str) -> Diagnosis:
+    record = timing.waiter.wait.record
+    return Diagnosis(
+        "transport-stalled",
+        (),
+        f"every rank made its side of {call_name(record)}{at(record.site)}, and it has not "
+        f"finished in {spell(timing.quiet)}",
+        context,
+        waiter_entries(job, chain),
+        "the calls match and no rank is missing, so the fault lies below them: likely a stuck "
+        "kernel or callback queued earlier, or a failed link",
+        "check the network and the GPUs (`dmesg`, `nvidia-smi`, NCCL_DEBUG=INFO), and any custom "
+        "kernel or hook that runs before this call",
+    )
+
+
+def _wait_limit(job: Job, waiter: Waiter, limit: str) -> Diagnosis:
+    chain, roots = follow(job, waiter)
+    record = waiter.wait.record
+    awaited = roots or waiter.need.missing
+    return Diagnosis(
+        "wait-limit",
+        tuple(roots),
+        f"{call_name(record)}{at(record.site)} on rank {waiter.rank} reached {limit}"
+        + (f", waiting for {name_ranks(awaited)}" if awaited else ""),
+        position_in(waiter.need.group, record),
+        whereabouts(job, roots, lambda rank: doing(job, rank)) + waiter_entries(job, chain),
+        "this limit counts the whole wait, whether or not the other ranks make progress",
+        "raise the limit, or even out the work before this call",
+    )
+
+
+def long_wait(job: Job, timing: Timing) -> str:
+    """A notice, not a finding."""
+    waiter = timing.waiter
+    _, roots = follow(job, waiter)
+    awaited = roots or list(waiter.need.missing)
+    text = f"{_waiting(waiter)} for {spell(waiter.wait.age)}"
+    if not awaited:
+        text += ", although every rank has made the call"
+    else:
+        example = awaited[0]
+        subject = "" if len(awaited) == 1 else f"rank {example}: "
+        where = last_seen(job.ranks.get(example))
+        note = job.ranks[example].note if example in job.ranks else ""
+        details = ", ".join(filter(None, (doing(job, example), where.strip(), note)))
+        text += f", waiting for {name_ranks(awaited)} ({subject}{details})"
+    if waiter.wait.limit:
+        return f"{text}; the call's own limit is {spell(waiter.wait.limit)}"
+    return f"{text}; the limit is {spell(timing.limit)} without progress"

@@ -1,0 +1,234 @@
+"""The common ways in which ranks fall out of step, recognised from what each of them did.
+
+A hang often shows well after its fault, so these look back as well as at the calls in conflict.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from safe_dist._diagnose.job import Job
+from safe_dist._diagnose.phrases import at, frames_of, lines_of, plural, who
+from safe_dist._model.calls import Record
+from safe_dist._model.finding import Entry
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.snapshot import Training
+
+_TRAINING_CALLS = ("ddp-buffers", "ddp-forward", "ddp-backward", "fsdp", "fsdp-backward")
+_GUARD = "with @safe_dist.on_rank_zero and call it on every rank"
+
+
+class Story(NamedTuple):
+    why: str
+    fix: str
+    culprits: tuple[int, ...] = ()
+    """Whom the story blames, where a vote cannot tell."""
+    entries: tuple[Entry, ...] = ()
+
+
+class Scene:
+    """The ranks in a conflict, each with the call that it made, if it made one."""
+
+    def __init__(self, job: Job, calls: dict[int, Record], others: Iterable[int] = ()) -> None:
+        self.job, self.calls = job, calls
+        self.ranks = sorted(rank for rank in {*calls, *others} if rank in job.ranks)
+
+    def training(self, rank: int) -> Training:
+        return self.job.ranks[rank].training
+
+    def some(self, test: Callable[[int], object]) -> tuple[int, ...]:
+        """The ranks that pass the test, unless all do."""
+        found = tuple(rank for rank in self.ranks if test(rank))
+        return found if len(found) < len(self.ranks) else ()
+
+    def calling_from(self, *vias: str) -> tuple[int, ...]:
+        return self.some(lambda rank: rank in self.calls and self.calls[rank].site.via in vias)
+
+    def without(self, ranks: Iterable[int]) -> tuple[int, ...]:
+        return tuple(sorted(set(self.ranks).difference(ranks)))
+
+    def forwards(self, rank: int) -> int:
+        # As of the call: on a GPU the rank may have run far ahead since.
+        return self.calls[rank].forwards if rank in self.calls else self.training(rank).forwards
+
+
+def _work(record_frames: tuple[tuple[str, int], ...]) -> str:
+    """The user's function to put under the guard, if it has one of its own."""
+    if len(record_frames) > 1 and record_frames[0][0] not in ("main", "<module>", "forward"):
+        return f"decorate {record_frames[0][0]}()"
+    return "move that work into a function, decorate it"
+
+
+def _parameter_without_gradient(scene: Scene) -> Story | None:
+    if not (odd := scene.some(lambda rank: scene.training(rank).without_gradient)):
+        return None
+    training = scene.training(odd[0])
+    names = training.without_gradient
+    listed = ", ".join(names[:4]) + (" and more" if len(names) > 4 else "")
+    forward = training.last_forward
+    heading = f"first difference: this forward pass of {name_ranks(odd)} left out {listed}"
+    return Story(
+        f"{listed} got no gradient on {name_ranks(odd)}, so DDP never finished that step's "
+        "gradient sync there",
+        "use every parameter in every step on every rank, or pass find_unused_parameters=True "
+        "to DistributedDataParallel",
+        odd,
+        (Entry(heading, frames_of(forward.site)),) if forward else (),
+    )
+
+
+def _forward_without_backward(scene: Scene) -> Story | None:
+    skipped = {r: {f.number: f for f in scene.training(r).unanswered} for r in scene.ranks}
+    # Only the latest are kept, so older ones say nothing about a rank whose list has moved on.
+    known_from = max((min(found) for found in skipped.values() if len(found) >= 8), default=0)
+    reached = max(scene.training(rank).forwards for rank in scene.ranks)
+    if len({len(found) for found in skipped.values()}) == 1 and not known_from:
+        return None
+    for number in sorted({n for found in skipped.values() for n in found if n >= known_from}):
+        odd = tuple(rank for rank in scene.ranks if number in skipped[rank])
+        rest = scene.without(odd)
+        if not rest or all(scene.training(rank).forwards < number for rank in rest):
+            continue
+        forward = skipped[odd[0]][number]
+        if number == scene.training(odd[0]).forwards and set(odd) & set(
+            scene.calling_from(*_TRAINING_CALLS)
+        ):
+            continue  # Its backward pass may be yet to come.
+        ago = f", {plural(reached - number, 'forward pass', 'forward passes')} ago"
+        return Story(
+            f"{name_ranks(odd)} ran DDP forward pass #{number}{at(forward.site)} and no backward "
+            f"for it{ago if reached > number else ''}; likely a batch was skipped, and DDP has "
+            "been one gradient sync short there since",
+            "skip a batch on every rank or on none: `if safe_dist.any_rank(bad): continue` "
+            "before backward()",
+            odd,
+            (
+                Entry(
+                    f"first difference: {who(scene.job, odd)} made no backward after this forward",
+                    frames_of(forward.site),
+                ),
+            ),
+        )
+    return None
+
+
+def _ddp_built_on_some(scene: Scene) -> Story | None:
+    if not (odd := scene.calling_from("ddp-init")):
+        return None
+    rest = scene.without(odd)
+    again = " again" if scene.training(odd[0]).wraps > 1 else ""
+    return Story(
+        f"{name_ranks(odd)} built DistributedDataParallel{again}, which communicates, and "
+        f"{name_ranks(rest)} did not",
+        "wrap the model on every rank, or use the plain module (model.module) for work on one rank",
+        odd if again else (),
+    )
+
+
+def _state_dict_on_some(scene: Scene) -> Story | None:
+    if not (odd := scene.calling_from("state-dict")):
+        return None
+    return Story(
+        f"a sharded model's state_dict gathers from every rank, and only {name_ranks(odd)} "
+        "asked for it",
+        "call state_dict() (or full_tensor(), or the checkpoint function) on every rank; "
+        "write the file on rank 0 alone",
+        odd,
+    )
+
+
+def _evaluation_on_some(scene: Scene) -> Story | None:
+    fewest = min(scene.training(rank).evaluations for rank in scene.ranks)
+    odd = scene.some(lambda rank: scene.training(rank).evaluations > fewest)
+    if not odd or not any(call.site.via in _TRAINING_CALLS for call in scene.calls.values()):
+        return None
+    forward = scene.training(odd[0]).last_evaluation
+    if forward is None:
+        return None
+    call = scene.calls.get(odd[0])
+    fix = f"{_work(lines_of(forward.site))} {_GUARD}, or evaluate with model.module"
+    if call and lines_of(call.site) == lines_of(forward.site):
+        why = "a forward pass through DistributedDataParallel communicates, and only "
+        return Story(f"{why}{name_ranks(odd)} made this one", fix, odd)
+    # DDP syncs buffers in the forward pass after one with gradients, and in no other.
+    earlier = {r.site.via for r in scene.job.ranks[odd[0]].history}
+    if "ddp-buffers" not in earlier and not scene.calling_from("ddp-buffers", "ddp-forward"):
+        return None
+    heading = f"first difference: {who(scene.job, odd)} ran this forward pass without gradients"
+    return Story(
+        f"likely the forward pass through DistributedDataParallel that only {name_ranks(odd)} "
+        f"made{at(forward.site)}: it communicates, and it changes what the next one sends",
+        fix,
+        odd,
+        (Entry(heading, frames_of(forward.site)),),
+    )
+
+
+def _unequal_batches(scene: Scene) -> Story | None:
+    if not (ahead := scene.calling_from(*_TRAINING_CALLS)):
+        return None
+    rest = scene.without(ahead)
+    mine, theirs = scene.forwards(ahead[0]), scene.forwards(rest[0])
+    call = scene.calls[ahead[0]]
+    if call.site.via.startswith("fsdp"):
+        return Story(
+            f"every pass through an FSDP model communicates, and {name_ranks(ahead)} made one "
+            f"that {name_ranks(rest)} did not: likely unequal numbers of batches, or an "
+            "evaluation on some ranks only",
+            "run the model the same number of times on every rank (DistributedSampler, or "
+            "`if safe_dist.any_rank(done): break`)",
+        )
+    if mine <= theirs:
+        return None
+    return Story(
+        f"likely unequal numbers of batches: {name_ranks(ahead)} reached DDP forward pass "
+        f"#{mine} while {name_ranks(rest)} stopped after #{theirs}, and every step communicates",
+        "give every rank the same number of batches (DistributedSampler, drop_last), stop "
+        "together with safe_dist.any_rank(done), or train inside `with model.join():`",
+    )
+
+
+def _longer_loop(scene: Scene) -> Story | None:
+    def repeats(rank: int, like: Record) -> int:
+        """How often the rank made that call in a row, last time."""
+        call, lines, count = scene.calls.get(rank), lines_of(like.site), 0
+        for record in reversed(scene.job.ranks[rank].history):
+            if record.group != like.group or (call and record.position > call.position):
+                continue
+            if lines_of(record.site) != lines and count:
+                break
+            count += lines_of(record.site) == lines
+        return count
+
+    examples = {lines_of(call.site): rank for rank, call in scene.calls.items()}
+    for lines, rank in list(examples.items())[:4]:
+        call = scene.calls[rank]
+        here = {r for r, other in scene.calls.items() if lines_of(other.site) == lines}
+        if call.site.via or call.operation.is_message or not (rest := scene.without(here)):
+            continue
+        mine, theirs = repeats(rank, call), repeats(rest[0], call)
+        if mine > theirs > 0 and not (call.site.api.endswith(("object", "list")) and mine <= 2):
+            return Story(
+                f"likely a loop that ran more often on {name_ranks(here)}: it called "
+                f"{call.operation.name}{at(call.site)} {mine} times in a row, and "
+                f"{name_ranks(rest)} {plural(theirs, 'time')}",
+                "loop over the same keys or batches on every rank, or add up locally and reduce "
+                "once after the loop",
+            )
+    return None
+
+
+_STORIES = (
+    _parameter_without_gradient,
+    _ddp_built_on_some,
+    _state_dict_on_some,
+    _evaluation_on_some,
+    _forward_without_backward,
+    _unequal_batches,
+    _longer_loop,
+)
+
+
+def tell(scene: Scene) -> Story | None:
+    if len(scene.ranks) < 2:
+        return None
+    return next(filter(None, (story(scene) for story in _STORIES)), None)

@@ -1,0 +1,34 @@
+"""The exceptions that safe_dist raises."""
+
+from typing import Any, ClassVar
+
+from torch.distributed import DistError
+
+from safe_dist._model.finding import Finding
+
+
+class DistributedError(DistError):
+    """The job's ranks fell out of step. `finding` says how."""
+
+    __module__ = "safe_dist"
+    # An exception sent to another thread is only a class, which Python calls with no arguments.
+    _latest: ClassVar[Finding] = Finding("", "error", [], "the job was stopped", "")
+
+    def __init__(self, finding: Finding | str | None = None) -> None:
+        # DataLoader and futures rebuild an exception from its text.
+        self.finding: Finding = finding if isinstance(finding, Finding) else self._latest
+        own = f"[{self.finding.code}] {self.finding.summary}"
+        super().__init__(finding if isinstance(finding, str) else own)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.finding,)
+
+
+class LaunchError(DistributedError, ValueError):
+    """Also what torch raises for a missing variable, which scripts catch to run on their own."""
+
+
+class RankZeroError(RuntimeError):
+    """Work that one rank did for all raised an exception there. The message has its traceback."""
+
+    __module__ = "safe_dist"

@@ -1,0 +1,147 @@
+"""The model as JSON. Whatever is read back is checked: a store or a file can hold anything."""
+
+import json
+import math
+import types
+import typing
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, cast
+
+from safe_dist._model.calls import Operation, Record, Site
+from safe_dist._model.ranks import unpack
+from safe_dist._model.snapshot import Snapshot
+
+FORMAT = 1
+
+_T = TypeVar("_T")
+_Reader = Callable[[Any], Any]
+
+dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class UnreadableError(ValueError):
+    """Data that is not what safe_dist writes."""
+
+
+def _exactly(kind: type) -> _Reader:
+    def read(value: Any) -> Any:
+        if type(value) is not kind:
+            raise TypeError(f"expected {kind.__name__}")
+        return value
+
+    return read
+
+
+def _number(value: Any) -> float:
+    if not math.isfinite(value):
+        raise TypeError("expected a finite number")
+    return float(value)
+
+
+@cache
+def _reader(kind: Any) -> _Reader:
+    if kind is float:
+        return _number
+    if kind in (int, str, bool):
+        return _exactly(kind)
+    a_list, arguments = _exactly(list), typing.get_args(kind)
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        present = _reader(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if arguments[1:] == (...,):
+        item = _reader(arguments[0])
+        return lambda value: () if value == [] else tuple(map(item, a_list(value)))
+    if arguments:
+        items = [_reader(argument) for argument in arguments]
+        return lambda value: tuple(read(v) for read, v in zip(items, a_list(value), strict=True))
+    fields = [_reader(field) for field in typing.get_type_hints(kind).values()]
+    # Not strict: older data lacks the last fields, and newer data has more.
+    return lambda value: kind(*[read(v) for read, v in zip(fields, a_list(value), strict=False)])
+
+
+def build(kind: type[_T], value: object) -> _T:
+    try:
+        return cast(_T, _reader(cast(Any, kind))(value))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UnreadableError(f"not a valid {kind.__name__}: {error}") from None
+
+
+def parse(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UnreadableError(f"not valid JSON: {error}") from None
+
+
+def decode(kind: type[_T], text: str | bytes) -> _T:
+    return build(kind, parse(text))
+
+
+def decode_or_none(kind: type[_T], text: str | bytes | None) -> _T | None:
+    try:
+        return decode(kind, text) if text else None
+    except UnreadableError:
+        return None
+
+
+def encode_snapshot(snapshot: Snapshot) -> str:
+    """One line for the rank and its tables, then one per call, newest first.
+
+    A file that was cut short therefore loses only its oldest calls.
+    """
+    operations: dict[Operation, int] = {}
+    sites: dict[Site, int] = {}
+    rows = [
+        dumps(
+            (
+                *record[:2],
+                operations.setdefault(record.operation, len(operations)),
+                sites.setdefault(record.site, len(sites)),
+                *record[4:],
+            )
+        )
+        for record in reversed(snapshot.history)
+    ]
+    head = {
+        "format": FORMAT,
+        "snapshot": snapshot._replace(history=()) if rows else snapshot,
+        "operations": list(operations),
+        "sites": list(sites),
+    }
+    return "\n".join([dumps(head), *rows])
+
+
+def decode_snapshot(text: str | bytes) -> Snapshot:
+    first, *rows = text.splitlines() or [""]
+    head = parse(first)
+    if not isinstance(head, dict) or "snapshot" not in head:
+        raise UnreadableError("not a safe_dist trace")
+    if head.get("format") != FORMAT:
+        raise UnreadableError(f"format {head.get('format')!r} needs another release of safe_dist")
+    snapshot = build(Snapshot, head["snapshot"])
+    try:
+        for group in snapshot.groups:
+            unpack(group.members)
+        operations = [build(Operation, value) for value in head["operations"]]
+        sites = [build(Site, value) for value in head["sites"]]
+    except (KeyError, TypeError, ValueError) as error:
+        raise UnreadableError(f"damaged trace: {error}") from None
+    history = []
+    for row in rows:
+        try:
+            group_name, position, operation, site, started, ended, *counts = parse(row)
+            history.append(
+                Record(
+                    str(group_name),
+                    int(position),
+                    operations[operation],
+                    sites[site],
+                    _number(started),
+                    _number(ended),
+                    *map(int, counts[:3]),
+                )
+            )
+        except (IndexError, TypeError, ValueError, OverflowError):
+            break
+    return snapshot._replace(history=tuple(reversed(history))) if history else snapshot

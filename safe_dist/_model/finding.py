@@ -1,0 +1,46 @@
+"""A diagnosis, as the ranks share it, and a finding, as the user gets it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from safe_dist._model.calls import Frame
+
+WARNINGS = ("call-site-mismatch", "replica-drift", "non-finite")
+
+
+class Entry(NamedTuple):
+    heading: str
+    frames: tuple[Frame, ...] = ()
+    lines: tuple[str, ...] = ()
+
+
+class Diagnosis(NamedTuple):
+    code: str
+    culprits: tuple[int, ...]
+    summary: str
+    context: str = ""
+    entries: tuple[Entry, ...] = ()
+    why: str = ""
+    fix: str = ""
+    undecided: bool = False
+    """Ranks that have not arrived yet could change who is blamed."""
+
+    @property
+    def severity(self) -> str:
+        return "warning" if self.code in WARNINGS else "error"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that safe_dist found wrong with a job."""
+
+    code: str
+    """Stable, such as `collective-mismatch`; `safe-dist explain CODE` prints its manual entry."""
+    severity: str
+    """`error` or `warning`."""
+    culprits: list[int]
+    """Global ranks; empty where the evidence singles out none."""
+    summary: str
+    """The headline."""
+    text: str
+    """The whole report, as printed."""

@@ -1,0 +1,75 @@
+"""Findings and traces on disk."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from safe_dist._model.codec import UnreadableError, encode_snapshot, parse
+from safe_dist._model.finding import Diagnosis, Finding
+from safe_dist._model.snapshot import Snapshot
+from safe_dist._report.text import render
+
+FINDING_FORMAT = 1
+
+
+def _write(path: Path, text: str) -> None:
+    """Whole or not at all: ranks on several machines can write the same file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def as_json(finding: Finding) -> dict[str, object]:
+    return {"format": FINDING_FORMAT, **dataclasses.asdict(finding)}
+
+
+def _shown(path: Path) -> str:
+    with contextlib.suppress(ValueError, OSError):
+        return str(path.relative_to(os.getcwd()))
+    return str(path)
+
+
+def save_finding(diagnosis: Diagnosis, folder: Path, number: int) -> Finding:
+    """Falls back to the temporary folder, and then to the text alone."""
+    problem = ""
+    places: tuple[Callable[[], Path], ...] = (
+        lambda: folder,
+        lambda: Path(tempfile.mkdtemp(prefix=f"safe_dist_reports-{folder.name}-")),
+    )
+    for place in places:
+        try:
+            path = place() / f"finding-{number}.json"
+            finding = render(diagnosis, _shown(path) + (problem and f" ({problem})"))
+            _write(path, json.dumps(as_json(finding), indent=2) + "\n")
+        except OSError as error:
+            problem = problem or f"report_dir {folder.parent} cannot be written: {error.strerror}"
+        else:
+            return finding
+    return render(diagnosis, f"nowhere ({problem})")
+
+
+def load_finding(path: Path) -> Finding:
+    data = parse(path.read_bytes())
+    if not isinstance(data, dict) or "format" not in data:
+        raise UnreadableError("not a safe_dist finding")
+    if data["format"] != FINDING_FORMAT:
+        raise UnreadableError(f"format {data['format']!r} needs another release of safe_dist")
+    try:
+        code, severity, summary, text = (str(data[k]) for k in ("code", "severity", "summary", "text"))
+        return Finding(code, severity, [int(rank) for rank in data["culprits"]], summary, text)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UnreadableError(f"damaged finding: {error}") from None
+
+
+def save_trace(snapshot: Snapshot, folder: Path) -> None:
+    _write(folder / f"trace-{snapshot.rank}.jsonl", encode_snapshot(snapshot) + "\n")

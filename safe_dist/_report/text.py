@@ -1,0 +1,49 @@
+"""A diagnosis as the user reads it."""
+
+import textwrap
+
+from safe_dist._diagnose.phrases import place
+from safe_dist._log import printable
+from safe_dist._model.calls import Frame
+from safe_dist._model.finding import Diagnosis, Finding
+
+_WIDTH = 110
+_FRAMES_SHOWN = 6
+
+
+def frame_lines(frames: tuple[Frame, ...]) -> list[str]:
+    places = max((len(place(frame)) for frame in frames), default=0)
+    functions = max((len(frame.function) for frame in frames), default=0)
+    return [
+        f"    {place(f):<{places}}  in {f.function:<{functions}}  {f.text}".rstrip() for f in frames
+    ]
+
+
+def _labelled(label: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=f"  {label + ':':<7}",
+        subsequent_indent=" " * 9,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def render(diagnosis: Diagnosis, saved: str = "") -> Finding:
+    summary = printable(diagnosis.summary.replace("\n", " "))
+    lines = [f"safe-dist: {diagnosis.severity}[{diagnosis.code}]: {summary}"]
+    if diagnosis.context:
+        lines.append(f"  {diagnosis.context}")
+    if diagnosis.entries:
+        lines.append("")
+    shown = _FRAMES_SHOWN if len(diagnosis.entries) <= 4 else _FRAMES_SHOWN // 2
+    for entry in diagnosis.entries:
+        lines.append("  " + entry.heading.replace("\n", "\n      "))
+        lines += [f"    {line}" for line in entry.lines]
+        lines += frame_lines(entry.frames[:shown])
+    lines += ["", *_labelled("why", diagnosis.why), *_labelled("fix", diagnosis.fix)]
+    if saved:
+        lines.append(f"  saved: {saved}")
+    text = printable("\n".join(lines))
+    return Finding(diagnosis.code, diagnosis.severity, list(diagnosis.culprits), summary, text)

@@ -1,0 +1,103 @@
+"""The settings, and the one parser of keywords, variables and config keys."""
+
+import difflib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+
+from safe_dist._model.durations import parse_duration
+
+_PREFIX = "SAFE_DIST_"
+_YES = ("1", "true", "yes", "y", "on")
+_NO = ("0", "false", "no", "n", "off")
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    known = list(choices)
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+
+
+def _choice(choices: tuple[str, ...], name: str, value: object) -> str:
+    word = str(value).strip().lower()
+    if word not in choices:
+        raise ValueError(f"safe-dist: {name}={value!r} is not valid; {nearest(word, choices)}")
+    return word
+
+
+def _switch(name: str, value: object) -> bool:
+    return _choice(_YES + _NO, name, value) in _YES
+
+
+def _folder(name: str, value: object) -> str:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(path, str) or not path.strip() or "\0" in path:
+        raise ValueError(f"safe-dist: {name}={value!r} is not the path of a folder")
+    return os.path.expanduser(path)
+
+
+_PARSERS: dict[str, Callable[[str, object], object]] = {
+    "timeout": parse_duration,
+    "section_timeout": parse_duration,
+    "max_wait": parse_duration,
+    "warn_after": parse_duration,
+    "on_error": partial(_choice, ("stop", "raise", "warn")),
+    "grace": partial(parse_duration, allow_zero=True),
+    "strict": _switch,
+    "check_finite": _switch,
+    "keep_trace": _switch,
+    "report_dir": _folder,
+}
+NAMES = tuple(_PARSERS)
+
+
+@dataclass(frozen=True, init=False)
+class Settings:
+    """safe_dist's settings, checked and in their final types.
+
+    `Settings(timeout="10m")` takes what `init` and `install` take and raises `ValueError` for a
+    wrong key or value. `None` leaves a setting at its default. It reads no variable.
+    """
+
+    timeout: timedelta | None = None
+    section_timeout: timedelta = timedelta(hours=2)
+    max_wait: timedelta = timedelta(hours=24)
+    warn_after: timedelta = timedelta(seconds=30)
+    on_error: str = "stop"
+    grace: timedelta = timedelta(seconds=10)
+    strict: bool = False
+    check_finite: bool = False
+    keep_trace: bool = False
+    report_dir: str = "safe_dist_reports"
+
+    def __init__(self, /, **values: object) -> None:
+        for name, value in values.items():
+            if name not in _PARSERS:
+                raise ValueError(f"safe-dist: unknown setting {name!r}; {nearest(name, NAMES)}")
+            if value is not None:
+                object.__setattr__(self, name, _PARSERS[name](name, value))
+
+
+def resolve(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
+    """A keyword beats its variable."""
+    values = dict(keywords)
+    for name, parse in _PARSERS.items():
+        variable = _PREFIX + name.upper()
+        if values.get(name) is None and environ.get(variable, "").strip():
+            values[name] = parse(variable, environ[variable])
+    return Settings(**values)
+
+
+def unknown_variables(environ: Mapping[str, str]) -> list[str]:
+    known = [_PREFIX + name.upper() for name in NAMES]
+    return [
+        f"ignoring the unknown variable {name}; {nearest(name, known)}"
+        for name in environ
+        if name.startswith(_PREFIX) and name not in known
+    ]
+
+
+def switched_off() -> bool:
+    return os.environ.get("SAFE_DIST", "").strip().lower() in _NO
