@@ -9,10 +9,11 @@ from .prefixes import label_before, rank_before, time_before
 
 CUES = ("exitcode", "local_rank: ", "time      :", "Last error", "failed collective", " from /")
 
-_TIME = re.compile(r"\btime\s+: \d{4}-")
-_HOST = re.compile(r"\bhost\s+: (\S{1,80})")
-_RANK = re.compile(r"\brank\s*: (\d{1,7}) \(local_rank: (\d{1,7})\)")
-_EXIT = re.compile(r"\bexitcode\s*: (-?\d{1,10}) \(pid: (\d{1,10})\)")
+# The word boundary is checked after the word, since a pattern that starts with text is faster.
+_TIME = re.compile(r"time(?<!\wtime)\s+: \d{4}-")
+_HOST = re.compile(r"host(?<!\whost)\s+: (\S{1,80})")
+_RANK = re.compile(r"rank(?<!\wrank)\s*: (\d{1,7}) \(local_rank: (\d{1,7})\)")
+_EXIT = re.compile(r"exitcode(?<!\wexitcode)\s*: (-?\d{1,10}) \(pid: (\d{1,10})\)")
 _RECORDED_FRAME = re.compile(r"#\d+ ([\w<>]{1,80}) from (\S{1,400}):(\d{1,9})")
 _MAX_FRAMES = 64
 _MAX_SUMMARIES = 1024

@@ -87,6 +87,7 @@ class Source:
         while data:
             # Dropping NUL also rescues UTF-16 that PowerShell's >> appended to a UTF-8 file.
             text = decoder.decode(data).replace("\0", "")
+            text = text.replace("\xa0", " ")  # As web pages and chat programs paste spaces.
             self.empty = self.empty and not text.strip()
             yield text
             data = next(chunks, b"")
@@ -94,6 +95,7 @@ class Source:
             raise LogError(f"{self.name} is not a text log: it holds only zero bytes")
 
     def _chunks(self, stream: io.BufferedIOBase) -> Iterator[bytes]:
+        # These readers only wrap the stream, which its opener closes.
         magic = stream.read(10)
         whole = io.BufferedReader(_Replay(magic, stream))
         reader: io.BufferedIOBase = whole
@@ -107,7 +109,8 @@ class Source:
         elif magic.startswith(b"\xfd7zXZ"):
             import lzma
 
-            reader, damage = lzma.LZMAFile(whole), (lzma.LZMAError,)
+            reader = lzma.LZMAFile(whole)  # noqa: SIM115
+            damage = (lzma.LZMAError,)
         produced = False
         try:
             while chunk := reader.read1(BLOCK_BYTES):

@@ -17,6 +17,11 @@ _EXCEPTION = re.compile(
     r"(?:Error|Exception|Interrupt|StopIteration|Expired|Empty|Timeout|BdbQuit|NotFound))"
     r"(?:: ?(?P<message>.*)|\s*$)"
 )
+# An exception of any other name, known by torch's prefix or by its module.
+_UNUSUAL_EXCEPTION = re.compile(
+    r"(?:(?<=\d\]: )|(?<![^\s:\]])(?=[a-z_]\w{0,40}\.))(?:[a-z_]\w{0,40}\.){0,8}"
+    r"(?P<type>[A-Z][a-z]\w{0,60})(?:: (?P<message>.*)|$)"
+)
 _SPAWNED = re.compile(r"-- Process (\d{1,7}) terminated with the following error")
 _SURVIVED = re.compile(r"Exception ignored|Exception in thread|--- Logging error")
 _CHAINED = re.compile(r"During handling of the above exception|was the direct cause of the")
@@ -45,6 +50,7 @@ class Tracebacks:
         self._evidence = evidence
         self._source = source
         self._writers: dict[int | str, _Writer] = {}
+        self._open_until = -1
 
     def feed(self, number: int, text: str, signs: list[Event]) -> None:
         """Give `signs`, the known messages in this line, their place; record other exceptions."""
@@ -57,23 +63,34 @@ class Tracebacks:
         elif (start := text.find(_HEADER)) >= 0:
             writer = self._writer(number, text, start)
             writer.place = Place()
+            self._open_until = number + self._patience()
             if rank_before(text, start) is None:
                 writer.open_count += text.count(_HEADER)
                 writer.is_mixed = writer.open_count > 1
         elif frames := list(_FRAME.finditer(text)):
+            self._open_until = number + self._patience()
             for frame in frames:
                 writer = self._writer(number, text, frame.start())
                 writer.place = writer.place or Place()
                 writer.harmless = writer.harmless or bool(_LAUNCHER_FILES.search(frame[1]))
                 descend(writer.place, *frame.groups())
+        elif number > self._open_until and not (signs or "]: " in text or "of memory" in text):
+            return  # The searches below are the costly ones, and could record nothing here.
         elif raised := _EXCEPTION.search(text):
             self._close(number, text, raised, signs)
+        elif raised := _UNUSUAL_EXCEPTION.search(text):
+            is_source_line = text[: raised.start()].endswith(("  ", "except ", "raise "))
+            if not is_source_line and self._writer(number, text, raised.start()).place:
+                self._close(number, text, raised, signs)
+
+    def _patience(self) -> int:
+        return _MAX_GAP_LINES + 4 * len(self._writers)
 
     def _writer(self, number: int, text: str, position: int) -> _Writer:
         rank = rank_before(text, position)
         key = label_before(text, position) if rank is None else rank
         writer = self._writers.pop(key, None)
-        if writer is None or number - writer.last_line > _MAX_GAP_LINES + 4 * len(self._writers):
+        if writer is None or number - writer.last_line > self._patience():
             writer = _Writer(number)
         if len(self._writers) >= _MAX_WRITERS:
             del self._writers[next(iter(self._writers))]

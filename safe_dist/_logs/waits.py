@@ -1,6 +1,6 @@
 """Who timed out in which call: one Wait for the several lines that each rank prints."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from .evidence import Event, Evidence, Place
 from .phrases import duration, name_ranks, operation
@@ -20,7 +20,9 @@ class Wait:
     group: str = ""  # Empty where the log does not name it.
     # Before torch 2.5 a group's number is the process's own count, and may differ between ranks.
     group_is_certain: bool = False
-    place: Place | None = field(default=None)
+    place: Place | None = None
+    # NCCL calls return at once, so an abort surfaces in whatever the rank does later.
+    noticed: Place | None = None
 
     @property
     def rank(self) -> int | None:
@@ -81,6 +83,8 @@ def describe(waits: list[Wait]) -> list[str]:
     statements = []
     for call, same in sorted(calls.items(), key=lambda item: (-len(item[1]), item[0])):
         place = next((str(wait.place) for wait in same if wait.place and str(wait.place)), "")
+        noticed = next((f"noticed {w.noticed}" for w in same if str(w.noticed or "")), "")
+        place = place or noticed
         statements.append(f"{who(same)} {call}" + (f", {place}" if place else ""))
     return statements
 
@@ -103,7 +107,7 @@ def nccl_waits(evidence: Evidence) -> list[Wait]:
     }
     places = {
         event.rank if event.rank is not None else event.number("member"): event.place
-        for event in evidence.of("call-site", "ddp-count", "nccl-timeout")
+        for event in evidence.of("call-site", "ddp-count")
         if event.place
     }
     timeouts = evidence.of("nccl-timeout")
@@ -116,7 +120,7 @@ def nccl_waits(evidence: Evidence) -> list[Wait]:
         is_repeat = event.rank is None and member in prefixed
         if is_repeat or (not event["ms"] and member in complete):
             continue
-        wait = Wait(event, int(member))
+        wait = Wait(event, int(member), noticed=event.place)
         wait.group, wait.group_is_certain = groups.get(
             (event.rank, member, event["seq"]), ("", False)
         )

@@ -6,6 +6,22 @@ COUNT = (
     "RuntimeError: DDP expects same model across all ranks, but Rank {} has {} params, "
     "while rank {} has inconsistent {} params."
 )
+PORT_TAKEN = (
+    "torch.distributed.DistNetworkError: The server socket has failed to listen on any "
+    "local network address. port: 29500, useIpv6: 0, code: -98, name: EADDRINUSE"
+)
+TOO_FEW = (
+    "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. "
+    "3/4 clients joined."
+)
+UNREACHABLE = (
+    "torch.distributed.DistNetworkError: The client socket has timed out after 60s while "
+    "trying to connect to (head, 1234)."
+)
+NO_NCCL_ID = (
+    "RuntimeError: [1] is setting up NCCL communicator and retreiving ncclUniqueId from [0]"
+    " via c10d key-value store by key '0', but store->get('0') got error: Socket Timeout"
+)
 FINGERPRINTS = (
     "RuntimeError: Detected mismatch between collectives on ranks. Rank 1 is running collective: "
     "CollectiveFingerPrint(SequenceNumber=4, OpType=BARRIER), but Rank 0 is running collective: "
@@ -35,34 +51,22 @@ FINGERPRINTS = (
             "shared memory is too small",
         ),
         (
-            (
-                "torch.distributed.DistNetworkError: The server socket has failed to listen on any "
-                "local network address. port: 29500, useIpv6: 0, code: -98, name: EADDRINUSE"
-            ),
+            PORT_TAKEN,
             "address-in-use",
             "port 29500",
         ),
         (
-            (
-                "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. "
-                "3/4 clients joined."
-            ),
+            TOO_FEW,
             "rendezvous-incomplete",
             "only 3 of 4",
         ),
         (
-            (
-                "torch.distributed.DistNetworkError: The client socket has timed out after 60s while "
-                "trying to connect to (head, 1234)."
-            ),
+            UNREACHABLE,
             "rendezvous-incomplete",
             "head:1234",
         ),
         (
-            (
-                "RuntimeError: [1] is setting up NCCL communicator and retreiving ncclUniqueId from [0]"
-                " via c10d key-value store by key '0', but store->get('0') got error: Socket Timeout"
-            ),
+            NO_NCCL_ID,
             "rank-stalled",
             "from rank 0",
         ),
@@ -118,6 +122,19 @@ def test_interleaved_tracebacks_without_ranks_claim_no_frame(read):
 
 def test_an_exception_without_a_rank_takes_the_launchers(read):
     assert read(traceback("ValueError: bad") + torchrun(3, 1, stopped=3)).culprits == {3}
+
+
+@pytest.mark.parametrize("rank", [1, None])
+def test_an_exception_of_any_name(read, rank):
+    assert "raised BadShard: 7" in read(traceback("lib.BadShard: 7", rank) + torchrun(1, 1)).summary
+
+
+def test_the_launcher_of_torch_1_8(read):
+    log = (
+        "subprocess.CalledProcessError: Command '['python', '-u', 'train.py', '--local_rank=3']' "
+        "died with <Signals.SIGKILL: 9>.\n"
+    )
+    assert read(log).summary.startswith("a process was killed by SIGKILL")
 
 
 def test_the_last_of_a_chain_is_reported(read):

@@ -35,6 +35,7 @@ FORMS = {
     "bzip2": lambda log: bz2.compress(log.encode()),
     "xz": lambda log: lzma.compress(log.encode()),
     "colour": lambda log: re.sub(r"\d+", lambda number: f"\x1b[1;31m{number[0]}\x1b[0m", log),
+    "nbsp": lambda log: log.replace(" ", "\xa0"),
     "srun": each_line(lambda line: f" 3: {line}"),
     "tee": each_line(lambda line: f"[default2]:{line}"),
     "kubectl": each_line(lambda line: f"[pod/job-0/main] 2025-03-14T08:10:00.1Z {line}"),

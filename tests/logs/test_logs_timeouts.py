@@ -90,6 +90,16 @@ def test_the_one_silent_rank_is_suspected(read):
     assert reading.culprits == {0}
 
 
+def test_a_lone_line_blames_nobody_unless_the_job_had_two_ranks(read):
+    assert not read(watchdog(1)).culprits
+    assert read(watchdog(1) + torchrun(1, -6, stopped=1)).culprits == {0}
+
+
+def test_an_abort_is_noticed_later_than_the_call(read):
+    error = "RuntimeError: NCCL communicator was aborted on rank 1. " + old_watchdog(1).strip()
+    assert read(traceback(error)).proven[0].endswith("noticed at train.py:40 in step")
+
+
 def test_the_launcher_reveals_a_silent_last_rank(read):
     assert read(watchdogs([0, 1, 2]) + torchrun(0, -6, stopped=3)).culprits == {3}
 
@@ -150,6 +160,10 @@ def test_a_gloo_waiter_under_spawn(read):
     reading = read(log + traceback(GLOO_TIMEOUT, inner=ALL_REDUCE))
     assert reading.summary.startswith("process 2 waited 60 s in all_reduce")
     assert (reading.culprits, reading.victims) == (set(), {2})
+
+
+def test_gloo_waiters_that_may_be_everybody_are_not_called_victims(read):
+    assert not read(traceback(GLOO_TIMEOUT, 0) + traceback(GLOO_TIMEOUT, 1)).victims
 
 
 def test_thousands_of_ranks_fit_one_screen(read):

@@ -49,7 +49,8 @@ def read_attendance(case: Case) -> Reading:
     elif not silent and len(present) > 1:
         _everybody_waited(reading, waits, first, waited, len(present))
         return reading
-    elif silent and len(silent) <= len(present):
+    # An excerpt of a line or two lacks most ranks, so its gaps need the launcher's word.
+    elif silent and len(silent) <= len(present) and (len(present) > 2 or _is_counted(case, first)):
         _few_are_silent(reading, waits, first, waited, silent)
     else:
         _few_waited(reading, case, first, waited)
@@ -75,6 +76,10 @@ def _reported_positions(case: Case, first: Wait) -> tuple[set[int], set[int]]:
     if not first.in_subgroup and (desync := case.evidence.first("desync")):
         never_called |= {int(rank) for rank in desync["absent"].split(",")}
     return never_called, also_waiting
+
+
+def _is_counted(case: Case, first: Wait) -> bool:
+    return bool(first.group_size or case.evidence.first("terminated", "group-size"))
 
 
 def _least_size(case: Case, first: Wait, present: set[int]) -> int:

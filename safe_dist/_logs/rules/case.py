@@ -92,9 +92,11 @@ class Case:
         if lost and not waits:
             reading.bystanders.append(f"{name_processes(lost)} lost a peer{where(lost)}")
         if waits or stalled:
-            reading.misleading.append("the timeout is an echo, and a longer one would not help")
+            reading.misleading.append("the timeout is likely an echo; a longer one would not help")
         elif lost:
-            reading.misleading.append("the connection errors are echoes, not a network fault")
+            reading.misleading.append(
+                "the connection errors are likely echoes, not a network fault"
+            )
         reading.victims |= {wait.rank for wait in waits if wait.rank is not None}
         reading.victims |= ranks_of(stalled + lost)
         self.explain_group_ranks(reading)

@@ -96,13 +96,16 @@ def _out_of_step(waits: list[Wait]) -> Reading | None:
         f"{who(ahead)} at {reach}",
         likely=[
             (
-                f"the trouble began at or before #{behind[0].seq}, which {who(behind)} never finished: "
-                "a skipped or extra call paired unequal calls, or a GPU or link stalled in that one"
+                f"the trouble began by #{behind[0].seq}, which {who(behind)} never finished: "
+                "a skipped or extra call paired unequal calls, or a GPU or link stalled"
             )
         ],
         unknown=["which side is wrong: being behind does not make a rank the cause"],
         next_steps=[SHOW_BOTH_SIDES],
     )
+    if 2 * len(positions[-1]) > len(waits):
+        odd = who([wait for same in positions[:-1] for wait in same])
+        reading.next_steps.insert(0, f"look first at what {odd} did and the majority did not")
     if not all(wait.group_is_certain for wait in waits):
         reading.summary = reading.summary.replace("are out", "are likely out")
         reading.unknown.append("whether the calls were in one group; each group counts its own")

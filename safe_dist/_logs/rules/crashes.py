@@ -106,12 +106,14 @@ def _reading(case: Case, crashes: list[Event], certain: bool) -> Reading:
         )
     if not certain:
         reading.proven += [str(exit) for exit in failed[:1]]
-        reading.likely.append("that exception ended the process, and the job's failure followed")
+        reading.likely.append("that exception stopped its rank, and the job's failure followed")
         if not failed:
             reading.unknown.append("whether the script caught the exception and went on")
     elif case.symptoms:
         reading.likely.append("the other ranks' errors follow from this one")
-    if not culprits:
+    if not culprits and first.count > 1:
+        reading.likely.append(f"several ranks raised it, since it appears {first.count} times")
+    elif not culprits:
         reading.unknown.append("which rank raised it: the traceback carries no rank")
     if first.kind == "cuda-error":
         reading.misleading.append("NCCL's watchdog only noticed the CUDA error; a kernel made it")

@@ -46,8 +46,8 @@ def gloo_timeout(case: Case) -> Reading | None:
         proven=[f"{who} {waited} for a peer over gloo{where(events)}"],
         likely=[
             (
-                "a peer was alive but stuck (say in data loading), slow, or in another call: one that "
-                "dies closes its connections at once, unless its whole machine goes"
+                "a peer was alive but stuck (say in data loading), slow, or in another call: "
+                "one that dies closes its connections at once, unless its whole machine goes"
             )
         ],
         bystanders=[f"{who} only waited"],
@@ -59,6 +59,9 @@ def gloo_timeout(case: Case) -> Reading | None:
         reading.summary = f"{who} {waited} in gloo at different places, likely for each other"
         reading.proven = first_few([f"{name_ranks(r)} {waited}{p}" for p, r in places.items()])
         reading.likely = ["the ranks took different paths, and their calls do not match"]
+        reading.bystanders, reading.victims = [], set()
+    elif len(reading.victims) > 1 and reading.victims == set(range(len(reading.victims))):
+        reading.likely.append("or, if these are all the ranks, unequal calls or the network")
         reading.bystanders, reading.victims = [], set()
     elif alive := case.stopped_by_launcher() - ranks_of(case.symptoms):
         reading.proven.append(f"torchrun found {name_ranks(alive)} alive, with no error")

@@ -51,7 +51,7 @@ def nccl_error(case: Case) -> Reading | None:
         return None
     who = name_processes(errors)
     what = errors[0]["what"] or f"nccl{errors[0]['code']}"
-    reading = Reading("nccl-error", f'NCCL failed on {who} with "{what}"')
+    reading = Reading("nccl-error", f'{who} got "{what}" from NCCL')
     reading.proven.append(f'{who} got "{what}" from NCCL{where(errors)}')
     details = [event["text"] for event in case.evidence.of("nccl-detail")]
     for pattern, cause, advice in _DETAILS:
@@ -66,6 +66,7 @@ def nccl_error(case: Case) -> Reading | None:
         if "remote" in what.lower():
             reading.likely.append(_PEER_GONE)
             reading.next_steps.append(ALL_LOGS)
+        reading.summary += "; the log does not name the cause"
         reading.unknown.append("the cause: NCCL uses this error for many things")
         reading.next_steps.append(_NCCL_DEBUG)
     if case.waiters:

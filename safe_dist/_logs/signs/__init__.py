@@ -1,0 +1,14 @@
+"""The one-line messages that mean something, as torch 1.8 to 2.13 and its launchers word them.
+
+Patterns are searched for, never anchored, so a prefix or a progress bar in front does no harm.
+Every repetition is bounded or confined to a token, so no line takes long.
+"""
+
+from .c10d import GLOO, MISMATCHES, STORE
+from .launchers import LAUNCHERS
+from .nccl import CALLS, NCCL
+from .sign import Sign
+
+__all__ = ["SIGNS", "Sign"]
+
+SIGNS = (*NCCL, *GLOO, *STORE, *MISMATCHES, *LAUNCHERS, *CALLS)
