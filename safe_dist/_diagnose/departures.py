@@ -64,7 +64,8 @@ def _ended_as_a_job(job: Job, rank: int) -> bool:
 def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
     by_need: dict[Need, list[Waiter]] = {}
     for waiter in job.waiters:
-        if not waiter.wait.excused and job.ranks[waiter.rank].state != DEAD:
+        expected = waiter.wait.excused or (waiter.wait.failed and waiter.need.group.broken)
+        if not expected and job.ranks[waiter.rank].state != DEAD:
             by_need.setdefault(waiter.need, []).append(waiter)
     # A rank whose own call failed left because of somebody else.
     victims = {w.rank for waiters in by_need.values() for w in waiters if w.wait.failed}

@@ -64,6 +64,13 @@ def unequal_pieces(
                 yield source, target, sent.sends[j], expected.receives[i]
 
 
+def compatible(members: tuple[int, ...], operations: dict[int, Operation]) -> bool:
+    terms = {operation.terms() for operation in operations.values()}
+    if any(not reduce for *_, reduce in terms):
+        terms = {(*rest[:5], "") for rest in terms}
+    return len(terms) <= 1 and not any(unequal_pieces(members, operations))
+
+
 def collective_mismatch(job: Job) -> Diagnosis | None:
     found = []
     for group in job.groups.values():
@@ -219,7 +226,9 @@ def _message_mismatch(job: Job) -> Diagnosis | None:
         if recv.operation.name != "recv" or not need.certain:
             continue
         send = sends.get(((recv.group, source, target, recv.operation.tag), recv.position))
-        if send is None or any(c.startswith("recv:-") for c, _ in need.group.states[target].messages):
+        if send is None or any(
+            c.startswith("recv:-") for c, _ in need.group.states[target].messages
+        ):
             continue
         spare = recv.operation.nbytes - send.operation.nbytes
         if spare < 0 or (spare and wait.on_device):

@@ -7,6 +7,8 @@ from safe_dist._diagnose.phrases import (
     activity,
     at,
     call_name,
+    describe,
+    frames_of,
     have,
     last_seen,
     position_in,
@@ -14,8 +16,9 @@ from safe_dist._diagnose.phrases import (
     whereabouts,
 )
 from safe_dist._diagnose.stories import Story
+from safe_dist._model.calls import Record
 from safe_dist._model.durations import spell
-from safe_dist._model.finding import Diagnosis
+from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.ranks import name_ranks
 
 _IF_SLOW = (
@@ -69,7 +72,9 @@ def stall(job: Job, timing: Timing, cut_off: bool) -> Diagnosis:
             return deadlock.report_cycle(job, ring, context)
     if not roots:
         return _transport_stalled(job, timing, chain, context)
-    unheard = [r for r in roots if not job.heard(r) and not (r in job.ranks and job.ranks[r].process)]
+    unheard = [
+        r for r in roots if not job.heard(r) and not (r in job.ranks and job.ranks[r].process)
+    ]
     # Without the store every remote rank is silent, so one that is seen to be stuck comes first.
     if unheard and not (cut_off and len(unheard) < len(roots)):
         return _rank_lost(job, timing, chain, unheard, context, cut_off)
@@ -188,3 +193,15 @@ def long_wait(job: Job, timing: Timing) -> str:
     if waiter.wait.limit:
         return f"{text}; the call's own limit is {spell(waiter.wait.limit)}"
     return f"{text}; the limit is {spell(timing.limit)} without progress"
+
+
+def timed_locally(rank: int, record: Record, limit: float) -> Diagnosis:
+    return Diagnosis(
+        "wait-limit",
+        (),
+        f"{call_name(record)}{at(record.site)} on rank {rank} has not finished in {spell(limit)}",
+        "safe_dist had stopped watching, so nothing is known about the other ranks",
+        (Entry(f"rank {rank}: {describe(record)}", frames_of(record.site)),),
+        "a rank that this call needs is slow, stuck or gone",
+        "see the earlier safe-dist line that says why it stopped watching",
+    )

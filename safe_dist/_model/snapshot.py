@@ -55,6 +55,7 @@ class GroupState(NamedTuple):
     broken: bool = False
     """A call failed as its caller allowed it to, so positions no longer mean anything."""
     gpu: str = ""
+    on_device: bool = False
 
 
 class Forward(NamedTuple):

@@ -65,7 +65,9 @@ def load_finding(path: Path) -> Finding:
     if data["format"] != FINDING_FORMAT:
         raise UnreadableError(f"format {data['format']!r} needs another release of safe_dist")
     try:
-        code, severity, summary, text = (str(data[k]) for k in ("code", "severity", "summary", "text"))
+        code, severity, summary, text = (
+            str(data[k]) for k in ("code", "severity", "summary", "text")
+        )
         return Finding(code, severity, [int(rank) for rank in data["culprits"]], summary, text)
     except (KeyError, TypeError, ValueError) as error:
         raise UnreadableError(f"damaged finding: {error}") from None

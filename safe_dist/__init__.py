@@ -1,0 +1,73 @@
+"""Turns a hung PyTorch distributed job into a diagnosis in seconds.
+
+`safe_dist.init(...)` replaces `torch.distributed.init_process_group(...)`, and
+`import safe_dist as dist` replaces `import torch.distributed as dist`.
+Names are loaded on first use, so importing this package does not import torch.
+"""
+
+from importlib import import_module as _import_module
+from importlib.util import find_spec as _find_spec
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from safe_dist._version import VERSION as __version__  # noqa: F401
+
+if _TYPE_CHECKING:
+    from safe_dist._errors import DistributedError, RankZeroError
+    from safe_dist._guards.decisions import all_ranks, any_rank, check_same
+    from safe_dist._guards.model_check import check_model
+    from safe_dist._guards.rank_zero import on_rank_zero, rank_zero_first
+    from safe_dist._guards.sections import progress, section
+    from safe_dist._model.finding import Finding
+    from safe_dist._runtime import init, install, shutdown
+    from safe_dist._settings import Settings
+
+__all__ = [
+    "DistributedError",
+    "Finding",
+    "RankZeroError",
+    "Settings",
+    "all_ranks",
+    "any_rank",
+    "check_model",
+    "check_same",
+    "init",
+    "install",
+    "on_rank_zero",
+    "progress",
+    "rank_zero_first",
+    "section",
+    "shutdown",
+]
+
+_HOMES = {
+    "_errors": ("DistributedError", "RankZeroError"),
+    "_guards.decisions": ("all_ranks", "any_rank", "check_same"),
+    "_guards.model_check": ("check_model",),
+    "_guards.rank_zero": ("on_rank_zero", "rank_zero_first"),
+    "_guards.sections": ("progress", "section"),
+    "_model.finding": ("Finding",),
+    "_runtime": ("init", "install", "shutdown"),
+    "_settings": ("Settings",),
+}
+
+
+def __getattr__(name: str) -> _Any:
+    # `from safe_dist import _log` asks here first, and must not import torch.
+    own = name.startswith("__") or (name[0] == "_" and _find_spec(f"{__name__}.{name}"))
+    if own:
+        raise AttributeError(f"module 'safe_dist' has no attribute {name!r}")
+    wanted = "init" if name == "init_process_group" else name
+    home = next((home for home, names in _HOMES.items() if wanted in names), None)
+    if home:
+        value = getattr(_import_module(f"safe_dist.{home}"), wanted)
+    else:
+        distributed = _import_module("torch.distributed")
+        if not hasattr(distributed, name):
+            raise AttributeError(f"neither safe_dist nor torch.distributed has {name!r}")
+        collectives = _import_module("safe_dist._collectives")
+        if name not in collectives.NAMES:
+            return getattr(distributed, name)
+        value = collectives.wrap(name)
+    globals()[name] = value
+    return value

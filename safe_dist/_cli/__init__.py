@@ -1,0 +1,1 @@
+"""The `safe-dist` command. Nothing here imports torch."""

@@ -1,0 +1,66 @@
+"""DistributedDataParallel's insides."""
+
+import re
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn.parallel import distributed
+
+module: Any = distributed
+DDP: Any = distributed.DistributedDataParallel
+
+
+def being_built(constructor: FrameType) -> tuple[Any, bool] | None:
+    """The wrapper that this frame builds, and whether it is about to sync buffers."""
+    names = constructor.f_locals
+    if not isinstance(wrapper := names.get("self"), DDP):
+        return None
+    if "init_sync_buffers" in names:
+        return wrapper, bool(names["init_sync_buffers"])
+    return wrapper, bool(wrapper.broadcast_buffers)
+
+
+def syncs_buffers(wrapper: Any) -> bool:
+    synced = getattr(wrapper, "forward_sync_buffers", None)
+    return bool(wrapper.broadcast_buffers if synced is None else synced)
+
+
+def ignored_names(model: Any) -> set[str]:
+    if isinstance(model, DDP):
+        return set(model.parameters_to_ignore)
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def will_sync_gradients(wrapper: Any) -> bool:
+    return bool(wrapper.require_backward_grad_sync)
+
+
+def parameters_without_gradient(wrapper: Any) -> tuple[str, ...]:
+    """Those that hold up a gradient sync which has begun. Only the reducer's error lists them."""
+    try:
+        wrapper.reducer._check_reducer_finalized()
+    except AttributeError:
+        return ()
+    except RuntimeError as error:
+        if named := re.search(r"Parameters which did not receive grad[^:]*: (.*)", str(error)):
+            return tuple(named[1].split(", "))[:8]
+        listed = re.search(r"indices which did not receive grad[^:]*:([ \d]*)", str(error))
+        parameters, _ = wrapper._build_params_for_reducer()
+        names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
+        indices = sorted(map(int, listed[1].split()))[:8] if listed else []
+        return tuple(names.get(id(parameters[i]), f"parameter {i}") for i in indices)
+    return ()
+
+
+def local_inputs(wrapper: Any, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """What DDP's forward pass does to its inputs, without the communication."""
+    if wrapper.device_ids:
+        device = torch.device(wrapper.device_type, wrapper.device_ids[0])
+        side_stream = wrapper.use_side_stream_for_tensor_copies
+        moved, moved_kwargs = module._to_kwargs(inputs, kwargs, device, side_stream)
+        inputs, kwargs = (moved[0], moved_kwargs[0]) if moved else (inputs, kwargs)
+    if getattr(wrapper, "mixed_precision", None) is not None:
+        dtype = wrapper.mixed_precision.param_dtype
+        inputs, kwargs = module._cast_forward_inputs(dtype, *inputs, **kwargs)
+    return inputs, kwargs

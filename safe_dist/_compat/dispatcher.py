@@ -1,0 +1,68 @@
+"""Python kernels on the `c10d::` operators, through which every collective passes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+_C: Any = torch._C
+META = _C.DispatchKey.Meta
+without_torch_function = _C.DisableTorchFunction
+
+
+class Operator(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    results: int
+    redispatch: Callable[..., Any]
+
+    def index(self, argument: str) -> int:  # type: ignore[override]
+        """Past any call's arguments if there is none, like one that was left at its default."""
+        return self.arguments.index(argument) if argument in self.arguments else 99
+
+
+def keys_below() -> Any:
+    return _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+
+def find(name: str) -> Operator | None:
+    if (packet := getattr(torch.ops.c10d, name, None)) is None:
+        return None
+    overload = packet.default
+    schema = overload._schema
+    handle = getattr(overload, "_handle", None)
+    redispatch = getattr(handle, "redispatch_boxed", None) or overload.redispatch
+    return Operator(name, tuple(a.name for a in schema.arguments), len(schema.returns), redispatch)
+
+
+def register(kernels: dict[str, Callable[..., Any]]) -> Callable[[], None]:
+    """Returns the way to undo it. BackendSelect, unlike the autograd keys, is never skipped."""
+    library: Any = torch.library.Library("c10d", "IMPL")
+    try:
+        for name, kernel in kernels.items():
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    except Exception:
+        library._destroy()
+        raise
+    undo: Callable[[], None] = library._destroy
+    return undo
+
+
+def reduce_names() -> dict[int, str]:
+    """Empty where a boxed reduce op cannot be read."""
+    kinds: Any = dist.ReduceOp.RedOpType
+    readable = any(
+        schema.name == "op" and "c10d.ReduceOp" in str(schema)
+        for schema in _C._jit_get_custom_class_schemas()
+    )
+    return {int(v): name.lower() for name, v in kinds.__members__.items()} if readable else {}
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def source_of(work: Any) -> int:
+    """The group rank that a finished `recv` from any rank heard from."""
+    return int(work._source_rank())

@@ -1,0 +1,88 @@
+"""What NCCL has finished, and which GPUs there are, without waiting for a GPU.
+
+Nothing here keeps a `Work`, which would keep its tensors, or polls one, which is illegal while
+another thread captures a CUDA graph.
+"""
+
+import os
+import pickle
+from typing import Any, NamedTuple
+
+import torch
+
+_c10d: Any = torch._C._distributed_c10d
+
+
+class Counters(NamedTuple):
+    enqueued: int
+    completed: int
+
+
+def _dump(*, calls: bool) -> dict[str, Any]:
+    # The flight recorder's own bytes, from this process.
+    data: dict[str, Any] = pickle.loads(_c10d._dump_nccl_trace(calls, False, calls))
+    return data
+
+
+def recorder_id(backend: Any) -> str | None:
+    """The backend's key in the flight recorder."""
+    uid = getattr(backend, "uid", None)
+    return None if uid is None or not hasattr(_c10d, "_dump_nccl_trace") else str(uid)
+
+
+def counters() -> dict[str, Counters]:
+    """Kept by torch's watchdog, and empty when the flight recorder is off."""
+    try:
+        return {
+            str(uid): Counters(
+                int(status["last_enqueued_collective"]), int(status["last_completed_collective"])
+            )
+            for uid, status in _dump(calls=False).get("pg_status", {}).items()
+        }
+    except (AttributeError, KeyError, TypeError):
+        return {}
+
+
+def with_unfinished_calls() -> set[str]:
+    """Slower and exact: it asks about the same CUDA events as torch's watchdog."""
+    entries = _dump(calls=True).get("entries", ())
+    return {str(entry["pg_id"]) for entry in entries if not entry["retired"]}
+
+
+def sharing_allowed() -> bool:
+    return os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") not in ("", "0") or (
+        "NCCL_HOSTID" in os.environ
+    )
+
+
+def version() -> str:
+    if not torch.distributed.is_nccl_available():
+        return ""
+    return ".".join(map(str, torch.cuda.nccl.version()))
+
+
+def machine_gpus() -> list[str] | None:
+    """Every GPU's UUID, from NVML, which creates no CUDA context. None if unknown."""
+    if torch.version.hip:
+        return None
+    if not torch.version.cuda:
+        return []
+    if not os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/dxg"):
+        return []
+    try:
+        return torch.cuda._raw_device_uuid_nvml()
+    except (AttributeError, OSError):
+        return None
+
+
+def gpu_in_use(index: int) -> str:
+    """The UUID of a device that already holds the user's tensor; empty if sharing is no fault."""
+    if sharing_allowed() or "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
+        return ""
+    properties = torch.cuda.get_device_properties(index)
+    uuid = getattr(properties, "uuid", None)
+    return f"GPU-{uuid}" if uuid and "MIG" not in properties.name and not torch.version.hip else ""
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,35 @@
+"""Where the patches go: each target is an owner and the name of its attribute."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch.distributed.algorithms.join import Join
+from torch.utils.data import dataloader
+from torch.utils.data._utils import worker
+
+from safe_dist._compat import c10d, ddp
+
+Target = tuple[Any, str]
+
+NEW_GROUP: Target = c10d.module, "_new_process_group_helper"
+WAIT: Target = torch.distributed.Work, "wait"
+BACKWARD: Target = torch.autograd, "_engine_run_backward"
+DDP_INIT: Target = ddp.DDP, "__init__"
+DDP_VERIFY: Target = ddp.module, "_verify_param_shape_across_processes"
+DDP_BEFORE_FORWARD: Target = ddp.DDP, "_pre_forward"
+DDP_AFTER_FORWARD: Target = ddp.DDP, "_post_forward"
+JOIN_ENTER: Target = Join, "__enter__"
+JOIN_EXIT: Target = Join, "__exit__"
+NEXT_BATCH: Target = getattr(dataloader, "_BaseDataLoaderIter", None), "__next__"
+WORKER_LOOP: Target = worker, "_worker_loop"
+SCALE_LOSS: Target = getattr(torch.amp, "GradScaler", None), "scale"
+
+
+def worker_pids(batches: object) -> list[int]:
+    return [process.pid for process in getattr(batches, "_workers", ()) if process.pid]
+
+
+def after_every_optimizer_step(hook: Any) -> Any:
+    """Returns a handle. `torch.optim` deletes the name of this submodule."""
+    return importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(hook)

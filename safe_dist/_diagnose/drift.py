@@ -1,0 +1,20 @@
+"""Replicas that train apart because nothing syncs their gradients."""
+
+from safe_dist._diagnose.phrases import at, frames_of
+from safe_dist._model.calls import Site
+from safe_dist._model.finding import Diagnosis, Entry
+
+DRIFT_STEPS = 100
+
+
+def replica_drift(rank: int, parameter: str, site: Site) -> Diagnosis:
+    return Diagnosis(
+        "replica-drift",
+        (),
+        f"{DRIFT_STEPS} optimizer steps{at(site)} changed {parameter} with no gradient sync",
+        "each rank is training its own copy of the model; the job goes on",
+        (Entry(f"rank {rank}: optimizer step", frames_of(site)),),
+        "the model is wrapped in DistributedDataParallel, but no forward pass went through the "
+        "wrapper: likely the script calls model.module, or the model from before the wrap",
+        "call the wrapper itself in the training loop, and move any custom step method into forward",
+    )

@@ -1,0 +1,1 @@
+"""Launch checks, the model check, rank-zero work and joint decisions."""

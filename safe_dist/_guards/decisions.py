@@ -1,0 +1,84 @@
+"""Decisions and checks that all ranks make together."""
+
+import dataclasses
+import hashlib
+import sys
+from collections.abc import Mapping, Set
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from safe_dist._compat import c10d
+from safe_dist._diagnose.guards import value_mismatch
+from safe_dist._guards.meeting import fail, is_alone, is_outside
+from safe_dist._model.digest import fingerprint
+from safe_dist._trace import frames
+
+
+def _reduce(values: list[int], op: Any, group: Any) -> list[int]:
+    tensor = torch.tensor(values, dtype=torch.int64, device=c10d.collective_device(group))
+    dist.all_reduce(tensor, op, group)
+    return tensor.tolist()
+
+
+def any_rank(condition: object, group: Any = None) -> bool:
+    """True on every rank of the group if the condition holds on any. All must call it."""
+    if is_outside(group) or is_alone(group):
+        return bool(condition)
+    return bool(_reduce([bool(condition)], dist.ReduceOp.MAX, group)[0])
+
+
+def all_ranks(condition: object, group: Any = None) -> bool:
+    """True on every rank of the group if the condition holds on all. All must call it."""
+    if is_outside(group) or is_alone(group):
+        return bool(condition)
+    return bool(_reduce([bool(condition)], dist.ReduceOp.MIN, group)[0])
+
+
+def _canonical(value: Any) -> str:
+    """The same text for equal values, whatever their order in a set, address or device."""
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().cpu().to_dense().contiguous()
+        if dense.numel() <= 8:
+            return f"tensor({dense.tolist()}, {dense.dtype})"
+        content = hashlib.sha256(bytes(dense.reshape(-1).view(torch.uint8).tolist())).hexdigest()
+        return f"tensor({list(dense.shape)}, {dense.dtype}, contents {content[:12]})"
+    if isinstance(value, Mapping):
+        items = sorted(f"{_canonical(key)}: {_canonical(item)}" for key, item in value.items())
+        return "{" + ", ".join(items) + "}"
+    if isinstance(value, Set):
+        return "{" + ", ".join(sorted(map(_canonical, value))) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_canonical, value)) + "]"
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return _canonical(value.tolist())
+    if callable(value) and hasattr(value, "__qualname__"):
+        return str(value.__qualname__)
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return type(value).__name__ + _canonical(fields)
+    if " at 0x" in (text := repr(value)) and not isinstance(value, str | bytes):
+        return type(value).__name__ + _canonical(getattr(value, "__dict__", {}))
+    return text
+
+
+def check_same(values: object, group: Any = None) -> None:
+    """Raises `DistributedError` unless every rank of the group passes equal values.
+
+    Give a dictionary, so that the report can name what differs. All ranks must call it.
+    """
+    if is_outside(group) or is_alone(group):
+        return
+    named = values if isinstance(values, Mapping) else {"the value": values}
+    texts = {str(name): _canonical(value) for name, value in named.items()}
+    mine = {name: (fingerprint(text), text[:200]) for name, text in texts.items()}
+    digest = fingerprint(sorted(mine.items()))
+    highest, negated_lowest = _reduce([digest, -digest], dist.ReduceOp.MAX, group)
+    if highest == -negated_lowest:
+        return
+    members = c10d.members(dist.group.WORLD if group is None else group)
+    gathered: list[Any] = [None] * len(members)
+    dist.all_gather_object(gathered, mine, group)
+    site = frames.describe_site(frames.walk(sys._getframe()))
+    fail(value_mismatch(dict(zip(members, gathered, strict=True)), site))

@@ -1,0 +1,27 @@
+"""Which GPUs a process can see, worked out without touching one."""
+
+from collections.abc import Sequence
+
+
+def visible_gpus(setting: str | None, machine: Sequence[str] | None) -> tuple[str, ...] | None:
+    """The UUIDs that CUDA_VISIBLE_DEVICES leaves of the machine's. None if that is unknown.
+
+    CUDA stops at the first entry that names no device.
+    """
+    if setting is None:
+        return None if machine is None else tuple(machine)
+    visible = []
+    for entry in (part.strip() for part in setting.split(",")):
+        if entry.startswith("MIG-"):
+            visible.append(entry)
+        elif not entry or entry.startswith("-"):
+            break
+        elif machine is None:
+            return None
+        elif entry.isdecimal() and int(entry) < len(machine):
+            visible.append(machine[int(entry)])
+        elif len(matches := [uuid for uuid in machine if uuid.startswith(entry)]) == 1:
+            visible.append(matches[0])
+        else:
+            break
+    return tuple(dict.fromkeys(visible))

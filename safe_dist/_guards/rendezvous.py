@@ -1,0 +1,190 @@
+"""Checks where `init_process_group` is told to meet, and connects to the same place."""
+
+import errno
+import os
+import re
+import socket
+import time
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+
+from safe_dist import _log
+from safe_dist._compat import c10d, store
+from safe_dist._diagnose import launch
+from safe_dist._model.durations import spell
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.hello import Hello
+from safe_dist._native import process
+from safe_dist._watch.board import Board, FolderBoard, StoreBoard
+
+_LAUNCHER = "start the script with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
+
+
+class BadLaunchError(Exception):
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self.diagnosis = diagnosis
+
+
+def _refuse(summary: str, why: str, fix: str, rank: int | None = None) -> NoReturn:
+    culprits = () if rank is None else (rank,)
+    raise BadLaunchError(Diagnosis(launch.MISMATCH, culprits, summary, why=why, fix=fix))
+
+
+def _variable(name: str) -> str:
+    if not (value := os.environ.get(name, "")):
+        _refuse(f"the environment variable {name} is not set", f"env:// needs {name}", _LAUNCHER)
+    return value
+
+
+def _number(name: str, text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        why = "likely a shell variable that was empty or not expanded"
+        _refuse(f"{name}={text!r} is not a whole number", why, f"set {name} to a number")
+
+
+@dataclass
+class Rendezvous:
+    rank: int
+    world: int
+    host: str = ""
+    port: int = 0
+    file: str = ""
+    store: Any = None
+    libuv: bool = True
+    server: Any = None
+    """Held until torch has taken its own share of it."""
+    hosts_store: bool = False
+    attached_late: bool = False
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the store begins and ends with this launch's rank 0."""
+        return bool(self.host) and not c10d.agent_hosts_store()
+
+    def connect(self, timeout: float, warn_after: float) -> Board:
+        if self.file:
+            return FolderBoard(self.file)
+        if self.store is not None:
+            return self._share(store.root(self.store))
+        if self.rank == 0 and self.is_fresh:
+            self._serve()
+        self._await_server(timeout, warn_after)
+        before = process.connections_to(self.port)
+        return self._board(store.connect(self.host, self.port), before)
+
+    def _board(self, connection: Any, before: set[int]) -> StoreBoard:
+        new = process.connections_to(self.port) - before
+        return StoreBoard(connection, new.pop() if len(new) == 1 else None)
+
+    def _share(self, base: Any) -> Board:
+        given, self.store = self.store, None
+        if isinstance(base, dist.FileStore):
+            return FolderBoard(base.path)
+        if not isinstance(base, dist.TCPStore):
+            return StoreBoard(given)
+        self.port = base.port
+        self.hosts_store = process.listens_on(base.port)
+        before = process.connections_to(self.port)
+        return self._board(
+            store.second_connection(given, keep_prefix=not self.attached_late), before
+        )
+
+    def _serve(self) -> None:
+        try:
+            self.server, self.hosts_store = store.serve(self.host, self.port, self.libuv), True
+        except RuntimeError as error:
+            if not re.search("EADDRINUSE|address already in use", str(error), re.IGNORECASE):
+                raise
+            _refuse(
+                f"MASTER_PORT={self.port} is taken on {socket.gethostname()}: address already in use",
+                "another job, a process left from an earlier run, or a second process with RANK=0 "
+                "is listening there (EADDRINUSE)",
+                "choose another MASTER_PORT (torchrun --master-port), or end that process",
+                0,
+            )
+
+    def _await_server(self, timeout: float, warn_after: float) -> None:
+        started, notice_at = time.monotonic(), warn_after
+        while True:
+            waited = time.monotonic() - started
+            try:
+                patience = min(max(timeout - waited, 0.1), 5)
+                socket.create_connection((self.host, self.port), patience).close()
+                return
+            except OSError as error:
+                waited = time.monotonic() - started
+                problem = self._problem(error, waited)
+                unresolved = isinstance(error, socket.gaierror)
+            if waited >= timeout:
+                raise BadLaunchError(problem)
+            # A cluster's name service can learn the name late, so that is no error yet.
+            if waited >= notice_at or (unresolved and notice_at == warn_after):
+                notice_at = max(2 * waited, warn_after + 0.001)
+                _log.say(
+                    f"long wait: {problem.context or problem.summary}; trying for {spell(timeout)}"
+                )
+            time.sleep(min(max(waited / 10, 0.01), 1))
+
+    def _problem(self, error: OSError, waited: float) -> Diagnosis:
+        if error.errno == errno.ECONNREFUSED:
+            me = Hello(self.rank, self.world, socket.gethostname())
+            address = f"MASTER_ADDR={self.host} MASTER_PORT={self.port}"
+            return launch.incomplete(me, (), waited, address)
+        return _bad_address(self.host, error)
+
+
+def _bad_address(host: str, error: OSError | None) -> Diagnosis:
+    verb = "resolved" if error is None or isinstance(error, socket.gaierror) else "reached"
+    return Diagnosis(
+        launch.MISMATCH,
+        (),
+        f"MASTER_ADDR={host!r} cannot be {verb} from {socket.gethostname()}",
+        why=str(error or "it is not a host name or an address"),
+        fix="set MASTER_ADDR to an address of rank 0's machine that every machine can reach, with "
+        "no scheme or port, and let MASTER_PORT through any firewall",
+    )
+
+
+def find(init_method: str | None, given_store: Any, rank: int, world: int) -> Rendezvous | None:
+    """None for a method that only torch understands, or arguments that torch will refuse."""
+    if given_store is not None:
+        usable = init_method is None and 0 <= rank < world
+        return Rendezvous(rank, world, store=given_store) if usable else None
+    url = urlparse(init_method or "env://")
+    query = dict(parse_qsl(url.query))
+    if url.scheme not in ("env", "tcp", "file"):
+        return None
+    numbers = []
+    for name, given in (("rank", rank), ("world_size", world)):
+        if given == -1 and name not in query and url.scheme != "env":
+            return None
+        text = str(given) if given != -1 else query.get(name) or _variable(name.upper())
+        numbers.append(_number(name.upper(), text))
+    rank, world = numbers
+    if not 0 <= rank < world:
+        _refuse(
+            f"RANK={rank} is out of range for WORLD_SIZE={world}",
+            "ranks count from 0, and WORLD_SIZE is the number of processes on all machines",
+            "set RANK from 0 to WORLD_SIZE - 1",
+        )
+    if url.scheme == "file":
+        usable = os.name != "nt" and os.path.isdir(os.path.dirname(url.path) or ".")
+        return Rendezvous(rank, world, file=url.path) if usable else None
+    if url.scheme == "env":
+        host, port = _variable("MASTER_ADDR"), _number("MASTER_PORT", _variable("MASTER_PORT"))
+    else:
+        host, port = url.hostname or "", url.port or 0
+    if not 0 <= port < 65536:
+        _refuse(f"MASTER_PORT={port} is not a port", "ports end at 65535", "set MASTER_PORT=29500")
+    if re.search(r"[\s/$]|^[^:]*:\d*$|\.invalid$|\.\.", host):
+        raise BadLaunchError(_bad_address(host, None))
+    return (
+        Rendezvous(rank, world, host, port, libuv=store.uses_libuv(query))
+        if host and port
+        else None
+    )

@@ -1,0 +1,113 @@
+"""What the kernel says about a process, its threads and its sockets."""
+
+import contextlib
+import os
+import select
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def _status(pid: int, field: str) -> str:
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
+            if line.startswith(field + ":"):
+                return line.split()[1]
+    return ""
+
+
+def catches(pid: int, signal_number: int) -> bool:
+    return bool(int(_status(pid, "SigCgt") or "0", 16) >> (signal_number - 1) & 1)
+
+
+def is_stopped(pid: int) -> bool:
+    return _status(pid, "State") == "T"
+
+
+def is_in_debugger(pid: int) -> bool:
+    return _status(pid, "State") == "t"
+
+
+def has_open(pid: int, path: Path) -> bool:
+    """A pid from a file can mean another process here, in another container."""
+    for link in Path(f"/proc/{pid}/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(link) == os.path.realpath(path):
+                return True
+    return False
+
+
+def thread_cpu_time(native_id: int) -> float | None:
+    if sys.platform != "linux":
+        return None
+    try:
+        # The clock that pthread_getcpuclockid would name, which crashes if the thread has ended.
+        return time.clock_gettime(~native_id << 3 | 6)
+    except OSError:
+        return None
+
+
+def network_identity() -> str:
+    """The same for processes that share a loopback interface."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+        return f"{boot}-{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _sockets() -> Iterator[tuple[int, socket.socket]]:
+    for link in Path("/proc/self/fd").glob("*"):
+        try:
+            if not os.readlink(link).startswith("socket:"):
+                continue
+            copy = os.dup(int(link.name))
+        except OSError:
+            continue
+        # The constructor applies any default timeout, to a flag that the copy shares.
+        blocking = os.get_blocking(copy)
+        try:
+            wrapper = socket.socket(fileno=copy)
+        except OSError:
+            os.close(copy)
+            continue
+        with wrapper:
+            os.set_blocking(copy, blocking)
+            if wrapper.family in (socket.AF_INET, socket.AF_INET6):
+                yield int(link.name), wrapper
+
+
+def _connections(port: int) -> Iterator[tuple[int, socket.socket]]:
+    for descriptor, connection in _sockets():
+        try:
+            matches = connection.getpeername()[1] == port
+        except OSError:
+            continue
+        if matches:
+            yield descriptor, connection
+
+
+def connections_to(port: int) -> set[int]:
+    return {descriptor for descriptor, _ in _connections(port)}
+
+
+def cut_connections(port: int, spare: set[int]) -> None:
+    for descriptor, connection in _connections(port):
+        if descriptor not in spare:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def listens_on(port: int) -> bool:
+    return any(
+        s.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and s.getsockname()[1] == port
+        for _, s in _sockets()
+    )
+
+
+def hung_up(descriptor: int, wait: float = 0) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLRDHUP)
+    return bool(poll.poll(wait * 1000))

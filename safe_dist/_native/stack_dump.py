@@ -1,0 +1,74 @@
+"""The stack of a process that cannot be asked: a loader worker, or a rank that holds the GIL.
+
+The process's C signal handler writes it to a file in memory that the rank owns. The signal can cut
+a sleep short, so it is sent only to explain an error that stops the job.
+"""
+
+import contextlib
+import faulthandler
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from safe_dist._native.process import catches
+
+_SIGNAL = signal.SIGRTMAX - 5 if sys.platform == "linux" else 0
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+def enable() -> int:
+    """Returns the file's descriptor, or -1."""
+    if not _SIGNAL or catches(os.getpid(), _SIGNAL):
+        return -1
+    try:
+        memory = os.memfd_create("safe_dist-stacks")
+        try:
+            descriptor = os.open(f"/proc/self/fd/{memory}", os.O_WRONLY | os.O_APPEND)
+        finally:
+            os.close(memory)
+    except (AttributeError, OSError):
+        return -1
+    faulthandler.register(_SIGNAL, descriptor, all_threads=True)
+    return descriptor
+
+
+def disable(descriptor: int) -> None:
+    if descriptor >= 0:
+        faulthandler.unregister(_SIGNAL)
+        os.close(descriptor)
+
+
+def run_worker(loop: Callable[..., None] | Any, owner: int, descriptor: int, *args: Any) -> None:
+    """Stands in for DataLoader's worker loop: a spawned worker inherits no handler."""
+    if descriptor >= 0:
+        with contextlib.suppress(OSError):
+            file = os.open(f"/proc/{owner}/fd/{descriptor}", os.O_WRONLY | os.O_APPEND)
+            faulthandler.register(_SIGNAL, file, all_threads=True)
+    loop(*args)
+
+
+def fetch(pid: int, owner: int, descriptor: int) -> list[list[tuple[str, int, str]]]:
+    """Each thread's files, lines and functions, innermost first. The main thread comes first."""
+    # Without a handler the signal would kill the process.
+    if descriptor < 0 or not catches(pid, _SIGNAL):
+        return []
+    text = ""
+    with contextlib.suppress(OSError), open(f"/proc/{owner}/fd/{descriptor}", "rb", 0) as file:
+        file.seek(0, os.SEEK_END)
+        os.kill(pid, _SIGNAL)
+        for _ in range(15):
+            time.sleep(0.02)
+            more = file.read().decode(errors="replace")
+            if text and not more:
+                break
+            text += more
+    threads = [_FRAME.findall(block) for block in reversed(text.split("\n\n"))]
+    return [[(_unescape(f), int(n), name) for f, n, name in frames] for frames in threads if frames]
+
+
+def _unescape(path: str) -> str:
+    return re.sub(r"\\(x\w\w|u\w{4}|U\w{8})", lambda match: chr(int(match[1][1:], 16)), path)

@@ -1,0 +1,1 @@
+"""What this rank does: the tap, call sites, waits, progress and the journal."""

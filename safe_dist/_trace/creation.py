@@ -1,0 +1,62 @@
+"""Traces the creation of a group, which on gloo is itself a wait for all its members."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch.distributed as dist
+
+from safe_dist._compat import c10d
+from safe_dist._trace.lanes import BACKSTOP
+from safe_dist._trace.patching import Function
+from safe_dist._trace.recorder import Current, Recorder
+
+
+def new_group(original: Function) -> Function:
+    signature = inspect.signature(original)
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        if (recorder := Current.recorder) is None:
+            return original(*args, **kwargs)
+        return _create(recorder, original, signature.bind(*args, **kwargs))
+
+    return create
+
+
+def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments) -> Any:
+    lanes, given = recorder.lanes, call.arguments
+    name, members = str(given["group_name"]), tuple(given["global_ranks_in_group"])
+    is_default = not dist.is_initialized()
+    if is_default:
+        members = tuple(range(given["group_size"]))
+    # A group that has no lane yet would look like one that this rank numbered differently.
+    lanes.adopt_all()
+    made = int(name) + 1 if name.isdecimal() else lanes.made
+    # With a tag, torch may hand back a group that it already has.
+    if recorder.rank not in members or given.get("pg_tag"):
+        result = original(*call.args, **call.kwargs)
+        lanes.made = made if recorder.rank not in members else lanes.made
+        return result
+
+    lane = lanes.open(name, members)
+    backends = set(c10d.device_backends(given["backend"]).values())
+    lane.connected = "gloo" in backends or given.get("device_id") is not None
+    lane.created = recorder.sites.find(sys._getframe()).site
+    lane.label = "default" if is_default else str(given.get("group_desc") or "")
+    lane.torch_timeout = given["timeout"]
+    lane.own_timeout = not is_default and not c10d.is_torchs_default(lane.torch_timeout)
+    lanes.default = lane if is_default else lanes.default
+    lanes.made = made
+    if lanes.extend and backends == {"gloo"} and (not is_default or c10d.gloo_timeout_is_fixed()):
+        given["timeout"] = max(BACKSTOP, lane.torch_timeout)
+    try:
+        if is_default and given["timeout"] is lane.torch_timeout:
+            result = original(*call.args, **call.kwargs)  # The roll call explains this one.
+        else:
+            with recorder.blocking(lane, "new_group", sys._getframe(), counted=False):
+                result = original(*call.args, **call.kwargs)
+    except BaseException:
+        lane.broken = True
+        raise
+    lanes.bind(lane, result[0], given["backend"])
+    return result

@@ -1,0 +1,214 @@
+"""Tells the user's frames from the libraries', and names what a library was doing."""
+
+import ast
+import linecache
+import os
+import re
+import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from types import FrameType, TracebackType
+
+from safe_dist._model.calls import Frame, Site
+from safe_dist._model.snapshot import Stack
+
+Raw = tuple[str, int, str]
+"""A frame's file, line and function."""
+
+USER, TORCH, OURS, PYTHON = "user", "torch", "safe_dist", "python"
+USER_FRAMES = 6
+
+_HOME = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_START = os.getcwd() + os.sep
+_INSTALLED = re.compile(r"-packages/([^/]+)")
+_ADAPTERS = re.compile(r"/(_safe_dist_boot|safe_dist_mmengine|safe_dist_accelerate)\b")
+_TORCHS = re.compile(
+    r"/torch/(_|nn/|distributed/|autograd/|utils/|optim/|amp/|fut|mul)|torchinductor_"
+)
+_FRAMEWORKS = {
+    "accelerate": "Accelerate",
+    "deepspeed": "DeepSpeed",
+    "lightning": "Lightning",
+    "lightning_fabric": "Lightning",
+    "lightning_utilities": "Lightning",
+    "mmengine": "MMEngine",
+    "pytorch_lightning": "Lightning",
+    "transformers": "Transformers",
+}
+
+
+@cache
+def origin(file: str) -> str:
+    """One of the constants above, or the name of a framework."""
+    path = file.replace("\\", "/")
+    if file.startswith(_HOME) or _ADAPTERS.search(path):
+        return OURS
+    if installed := _INSTALLED.findall(path):
+        known = {"torch": TORCH, "tqdm": PYTHON, **_FRAMEWORKS}
+        return known.get(installed[-1], USER)
+    if _TORCHS.search(path) or path.startswith("<eval_with_key"):
+        return TORCH
+    return PYTHON if file.startswith((_STANDARD, "<frozen")) else USER
+
+
+def walk(frame: FrameType | None) -> Iterator[Raw]:
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
+        frame = frame.f_back
+
+
+def walk_traceback(traceback: TracebackType | None) -> list[Raw]:
+    frames = []
+    while traceback is not None:
+        code, outermost = traceback.tb_frame.f_code, traceback.tb_frame
+        if not frames:
+            frames = list(walk(outermost.f_back))
+        frames.insert(0, (code.co_filename, traceback.tb_lineno or 0, code.co_name))
+        traceback = traceback.tb_next
+    return frames
+
+
+def _frame(raw: Raw) -> Frame:
+    file, line, function = raw
+    text = linecache.getline(file, line).strip()[:160]
+    return Frame(file.removeprefix(_START), line, function, text)
+
+
+def _via(inside: list[Raw], backward: bool) -> str:
+    def called(folder: str, *functions: str) -> bool:
+        return any(
+            folder in file.replace("\\", "/") and (not functions or function in functions)
+            for file, _, function in inside
+        )
+
+    ddp = "parallel/distributed.py"
+    if called("algorithms/join.py", "__exit__"):
+        return "ddp-join"
+    if called(ddp, "__init__"):
+        return "ddp-init"
+    if called(ddp, "_sync_buffers", "_sync_module_buffers"):
+        return "ddp-buffers"
+    if called(ddp, "_pre_forward", "_post_forward"):
+        return "ddp-forward"
+    if called("", "full_tensor") or any("state_dict" in function for *_, function in inside):
+        return "state-dict"
+    if called("distributed/checkpoint/"):
+        return "state-dict"
+    if called("fsdp/"):
+        return "fsdp-backward" if backward else "fsdp"
+    if called("nn/modules/_functions.py"):
+        return "sync-batch-norm"
+    if called("distributed/tensor/") or called("distributed/_tensor/"):
+        return "dtensor"
+    # The reducer is C++, so its calls have no Python frame above the autograd engine's.
+    if backward and (called("ddp_comm_hooks") or not called("torch/distributed/")):
+        return "backward" if called("_functorch/") else "ddp-backward"
+    if called("torchinductor_") or called("<eval_with_key"):
+        return "compiled"
+    return "backward" if backward else ""
+
+
+def _api(inside: list[Raw]) -> str:
+    """The outermost of torch's or safe_dist's public functions."""
+    for file, _, function in reversed(inside):
+        public = file.endswith("distributed_c10d.py") and not function.startswith(("_", "<"))
+        if public or (origin(file) == OURS and function in _GUARDS):
+            return function
+    return ""
+
+
+_GUARDS = ("any_rank", "all_ranks", "check_same")
+
+
+def describe_site(stack: Iterable[Raw], backward: bool = False) -> Site:
+    users: list[Raw] = []
+    inside: list[Raw] = []
+    inner: list[Raw] = []
+    for raw in stack:
+        if (kind := origin(raw[0])) == USER:
+            users.append(raw)
+            if len(users) == USER_FRAMES:
+                break
+        elif not users and kind in (TORCH, OURS):
+            if not inner:
+                inside.append(raw)
+        elif not users and kind != PYTHON:
+            inner.append(raw)
+    framework = ""
+    if inner:
+        # The function that the innermost framework was entered by.
+        name = origin(inner[0][0])
+        run = next((i for i, raw in enumerate(inner) if origin(raw[0]) != name), len(inner))
+        public = [f for *_, f in inner[:run] if not f.startswith(("_", "<", "wrapper", "inner"))]
+        framework = f"{name}'s {public[-1]}" if public else name
+    return Site(
+        tuple(map(_frame, users)),
+        _via(inside, backward),
+        _api(inside),
+        framework,
+        tuple(map(_frame, inner[:2])),
+    )
+
+
+def describe_stack(owner: str, stack: list[Raw]) -> Stack:
+    site = describe_site(stack)
+    first_shown = next(
+        (i for i, raw in enumerate(stack) if origin(raw[0]) not in (TORCH, OURS, PYTHON)),
+        len(stack),
+    )
+    inside = [raw for raw in stack[:first_shown] if origin(raw[0]) != OURS]
+    called = ""
+    if inside:
+        file, _, function = inside[-1] if site.frames else inside[0]
+        module = os.path.basename(file.removesuffix("__init__.py").rstrip("/\\"))
+        called = f"{module.removesuffix('.py').strip('<>').removeprefix('frozen ')}.{function}"
+        if any(file.endswith("dataloader.py") for file, *_ in inside):
+            called = "the DataLoader"
+    return Stack(owner, site.inner + site.frames, called)
+
+
+@lru_cache(maxsize=64)
+def _branches(file: str) -> list[tuple[int, int, int, int]]:
+    """Each arm of each branching statement: first line, last line, the statement's line, index."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(os.path.join(_START, file))))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    leaving = (ast.Return, ast.Continue, ast.Break, ast.Raise)
+    found = []
+    for parent in ast.walk(tree):
+        for field in ("body", "orelse", "finalbody"):
+            block = getattr(parent, field, None)
+            for index, node in enumerate(block if isinstance(block, list) else ()):
+                arms: list[list[ast.stmt]] = []
+                rest = block[index + 1 :]  # type: ignore[index]
+                if isinstance(node, ast.If):
+                    arms = [node.body, node.orelse]
+                elif isinstance(node, ast.Try):
+                    arms = [node.body + node.orelse, *(handler.body for handler in node.handlers)]
+                elif isinstance(node, ast.Match):
+                    arms = [case.body for case in node.cases]
+                # What follows an arm that leaves is an alternative to it.
+                early = [i for i, arm in enumerate(arms) if arm and isinstance(arm[-1], leaving)]
+                for number, arm in enumerate(arms):
+                    found += [(s.lineno, s.end_lineno or 0, node.lineno, number) for s in arm]
+                for number in early if rest else ():
+                    key = -arms[number][-1].lineno
+                    found.append((arms[number][0].lineno, -key, key, 0))
+                    found.append((rest[0].lineno, rest[-1].end_lineno or 0, key, 1))
+    return found
+
+
+@lru_cache(maxsize=1024)
+def with_arms(site: Site) -> Site:
+    """Parses source files, so it is for the watchdog and not for the tap."""
+
+    def annotate(frame: Frame) -> Frame:
+        branches = _branches(frame.file)
+        arms = tuple(
+            (line, arm) for start, end, line, arm in branches if start <= frame.line <= end
+        )
+        return frame._replace(arms=arms)
+
+    return site._replace(frames=tuple(map(annotate, site.frames)))

@@ -1,0 +1,161 @@
+"""Reads a journal: this rank's own, a neighbour's, or one that a dead job left."""
+
+import mmap
+import os
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safe_dist._model import codec
+from safe_dist._model.calls import NONE, Operation, Record, Site, channel
+from safe_dist._model.codec import UnreadableError
+from safe_dist._model.digest import MARK_EVERY
+from safe_dist._model.ranks import unpack
+from safe_dist._model.snapshot import GroupState, Snapshot, Wait
+from safe_dist._trace import journal
+from safe_dist._trace.journal import HEADER, LENGTH, RECORD, SLOT
+
+_Description = tuple[str, str, Operation, Site]
+_Row = tuple[Any, ...]
+
+
+class JournalReader:
+    def __init__(self, memory: mmap.mmap | bytes) -> None:
+        if len(memory) < HEADER.size or memory[:8] != journal.MAGIC:
+            raise UnreadableError("not a safe_dist journal")
+        _, version, self._written = HEADER.unpack_from(memory)
+        if version != journal.FORMAT:
+            raise UnreadableError(f"format {version} needs another release of safe_dist")
+        self._memory = memory
+        self._descriptions: dict[int, _Description | None] = {}
+        self._sites: dict[int, Site] = {}
+
+    def published(self) -> bytes:
+        whole = []
+        for start in (journal.SLOTS_AT, journal.SLOTS_AT + journal.SLOT_SIZE):
+            if len(head := self._memory[start : start + SLOT.size]) == SLOT.size:
+                sequence, length, checksum = SLOT.unpack(head)
+                data = self._memory[start + SLOT.size : start + SLOT.size + length]
+                if length and zlib.crc32(data) == checksum:
+                    whole.append((sequence, data))
+        if not whole:
+            raise UnreadableError("the journal holds no snapshot")
+        return max(whole)[1]
+
+    def _text(self, offset: int) -> Any:
+        start = journal.TEXT_AT + offset % journal.TEXT_SIZE
+        length = self._memory[start : start + LENGTH.size]
+        if offset < self._written - journal.TEXT_SIZE or len(length) < LENGTH.size:
+            raise UnreadableError("overwritten or cut off")
+        start += LENGTH.size
+        return codec.parse(self._memory[start : start + LENGTH.unpack(length)[0]])
+
+    def _describe(self, offset: int) -> _Description | None:
+        if offset not in self._descriptions:
+            try:
+                name, members, operation, site = self._text(offset)
+                if site not in self._sites:
+                    self._sites[site] = codec.build(Site, self._text(site))
+                unpack(str(members))
+                found = (
+                    str(name),
+                    str(members),
+                    codec.build(Operation, operation),
+                    self._sites[site],
+                )
+            except (TypeError, ValueError):
+                found = None
+            self._descriptions[offset] = found
+        return self._descriptions[offset]
+
+    def _rows(self) -> list[_Row]:
+        """Newest first."""
+        ring = self._memory[journal.RECORDS_AT : journal.TEXT_AT]
+        ring = ring[: -(-len(ring.rstrip(b"\0")) // RECORD.size) * RECORD.size]
+        rows = RECORD.iter_unpack(ring[: len(ring) - len(ring) % RECORD.size])
+        return sorted((row for row in rows if row[0] > 0), reverse=True)
+
+    def select(
+        self, per_group: int, focus: Mapping[str, int]
+    ) -> Iterator[tuple[int, Record, str, int]]:
+        """Each group's last calls, and those up to its position in focus; newest first.
+
+        With each comes its serial, its group's members and the digest after it.
+        """
+        taken: Counter[int] = Counter()
+        names: dict[int, str] = {}
+        total = 0
+        for serial, position, before, after, started, ended, text, group, *counts in self._rows():
+            wanted = taken[group] < (per_group if total < 4 * per_group else 8)
+            if not wanted and focus and (end := focus.get(names[group])):
+                wanted = end - MARK_EVERY - 32 <= position <= end
+            if wanted and (description := self._describe(text)):
+                names[group], members, operation, site = description
+                taken[group] += 1
+                total += 1
+                record = Record(
+                    names[group], position, operation, site, started, ended, before, *counts
+                )
+                yield serial, record, members, after
+
+    def snapshot(self, per_group: int, focus: Mapping[str, int]) -> Snapshot:
+        """The published snapshot, brought up to date with the calls made since."""
+        last = codec.decode_snapshot(self.published())
+        groups = {state.name: state for state in last.groups}
+        waits = {(w.record.group, w.record.started): w for w in last.waits}
+        history = []
+        for _, record, members, after in reversed(list(self.select(per_group, focus))):
+            history.append(record)
+            key = record.group, record.started
+            if record.ended:
+                waits.pop(key, None)
+            state = groups.get(record.group)
+            if state is None and record.started < last.taken:
+                continue  # A group that was destroyed long ago.
+            groups[record.group] = _advance(
+                state or GroupState(record.group, members), record, after
+            )
+            if not record.ended and record.started >= last.taken:
+                on_device = groups[record.group].on_device
+                excused = record.operation.is_message and not on_device
+                waits.setdefault(key, Wait(record, excused=excused, on_device=on_device))
+        return last._replace(
+            groups=tuple(groups.values()), waits=tuple(waits.values()), history=tuple(history)
+        )
+
+
+def _advance(state: GroupState, record: Record, digest: int) -> GroupState:
+    operation = record.operation
+    if not operation.is_message:
+        newer = record.position > state.calls
+        return state._replace(calls=record.position, digest=digest) if newer else state
+    counts, key = dict(state.messages), channel(operation.name, operation.peer, operation.tag)
+    if operation.peer != NONE and record.position > counts.get(key, 0):
+        return state._replace(messages=tuple({**counts, key: record.position}.items()))
+    return state
+
+
+class JournalFile:
+    """Another process's journal. It stays readable after its owner has removed it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            self._descriptor = os.dup(file.fileno())
+        try:
+            self._memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError):
+            os.close(self._descriptor)
+            raise UnreadableError("the journal is empty") from None
+
+    def reader(self) -> JournalReader:
+        return JournalReader(self._memory)
+
+    def owner_lives(self) -> bool | None:
+        return journal.owner_lives(self._descriptor)
+
+    def close(self) -> None:
+        self._memory.close()
+        os.close(self._descriptor)

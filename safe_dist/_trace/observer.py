@@ -1,0 +1,197 @@
+"""Turns the recorder's state into snapshots. Runs on the watchdog's thread."""
+
+import os
+import socket
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from safe_dist._model.calls import Site
+from safe_dist._model.snapshot import RUNNING, Snapshot, Stack, Training, Wait
+from safe_dist._trace import frames
+from safe_dist._trace.activity import activity
+from safe_dist._trace.device_queue import DeviceQueue
+from safe_dist._trace.journal_reader import JournalReader
+from safe_dist._trace.lanes import Head, Lane
+from safe_dist._trace.pending import Call
+from safe_dist._trace.recorder import Recorder
+from safe_dist._trace.threads import Threads, worker_stacks
+
+_TENTATIVE = 0.3
+"""For so long, a call that is still inside the backend may be one that it is about to refuse."""
+_WORTH_A_LOOK = 0.1
+_STACK_AFTER = 1.0
+_FAILURE_KEPT = 10.0
+_WAITS_SHOWN = 32
+
+
+class Leaving(NamedTuple):
+    state: str = RUNNING
+    site: Site | None = None
+    error: str = ""
+    when: float = 0.0
+
+
+class Observer:
+    def __init__(self, recorder: Recorder, world: int) -> None:
+        self._recorder = recorder
+        self.identity = Snapshot(
+            recorder.rank, world, socket.gethostname(), os.getpid(), stack_file=activity.stack_file
+        )
+        self.leaving = Leaving()
+        self.now = 0.0
+        """Seconds in which this process ran: suspension, and a debugger, add none."""
+        self._last_tick = time.monotonic()
+        self._ticks, self._progressed = activity.ticks, 0.0
+        self._queue = DeviceQueue()
+        self._paused = False
+
+    def tick(self, longest_step: float) -> None:
+        """Advances the clock and lets go of finished calls."""
+        monotonic, recorder = time.monotonic(), self._recorder
+        step = min(monotonic - self._last_tick, longest_step)
+        self.now += step
+        self._last_tick = monotonic
+        if calls := recorder.unfinished():
+            self._review(calls, step)
+        if activity.ticks != self._ticks or self._paused:
+            self._ticks, self._progressed = activity.ticks, self.now
+
+    def finish_on_devices(self) -> set[Lane]:
+        """Returns the lanes whose queues have moved."""
+        finished = self._queue.finished(self._recorder.unfinished(), time.monotonic())
+        for call in finished:
+            self._recorder.finish(call)
+        return {call.description.lane for call in finished}
+
+    def _review(self, calls: list[Call], step: float) -> None:
+        recorder, wall = self._recorder, time.time()
+        moved = self.finish_on_devices()
+        recorder.lanes.apply_timeouts()
+        for call in calls:
+            recorder.poll(call)
+            is_message = call.description.is_message and call.sequence is None
+            if call.since is None:
+                call.since = self.now - min(max(wall - call.started, 0), step)
+            elif call.description.lane in moved and not call.limit:
+                call.since = self.now  # It has only just come to the front of the device's queue.
+            elif self._paused:
+                call.since += step
+            elif is_message and not call.entering:
+                if self.now - call.since > _WORTH_A_LOOK or wall - call.started > _TENTATIVE:
+                    recorder.loosen(call)
+                if not call.waiter and not call.failed:
+                    call.since = self.now  # gloo times a message only while it is waited for.
+            if call.failed and call.failed_since is None:
+                call.failed_since = self.now
+            elif call.failed_since is not None and self.now - call.failed_since > _FAILURE_KEPT:
+                call.description.lane.broken = True
+                recorder.finish(call)
+
+    def _age(self, call: Call) -> float:
+        return 0.0 if call.since is None else self.now - call.since
+
+    def pulse(self, marks: int = 1) -> Snapshot:
+        """Everything but the history and the other threads' stacks."""
+        recorder, settings = self._recorder, self._recorder.supervisor.settings
+        made, taken = recorder.lanes.made, time.time()
+        heads: dict[Lane, Head] = {lane: lane.head for lane in recorder.lanes.all}
+        calls = []
+        for call in recorder.unfinished():
+            lane = call.description.lane
+            if not call.entering or self._age(call) >= _TENTATIVE:
+                calls.append(call)
+            elif lane in heads and call.before[0] < heads[lane][0]:
+                heads[lane] = call.before
+        idle = self.now - self._progressed
+        waits: list[Wait] = []
+        stacks: tuple[Stack, ...] = ()
+        free: tuple[str, ...] = ()
+        self._paused = False
+        if idle >= _STACK_AFTER or any(c.failed or self._age(c) >= _WORTH_A_LOOK for c in calls):
+            threads = Threads()
+            waits, blocked = self._waits(calls, threads)
+            free = threads.free(blocked) if blocked else ()
+            self._paused = threads.in_debugger()
+            stacks = (threads.main_stack(),) if not blocked or free else ()
+        section, allowance = activity.section(settings.section_timeout.total_seconds())
+        training = recorder.training.state()
+        return self.identity._replace(
+            taken=self.leaving.when or taken,
+            state=self.leaving.state,
+            groups=tuple(
+                lane.state(recorder.lanes.timeout(lane), marks, head)
+                for lane, head in heads.items()
+            ),
+            waits=tuple(waits),
+            groups_made=made,
+            idle=round(idle, 3),
+            note=activity.note,
+            section=section,
+            allowance=allowance,
+            paused=self._paused,
+            threads=free,
+            stacks=stacks,
+            left_at=self.leaving.site,
+            error=self.leaving.error,
+            # The rest of it is long, and only a report has a use for it.
+            training=training if stacks or waits or marks > 1 else Training(*training[:5]),
+            non_finite=recorder.finite.first(),
+        )
+
+    def _waits(self, calls: list[Call], threads: Threads) -> tuple[list[Wait], set[int]]:
+        """The oldest call of each kind, and those that stand out; then the blocked threads."""
+        waits, blocked, seen = [], set(), set()
+        for call in calls:
+            what, lane = call.description, call.description.lane
+            thread = 0 if call.failed else threads.blocked_thread(call)
+            # A message that nobody waits for, or only a listener, may never be meant to arrive.
+            optional = what.is_message and call.sequence is None
+            idle_message = optional and not (thread or call.failed)
+            listener = optional and what.operation.name == "recv" and threads.is_daemon(call.thread)
+            excused = call.excused or idle_message or (listener and call.failed)
+            blocked |= {thread} if thread and not excused else set()
+            kind = lane, what.is_message and what.operation.peer, excused, thread, bool(call.limit)
+            if kind not in seen and len(waits) < _WAITS_SHOWN:
+                seen.add(kind)
+                self._recorder.lanes.notice_new_timeout(lane)
+                age, on_device = round(self._age(call), 3), call.sequence is not None
+                waits.append(
+                    Wait(
+                        call.record(),
+                        age,
+                        bool(thread),
+                        call.failed,
+                        call.limit,
+                        excused,
+                        on_device,
+                    )
+                )
+        return waits, blocked
+
+    def details(
+        self, per_group: int, focus: Mapping[str, int], *, workers: bool = False
+    ) -> Snapshot:
+        recorder = self._recorder
+        snapshot = self.pulse(marks=max(per_group, 2))
+        rows = list(JournalReader(recorder.journal.memory).select(per_group, focus))
+        # Read after the rows: a refused call is listed as void before it stops being pending.
+        unsure = {
+            c.serial for c in recorder.unfinished() if c.entering and self._age(c) < _TENTATIVE
+        }
+        unsure.update(recorder.voided.copy())
+        history = tuple(
+            record._replace(site=frames.with_arms(record.site))
+            for serial, record, *_ in reversed(rows)
+            if serial not in unsure
+        )
+        waits = tuple(
+            wait._replace(record=wait.record._replace(site=frames.with_arms(wait.record.site)))
+            for wait in snapshot.waits
+        )
+        threads = Threads()
+        stacks = [threads.main_stack(), *threads.other_stacks()]
+        del threads
+        if workers:
+            stacks[1:1] = worker_stacks(snapshot.pid)
+        return snapshot._replace(history=history, waits=waits, stacks=tuple(stacks))

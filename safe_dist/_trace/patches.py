@@ -1,0 +1,265 @@
+"""What the tap cannot see. Every patch is in `_PATCHES`, and docs/how-it-works.md names them."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from safe_dist._compat import ddp, targets
+from safe_dist._compat.dispatcher import in_backward
+from safe_dist._compat.dynamo import transparent, uncompiled
+from safe_dist._native import stack_dump
+from safe_dist._trace import tap
+from safe_dist._trace.activity import activity, this_thread
+from safe_dist._trace.creation import new_group
+from safe_dist._trace.lanes import BACKSTOP
+from safe_dist._trace.patching import Function, Undo, replace
+from safe_dist._trace.recorder import Current, guarded
+
+
+def _wait(original: Function) -> Function:
+    @uncompiled
+    def wait(work: Any, *timeout: Any, **named: Any) -> Any:
+        if (recorder := Current.recorder) is None:
+            return original(work, *timeout, **named)
+        supervisor = recorder.supervisor
+        call = recorder.by_work.get(id(work))
+        if call is None:
+            return wait_on_device(recorder, work, timeout, named)
+        is_message = call.description.is_message
+        call.excused = timed = any((*timeout, *named.values())) or (call.excused and not is_message)
+        if is_message and not timed and call.description.lane.extended:
+            # gloo times a message by the limit that its group was created with.
+            timeout, named = (BACKSTOP,), {}
+        call.waiter = threading.get_ident()
+        try:
+            result = original(work, *timeout, **named)
+        except RuntimeError as error:
+            call.waiter = 0
+            # A collective goes on after a wait with its own timeout has given up on it.
+            if is_message or work.is_completed():
+                recorder.fail(call, error)
+            if call.failed or supervisor.error:
+                supervisor.explain(error)
+            raise
+        call.waiter = 0
+        if is_message:
+            recorder.received_from(call, work)
+        recorder.finish(call)
+        return result
+
+    @uncompiled
+    def wait_on_device(recorder: Any, work: Any, timeout: Any, named: Any) -> Any:
+        """Or for a call that is already over. Of a device's calls, only a barrier blocks here."""
+        call = this_thread.last_call
+        barrier = call if call and call.description.operation.name == "barrier" else None
+        try:
+            if barrier:
+                barrier.waiter = threading.get_ident()
+            result = original(work, *timeout, **named)
+        except RuntimeError as error:
+            recorder.explain(error)
+            raise
+        finally:
+            if barrier:
+                barrier.waiter = 0
+        # An aborted communicator lets the wait return, with garbage in the outputs.
+        if call and recorder.supervisor.error:
+            recorder.supervisor.raise_error()
+        return result
+
+    return wait
+
+
+def _backward(original: Function) -> Function:
+    @transparent
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or (recorder := Current.recorder) is None:
+            return original(*args, **kwargs)
+        # Reentrant checkpointing nests backward passes, and `autograd.grad` feeds no reducer.
+        counts = kwargs.get("accumulate_grad") and not (in_backward() or this_thread.guard)
+        if counts:
+            recorder.training.backward_began()
+        try:
+            result = original(*args, **kwargs)
+        except RuntimeError as error:
+            recorder.explain(error)
+            raise
+        if counts:
+            guarded(recorder, recorder.training.backward_ended)
+            recorder.poll_all()
+        return result
+
+    return run_backward
+
+
+def _ddp_init(original: Function) -> Function:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if (recorder := Current.recorder) is None:
+            original(self, *args, **kwargs)
+            return
+        recorder.training.wraps += 1
+        try:
+            original(self, *args, **kwargs)
+        except RuntimeError as error:
+            recorder.explain(error)
+            raise
+        recorder.poll_all()
+        guarded(recorder, lambda: recorder.training.wrapped(self))
+
+    return __init__
+
+
+def _ddp_verify(original: Function) -> Function:
+    """DDP calls this just before its first collective, once it has accepted its arguments."""
+
+    def verify(*args: Any, **kwargs: Any) -> Any:
+        if (recorder := Current.recorder) and (built := ddp.being_built(sys._getframe(1))):
+            recorder.supervisor.check_before_wrap(*built)
+        return original(*args, **kwargs)
+
+    return verify
+
+
+def _ddp_forward(original: Function) -> Function:
+    @uncompiled
+    def _pre_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or (recorder := Current.recorder) is None:
+            return original(self, *args, **kwargs)
+        recorder.training.forward(self, sys._getframe(1))
+        try:
+            result = original(self, *args, **kwargs)
+        except RuntimeError as error:
+            recorder.explain(error)
+            raise
+        if recorder.pending:
+            recorder.poll_all()
+        return result
+
+    return _pre_forward
+
+
+def _join(change: int, original: Function) -> Function:
+    def enter_or_exit(*args: Any) -> Any:
+        if recorder := Current.recorder:
+            recorder.training.joins += change
+        return original(*args)
+
+    return enter_or_exit
+
+
+def _next_batch(original: Function) -> Function:
+    @transparent
+    def __next__(self: Any) -> Any:
+        if is_compiling():
+            return original(self)
+        activity.loading = weakref.ref(self)
+        try:
+            batch = original(self)
+        finally:
+            activity.loading = None
+        activity.ticks += 1
+        activity.batches += 1
+        return batch
+
+    return __next__
+
+
+def _worker_loop(original: Function) -> Function:
+    return functools.partial(
+        stack_dump.run_worker, _Loop(original), os.getpid(), activity.stack_file
+    )
+
+
+class _Loop:
+    """torch's own worker loop, which a spawned worker finds under its usual name."""
+
+    def __init__(self, original: Function | None = None) -> None:
+        self._original = original or getattr(*targets.WORKER_LOOP)
+
+    def __call__(self, *args: Any) -> None:
+        self._original(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Loop, ()
+
+
+def _scale_loss(original: Function) -> Function:
+    @transparent
+    def scale(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and (recorder := Current.recorder) and self.is_enabled():
+            recorder.finite.scaling = True
+        return original(self, *args, **kwargs)
+
+    return scale
+
+
+@uncompiled
+def _after_step(optimizer: Any, *_: Any) -> None:
+    if not is_compiling():
+        activity.ticks += 1
+        if (recorder := Current.recorder) and not this_thread.guard:
+            frame = sys._getframe(1)
+            guarded(recorder, lambda: recorder.training.step(optimizer, frame))
+
+
+def _bar_update(original: Function) -> Function:
+    @transparent
+    def update(self: Any, n: Any = 1) -> Any:
+        activity.ticks += bool(n)
+        return original(self, n)
+
+    return update
+
+
+def _bar_iterate(original: Function) -> Function:
+    """A disabled bar, the usual kind on all ranks but one, never calls `update`."""
+
+    @transparent
+    def __iter__(self: Any) -> Iterator[Any]:
+        with contextlib.closing(original(self)) as items:
+            for item in items:
+                activity.ticks += 1
+                yield item
+
+    return __iter__
+
+
+_PATCHES: tuple[tuple[targets.Target, Callable[[Function], Function]], ...] = (
+    (targets.NEW_GROUP, new_group),
+    (targets.WAIT, _wait),
+    (targets.BACKWARD, _backward),
+    (targets.DDP_INIT, _ddp_init),
+    (targets.DDP_VERIFY, _ddp_verify),
+    (targets.DDP_BEFORE_FORWARD, _ddp_forward),
+    (targets.JOIN_ENTER, functools.partial(_join, 1)),
+    (targets.JOIN_EXIT, functools.partial(_join, -1)),
+    (targets.NEXT_BATCH, _next_batch),
+    (targets.WORKER_LOOP, _worker_loop),
+    (targets.SCALE_LOSS, _scale_loss),
+)
+
+
+def apply() -> Undo:
+    """All or nothing."""
+    with contextlib.ExitStack() as undo:
+        activity.stack_file = stack_dump.enable()
+        undo.callback(stack_dump.disable, activity.stack_file)
+        undo.callback(tap.install())
+        for target, wrap in _PATCHES:
+            undo.callback(replace(target, wrap))
+        undo.callback(targets.after_every_optimizer_step(_after_step).remove)
+        with contextlib.suppress(ImportError):
+            from tqdm.std import tqdm
+
+            undo.callback(replace((tqdm, "update"), _bar_update))
+            if inspect.isgeneratorfunction(tqdm.__iter__):
+                undo.callback(replace((tqdm, "__iter__"), _bar_iterate))
+        return undo.pop_all().close

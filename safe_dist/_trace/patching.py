@@ -1,0 +1,60 @@
+"""Ways to patch, each of which can be undone."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+Function = Callable[..., Any]
+Undo = Callable[[], None]
+
+
+def replace(target: tuple[Any, str], wrap: Callable[[Any], Any]) -> Undo:
+    owner, name = target
+    original, stored = getattr(owner, name), vars(owner).get(name)
+    wrapper = wrap(original)
+    if isinstance(wrapper, types.FunctionType):
+        functools.update_wrapper(wrapper, original)
+    setattr(owner, name, wrapper)
+
+    def undo() -> None:
+        # If another library has patched over it since, the wrapper stays, and does nothing.
+        if vars(owner).get(name) is wrapper:
+            if stored is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, stored)
+
+    return undo
+
+
+def _trampoline(*args: Any, _safe_dist_hook: Function, **kwargs: Any) -> Any:
+    return _safe_dist_hook(*args, **kwargs)
+
+
+def divert(decorated: Function, hook: Function) -> Undo:
+    """Patches a function in place, so that `from module import function` is covered too.
+
+    The hook gets the original, followed by the call's arguments.
+    """
+    function: Any = inspect.unwrap(decorated)
+    code, defaults, keyword_defaults = (
+        function.__code__,
+        function.__defaults__,
+        function.__kwdefaults__,
+    )
+    original = types.FunctionType(code, function.__globals__, None, defaults, function.__closure__)
+    original.__kwdefaults__ = keyword_defaults
+    signature = inspect.signature(function)
+    function.__code__ = _trampoline.__code__
+    function.__defaults__ = None
+    function.__kwdefaults__ = {"_safe_dist_hook": functools.partial(hook, original)}
+    function.__signature__ = signature
+
+    def undo() -> None:
+        function.__code__, function.__defaults__ = code, defaults
+        function.__kwdefaults__ = keyword_defaults
+        del function.__signature__
+
+    return undo

@@ -1,0 +1,95 @@
+"""Calls that were issued and are not known to have finished."""
+
+import re
+import threading
+import weakref
+from types import FrameType
+from typing import Any
+
+from safe_dist._model.calls import Operation, Record, Site
+from safe_dist._model.digest import balance, fingerprint
+from safe_dist._trace.lanes import Head, Lane
+
+_BROKEN_LINK = re.compile(
+    r"connection|socket|timed out|wait timeout|gloo.transport|broken pipe|nccl error|ncclUniqueId"
+    r"|communicator was aborted|duplicate gpu|pair closure",
+    re.IGNORECASE,
+)
+
+
+def is_link_failure(error: BaseException) -> bool:
+    """Other errors, such as an unsupported dtype, are the caller's business."""
+    return isinstance(error, RuntimeError | ConnectionError) and bool(
+        _BROKEN_LINK.search(str(error))
+    )
+
+
+class Description:
+    """What repeated calls have in common, worked out once."""
+
+    __slots__ = (
+        "balance",
+        "hash",
+        "is_message",
+        "lane",
+        "offset",
+        "operation",
+        "posted",
+        "site",
+        "site_hash",
+        "volume",
+    )
+
+    def __init__(self, lane: Lane, operation: Operation, site: Site, offset: int) -> None:
+        self.lane, self.operation, self.site, self.offset = lane, operation, site, offset
+        self.is_message = operation.is_message
+        self.posted: bytes | None = None
+        self.hash = fingerprint(operation.terms())
+        self.balance = balance(lane.index, operation.sends, operation.receives)
+        self.volume = max(operation.numel, sum(operation.parts), sum(operation.sends))
+        mixes_values = operation.dtype and operation.root < 0 and not site.via
+        lines = [(frame.function, frame.line) for frame in site.frames]
+        self.site_hash = fingerprint(lines) if mixes_values else 0
+
+
+class Call:
+    work: Any = None
+    """Held only until the call is seen to finish, since it keeps the tensors alive."""
+    weak_work: weakref.ref[Any] | None = None
+    work_id = 0
+    entering = True
+    """Still inside the backend's function, which may yet refuse the call."""
+    waiter = 0
+    """The thread that is waiting for it in Python."""
+    failed = False
+    excused = False
+    limit = 0.0
+    sequence: int | None = None
+    """For a call that is queued on a device: the backend's own number for it."""
+    since: float | None = None
+    """On the watchdog's clock, like `failed_since`."""
+    failed_since: float | None = None
+    cpu_time: float | None = None
+
+    def __init__(
+        self, description: Description, before: Head, started: float, frame: FrameType | None
+    ) -> None:
+        self.description, self.before, self.started = description, before, started
+        self.serial = self.position = self.steps = self.forwards = 0
+        self.thread = threading.get_ident()
+        # Not the frame itself, whose variables hold tensors.
+        self.frame = (id(frame), frame.f_lasti) if frame else (0, 0)
+
+    def record(self) -> Record:
+        what = self.description
+        return Record(
+            what.lane.name,
+            self.position,
+            what.operation,
+            what.site,
+            self.started,
+            0.0,
+            self.before[1],
+            self.steps,
+            self.forwards,
+        )

@@ -1,0 +1,66 @@
+"""Finds a call's site quickly: each distinct stack is described only once."""
+
+import sys
+import threading
+from types import CodeType, FrameType
+
+from safe_dist._compat.dispatcher import in_backward
+from safe_dist._model.calls import Site
+from safe_dist._trace import frames
+
+_DEEPEST = 120
+_REMEMBERED = 2048
+
+
+class KnownSite:
+    __slots__ = ("codes", "epoch", "offset", "site")
+
+    def __init__(self, site: Site, codes: list[CodeType]) -> None:
+        self.site = site
+        self.codes = codes  # Kept alive, so that their ids in the key stay theirs.
+        self.epoch = self.offset = -1
+
+
+class _IsUser(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        self[file] = frames.origin(file) == frames.USER
+        return self[file]
+
+
+class Sites:
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, ...], KnownSite] = {}
+        self._is_user = _IsUser()
+        self._main = threading.main_thread().ident or 0
+
+    def find(self, top: FrameType | None) -> KnownSite:
+        backward = in_backward()
+        key, users = [int(backward)], 0
+        tops = [top]
+        is_user = self._is_user
+        # Grows by one where autograd runs on a device's thread, which has none of the user's frames.
+        for frame in tops:
+            for _ in range(_DEEPEST):
+                if frame is None or users == frames.USER_FRAMES:
+                    break
+                code = frame.f_code
+                key += id(code), frame.f_lasti
+                users += is_user[code.co_filename]
+                frame = frame.f_back
+            if backward and not users and len(tops) == 1 and threading.get_ident() != self._main:
+                tops.append(sys._current_frames().get(self._main))
+        return self._known.get(tuple(key)) or self._learn(tuple(key), tops, backward)
+
+    def _learn(
+        self, key: tuple[int, ...], tops: list[FrameType | None], backward: bool
+    ) -> KnownSite:
+        if len(self._known) >= _REMEMBERED:
+            self._known.clear()
+        codes = []
+        for frame in tops:
+            while frame is not None:
+                codes.append(frame.f_code)
+                frame = frame.f_back
+        stack = (raw for top in tops for raw in frames.walk(top))
+        known = self._known[key] = KnownSite(frames.describe_site(stack, backward), codes)
+        return known

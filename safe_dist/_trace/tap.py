@@ -1,0 +1,146 @@
+"""The kernels that see every call on its way to the backend. This is the hot path."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from safe_dist._compat import c10d, dispatcher, nccl
+from safe_dist._compat.dispatcher import META, Operator, without_torch_function
+from safe_dist._compat.dynamo import uncompiled
+from safe_dist._model.calls import NONE
+from safe_dist._trace.activity import this_thread
+from safe_dist._trace.operations import KINDS, Kind, build
+from safe_dist._trace.pending import Call, Description, is_link_failure
+from safe_dist._trace.recorder import Current, Recorder
+
+
+def _kernel(operator: Operator, kind: Kind, reduce_names: dict[int, str]) -> Callable[..., Any]:
+    redispatch, below, read = operator.redispatch, dispatcher.keys_below(), kind.read
+    unbox_group, unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
+    group_at, tag_at = operator.index("process_group"), operator.index("tag")
+    async_at, timeout_at = operator.index("async_op"), operator.index("timeout")
+    reduce_at = operator.index("reduce_op" if reduce_names else "")
+    other_at = min(map(operator.index, ("root_rank", "dst", "src")))
+    name, results = kind.name, operator.results
+
+    @uncompiled
+    def describe(recorder: Recorder, args: tuple[Any, ...], frame: Any) -> Description | None:
+        group, lanes, count = unbox_group(args[group_at]), recorder.lanes, len(args)
+        lane = lanes.by_group.get(id(group)) or lanes.adopt(group)
+        with without_torch_function():
+            try:
+                tensor, extra = read(args)
+            except IndexError:
+                return None  # An empty list, which the backend will refuse.
+            if isinstance(lane, dict):
+                lane = lane.get(tensor.device.type)
+            if lane is None or len(lane.members) == 1:
+                return None
+            reduce = args[reduce_at].op() if reduce_at < count else NONE
+            other = args[other_at] if other_at < count else NONE
+            tag = args[tag_at] if tag_at < count else 0
+            site = recorder.sites.find(frame)
+            key = (
+                lane,
+                site,
+                name,
+                tensor.shape,
+                tensor.dtype,
+                tensor.layout,
+                extra,
+                reduce,
+                other,
+                tag,
+            )
+            if (known := recorder.descriptions.get(key)) is not None:
+                return known
+            # A barrier's tensor is a dummy, which need not be on the device that NCCL uses.
+            if lane.gpu is None and lane.backend_name == "nccl" and name != "barrier":
+                lane.gpu = nccl.gpu_in_use(tensor.device.index) if tensor.is_cuda else None
+            operation = build(name, lane, tensor, extra, reduce_names.get(reduce, ""), other, tag)
+            return recorder.describe(key, lane, operation, site)
+
+    @uncompiled
+    def kernel(keyset: Any, *args: Any) -> Any:
+        recorder, what = Current.recorder, None
+        if recorder is not None and not keyset.has(META):
+            frame = sys._getframe().f_back
+            try:
+                what = describe(recorder, args, frame)
+            except Exception as error:
+                _own_fault(recorder, error)
+        if what is None or recorder is None:
+            return redispatch(keyset & below, *args)
+
+        supervisor, lane = recorder.supervisor, what.lane
+        if supervisor.error or this_thread.guard:
+            recorder.admit(what)
+        call = recorder.begin(what, frame)
+        call.limit = this_thread.limit
+        call.excused = timeout_at < len(args) and args[timeout_at] >= 0
+        synchronous = async_at < len(args) and not args[async_at]
+        # Its caller could hold the GIL before the watchdog has seen the call.
+        if not recorder.armed and (lane.on_device or not synchronous):
+            supervisor.arm_backstop(lane)
+        settings = supervisor.settings
+        if settings.strict:
+            supervisor.compare_first(call, synchronous)
+        try:
+            if settings.check_finite and kind.inputs != NONE:
+                recorder.finite.inspect(call, args[kind.inputs])
+            result = redispatch(keyset & below, *args)
+        except BaseException as error:
+            _refused(recorder, call, error)
+            raise
+        if not results:
+            recorder.finish(call)
+        elif lane.on_device:
+            _enqueued(recorder, call)
+        elif (work := unbox_work(result[-1] if results > 1 else result)) is None:
+            recorder.finish(call)
+        else:
+            recorder.follow(call, work)
+        return result
+
+    return kernel
+
+
+def _own_fault(recorder: Recorder, error: Exception) -> None:
+    if recorder.supervisor.error:
+        recorder.supervisor.raise_error()
+    recorder.supervisor.give_up_tracing(error)
+
+
+def _refused(recorder: Recorder, call: Call, error: BaseException) -> None:
+    if call.description.operation.name == "monitored_barrier":
+        call.description.lane.broken = True
+        recorder.finish(call)
+    elif is_link_failure(error):
+        recorder.fail(call, error)
+    else:
+        recorder.withdraw(call)
+    if call.failed or recorder.supervisor.error:
+        recorder.supervisor.explain(error)
+
+
+def _enqueued(recorder: Recorder, call: Call) -> None:
+    """The call has only been queued on the device; `device_queue` sees it finish."""
+    lane = call.description.lane
+    if lane.recorder_id is None or nccl.is_capturing():
+        recorder.finish(call)
+    else:
+        call.sequence = c10d.calls_so_far(lane.backend)
+        call.entering, this_thread.last_call = False, call
+
+
+def install() -> Callable[[], None]:
+    """Returns the way to undo it."""
+    reduce_names = dispatcher.reduce_names()
+    kernels = {
+        name: _kernel(operator, kind, reduce_names)
+        for name, kind in KINDS.items()
+        if (operator := dispatcher.find(name))
+    }
+    return dispatcher.register(kernels)

@@ -1,0 +1,105 @@
+"""What this process's threads are doing, seen from the watchdog."""
+
+import sys
+import threading
+from types import FrameType
+
+from safe_dist._compat import targets
+from safe_dist._model.snapshot import Stack
+from safe_dist._native import stack_dump
+from safe_dist._native.process import thread_cpu_time
+from safe_dist._trace import frames
+from safe_dist._trace.activity import activity
+from safe_dist._trace.frames import Raw
+from safe_dist._trace.pending import Call
+
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "/remote_pdb.py")
+_HARMLESS = ("/tqdm/", "/multiprocessing/queues.py", "/multiprocessing/resource_sharer.py")
+_STILL = 0.002
+
+
+class Threads:
+    """One look. It holds frames, and so their tensors: drop it at once."""
+
+    def __init__(self) -> None:
+        self._frames: dict[int, FrameType] = sys._current_frames()
+        del self._frames[threading.get_ident()]
+        self._threads = {thread.ident: thread for thread in threading.enumerate()}
+        self._main = threading.main_thread()
+
+    def _stack(self, ident: int | None) -> list[Raw]:
+        return list(frames.walk(self._frames.get(ident or 0)))
+
+    def _name(self, ident: int) -> str:
+        return self._threads[ident].name if ident in self._threads else f"native thread {ident}"
+
+    def is_daemon(self, ident: int) -> bool:
+        return ident in self._threads and self._threads[ident].daemon
+
+    def blocked_thread(self, call: Call) -> int:
+        """The thread that cannot go on until the call finishes, or 0."""
+        if call.waiter or call.entering:
+            return call.waiter or call.thread
+        # DDP waits in C++, with the frame that issued the call still on top. So it is during a
+        # long backward pass, but that uses the CPU.
+        top, thread = self._frames.get(call.thread), self._threads.get(call.thread)
+        if call.sequence is not None or not top or (id(top), top.f_lasti) != call.frame:
+            return 0
+        before = call.cpu_time
+        call.cpu_time = now = thread_cpu_time(thread.native_id or 0) if thread else None
+        return call.thread if now and before and now - before < _STILL else 0
+
+    def _is_bystander(self, ident: int) -> bool:
+        """torch's, tqdm's and safe_dist's own threads never make a call for the user."""
+        stack = [raw for raw in self._stack(ident) if not raw[0].endswith("threading.py")]
+        if ident == self._main.ident:
+            return not self._main.is_alive()
+        if not stack:
+            return False  # A timer, whose function is yet to run.
+        if any(frames.origin(file) == frames.USER for file, *_ in stack):
+            return False
+        entry = stack[-1][0].replace("\\", "/")
+        # A thread that Python did not start is autograd's or a callback's, at the user's work.
+        started_here = not isinstance(self._threads.get(ident), threading._DummyThread | None)
+        return started_here and (
+            frames.origin(entry) in (frames.TORCH, frames.OURS)
+            or any(part in entry for part in _HARMLESS)
+        )
+
+    def free(self, blocked: set[int]) -> tuple[str, ...]:
+        """The names of the threads that might yet make a call."""
+        others = (ident for ident in self._frames if ident not in blocked)
+        return tuple(self._name(ident) for ident in others if not self._is_bystander(ident))[:8]
+
+    def in_debugger(self) -> bool:
+        return any(
+            (file.endswith(_DEBUGGERS) and function in ("interaction", "_cmdloop", "cmdloop"))
+            or function == "do_wait_suspend"
+            for ident in self._frames
+            for file, _, function in self._stack(ident)
+        )
+
+    def main_stack(self) -> Stack:
+        return frames.describe_stack("main thread", self._stack(self._main.ident))
+
+    def other_stacks(self) -> list[Stack]:
+        idents = [i for i in self._frames if i != self._main.ident and not self._is_bystander(i)]
+        stacks = (
+            frames.describe_stack(f"thread {self._name(i)!r}", self._stack(i)) for i in idents
+        )
+        return [stack for stack in stacks if stack.frames][:3]
+
+
+def worker_stacks(owner: int) -> list[Stack]:
+    """Of the DataLoader that this rank is waiting for: the workers that are in the user's code."""
+    loading = activity.loading
+    stacks = []
+    for index, pid in enumerate(targets.worker_pids(loading() if loading else None)[:16]):
+        for stack in stack_dump.fetch(pid, owner, activity.stack_file)[:1]:
+            # Below the worker's loop lie the frames that its parent had when it forked.
+            names = [function for *_, function in stack]
+            own = stack[: names.index("_worker_loop")] if "_worker_loop" in names else stack
+            described = frames.describe_stack(f"DataLoader worker {index} (pid {pid})", own)
+            if described.frames:
+                stacks.append(described)
+    return stacks

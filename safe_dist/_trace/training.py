@@ -1,0 +1,121 @@
+"""What the training loop has done: the evidence for a report's reasons, and for replica drift."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from safe_dist._compat import ddp
+from safe_dist._compat.dynamo import uncompiled
+from safe_dist._diagnose.drift import DRIFT_STEPS, replica_drift
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.snapshot import Forward, Training
+from safe_dist._trace.activity import activity
+from safe_dist._trace.sites import Sites
+
+
+class _Replica:
+    """What happened to a DDP model's parameters since they last went through DDP."""
+
+    def __init__(self, wrapper: Any, volume: int) -> None:
+        self.wrapper = weakref.ref(wrapper)
+        trained = [(n, p) for n, p in wrapper.module.named_parameters() if p.requires_grad]
+        ignored = ddp.ignored_names(wrapper)
+        self.names = {id(p): name for name, p in trained if name not in ignored}
+        self.size = sum(p.numel() for _, p in trained)
+        self.steps, self.volume = 0, volume
+        self.owns: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+    def stepped(self, optimizer: Any) -> str | None:
+        """The name of a parameter of this model that the optimizer has just changed."""
+        if self.owns.get(optimizer, True):
+            own = (p for g in optimizer.param_groups for p in g["params"] if id(p) in self.names)
+            self.owns[optimizer] = False
+            for parameter in own:
+                self.owns[optimizer] = True
+                if parameter.grad is not None:
+                    return self.names[id(parameter)]
+        return None
+
+
+class TrainingLog:
+    def __init__(self, rank: int, sites: Sites, report: Callable[[Diagnosis], None]) -> None:
+        self._rank, self._sites, self._report = rank, sites, report
+        self.steps = self.forwards = self.wraps = self.evaluations = 0
+        self.joins = 0
+        self.volume = 0
+        """Elements in all calls so far."""
+        self._batches_before = activity.batches
+        self._last_forward: Forward | None = None
+        self._last_evaluation: Forward | None = None
+        self._unanswered: deque[Forward] = deque(maxlen=8)
+        self._awaiting: dict[int, tuple[weakref.ref[Any], Forward]] = {}
+        self._unfinished: dict[int, tuple[weakref.ref[Any], tuple[str, ...]]] = {}
+        self._replicas: dict[int, _Replica] = {}
+
+    def wrapped(self, wrapper: Any) -> None:
+        if wrapper.process_group.size() > 1:
+            self._replicas[id(wrapper)] = _Replica(wrapper, self.volume)
+
+    @uncompiled
+    def forward(self, wrapper: Any, frame: FrameType | None) -> None:
+        site = self._sites.find(frame).site
+        if not torch.is_grad_enabled():
+            self.evaluations += 1
+            self._last_evaluation = Forward(self.evaluations, site, self.steps)
+            return
+        self.forwards += 1
+        self._last_forward = forward = Forward(self.forwards, site, self.steps)
+        if replica := self._replicas.get(id(wrapper)):
+            replica.steps = 0
+        if earlier := self._awaiting.pop(id(wrapper), None):
+            self._unanswered.append(earlier[1])
+        if ddp.will_sync_gradients(wrapper):
+            self._awaiting[id(wrapper)] = weakref.ref(wrapper), forward
+
+    def backward_began(self) -> None:
+        awaiting, self._awaiting = self._awaiting, {}
+        self._unfinished.update({key: (ref, ()) for key, (ref, _) in awaiting.items()})
+
+    @uncompiled
+    def backward_ended(self) -> None:
+        for key, (ref, _) in list(self._unfinished.items()):
+            wrapper = ref()
+            if wrapper is not None and (names := ddp.parameters_without_gradient(wrapper)):
+                self._unfinished[key] = ref, names
+            else:
+                self._unfinished.pop(key, None)
+
+    @uncompiled
+    def step(self, optimizer: Any, frame: FrameType | None) -> None:
+        self.steps += 1
+        for key, replica in list(self._replicas.items()):
+            if (wrapper := replica.wrapper()) is None:
+                del self._replicas[key]
+                continue
+            if (name := replica.stepped(optimizer)) is None:
+                continue
+            # A script that averages gradients or weights by itself sends about a model's worth.
+            by_hand = self.volume - replica.volume >= replica.size / 2
+            replica.volume = self.volume
+            excused = by_hand or not ddp.will_sync_gradients(wrapper) or self.joins > 0
+            replica.steps = 0 if excused else replica.steps + 1
+            if replica.steps == DRIFT_STEPS:
+                self._report(replica_drift(self._rank, name, self._sites.find(frame).site))
+
+    def state(self) -> Training:
+        waiting = [forward for _, forward in list(self._awaiting.values())]
+        return Training(
+            self.steps,
+            activity.batches - self._batches_before,
+            self.forwards,
+            self.wraps,
+            self.evaluations,
+            self._last_evaluation,
+            (*self._unanswered.copy(), *waiting),
+            tuple(name for _, names in list(self._unfinished.values()) for name in names),
+            self._last_forward,
+        )

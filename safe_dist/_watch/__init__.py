@@ -1,0 +1,1 @@
+"""What the ranks tell each other, and how a job is stopped."""

@@ -1,0 +1,81 @@
+"""Compares this rank's digests with its neighbours': all the checking that a healthy job gets."""
+
+from collections.abc import Iterable
+
+from safe_dist._model.digest import MODULUS
+from safe_dist._model.snapshot import CRASHED, GroupState, Snapshot
+from safe_dist._trace.lanes import RECENT, Lane, Lanes
+
+
+class _Flag:
+    """Asks for a closer look, less and less often while the looks find nothing."""
+
+    def __init__(self, longest_pause: float) -> None:
+        self.raised = False
+        self._longest, self._pause, self._next = longest_pause, 0.25, 0.0
+
+    def raise_at(self, now: float) -> bool:
+        self.raised |= now >= self._next
+        return self.raised
+
+    def lower(self, now: float) -> None:
+        if self.raised:
+            self.raised, self._next = False, now + self._pause
+            self._pause = min(2 * self._pause, self._longest)
+
+
+class Comparison:
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes = lanes
+        self._calls, self._sites = _Flag(30), _Flag(120)
+        self._site_gaps: dict[tuple[str, int], int] = {}
+
+    @property
+    def disagrees(self) -> bool:
+        return self._calls.raised or self._sites.raised
+
+    def insist(self) -> None:
+        self._calls.raised = True
+
+    def answered(self, now: float) -> None:
+        self._calls.lower(now)
+        self._sites.lower(now)
+
+    def compare(self, peers: Iterable[Snapshot | None], now: float) -> None:
+        own = {lane.name: lane for lane in self._lanes.all if not lane.broken}
+        for peer in filter(None, peers):
+            for state in peer.groups:
+                if (lane := own.get(state.name)) and not state.broken:
+                    if lane.packed == state.members:
+                        self._compare(lane, peer.rank, state, now)
+                    elif len(lane.members) > 1 and lane.head[0] and state.calls:
+                        self._calls.raise_at(now)
+
+    def _compare(self, lane: Lane, peer: int, state: GroupState, now: float) -> None:
+        for position, digest in (*state.marks, (state.calls, state.digest)):
+            if position <= lane.head[0] and lane.digest_at(position) not in (None, digest):
+                self._calls.raise_at(now)
+        calls, _, site_sum, _ = lane.recent[state.calls % RECENT]
+        if calls == state.calls:
+            # The gap changes only when the two make one call from different lines.
+            gap, key = (site_sum - state.site_sum) % MODULUS, (lane.name, peer)
+            if gap != self._site_gaps.get(key, 0) and self._sites.raise_at(now):
+                self._site_gaps[key] = gap
+
+
+def may_leave(own: Snapshot, peers: dict[int, Snapshot | None], everyone: bool) -> bool:
+    """Whether the last comparison is over, with nothing to report."""
+    if own.disagrees or any(not wait.excused for wait in own.waits):
+        return False
+    mine = {(state.name, state.members): state for state in own.groups if not state.broken}
+    balances = {key: state.balance for key, state in mine.items()}
+    for peer in peers.values():
+        # Under torchrun a crashed rank's exit ends the others, so it stays until they have seen it.
+        if peer is None or peer.disagrees or (own.state == CRASHED and not peer.gone):
+            return False
+        for state in peer.groups:
+            if (same := mine.get(key := (state.name, state.members))) and not state.broken:
+                if (same.calls, same.digest) != (state.calls, state.digest):
+                    return False
+                balances[key] += state.balance
+    return not (everyone and any(balances.values()))

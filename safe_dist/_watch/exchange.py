@@ -1,0 +1,245 @@
+"""One rank's side of the exchange over the store. It does no I/O and reads no clock.
+
+Each beat a rank publishes its pulse and reads its neighbours'. A rank with a suspicion claims the
+lead, and only the leader reads everyone.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from safe_dist._diagnose import Conditions
+from safe_dist._model import codec
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.ranks import unpack
+from safe_dist._model.snapshot import Snapshot
+from safe_dist._watch.courier import Batch
+from safe_dist._watch.investigator import Ask, Investigator
+
+PROTOCOL = 1
+STAND_DOWN = "stand-down"
+"""Not a finding: a rank has stopped tracing, so nobody's counts can be compared any more."""
+SMALL_WORLD = 64
+_CONTROL = ("lead", "ask", "verdicts", "bye")
+
+
+def beat_for(world: int) -> float:
+    """Slower in a large job, so that the store sees at most about 2,000 pulses a second."""
+    return max(0.25, world / 2048)
+
+
+def history_for(world: int) -> int:
+    return 256 if world <= 16 else max(8, 4096 // world)
+
+
+def initial_keys(run: str, world: int) -> list[str]:
+    own = (f"{kind}/{rank}" for kind in ("pulse", "detail") for rank in range(world))
+    return [f"{run}/{name}" for name in (*_CONTROL, "gone", *own)]
+
+
+class _Heard(NamedTuple):
+    text: bytes
+    snapshot: Snapshot | None
+    changed: float
+
+
+class Exchange:
+    def __init__(self, run: str, rank: int, world: int, notify: Callable[[str], None]) -> None:
+        self.run, self.rank, self.world = run, rank, world
+        self.beat = beat_for(world)
+        self.investigator = Investigator(f"{run}:{rank}", notify)
+        self.verdicts: list[Diagnosis] = []
+        self.request: Ask | None = None
+        """Details that this rank owes."""
+        self.answered = ""
+        self.goodbye: Snapshot | None = None
+        self.leading = False
+        self.led = False
+        """Somebody is investigating."""
+        self.hurry = False
+        self.rest_until = 0.0
+        """A leader that finds nothing reads everyone less often."""
+        self._heard: dict[int, _Heard] = {}
+        self._own: Snapshot | None = None
+        self._puts: dict[str, str] = {}
+        self._appends: list[tuple[str, str]] = []
+        self._verdict_text = self._lease = b""
+        self._lease_changed = 0.0
+        self._renewals = 0
+        self._claimed = self._collecting = self._wants_lead = False
+        self._pairs: dict[str, set[int]] = {}
+
+    def key(self, name: str) -> str:
+        return f"{self.run}/{name}"
+
+    def post(self, name: str, text: str) -> None:
+        self._puts[self.key(name)] = text
+
+    def add(self, name: str, text: str) -> None:
+        self._appends.append((self.key(name), text))
+
+    def announce(self, diagnosis: Diagnosis) -> None:
+        # A line break on both sides keeps it apart from any junk in the same value.
+        self.add("verdicts", f"\n{codec.dumps(diagnosis)}\n")
+        self.hurry = True
+
+    def answer(self, details: Snapshot) -> None:
+        assert self.request
+        self.answered, self.request = self.request.id, None
+        details = details._replace(answered=self.answered)
+        self.post(f"detail/{self.rank}", codec.encode_snapshot(details))
+
+    def neighbours(self, pulse: Snapshot) -> set[int]:
+        """The ranks on either side in each group. Whichever of a pair is ahead can compare."""
+        for group in pulse.groups:
+            if group.members not in self._pairs:
+                members = unpack(group.members)
+                index = members.index(self.rank)
+                self._pairs[group.members] = {
+                    members[index - 1],
+                    members[(index + 1) % len(members)],
+                }
+        return set().union(*(self._pairs[group.members] for group in pulse.groups)) - {self.rank}
+
+    def peers(self, ranks: Iterable[int]) -> dict[int, Snapshot | None]:
+        return {r: self._heard[r].snapshot if r in self._heard else None for r in ranks}
+
+    def departed(self) -> list[Snapshot]:
+        known = [heard.snapshot for heard in self._heard.values()] + [self.goodbye]
+        return [snapshot for snapshot in known if snapshot and snapshot.gone]
+
+    def plan(
+        self, pulse: Snapshot, text: str, watched: set[int], suspicious: bool, now: float
+    ) -> Batch:
+        self._own, self._wants_lead, self.hurry = pulse, suspicious, False
+        self.post(f"pulse/{self.rank}", text)
+        if self.leading and not (
+            suspicious or self.investigator.concerned or self.investigator.ask
+        ):
+            self.resign()
+        reads = [self.key(name) for name in _CONTROL]
+        if self.leading or self._claimed:
+            self._renewals += 1
+        if self.leading:
+            self.post("lead", f"{self.rank}:{self._renewals}")
+            if now >= self.rest_until or self.investigator.ask:
+                watched = set(range(self.world)) - {self.rank}
+            if self._collecting:
+                reads += [self.key(f"detail/{rank}") for rank in range(self.world)]
+        reads += [self.key(f"pulse/{rank}") for rank in watched]
+        return self.flush(reads)
+
+    def flush(self, reads: list[str]) -> Batch:
+        batch, self._puts, self._appends = Batch(reads, self._puts, self._appends), {}, []
+        return batch
+
+    def resign(self) -> None:
+        if self.leading:
+            self.post("lead", "")
+        self.leading = self._collecting = False
+        self.investigator.ask = None
+
+    def absorb(
+        self, values: dict[str, bytes], conditions: Conditions, warn_after: float, now: float
+    ) -> bool:
+        """Returns whether this was a look at everyone."""
+        prefix, pulses = self.key("pulse/"), 0
+        for key, text in values.items():
+            if key.startswith(prefix):
+                pulses += 1
+                rank = int(key[len(prefix) :])
+                if rank not in self._heard or self._heard[rank].text != text:
+                    self._heard[rank] = _Heard(text, self._decode(text, rank), now)
+        self._read_control(*(values[self.key(name)] for name in _CONTROL), now=now)
+        if self.leading and pulses == self.world - 1:
+            self._investigate(values, conditions, warn_after, now)
+            return True
+        return False
+
+    def _decode(self, text: bytes, rank: int | None) -> Snapshot | None:
+        try:
+            snapshot = codec.decode_snapshot(text)
+        except codec.UnreadableError:
+            return None
+        return snapshot if snapshot.run == self.run and rank in (None, snapshot.rank) else None
+
+    def _read_control(self, lease: bytes, ask: bytes, log: bytes, bye: bytes, now: float) -> None:
+        if log != self._verdict_text:
+            self._verdict_text = log
+            found = (codec.decode_or_none(Diagnosis, line) for line in log.splitlines())
+            self.verdicts = [verdict for verdict in found if verdict]
+        if bye:
+            self.goodbye = self._decode(bye, None)
+        request = codec.decode_or_none(Ask, ask)
+        if request and request.id != self.answered:
+            self.request, self.hurry = request, True
+        self._follow_lease(lease, now)
+
+    def _follow_lease(self, lease: bytes, now: float) -> None:
+        if lease != self._lease:
+            self._lease, self._lease_changed = lease, now
+        name = lease.partition(b":")[0]
+        holder = int(name) if name.isdigit() and len(name) < 9 else None
+        vacant = holder is None or now - self._lease_changed > 3 * self.beat
+        self.led = not vacant
+        claimed, self._claimed = self._claimed, False
+        if self.leading:
+            if holder is not None and holder < self.rank and not vacant:
+                self.leading = False
+                self.resign()
+        elif holder == self.rank and not vacant:
+            self.leading = self.hurry = True
+            # What was heard in an earlier turn as leader says nothing about silence now.
+            self._heard = {rank: heard._replace(changed=now) for rank, heard in self._heard.items()}
+        elif self._wants_lead and vacant:
+            # The claim goes out with the next batch, and the one after that shows who won.
+            if not claimed:
+                self._renewals += 1
+                self.post("lead", f"{self.rank}:{self._renewals}")
+            self._claimed, self.hurry = not claimed, True
+
+    def _silence(self, rank: int, now: float) -> float:
+        return max(0.0, now - self._heard[rank].changed - 2 * self.beat + 0.5)
+
+    def _pulses(self, now: float) -> list[Snapshot]:
+        pulses = [self._own] if self._own else []
+        for rank, heard in self._heard.items():
+            silent = self._silence(rank, now)
+            if heard.snapshot is None:
+                pulses.append(Snapshot(rank, self.world, silent=silent))
+            else:
+                fresh = silent <= 0.5 or heard.snapshot.gone
+                pulses.append(heard.snapshot if fresh else heard.snapshot._replace(silent=silent))
+        return pulses
+
+    def _investigate(
+        self, values: dict[str, bytes], conditions: Conditions, warn_after: float, now: float
+    ) -> None:
+        investigator, pulses = self.investigator, self._pulses(now)
+        reported, before = {verdict.code for verdict in self.verdicts}, investigator.ask
+        if before is None:
+            investigator.review(pulses, conditions, reported, warn_after, now)
+        elif self._collecting:
+            self._collecting = False
+            details = [self._details(pulse, values, before) for pulse in pulses]
+            if verdict := investigator.conclude(details, conditions, reported, now):
+                self.announce(verdict)
+        else:
+            due = (p for p in pulses if not p.gone and p.silent < 1 and p.answered != before.id)
+            patience = 0.4 + 2 * self.beat + (1 if before.stuck else 0)
+            self._collecting = not any(due) or now - investigator.asked_at > patience
+        if investigator.ask:
+            self.hurry = True
+            if investigator.ask != before:
+                self.post("ask", codec.dumps(investigator.ask))
+
+    def _details(self, pulse: Snapshot, values: dict[str, bytes], ask: Ask) -> Snapshot:
+        details = self._decode(values.get(self.key(f"detail/{pulse.rank}"), b""), pulse.rank)
+        if details and details.gone:
+            return details
+        if details and details.answered == ask.id and not pulse.gone:
+            # A neighbour's account of a silent rank knows the silence from its beginning.
+            return details._replace(
+                silent=max(details.silent, pulse.silent if details.process else 0)
+            )
+        # Without a fresh answer, the rank may have moved on.
+        return pulse._replace(waits=tuple(wait._replace(blocked=False) for wait in pulse.waits))

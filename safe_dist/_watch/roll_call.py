@@ -1,0 +1,165 @@
+"""Finds out who has come, and agrees on a fresh name for the run. It holds nobody up.
+
+A store can outlive a restart, so an old key proves nothing. Rank 0 posts a new name, the others
+answer under it, and only answers under that name count.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from safe_dist import _log
+from safe_dist._diagnose import launch
+from safe_dist._model import codec
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.hello import Hello, Presence
+from safe_dist._watch.board import Board
+from safe_dist._watch.exchange import initial_keys
+from safe_dist._watch.publisher import new_run_name
+
+WAITING, READY, UNWATCHED, FAILED = "waiting", "ready", "unwatched", "failed"
+_VOTE = 1.0
+_STRAY_AFTER = 3.0
+
+
+class Roll(NamedTuple):
+    state: str = WAITING
+    present: Presence = ()
+    diagnosis: Diagnosis | None = None
+    """Why it failed; or, when ready, what would explain a failure to connect."""
+    store_host: int | None = None
+    strict: bool = False
+
+
+class RollCall:
+    def __init__(
+        self,
+        board: Board,
+        hello: Hello,
+        *,
+        fresh_store: bool,
+        warn_after: float,
+        settled: Callable[["RollCall"], None],
+    ) -> None:
+        self._board, self._hello, self._fresh_store = board, hello, fresh_store
+        self._settled, self._next_notice = settled, warn_after
+        self.run = ""
+        self.roll = Roll()
+        self._calling = hello.rank == 0
+        self._started = time.monotonic()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="safe_dist-roll", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wait(self, seconds: float) -> bool:
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self.wait(1)
+
+    def give_up(self, diagnosis: Diagnosis) -> None:
+        """Rank 0 tells the others before it goes, since it may take the store with it."""
+        self.close()
+        if self._calling and self.roll.state == WAITING and self.run:
+            try:
+                self._post(self.roll._replace(state=FAILED, diagnosis=diagnosis))
+            except (OSError, RuntimeError):
+                return
+            time.sleep(0.6)
+
+    def _post(self, roll: Roll) -> None:
+        self._board.put({f"{self.run}/roll": codec.dumps(roll)})
+        self.roll = roll
+
+    def _run(self) -> None:
+        try:
+            if self._calling:
+                self._call()
+            if not self._calling:
+                self._answer()
+        except (OSError, RuntimeError):
+            return  # torch's own rendezvous meets the same fault, and reports it.
+        if self.roll.state != WAITING and not self._closed.is_set():
+            self._settled(self)
+
+    def _pause(self) -> bool:
+        waited = time.monotonic() - self._started
+        if waited >= self._next_notice and (self._calling or not self.run):
+            self._next_notice = 2 * waited
+            _log.say(launch.still_waiting(self._hello, self.roll.present, waited))
+        longest = max(0.2, self._hello.world / 2048)
+        return not self._closed.wait(
+            min(max(waited / 10, self._hello.world / 4096, 0.002), longest)
+        )
+
+    def _call(self) -> None:
+        self.run = new_run_name()
+        self._board.put({f"{self.run}/roster": "", f"{self.run}/roll": codec.dumps(self.roll)})
+        self._board.put({"call": self.run})
+        hellos, read, conflict_since = [self._hello], 0, None
+        while True:
+            call, roster = self._board.read(["call", f"{self.run}/roster"])
+            if call and call.decode(errors="replace") != self.run:
+                self._calling, self.run = False, ""  # Another process also has rank 0.
+                return
+            whole = roster.rfind(b"\n") + 1
+            answers = (
+                codec.decode_or_none(Hello, line) for line in roster[read:whole].splitlines()
+            )
+            hellos += filter(None, answers)
+            changed, read = whole > read or not self.roll.present, whole
+            complete = {hello.rank for hello in hellos} >= set(range(self._hello.world))
+            roll = Roll(WAITING, launch.presence(hellos)) if changed else self.roll
+            if conflict := launch.conflict(hellos, complete):
+                conflict_since = conflict_since or time.monotonic()
+                if len(hellos) >= self._hello.world or time.monotonic() - conflict_since > _VOTE:
+                    return self._post(roll._replace(state=FAILED, diagnosis=conflict))
+            elif complete:
+                return self._complete(roll, hellos)
+            if changed:
+                self._post(roll)
+            if not self._pause():
+                return
+
+    def _complete(self, roll: Roll, hellos: list[Hello]) -> None:
+        for notice in launch.differences(hellos):
+            _log.say(notice)
+        if reason := launch.cannot_watch(hellos):
+            _log.say(f"not watching this job: {reason}")
+            return self._post(roll._replace(state=UNWATCHED))
+        self._board.put(dict.fromkeys(initial_keys(self.run, self._hello.world), ""))
+        host = next((hello.rank for hello in hellos if hello.hosts_store), None)
+        strict = all(hello.strict for hello in hellos)
+        self._post(Roll(READY, (), launch.loopback(hellos, proven=False), host, strict))
+
+    def _answer(self) -> None:
+        old: dict[str, float] = {}
+        while True:
+            run = self._board.peek("call").decode(errors="replace")
+            roll = codec.decode_or_none(Roll, self._board.peek(f"{run}/roll")) if run else None
+            if roll and run == self.run:
+                self.roll = roll
+            elif roll and roll.state == WAITING:
+                self.run, self.roll = run, roll
+                self._board.append(f"{run}/roster", codec.dumps(self._hello) + "\n")
+            elif roll and self._fresh_store and run not in _earlier_runs:
+                self._too_late(run, roll, time.monotonic() - old.setdefault(run, time.monotonic()))
+            if self.roll.state != WAITING or not self._pause():
+                _earlier_runs.add(self.run)
+                return
+
+    def _too_late(self, run: str, roll: Roll, seen_for: float) -> None:
+        """The store is this launch's own, so a roll that closed without this process is no relic."""
+        if roll.state == FAILED:
+            self.run, self.roll = run, roll
+        elif roll.state == READY and seen_for > _STRAY_AFTER:
+            self.run, self.roll = new_run_name(), Roll(FAILED, (), launch.stray(self._hello))
+
+
+_earlier_runs: set[str] = set()

@@ -1,0 +1,359 @@
+"""The thread that takes this rank's pulse, exchanges it, and acts on what comes back."""
+
+import contextlib
+import queue
+import select
+import socket
+import threading
+import time
+from typing import Protocol
+
+from safe_dist import _log
+from safe_dist._diagnose import Conditions
+from safe_dist._model import codec
+from safe_dist._model.finding import Diagnosis, Finding
+from safe_dist._model.snapshot import DEAD, RUNNING, TERMINATED, Snapshot
+from safe_dist._native.sigterm import deferral
+from safe_dist._settings import Settings
+from safe_dist._trace.observer import Leaving, Observer
+from safe_dist._trace.recorder import Recorder
+from safe_dist._watch.board import Board, FolderBoard
+from safe_dist._watch.comparison import Comparison, may_leave
+from safe_dist._watch.courier import Courier
+from safe_dist._watch.ending import ending
+from safe_dist._watch.exchange import SMALL_WORLD, STAND_DOWN, Exchange, history_for
+from safe_dist._watch.interrupt import main_is_handling_an_exception
+from safe_dist._watch.neighbours import Neighbours
+from safe_dist._watch.without_store import LocalInvestigation
+
+LINGER = 2.0
+_QUICK = 0.02
+_STORE_SILENCE = 1.5
+_AFTER_SIGTERM = (0.3, 2.5)
+"""How long SIGTERM is put off: with nothing to explain, and with something."""
+
+
+class Owner(Protocol):
+    settings: Settings
+    error: Finding | None
+    reported: set[str]
+
+    def act_on(self, diagnosis: Diagnosis) -> None: ...
+    def printed_by_a_neighbour(self) -> Diagnosis | None: ...
+    def push_backstop(self) -> None: ...
+    def stand_down(self, reason: str) -> None: ...
+    def time_locally(self, stop: threading.Event) -> None: ...
+
+
+class Watchdog:
+    def __init__(
+        self, owner: Owner, recorder: Recorder, observer: Observer, board: Board, host: int | None
+    ) -> None:
+        self._owner, self._recorder, self._observer = owner, recorder, observer
+        self._board, self._store_host = board, host
+        me = observer.identity
+        self._exchange = Exchange(me.run, me.rank, me.world, _log.say)
+        self._history = history_for(me.world)
+        self.comparison = Comparison(recorder.lanes)
+        self.neighbours = Neighbours(me.run, me.rank)
+        self._local = LocalInvestigation(me, self.neighbours)
+        self._courier = Courier(board)
+        self.store_lost = self._standing_down = False
+        self._answered_at = 0.0
+        self._reports: queue.SimpleQueue[Diagnosis] = queue.SimpleQueue()
+        self._unconfirmed: list[tuple[float, Diagnosis]] = []
+        self._relayed: set[int] = set()
+        self._quick_until = 0.0
+        self._leave_by: float | None = None
+        self._terminated_at: float | None = None
+        self._stop = threading.Event()
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        self._sigterm = deferral.start()
+        self._thread = threading.Thread(target=self._run, name="safe_dist-watchdog", daemon=True)
+
+    def start(self) -> None:
+        self._recorder.journal.publish(codec.encode_snapshot(self._observer.pulse()))
+        self._thread.start()
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._bell.send(b".")
+
+    def report(self, diagnosis: Diagnosis) -> None:
+        self._reports.put(diagnosis)
+        self.wake()
+
+    def stand_down(self) -> None:
+        self._standing_down = True
+        self.wake()
+
+    def leave(self, *, linger: bool) -> None:
+        self._leave_by = time.monotonic() + LINGER * linger
+        self._stop.set()
+        self.wake()
+        self._thread.join(2 * LINGER + 2 * self._exchange.beat + 1)
+        if not self._thread.is_alive():
+            self._alarm.close()
+            self._bell.close()
+
+    def _run(self) -> None:
+        try:
+            self._watch()
+            self._say_goodbye()
+        except BaseException as error:
+            self._owner.stand_down(f"its watchdog failed ({type(error).__name__}: {error})")
+            with contextlib.suppress(Exception):
+                self._exchange.announce(Diagnosis(STAND_DOWN, (), ""))
+                self._send_last(self._exchange.beat)
+        if ending.begun:
+            deferral.hold()  # `finally` blocks keep their grace when a faster rank has exited.
+        else:
+            deferral.stop()
+            if self._sigterm is not None and _readable([self._sigterm], 0):
+                deferral.die()
+        self._courier.close()
+        self.neighbours.close()
+        self._owner.time_locally(self._stop)
+
+    def _watch(self) -> None:
+        beats = 0
+        while True:
+            beats += 1
+            if beats in (2, 8):
+                self.neighbours.discover()
+            pulse, done = self._beat()
+            if done:
+                return
+            waiting = any(0 < wait.age < 1 for wait in pulse.waits)
+            quick = self._exchange.hurry or self._observer.now < self._quick_until or pulse.gone
+            # What is quick for a few ranks would swamp the store of thousands.
+            self._sleep(self._exchange.beat * (4 * _QUICK if quick else 0.5 if waiting else 1))
+
+    def _sleep(self, seconds: float) -> None:
+        waiting = [self._alarm.fileno()]
+        if self._sigterm is not None and self._terminated_at is None:
+            waiting.append(self._sigterm)
+        ready = _readable(waiting, seconds)
+        if self._alarm.fileno() in ready:
+            self._alarm.recv(4096)
+        if self._sigterm in ready:
+            self._terminated_at = time.monotonic()
+            if self._observer.leaving.state == RUNNING:
+                self._observer.leaving = Leaving(TERMINATED, when=time.time())
+
+    def _beat(self) -> tuple[Snapshot, bool]:
+        owner, observer, exchange = self._owner, self._observer, self._exchange
+        observer.tick(exchange.beat + 0.75)
+        owner.push_backstop()
+        now = observer.now
+        if exchange.request:
+            self._answer(now)
+        pulse = observer.pulse()._replace(
+            disagrees=self.comparison.disagrees, answered=exchange.answered
+        )
+        text = codec.encode_snapshot(pulse)
+        self._recorder.journal.publish(text)
+        while not self._reports.empty():
+            self._unconfirmed.append((now, self._reports.get()))
+            exchange.announce(self._unconfirmed[-1][1])
+
+        everyone = pulse.gone and exchange.world <= SMALL_WORLD
+        watched = (
+            set(range(exchange.world)) - {pulse.rank} if everyone else exchange.neighbours(pulse)
+        )
+        suspicious = not owner.error and self._suspicious(pulse)
+        if suspicious or exchange.led:
+            self._speak_for_the_dead()
+        if not self.store_lost:
+            self._talk(pulse, text, watched, suspicious, now)
+        peers = exchange.peers(watched)
+        cut_off = self.store_lost or now - self._answered_at > _STORE_SILENCE + exchange.beat
+        if cut_off and not owner.error:
+            peers = self._work_without_store(pulse, suspicious, now)
+        if not owner.error and "collective-mismatch" not in owner.reported:
+            self.comparison.compare(peers.values(), now)
+        self._act(cut_off, now)
+        pulse = pulse._replace(disagrees=self.comparison.disagrees)
+        return pulse, self._finished(pulse, peers, everyone and not cut_off)
+
+    def _suspicious(self, pulse: Snapshot) -> bool:
+        for_long = 1.2 * self._exchange.beat
+        return (
+            pulse.disagrees
+            or pulse.gone
+            or any(w.failed or (w.age >= for_long and not w.excused) for w in pulse.waits)
+            or (pulse.non_finite is not None and "non-finite" not in self._owner.reported)
+        )
+
+    def _conditions(self, *, cut_off: bool) -> Conditions:
+        closed = self.store_lost and self._exchange.goodbye is None
+        max_wait = self._owner.settings.max_wait.total_seconds()
+        return Conditions(max_wait, cut_off, self._store_host if closed else None)
+
+    def _talk(
+        self, pulse: Snapshot, text: str, watched: set[int], suspicious: bool, now: float
+    ) -> None:
+        exchange = self._exchange
+        if not self._courier.busy:
+            self._courier.send(exchange.plan(pulse, text, watched, suspicious, now))
+        answer = self._courier.receive(0.8 * exchange.beat)
+        if isinstance(answer, Exception):
+            self.store_lost = True
+        elif answer is not None:
+            self._answered_at, began = now, time.thread_time()
+            warn_after = self._owner.settings.warn_after.total_seconds()
+            if exchange.absorb(answer, self._conditions(cut_off=False), warn_after, now):
+                # Reading everyone holds this rank's GIL, so it gets a twentieth of the time.
+                exchange.rest_until = now + 20 * (time.thread_time() - began)
+            if exchange.goodbye:
+                exchange.add("gone", ".")
+                self._send_last(exchange.beat)
+                self.store_lost = True
+
+    def _answer(self, now: float) -> None:
+        exchange, me = self._exchange, self._observer.identity.rank
+        assert exchange.request
+        ask = exchange.request
+        focus, stopping = dict(ask.focus), self._owner.settings.on_error != "warn"
+        local = self.neighbours.pulses(now)
+        if all(rank > me or other.gone or other.process for rank, other in local.items()):
+            for rank, other in local.items():
+                if other.process or (other.gone and focus):
+                    stack = stopping and rank in ask.stuck
+                    details = self.neighbours.details(other, self._history, focus, stack=stack)
+                    text = codec.encode_snapshot(details._replace(answered=ask.id))
+                    exchange.post(f"detail/{rank}", text)
+        exchange.answer(self._observer.details(self._history, focus, workers=me in ask.stuck))
+        self.comparison.answered(now)
+        self._quick_until = now + 0.5
+
+    def _speak_for_the_dead(self) -> None:
+        if not (dead := self.neighbours.dead() - self._relayed):
+            return
+        self._relayed |= dead
+        for rank, pulse in self.neighbours.pulses(self._observer.now).items():
+            if rank in dead and pulse.state == DEAD:
+                details = self.neighbours.details(pulse, self._history, {})
+                self._exchange.post(f"detail/{rank}", codec.encode_snapshot(details))
+                text = codec.encode_snapshot(details._replace(history=details.history[-4:]))
+                self._exchange.post(f"pulse/{rank}", text)
+
+    def _work_without_store(
+        self, pulse: Snapshot, suspicious: bool, now: float
+    ) -> dict[int, Snapshot | None]:
+        local = self.neighbours.pulses(now)
+        if printed := self._owner.printed_by_a_neighbour():
+            self._owner.act_on(printed)
+        elif suspicious:
+            known = {**{s.rank: s for s in self._exchange.departed()}, **local}
+            diagnosis = self._local.step(
+                pulse,
+                known,
+                local,
+                now - self._answered_at,
+                self._conditions(cut_off=True),
+                self._owner,
+                self._observer,
+            )
+            if self._local.looked:
+                self.comparison.answered(now)
+            if diagnosis:
+                self._exchange.announce(diagnosis)
+                self._owner.act_on(diagnosis)
+        return dict(local)
+
+    def _act(self, cut_off: bool, now: float) -> None:
+        # A rank's own report waits for its turn in the store's list, so all act on the same error.
+        due = [d for since, d in self._unconfirmed if cut_off or now - since > 1]
+        for diagnosis in self._exchange.verdicts + due:
+            if diagnosis.code == STAND_DOWN:
+                self._owner.stand_down("")
+            else:
+                self._owner.act_on(diagnosis)
+        self._unconfirmed = [
+            (since, d)
+            for since, d in self._unconfirmed
+            if not (d in due or d.code in self._owner.reported or self._owner.error)
+        ]
+
+    def _finished(self, pulse: Snapshot, peers: dict[int, Snapshot | None], everyone: bool) -> bool:
+        if self._terminated_at is not None:
+            return self._may_die(pulse)
+        if self._standing_down or self._leave_by is None:
+            return self._standing_down
+        if self._owner.error or time.monotonic() >= self._leave_by:
+            return True
+        busy = self._exchange.investigator.ask or self._unconfirmed or not self._reports.empty()
+        unreported = pulse.non_finite and "non-finite" not in self._owner.reported
+        return pulse.gone and not (busy or unreported) and may_leave(pulse, peers, everyone)
+
+    def _may_die(self, pulse: Snapshot) -> bool:
+        assert self._terminated_at is not None
+        if self._owner.error:
+            if ending.begun and main_is_handling_an_exception():
+                return True
+            deferral.die()
+        local = self.neighbours.pulses(self._observer.now).values()
+        trouble = pulse.disagrees or any(
+            other.gone and other.state != TERMINATED for other in local
+        )
+        trouble = trouble or any(wait.failed for wait in pulse.waits)
+        if time.monotonic() - self._terminated_at >= _AFTER_SIGTERM[trouble]:
+            # The journal stays: a job that is ended from outside may have been hanging.
+            deferral.die()
+        return False
+
+    def _send_last(
+        self, patience: float, reads: list[str] | None = None
+    ) -> dict[str, bytes] | None:
+        if self.store_lost or (self._courier.busy and self._courier.receive(patience) is None):
+            return None
+        self._courier.send(self._exchange.flush(reads or []))
+        answer = self._courier.receive(patience)
+        return answer if isinstance(answer, dict) else None
+
+    def _say_goodbye(self) -> None:
+        exchange, me = self._exchange, self._observer.identity
+        self._observer.tick(exchange.beat)
+        details = self._observer.details(self._history, {})
+        pulse = codec.encode_snapshot(details._replace(history=details.history[-1:]))
+        self._recorder.journal.publish(pulse)
+        exchange.resign()
+        exchange.post(f"pulse/{me.rank}", pulse)
+        exchange.post(f"detail/{me.rank}", codec.encode_snapshot(details))
+        if not details.gone:
+            exchange.announce(Diagnosis(STAND_DOWN, (), ""))
+        if self._store_host == me.rank:
+            exchange.post("bye", codec.encode_snapshot(details))
+        exchange.add("gone", ".")
+        self._send_last(1)
+        # The store goes with its host, and a rank that then asked it would print a C++ trace.
+        deadline = time.monotonic() + (LINGER if self._store_host == me.rank else 0)
+        while (
+            answer := self._send_last(1, [exchange.key("gone")]) if self._waits_for_all() else None
+        ):
+            gone = len(answer[exchange.key("gone")])
+            if isinstance(self._board, FolderBoard) and gone >= me.world:
+                self._board.remove(me.run)
+            if gone + len(self._lost()) >= me.world or time.monotonic() >= deadline:
+                break
+            time.sleep(exchange.beat * 4 * _QUICK)
+
+    def _waits_for_all(self) -> bool:
+        return self._store_host == self._observer.identity.rank or isinstance(
+            self._board, FolderBoard
+        )
+
+    def _lost(self) -> list[Snapshot]:
+        local = self.neighbours.pulses(self._observer.now).values()
+        return [other for other in local if other.state in (DEAD, TERMINATED)]
+
+
+def _readable(descriptors: list[int], seconds: float) -> list[int]:
+    if not hasattr(select, "poll"):
+        return select.select(descriptors, [], [], seconds)[0]
+    poll = select.poll()  # Unlike select, it takes descriptors over 1023.
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(seconds * 1000)]
