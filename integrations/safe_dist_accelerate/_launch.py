@@ -1,0 +1,79 @@
+"""In `accelerate launch`: checks the block, and hands it to the workers as variables."""
+
+import functools
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import safe_dist
+from _safe_dist_boot import say, switch
+
+_SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "y", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "n", "off"), False),
+}
+
+
+def processes_launched() -> int:
+    sizes = (os.environ.get(name, "").strip() for name in _SIZE_VARIABLES)
+    return max((int(size) for size in sizes if size.isdecimal()), default=1)
+
+
+def _keys(block: object) -> dict[str, object] | None:
+    """None for a block that says no."""
+    if isinstance(block, dict):
+        return {str(name): value for name, value in block.items()}
+    wanted = _WORDS.get(str(block).strip().lower())
+    if wanted is None:
+        raise ValueError(
+            f"safe-dist: safe_dist is {block!r}, but must be true, false or a block of settings "
+            "such as 'timeout: 10m'"
+        )
+    return {} if wanted else None
+
+
+def _variables(keys: dict[str, object]) -> dict[str, str]:
+    settings = safe_dist.Settings(**keys)
+    values = {name: getattr(settings, name) for name, value in keys.items() if value is not None}
+    # Plain seconds, since DeepSpeed's launcher forwards no value that has a space in it.
+    return {
+        name: f"{value.total_seconds():.15g}" if isinstance(value, timedelta) else str(value)
+        for name, value in values.items()
+    }
+
+
+def hand_to_workers(block: object, file: str) -> None:
+    try:
+        keys = _keys(block)
+        variables = _variables(keys or {})
+    except ValueError as error:
+        raise SystemExit(f"{error}\n  in the safe_dist block of {file}") from None
+    if switch() is False:
+        return
+    if keys is None:
+        os.environ.pop("SAFE_DIST", None)
+        return
+    os.environ["SAFE_DIST"] = "1"
+    for name, value in variables.items():
+        variable = f"SAFE_DIST_{name.upper()}"
+        if (old := os.environ.get(variable, "")) not in ("", value, keys[name]):
+            say(f"{name}: {keys[name]} in {file} overrides {variable}={old}")
+        os.environ[variable] = value
+
+
+def noticing_a_lone_process(simple_launcher: Callable[[Any], None]) -> Callable[[Any], None]:
+    @functools.wraps(simple_launcher)
+    def launch(args: Any) -> None:
+        asked, machines = int(args.num_processes or 1), int(args.num_machines or 1)
+        by_mpi = getattr(args, "mpirun_hostfile", None) or processes_launched() > 1
+        if switch() and asked > machines and not by_mpi:
+            say(
+                f"num_processes is {asked}, but Accelerate is starting one process here. "
+                "To train on CPUs without mpirun, use distributed_type: MULTI_GPU with "
+                "ACCELERATE_USE_CPU=true"
+            )
+        simple_launcher(args)
+
+    return launch

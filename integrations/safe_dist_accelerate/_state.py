@@ -1,0 +1,88 @@
+"""In a worker: makes one process's work a section, and notices processes that never met."""
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import safe_dist
+from _safe_dist_boot import say
+from safe_dist_accelerate._launch import processes_launched
+
+_Function = Callable[..., Any]
+
+_TURNS = ("main_process_first", "local_main_process_first")
+_DECORATORS = (
+    "on_main_process",
+    "on_local_main_process",
+    "on_last_process",
+    "on_process",
+    "on_local_process",
+)
+_RANK_VARIABLES = ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK")
+
+
+def _turn_in_section(original: _Function) -> _Function:
+    @contextlib.contextmanager
+    @functools.wraps(original)
+    def take_turn(*args: Any, **kwargs: Any) -> Iterator[None]:
+        # In this order the barrier lies outside the section, so waiting earns no allowance.
+        with original(*args, **kwargs), safe_dist.section(original.__name__):
+            yield
+
+    return take_turn
+
+
+def _works_when_called(function: object) -> bool:
+    """Classes and callable objects would lose their attributes to a wrapper."""
+    return (inspect.isroutine(function) or isinstance(function, functools.partial)) and not (
+        inspect.iscoroutinefunction(function)
+        or inspect.isgeneratorfunction(function)
+        or inspect.isasyncgenfunction(function)
+    )
+
+
+def _decorate_with_section(original: _Function) -> _Function:
+    @functools.wraps(original)
+    def decorate(self: Any, function: Any = None, *args: Any, **kwargs: Any) -> Any:
+        chosen = original(self, function, *args, **kwargs)
+        if chosen is function and self.use_distributed and _works_when_called(function):
+            return safe_dist.section(original.__name__)(function)
+        return chosen
+
+    return decorate
+
+
+@functools.cache
+def _say_once_that_processes_are_apart() -> None:
+    rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
+    if (count := processes_launched()) > 1 and rank == "0":
+        say(
+            f"{count} processes were launched, but Accelerate is not distributed: each takes "
+            "itself for the main process, and prepare and gather do not communicate. "
+            "Likely no GPU is visible; to train on CPUs, set ACCELERATE_USE_CPU=true"
+        )
+
+
+def _check_distributed(shared_state: dict[str, Any]) -> None:
+    if shared_state.get("distributed_type") == "NO":
+        _say_once_that_processes_are_apart()
+
+
+@functools.cache
+def adapt(partial_state: Any) -> None:
+    """`Accelerator` and `AcceleratorState` both hand these calls to `PartialState`."""
+    for names, wrap in ((_TURNS, _turn_in_section), (_DECORATORS, _decorate_with_section)):
+        for name in names:
+            setattr(partial_state, name, wrap(getattr(partial_state, name)))
+    original = partial_state.__init__
+
+    @functools.wraps(original)
+    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _check_distributed(vars(self))
+
+    partial_state.__init__ = initialise
+    _check_distributed(partial_state._shared_state)

@@ -1,0 +1,71 @@
+"""The hook: holds the settings, and tells safe_dist where the runner is."""
+
+from typing import Any
+
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from mmengine.runner import FlexibleRunner
+
+import safe_dist
+from safe_dist_mmengine import _sections
+from safe_dist_mmengine._relay import relay
+from safe_dist_mmengine._start import notice, start
+
+
+class SafeDistHook(Hook):
+    """Watches the runner's job. The keywords are safe_dist's settings, such as `timeout="10m"`."""
+
+    priority = "HIGHEST"  # So that a report is up to date when another hook is the one that hangs.
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+        # Now, not in `before_run`: FlexibleRunner wraps the model between the two.
+        self._late = start(settings)
+
+    def before_run(self, runner: Any) -> None:
+        relay.follow(runner)
+        if start(self._settings, runner.work_dir) or self._late:
+            self._late = False
+            _say_what_was_missed(runner)
+        _sections.cover_checkpoints(runner)
+
+    def after_run(self, runner: Any) -> None:
+        safe_dist.progress("")
+
+    def before_val(self, runner: Any) -> None:
+        _sections.cover_metrics(runner.val_loop)
+
+    def before_test(self, runner: Any) -> None:
+        _sections.cover_metrics(runner.test_loop)
+
+    def _before_epoch(self, runner: Any, mode: str = "train") -> None:
+        safe_dist.progress(_phase(runner, mode))
+
+    def _before_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, mode: str = "train"
+    ) -> None:
+        safe_dist.progress(f"{_phase(runner, mode)}, iteration {batch_idx + 1}")
+
+    def _after_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+        safe_dist.progress()
+
+
+def _phase(runner: Any, mode: str) -> str:
+    """Numbered as in MMEngine's log, where an evaluation belongs to the epoch that it follows."""
+    epoch = runner.epoch + (mode == "train")
+    return f"{mode}, epoch {epoch}" if epoch else mode
+
+
+def _say_what_was_missed(runner: Any) -> None:
+    flexible = isinstance(runner, FlexibleRunner)
+    missed = "the launch checks" + ("" if flexible else " and the model check before DDP")
+    runner_type = "SafeDistFlexibleRunner" if flexible else "SafeDistRunner"
+    notice(
+        f"SafeDistHook was loaded after the process group was made, and missed {missed}. "
+        'Keep it in custom_hooks, and add custom_imports = dict(imports=["safe_dist_mmengine"]) '
+        "to the config file; with --cfg-options or a pure-Python config, add "
+        f'runner_type = "safe_dist_mmengine.{runner_type}"'
+    )
+
+
+HOOKS.register_module(module=SafeDistHook)
