@@ -133,7 +133,8 @@ def _on_destroy(original: Function, group: Any = None) -> None:
     elif group is None or group is dist.group.WORLD:
         how = leaving_here(DESTROYED)
         session.leave(how, by_destroy=True)
-        original(group)
+        with ending.within(session.limit_for_queued_calls):
+            original(group)
         if session.error and not session.interrupter.delivered and how.state != CRASHED:
             session.raise_error()
     else:
@@ -163,8 +164,7 @@ def init(*args: Any, **kwargs: Any) -> None:
             "Call destroy_process_group() first, or safe_dist.install() to watch the existing group"
         )
     if _settings.switched_off():
-        timeout = Settings(**keywords).timeout
-        dist.init_process_group(**call.arguments, **({"timeout": timeout} if timeout else {}))
+        dist.init_process_group(**call.arguments, timeout=Settings(**keywords).timeout)
         return
     given = _given(keywords)
     _install().for_this_group = given

@@ -11,7 +11,7 @@ from safe_dist._diagnose import guards as guard_reports
 from safe_dist._diagnose import stalls
 from safe_dist._errors import DistributedError
 from safe_dist._model.calls import Record, Site
-from safe_dist._model.finding import Diagnosis, Finding
+from safe_dist._model.finding import WARNINGS, Diagnosis, Finding
 from safe_dist._model.snapshot import DEAD, RUNNING
 from safe_dist._native.libc import KernelTimer
 from safe_dist._settings import Settings
@@ -65,6 +65,8 @@ class Session:
         self._stopped = threading.Event()
         self._timer: KernelTimer | None = None
         self._trace_saved = False
+        self.limit_for_queued_calls = 0.0
+        """After `close`: torch waits for those still on a device, under the long backstop."""
 
     def watch(self, run: str, roll: Roll) -> None:
         self.run = run
@@ -101,14 +103,14 @@ class Session:
             return
         if not self.error and self.watching and self.watchdog:
             self.watchdog.wake()
-            self._await(lambda: self.error or self.reported_an_error())
+            self._await(lambda: self.error or self.warned_of_an_error())
         elif not self.error and (diagnosis := self.explain_unwatched()):
             self.act_on(diagnosis)
         if self.error:
             self.raise_error()
 
-    def reported_an_error(self) -> bool:
-        return any(Diagnosis(code, (), "").severity == "error" for code in tuple(self.reported))
+    def warned_of_an_error(self) -> bool:
+        return self.settings.on_error == "warn" and not self.reported.issubset(WARNINGS)
 
     def _await(self, done: Callable[[], object]) -> None:
         deadline = time.monotonic() + _FOR_A_VERDICT + self.world / 512
@@ -136,14 +138,14 @@ class Session:
     def compare_first(self, call: Call, synchronous: bool) -> None:
         if not (self.watching and self._strict_everywhere and self.watchdog):
             return
-        if call.description.is_message or self.watchdog.store_lost or self.reported_an_error():
+        if call.description.is_message or self.watchdog.store_lost or self.warned_of_an_error():
             return
         with contextlib.suppress(OSError, RuntimeError):  # Without the store the call goes ahead.
             if not strict.agrees(self.board, self.run, call, synchronous, lambda: self.error):
                 call.entering, call.waiter = False, call.thread
                 self.watchdog.comparison.insist()
                 self.watchdog.wake()
-                self._await(lambda: self.error or self.reported_an_error())
+                self._await(lambda: self.error or self.warned_of_an_error())
                 self.act_on(guard_reports.refused_call(self.rank, call.record()))
                 call.waiter = 0
         if self.error:
@@ -194,16 +196,17 @@ class Session:
 
     def _save_traces(self, printed: bool, culprits: tuple[int, ...]) -> None:
         self.save_trace()
-        if not (printed and self.watchdog and threading.current_thread().name.startswith("safe_")):
+        if not (self.watchdog and self.watchdog.is_this_thread()):
             return
         neighbours = self.watchdog.neighbours
         for rank, other in neighbours.pulses(self.observer.now).items():
-            if other.gone or other.process:
+            if printed and (other.gone or other.process):
                 saved = self.publisher.save_trace(neighbours.details(other, _SAVED_CALLS, {}))
                 if saved and other.state == DEAD:
                     neighbours.remove_journal(rank)
-                elif other.process and rank in culprits and self.settings.on_error == "stop":
-                    neighbours.kill(other)
+            frozen = other.process or rank in neighbours.frozen
+            if frozen and rank in culprits and self.settings.on_error == "stop":
+                neighbours.kill(other)
 
     def save_trace(self) -> None:
         self._trace_saved = self.publisher.save_trace(self.observer.details(_SAVED_CALLS, {}))
@@ -270,6 +273,9 @@ class Session:
         self.closed, self.watching, Current.recorder, Session.current = True, False, None, None
         self.settled.set()
         self.interrupter.finish()
+        lanes = {call.description.lane for call in self.recorder.unfinished()}
+        queued = (self.recorder.lanes.timeout(x) for x in lanes if x.on_device and x.extended)
+        self.limit_for_queued_calls = 0 if self.error else max(queued, default=0)
         self.reconfigure(self.settings)
         self.recorder.release()
         self.recorder.journal.remove()

@@ -191,7 +191,7 @@ class Startup:
         self._refuse(roll.diagnosis, run, linger=self._place.hosts_store)
 
     def _refuse(self, diagnosis: Diagnosis, run: str, *, linger: bool = False) -> NoReturn:
-        """Only raises, whatever `on_error` says: there is no job yet, and a script may try again."""
+        """Only raises, whatever `on_error` says: there is no job yet, and a script may retry."""
         # Processes that never met know each other by their launcher and their complaint.
         shared = run or f"{fingerprint((os.getppid(), diagnosis.summary, time.time() // 20)):x}"
         publisher = Publisher(run or new_run_name(), self._settings.report_dir, shared)

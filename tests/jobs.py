@@ -123,7 +123,8 @@ class Job:
     """Bare processes, of which rank 0 hosts the store. Use it in a `with` block.
 
     `body(rank, *args)` runs after `safe_dist.init("gloo", **settings)`; with `start="stock"` after
-    torch's own init, and with `start=None` after neither. `hosts` names each rank's network namespace.
+    torch's own init, and with `start=None` after neither.
+    `hosts` names each rank's network namespace.
     """
 
     def __init__(self, body, ranks=2, *, args=(), start="safe", env=None, hosts=None, **settings):
@@ -156,7 +157,7 @@ class Job:
         texts = [path.read_text() if path.exists() else "" for path in paths]
         return [int(text) if text else None for text in texts]
 
-    def until(self, condition, limit=60):
+    def until(self, condition, limit=40):
         deadline = time.monotonic() + limit
         while not condition():
             assert time.monotonic() < deadline, f"still waiting: {self.statuses}\n{self.output}"
@@ -166,7 +167,7 @@ class Job:
         """Waits until every rank has called `signal_ready`."""
         self.until(lambda: len(list(self.folder.glob("ready-*"))) >= len(self.pids))
 
-    def finish(self, limit=60):
+    def finish(self, limit=40):
         self.until(lambda: None not in self.statuses, limit)
         return Outcome(self.folder, self.statuses, self.output)
 
@@ -175,7 +176,7 @@ def signal_ready():
     Path(f"ready-{os.getpid()}").touch()
 
 
-def run(body, ranks=2, *, limit=60, **options):
+def run(body, ranks=2, *, limit=40, **options):
     with Job(body, ranks, **options) as job:
         return job.finish(limit)
 

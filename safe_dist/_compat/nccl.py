@@ -18,12 +18,6 @@ class Counters(NamedTuple):
     completed: int
 
 
-def _dump(*, calls: bool) -> dict[str, Any]:
-    # The flight recorder's own bytes, from this process.
-    data: dict[str, Any] = pickle.loads(_c10d._dump_nccl_trace(calls, False, calls))
-    return data
-
-
 def recorder_id(backend: Any) -> str | None:
     """The backend's key in the flight recorder."""
     uid = getattr(backend, "uid", None)
@@ -31,22 +25,19 @@ def recorder_id(backend: Any) -> str | None:
 
 
 def counters() -> dict[str, Counters]:
-    """Kept by torch's watchdog, and empty when the flight recorder is off."""
+    """Kept by torch's watchdog: absent with the flight recorder off, -1 under a blocking wait."""
     try:
-        return {
+        # The recorder's own bytes. Asking for its entries too would query CUDA events.
+        statuses = pickle.loads(_c10d._dump_nccl_trace(False, False, False)).get("pg_status", {})
+        found = {
             str(uid): Counters(
                 int(status["last_enqueued_collective"]), int(status["last_completed_collective"])
             )
-            for uid, status in _dump(calls=False).get("pg_status", {}).items()
+            for uid, status in statuses.items()
         }
     except (AttributeError, KeyError, TypeError):
         return {}
-
-
-def with_unfinished_calls() -> set[str]:
-    """Slower and exact: it asks about the same CUDA events as torch's watchdog."""
-    entries = _dump(calls=True).get("entries", ())
-    return {str(entry["pg_id"]) for entry in entries if not entry["retired"]}
+    return {uid: counters for uid, counters in found.items() if counters.enqueued >= 0}
 
 
 def sharing_allowed() -> bool:

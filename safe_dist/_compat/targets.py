@@ -13,6 +13,8 @@ from safe_dist._compat import c10d, ddp
 Target = tuple[Any, str]
 
 NEW_GROUP: Target = c10d.module, "_new_process_group_helper"
+ESTIMATE_TIME: Target = c10d.module, "_time_estimator"
+LENGTHEN_TIMEOUTS: Target = c10d.module, "_add_ephemeral_timeout_for_all_pgs"
 WAIT: Target = torch.distributed.Work, "wait"
 BACKWARD: Target = torch.autograd, "_engine_run_backward"
 DDP_INIT: Target = ddp.DDP, "__init__"

@@ -171,6 +171,10 @@ def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) ->
     unused_parameter = state == CRASHED and example.training.without_gradient
     if story is None or not (state in (DESTROYED, EXITED) or unused_parameter):
         story = _STORIES[state]
+    elif state != CRASHED:
+        story = story._replace(
+            why=f"{story.why}; or else {_LEFT_EARLY.why.removeprefix('likely ')}"
+        )
     what = f"{name_ranks(culprits)} {_VERBS[state]}{at(left_at(example))}"
     if state == CRASHED:
         what += f" with {example.error.partition(chr(10))[0][:120]}"

@@ -16,5 +16,5 @@ def replica_drift(rank: int, parameter: str, site: Site) -> Diagnosis:
         (Entry(f"rank {rank}: optimizer step", frames_of(site)),),
         "the model is wrapped in DistributedDataParallel, but no forward pass went through the "
         "wrapper: likely the script calls model.module, or the model from before the wrap",
-        "call the wrapper itself in the training loop, and move any custom step method into forward",
+        "call the wrapper itself in the training loop, and move any custom step into forward",
     )

@@ -1,6 +1,6 @@
 """The ranks' snapshots, indexed for the questions that the rules ask."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -61,6 +61,7 @@ class Job:
                     group = self.groups[key] = Group(state)
                 group.states[rank] = state
                 group.broken |= state.broken
+                group.label = group.label or state.label
         self._collectives: dict[tuple[Group, int], Need] = {}
         self.waiters = list(self._find_waiters())
 
@@ -92,10 +93,20 @@ class Job:
     @cached_property
     def active(self) -> list[Waiter]:
         """The waits that keep a living rank from finishing."""
+        queued = Counter(group for group, _ in {(w.need.group, w.rank) for w in self.waiters})
+
+        def in_doubt(waiter: Waiter) -> bool:
+            """A device's counters can lag for good. A truly stuck call soon holds up everyone."""
+            wait, need = waiter.wait, waiter.need
+            alone = wait.record.operation.is_message or queued[need.group] < len(need.involved)
+            silent = alone and wait.on_device and not need.missing and not wait.blocked
+            return silent and all(map(self.heard, need.involved[:256]))
+
         return [
             waiter
             for waiter in self.waiters
-            if not (waiter.wait.failed or waiter.wait.excused) and self.heard(waiter.rank)
+            if not (waiter.wait.failed or waiter.wait.excused or in_doubt(waiter))
+            and self.heard(waiter.rank)
         ]
 
     @cached_property

@@ -106,7 +106,7 @@ def too_few_gpus(hellos: list[Hello]) -> Diagnosis | None:
 
 
 def loopback(hellos: list[Hello], *, proven: bool) -> Diagnosis | None:
-    """One rank on loopback can still dial out; two, on different machines, can never meet."""
+    """One rank on loopback can still dial out; two, on different machines, never meet."""
     local = [hello for hello in hellos if hello.loopback]
     networks = {hello.network for hello in (local if proven else hellos)}
     if not local or len(networks) < 2:
@@ -114,7 +114,7 @@ def loopback(hellos: list[Hello], *, proven: bool) -> Diagnosis | None:
     return Diagnosis(
         MISMATCH,
         tuple(sorted(hello.rank for hello in local)),
-        f"gloo on {name_ranks(h.rank for h in local)} gives other machines a loopback address",
+        f"gloo on {name_ranks(h.rank for h in local)} gives its peers a loopback address",
         "",
         _hosts(presence(local)),
         "gloo uses the address that the machine's own name resolves to, unless "
@@ -131,7 +131,7 @@ def stray(hello: Hello) -> Diagnosis:
         f"and WORLD_SIZE={hello.world}",
         why="another process has this RANK, the others have a smaller WORLD_SIZE, or another job "
         "uses this MASTER_PORT",
-        fix="check RANK and WORLD_SIZE on every machine, and give each job a MASTER_PORT of its own",
+        fix="check RANK and WORLD_SIZE on every machine, and give each job its own MASTER_PORT",
     )
 
 

@@ -72,7 +72,7 @@ def compatible(members: tuple[int, ...], operations: dict[int, Operation]) -> bo
 
 
 def collective_mismatch(job: Job) -> Diagnosis | None:
-    found = []
+    found: list[tuple[float, Callable[..., Diagnosis], Group, _Calls, list[_Calls]]] = []
     for group in job.groups.values():
         if group.broken or _in_step(group):
             continue

@@ -23,7 +23,7 @@ Model = tuple[Tensor, ...]
 
 _ADVICE = {
     "missing": (
-        "the ranks built different models: likely from a setting, a checkpoint or data that differs",
+        "the ranks built different models: likely a setting, a checkpoint or the data differs",
         "build the model from the same configuration on every rank; safe_dist.check_same(config) "
         "shows where it differs",
     ),

@@ -37,6 +37,10 @@ def doing(job: Job, rank: int) -> str:
     return f"silent for {spell(snapshot.silent)}{process.get(snapshot.process, '')}"
 
 
+def _telling(timing: Timing) -> tuple[bool, bool, float]:
+    return bool(timing.waiter.need.missing), timing.waiter.wait.blocked, timing.quiet
+
+
 def overdue(job: Job, timings: list[Timing], max_wait: float, cut_off: bool) -> Diagnosis | None:
     for timing in timings:
         wait = timing.waiter.wait
@@ -44,8 +48,7 @@ def overdue(job: Job, timings: list[Timing], max_wait: float, cut_off: bool) -> 
             return _wait_limit(job, timing.waiter, f"its own timeout of {spell(wait.limit)}")
     timings = [timing for timing in timings if not timing.waiter.wait.limit]
     if expired := [timing for timing in timings if timing.quiet >= timing.limit]:
-        longest = max(expired, key=lambda timing: (bool(timing.waiter.need.missing), timing.quiet))
-        return stall(job, longest, cut_off)
+        return stall(job, max(expired, key=_telling), cut_off)
     for timing in timings:
         if timing.waiter.wait.age >= max(max_wait, timing.limit):
             return _wait_limit(job, timing.waiter, f"max_wait, {spell(max_wait)}")
@@ -145,13 +148,19 @@ def _rank_lost(
 
 def _transport_stalled(job: Job, timing: Timing, chain: list[Waiter], context: str) -> Diagnosis:
     record = timing.waiter.wait.record
+    callbacks = [
+        Entry(f"rank {rank} has a callback running on one of the backend's threads:", stack.frames)
+        for rank in dict.fromkeys(waiter.rank for waiter in chain)
+        for stack in job.ranks[rank].stacks
+        if "native" in stack.owner or "Dummy" in stack.owner
+    ]
     return Diagnosis(
         "transport-stalled",
         (),
         f"every rank made its side of {call_name(record)}{at(record.site)}, and it has not "
         f"finished in {spell(timing.quiet)}",
         context,
-        waiter_entries(job, chain),
+        (*waiter_entries(job, chain), *callbacks[:1]),
         "the calls match and no rank is missing, so the fault lies below them: likely a stuck "
         "kernel or callback queued earlier, or a failed link",
         "check the network and the GPUs (`dmesg`, `nvidia-smi`, NCCL_DEBUG=INFO), and any custom "

@@ -60,7 +60,7 @@ def _lane(session: Session, group: Any) -> Lane | None:
 
 class Meeting:
     def __init__(self, group: Any, kind: str, limit: float, *, optional: bool = False) -> None:
-        """`limit` applies only where no watchdog runs. An optional meeting ends with the watching."""
+        """`limit` applies where no watchdog runs. An optional meeting ends with the watching."""
         group = dist.group.WORLD if group is None else group
         self.members, self.index = c10d.members(group), dist.get_rank(group)
         self._limit, self._optional, self._kind = limit, optional, kind
@@ -112,7 +112,7 @@ class Meeting:
                 raise AbandonedError(
                     f"safe-dist: {self._kind} lost its connection to the job's store"
                 )
-            if self._optional and session and session.reported_an_error():
+            if self._optional and session and session.warned_of_an_error():
                 raise AbandonedError("the ranks are already out of step")
             if not timed and waited > self._limit:
                 raise TimeoutError(f"safe-dist: {self._kind} timed out after {spell(self._limit)}")

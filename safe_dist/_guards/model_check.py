@@ -8,6 +8,7 @@ import zlib
 from typing import Any
 
 import torch
+from torch.distributed import DistNetworkError, DistStoreError
 from torch.nn.parameter import is_lazy
 
 from safe_dist._compat import c10d, ddp
@@ -108,8 +109,7 @@ def before_wrap(session: Session, wrapper: Any, buffers: bool) -> None:
             threading.Thread(target=catch_up, name="safe_dist-model", daemon=True).start()
         elif session.watching:
             # If the store fails, DDP's own calls go ahead and show what is wrong.
-            with contextlib.suppress(OSError, torch.distributed.DistStoreError, ValueError):
-                with contextlib.suppress(torch.distributed.DistNetworkError):
-                    verdict = _compare(meeting, model, site)
+            with contextlib.suppress(OSError, ValueError, DistStoreError, DistNetworkError):
+                verdict = _compare(meeting, model, site)
     if verdict:
         fail(verdict)

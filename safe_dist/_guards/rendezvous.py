@@ -6,7 +6,7 @@ import re
 import socket
 import time
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
@@ -84,7 +84,7 @@ class Rendezvous:
     def _share(self, base: Any) -> Board:
         given, self.store = self.store, None
         if isinstance(base, dist.FileStore):
-            return FolderBoard(base.path)
+            return FolderBoard(cast(Any, base).path)
         if not isinstance(base, dist.TCPStore):
             return StoreBoard(given)
         self.port = base.port
@@ -101,7 +101,7 @@ class Rendezvous:
             if not re.search("EADDRINUSE|address already in use", str(error), re.IGNORECASE):
                 raise
             _refuse(
-                f"MASTER_PORT={self.port} is taken on {socket.gethostname()}: address already in use",
+                f"MASTER_PORT={self.port} on {socket.gethostname()}: address already in use",
                 "another job, a process left from an earlier run, or a second process with RANK=0 "
                 "is listening there (EADDRINUSE)",
                 "choose another MASTER_PORT (torchrun --master-port), or end that process",

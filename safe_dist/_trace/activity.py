@@ -10,6 +10,8 @@ class ThreadState(threading.local):
     """The per-call timeout of the wrapper that this thread is in."""
     guard = ""
     """The function that this thread is running on one rank alone."""
+    simulating = False
+    """NCCL is only estimating how long this thread's calls would take."""
     last_call: Any = None
 
 

@@ -43,6 +43,9 @@ def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments
     lane.connected = "gloo" in backends or given.get("device_id") is not None
     lane.created = recorder.sites.find(sys._getframe()).site
     lane.label = "default" if is_default else str(given.get("group_desc") or "")
+    # DeviceMesh passes on the limit from options that it has used before, which is then ours.
+    if given["timeout"] == BACKSTOP:
+        given["timeout"] = c10d.default_timeout(given["backend"])
     lane.torch_timeout = given["timeout"]
     lane.own_timeout = not is_default and not c10d.is_torchs_default(lane.torch_timeout)
     lanes.default = lane if is_default else lanes.default

@@ -1,12 +1,11 @@
 """Tells the user's frames from the libraries', and names what a library was doing."""
 
-import ast
 import linecache
 import os
 import re
 import sysconfig
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from functools import cache
 from types import FrameType, TracebackType
 
 from safe_dist._model.calls import Frame, Site
@@ -20,7 +19,7 @@ USER_FRAMES = 6
 
 _HOME = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_START = os.getcwd() + os.sep
+START = os.getcwd() + os.sep
 _INSTALLED = re.compile(r"-packages/([^/]+)")
 _ADAPTERS = re.compile(r"/(_safe_dist_boot|safe_dist_mmengine|safe_dist_accelerate)\b")
 _TORCHS = re.compile(
@@ -59,7 +58,7 @@ def walk(frame: FrameType | None) -> Iterator[Raw]:
 
 
 def walk_traceback(traceback: TracebackType | None) -> list[Raw]:
-    frames = []
+    frames: list[Raw] = []
     while traceback is not None:
         code, outermost = traceback.tb_frame.f_code, traceback.tb_frame
         if not frames:
@@ -72,7 +71,7 @@ def walk_traceback(traceback: TracebackType | None) -> list[Raw]:
 def _frame(raw: Raw) -> Frame:
     file, line, function = raw
     text = linecache.getline(file, line).strip()[:160]
-    return Frame(file.removeprefix(_START), line, function, text)
+    return Frame(file.removeprefix(START), line, function, text)
 
 
 def _via(inside: list[Raw], backward: bool) -> str:
@@ -166,49 +165,3 @@ def describe_stack(owner: str, stack: list[Raw]) -> Stack:
         if any(file.endswith("dataloader.py") for file, *_ in inside):
             called = "the DataLoader"
     return Stack(owner, site.inner + site.frames, called)
-
-
-@lru_cache(maxsize=64)
-def _branches(file: str) -> list[tuple[int, int, int, int]]:
-    """Each arm of each branching statement: first line, last line, the statement's line, index."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(os.path.join(_START, file))))
-    except (SyntaxError, ValueError, RecursionError):
-        return []
-    leaving = (ast.Return, ast.Continue, ast.Break, ast.Raise)
-    found = []
-    for parent in ast.walk(tree):
-        for field in ("body", "orelse", "finalbody"):
-            block = getattr(parent, field, None)
-            for index, node in enumerate(block if isinstance(block, list) else ()):
-                arms: list[list[ast.stmt]] = []
-                rest = block[index + 1 :]  # type: ignore[index]
-                if isinstance(node, ast.If):
-                    arms = [node.body, node.orelse]
-                elif isinstance(node, ast.Try):
-                    arms = [node.body + node.orelse, *(handler.body for handler in node.handlers)]
-                elif isinstance(node, ast.Match):
-                    arms = [case.body for case in node.cases]
-                # What follows an arm that leaves is an alternative to it.
-                early = [i for i, arm in enumerate(arms) if arm and isinstance(arm[-1], leaving)]
-                for number, arm in enumerate(arms):
-                    found += [(s.lineno, s.end_lineno or 0, node.lineno, number) for s in arm]
-                for number in early if rest else ():
-                    key = -arms[number][-1].lineno
-                    found.append((arms[number][0].lineno, -key, key, 0))
-                    found.append((rest[0].lineno, rest[-1].end_lineno or 0, key, 1))
-    return found
-
-
-@lru_cache(maxsize=1024)
-def with_arms(site: Site) -> Site:
-    """Parses source files, so it is for the watchdog and not for the tap."""
-
-    def annotate(frame: Frame) -> Frame:
-        branches = _branches(frame.file)
-        arms = tuple(
-            (line, arm) for start, end, line, arm in branches if start <= frame.line <= end
-        )
-        return frame._replace(arms=arms)
-
-    return site._replace(frames=tuple(map(annotate, site.frames)))

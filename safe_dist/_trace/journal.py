@@ -1,7 +1,7 @@
 """A rank's last calls in a memory-mapped local file, which outlives a SIGKILL.
 
-The file is a header, two slots for the latest snapshot, a ring of fixed-size records, and a ring
-of JSON descriptions that the records point into. docs/formats.md has the details.
+The file is a header, two slots for the latest snapshot, one for the training loop's state, a ring
+of fixed-size records, and a ring of JSON descriptions that the records point into.
 """
 
 import contextlib
@@ -31,7 +31,8 @@ _ENDED, _ENDED_AT = struct.Struct("<d"), 40
 
 SLOT_SIZE, RECORDS, TEXT_SIZE = 1 << 18, 1 << 15, 1 << 21
 SLOTS_AT = 64
-RECORDS_AT = SLOTS_AT + 2 * SLOT_SIZE
+TRAINING_AT = SLOTS_AT + 2 * SLOT_SIZE
+RECORDS_AT = TRAINING_AT + SLOT_SIZE
 TEXT_AT = RECORDS_AT + RECORDS * RECORD.size
 SIZE = TEXT_AT + TEXT_SIZE
 
@@ -137,9 +138,17 @@ class Journal:
 
     def publish(self, snapshot: str) -> None:
         """The slots alternate, so that one is whole whenever the process dies."""
-        data = snapshot.encode()
-        if SLOT.size + len(data) <= SLOT_SIZE:
+        if self._fill(
+            SLOTS_AT + (self._published + 1) % 2 * SLOT_SIZE, self._published + 1, snapshot
+        ):
             self._published += 1
-            start = SLOTS_AT + self._published % 2 * SLOT_SIZE
-            entry = SLOT.pack(self._published, len(data), zlib.crc32(data)) + data
+
+    def note_training(self, training: object) -> None:
+        self._fill(TRAINING_AT, self.serial, dumps(training))
+
+    def _fill(self, start: int, sequence: int, text: str) -> bool:
+        data = text.encode()
+        if fits := SLOT.size + len(data) <= SLOT_SIZE:
+            entry = SLOT.pack(sequence, len(data), zlib.crc32(data)) + data
             self.memory[start : start + len(entry)] = entry
+        return fits

@@ -13,7 +13,7 @@ from safe_dist._model.calls import NONE, Operation, Record, Site, channel
 from safe_dist._model.codec import UnreadableError
 from safe_dist._model.digest import MARK_EVERY
 from safe_dist._model.ranks import unpack
-from safe_dist._model.snapshot import GroupState, Snapshot, Wait
+from safe_dist._model.snapshot import GroupState, Snapshot, Training, Wait
 from safe_dist._trace import journal
 from safe_dist._trace.journal import HEADER, LENGTH, RECORD, SLOT
 
@@ -32,17 +32,29 @@ class JournalReader:
         self._descriptions: dict[int, _Description | None] = {}
         self._sites: dict[int, Site] = {}
 
+    def _slot(self, start: int) -> tuple[int, bytes] | None:
+        if len(head := self._memory[start : start + SLOT.size]) < SLOT.size:
+            return None
+        sequence, length, checksum = SLOT.unpack(head)
+        data = self._memory[start + SLOT.size : start + SLOT.size + length]
+        return (sequence, data) if length and zlib.crc32(data) == checksum else None
+
     def published(self) -> bytes:
-        whole = []
-        for start in (journal.SLOTS_AT, journal.SLOTS_AT + journal.SLOT_SIZE):
-            if len(head := self._memory[start : start + SLOT.size]) == SLOT.size:
-                sequence, length, checksum = SLOT.unpack(head)
-                data = self._memory[start + SLOT.size : start + SLOT.size + length]
-                if length and zlib.crc32(data) == checksum:
-                    whole.append((sequence, data))
-        if not whole:
+        slots = self._slot(journal.SLOTS_AT), self._slot(journal.SLOTS_AT + journal.SLOT_SIZE)
+        if not any(slots):
             raise UnreadableError("the journal holds no snapshot")
-        return max(whole)[1]
+        return max(filter(None, slots))[1]
+
+    def _training(self, published: Training, history: list[Record]) -> Training:
+        slot = self._slot(journal.TRAINING_AT)
+        noted = codec.decode_or_none(Training, slot and slot[1]) or published
+        # It is noted only when something unusual happens, so the counts may have moved on.
+        counted: list[Training | Record] = [published, noted, *history[-1:]]
+        return noted._replace(
+            batches=max(published.batches, noted.batches),
+            steps=max(source.steps for source in counted),
+            forwards=max(source.forwards for source in counted),
+        )
 
     def _text(self, offset: int) -> Any:
         start = journal.TEXT_AT + offset % journal.TEXT_SIZE
@@ -122,7 +134,10 @@ class JournalReader:
                 excused = record.operation.is_message and not on_device
                 waits.setdefault(key, Wait(record, excused=excused, on_device=on_device))
         return last._replace(
-            groups=tuple(groups.values()), waits=tuple(waits.values()), history=tuple(history)
+            groups=tuple(groups.values()),
+            waits=tuple(waits.values()),
+            history=tuple(history),
+            training=self._training(last.training, history),
         )
 
 

@@ -1,5 +1,6 @@
 """The sequence of calls on each process group."""
 
+import time
 from collections import Counter, deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -91,6 +92,7 @@ class Lanes:
         """Whether the backends' timeouts give way to the watchdog's."""
         self.default: Lane | None = None
         self._count = 0
+        self._extra = self._extra_until = 0.0
         self._reused: Counter[str] = Counter()
 
     def open(self, name: str, members: tuple[int, ...]) -> Lane:
@@ -130,7 +132,6 @@ class Lanes:
         if id(group) not in self.by_group and c10d.is_registered(group):
             lane = self.open(c10d.group_name(group), c10d.members(group))
             lane.label = "default" if group is dist.group.WORLD else c10d.group_label(group)
-            lane.uncounted = c10d.calls_so_far(group) > 0
             usual = c10d.default_timeout(dist.get_backend(group))
             found = (c10d.get_timeout(c10d.backend_of(group, d)) for d in ("cuda", "cpu"))
             # A split group inherits its parent's limit, which may be the backstop.
@@ -159,10 +160,16 @@ class Lanes:
             lane.group = lane.backend = None
 
     def timeout(self, lane: Lane) -> float:
-        if lane.own_timeout:
-            return lane.torch_timeout.total_seconds()
-        inherited = max(lane.torch_timeout, (self.default or lane).torch_timeout)
-        return (self._settings().timeout or inherited).total_seconds()
+        limit = lane.torch_timeout
+        if not lane.own_timeout:
+            limit = self._settings().timeout or max(limit, (self.default or lane).torch_timeout)
+        usual = limit.total_seconds()
+        return usual + self._extra * (time.monotonic() < self._extra_until + usual)
+
+    def lengthen(self, seconds: float) -> None:
+        now = time.monotonic()
+        self._extra = max(self._extra_until - now, 0) + seconds
+        self._extra_until = now + self._extra
 
     def apply_timeouts(self) -> None:
         for lane in self.all:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from safe_dist._model.calls import Site
 from safe_dist._model.snapshot import RUNNING, Snapshot, Stack, Training, Wait
-from safe_dist._trace import frames
 from safe_dist._trace.activity import activity
 from safe_dist._trace.device_queue import DeviceQueue
 from safe_dist._trace.journal_reader import JournalReader
@@ -59,7 +58,7 @@ class Observer:
 
     def finish_on_devices(self) -> set[Lane]:
         """Returns the lanes whose queues have moved."""
-        finished = self._queue.finished(self._recorder.unfinished(), time.monotonic())
+        finished = self._queue.finished(self._recorder.unfinished())
         for call in finished:
             self._recorder.finish(call)
         return {call.description.lane for call in finished}
@@ -141,7 +140,8 @@ class Observer:
 
     def _waits(self, calls: list[Call], threads: Threads) -> tuple[list[Wait], set[int]]:
         """The oldest call of each kind, and those that stand out; then the blocked threads."""
-        waits, blocked, seen = [], set(), set()
+        waits: list[Wait] = []
+        blocked, seen = set(), set()
         for call in calls:
             what, lane = call.description, call.description.lane
             thread = 0 if call.failed else threads.blocked_thread(call)
@@ -180,18 +180,10 @@ class Observer:
             c.serial for c in recorder.unfinished() if c.entering and self._age(c) < _TENTATIVE
         }
         unsure.update(recorder.voided.copy())
-        history = tuple(
-            record._replace(site=frames.with_arms(record.site))
-            for serial, record, *_ in reversed(rows)
-            if serial not in unsure
-        )
-        waits = tuple(
-            wait._replace(record=wait.record._replace(site=frames.with_arms(wait.record.site)))
-            for wait in snapshot.waits
-        )
+        history = tuple(record for serial, record, *_ in reversed(rows) if serial not in unsure)
         threads = Threads()
         stacks = [threads.main_stack(), *threads.other_stacks()]
         del threads
         if workers:
             stacks[1:1] = worker_stacks(snapshot.pid)
-        return snapshot._replace(history=history, waits=waits, stacks=tuple(stacks))
+        return snapshot._replace(history=history, stacks=tuple(stacks))

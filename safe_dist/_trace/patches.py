@@ -1,4 +1,4 @@
-"""What the tap cannot see. Every patch is in `_PATCHES`, and docs/how-it-works.md names them."""
+"""What the tap cannot see. `apply` makes every patch, and docs/how-it-works.md names them."""
 
 import contextlib
 import functools
@@ -106,6 +106,7 @@ def _ddp_init(original: Function) -> Function:
             original(self, *args, **kwargs)
             return
         recorder.training.wraps += 1
+        recorder.training.unusual = True
         try:
             original(self, *args, **kwargs)
         except RuntimeError as error:
@@ -139,6 +140,7 @@ def _ddp_forward(original: Function) -> Function:
         except RuntimeError as error:
             recorder.explain(error)
             raise
+        recorder.training.forward_synced(self)
         if recorder.pending:
             recorder.poll_all()
         return result
@@ -189,6 +191,30 @@ class _Loop:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Loop, ()
+
+
+def _estimate_time(original: Function) -> Function:
+    @contextlib.contextmanager
+    def estimate(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with original(*args, **kwargs) as result:
+            this_thread.simulating = True
+            try:
+                yield result
+            finally:
+                this_thread.simulating = False
+
+    return estimate
+
+
+def _lengthen_timeouts(original: Function) -> Function:
+    """After a hit in its cache, Inductor allows for peers that still have to compile."""
+
+    def lengthen(timeout: Any) -> Any:
+        if recorder := Current.recorder:
+            recorder.lanes.lengthen(timeout.total_seconds())
+        return original(timeout)
+
+    return lengthen
 
 
 def _scale_loss(original: Function) -> Function:
@@ -243,7 +269,11 @@ _PATCHES: tuple[tuple[targets.Target, Callable[[Function], Function]], ...] = (
     (targets.JOIN_EXIT, functools.partial(_join, -1)),
     (targets.NEXT_BATCH, _next_batch),
     (targets.WORKER_LOOP, _worker_loop),
+)
+_WHERE_PRESENT = (
     (targets.SCALE_LOSS, _scale_loss),
+    (targets.ESTIMATE_TIME, _estimate_time),
+    (targets.LENGTHEN_TIMEOUTS, _lengthen_timeouts),
 )
 
 
@@ -255,6 +285,9 @@ def apply() -> Undo:
         undo.callback(tap.install())
         for target, wrap in _PATCHES:
             undo.callback(replace(target, wrap))
+        for target, wrap in _WHERE_PRESENT:
+            if hasattr(*target):
+                undo.callback(replace(target, wrap))
         undo.callback(targets.after_every_optimizer_step(_after_step).remove)
         with contextlib.suppress(ImportError):
             from tqdm.std import tqdm

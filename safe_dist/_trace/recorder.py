@@ -78,6 +78,8 @@ class Recorder:
         """Before the backend sees the call, which may abort the process."""
         lane, training, log = what.lane, self.training, self.journal
         with self._lock:
+            if training.unusual or training.in_forward:
+                log.note_training(training.note())
             calls, digest, site_sum, balance = head = lane.head
             call = Call(what, head, time.time(), frame)
             call.serial = log.serial = serial = log.serial + 1

@@ -7,6 +7,7 @@ from types import CodeType, FrameType
 from safe_dist._compat.dispatcher import in_backward
 from safe_dist._model.calls import Site
 from safe_dist._trace import frames
+from safe_dist._trace.branches import with_arms
 
 _DEEPEST = 120
 _REMEMBERED = 2048
@@ -38,7 +39,7 @@ class Sites:
         key, users = [int(backward)], 0
         tops = [top]
         is_user = self._is_user
-        # Grows by one where autograd runs on a device's thread, which has none of the user's frames.
+        # Grows by one on a device's autograd thread, which has none of the user's frames.
         for frame in tops:
             for _ in range(_DEEPEST):
                 if frame is None or users == frames.USER_FRAMES:
@@ -62,5 +63,6 @@ class Sites:
                 codes.append(frame.f_code)
                 frame = frame.f_back
         stack = (raw for top in tops for raw in frames.walk(top))
-        known = self._known[key] = KnownSite(frames.describe_site(stack, backward), codes)
+        site = frames.describe_site(stack, backward)
+        known = self._known[key] = KnownSite(site if site.via else with_arms(site), codes)
         return known

@@ -36,7 +36,11 @@ def _kernel(operator: Operator, kind: Kind, reduce_names: dict[int, str]) -> Cal
                 return None  # An empty list, which the backend will refuse.
             if isinstance(lane, dict):
                 lane = lane.get(tensor.device.type)
-            if lane is None or len(lane.members) == 1:
+            if (
+                lane is None
+                or len(lane.members) == 1
+                or (lane.on_device and this_thread.simulating)
+            ):
                 return None
             reduce = args[reduce_at].op() if reduce_at < count else NONE
             other = args[other_at] if other_at < count else NONE
@@ -59,6 +63,9 @@ def _kernel(operator: Operator, kind: Kind, reduce_names: dict[int, str]) -> Cal
             # A barrier's tensor is a dummy, which need not be on the device that NCCL uses.
             if lane.gpu is None and lane.backend_name == "nccl" and name != "barrier":
                 lane.gpu = nccl.gpu_in_use(tensor.device.index) if tensor.is_cuda else None
+            if lane.on_device and name in ("send", "recv"):
+                lane.completion_known = False  # See `device_queue`.
+                lanes.apply_timeouts()
             operation = build(name, lane, tensor, extra, reduce_names.get(reduce, ""), other, tag)
             return recorder.describe(key, lane, operation, site)
 
@@ -79,7 +86,12 @@ def _kernel(operator: Operator, kind: Kind, reduce_names: dict[int, str]) -> Cal
             recorder.admit(what)
         call = recorder.begin(what, frame)
         call.limit = this_thread.limit
-        call.excused = timeout_at < len(args) and args[timeout_at] >= 0
+        if timeout_at < len(args) and args[timeout_at] >= 0:
+            # NCCL ignores a barrier's own timeout, and waits for as long as the group's allows.
+            if lane.on_device:
+                call.limit = args[timeout_at] / 1000
+            else:
+                call.excused = True
         synchronous = async_at < len(args) and not args[async_at]
         # Its caller could hold the GIL before the watchdog has seen the call.
         if not recorder.armed and (lane.on_device or not synchronous):

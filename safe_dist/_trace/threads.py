@@ -1,5 +1,6 @@
 """What this process's threads are doing, seen from the watchdog."""
 
+import os
 import sys
 import threading
 from types import FrameType
@@ -45,8 +46,10 @@ class Threads:
         top, thread = self._frames.get(call.thread), self._threads.get(call.thread)
         if call.sequence is not None or not top or (id(top), top.f_lasti) != call.frame:
             return 0
+        # After a fork, the main thread's `native_id` is still the parent's.
+        native_id = os.getpid() if thread is self._main else thread and thread.native_id
         before = call.cpu_time
-        call.cpu_time = now = thread_cpu_time(thread.native_id or 0) if thread else None
+        call.cpu_time = now = thread_cpu_time(native_id) if native_id else None
         return call.thread if now and before and now - before < _STILL else 0
 
     def _is_bystander(self, ident: int) -> bool:

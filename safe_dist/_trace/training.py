@@ -24,7 +24,7 @@ class _Replica:
         self.wrapper = weakref.ref(wrapper)
         trained = [(n, p) for n, p in wrapper.module.named_parameters() if p.requires_grad]
         ignored = ddp.ignored_names(wrapper)
-        self.names = {id(p): name for name, p in trained if name not in ignored}
+        self.names: dict[int, str] = {id(p): name for name, p in trained if name not in ignored}
         self.size = sum(p.numel() for _, p in trained)
         self.steps, self.volume = 0, volume
         self.owns: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -46,9 +46,12 @@ class TrainingLog:
         self._rank, self._sites, self._report = rank, sites, report
         self.steps = self.forwards = self.wraps = self.evaluations = 0
         self.joins = 0
+        self.unusual = self.in_forward = False
+        """Either asks for a note in the journal before the next call, which may abort the rank."""
         self.volume = 0
         """Elements in all calls so far."""
         self._batches_before = activity.batches
+        self._noted_unfinished = False
         self._last_forward: Forward | None = None
         self._last_evaluation: Forward | None = None
         self._unanswered: deque[Forward] = deque(maxlen=8)
@@ -65,18 +68,27 @@ class TrainingLog:
         site = self._sites.find(frame).site
         if not torch.is_grad_enabled():
             self.evaluations += 1
+            self.unusual = True
             self._last_evaluation = Forward(self.evaluations, site, self.steps)
             return
         self.forwards += 1
-        self._last_forward = forward = Forward(self.forwards, site, self.steps)
+        self._last_forward = Forward(self.forwards, site, self.steps)
         if replica := self._replicas.get(id(wrapper)):
             replica.steps = 0
         if earlier := self._awaiting.pop(id(wrapper), None):
             self._unanswered.append(earlier[1])
-        if ddp.will_sync_gradients(wrapper):
-            self._awaiting[id(wrapper)] = weakref.ref(wrapper), forward
+            self.unusual = True
+
+    @uncompiled
+    def forward_synced(self, wrapper: Any) -> None:
+        """After DDP's own calls at the start of the pass: a backward pass is now due."""
+        if torch.is_grad_enabled() and ddp.will_sync_gradients(wrapper) and self._last_forward:
+            self._awaiting[id(wrapper)] = weakref.ref(wrapper), self._last_forward
+            self.in_forward = True
 
     def backward_began(self) -> None:
+        self.unusual |= bool(self._awaiting) and not self.in_forward
+        self.in_forward = False
         awaiting, self._awaiting = self._awaiting, {}
         self._unfinished.update({key: (ref, ()) for key, (ref, _) in awaiting.items()})
 
@@ -85,9 +97,10 @@ class TrainingLog:
         for key, (ref, _) in list(self._unfinished.items()):
             wrapper = ref()
             if wrapper is not None and (names := ddp.parameters_without_gradient(wrapper)):
-                self._unfinished[key] = ref, names
+                self._unfinished[key], self.unusual = (ref, names), True
             else:
                 self._unfinished.pop(key, None)
+                self.unusual |= self._noted_unfinished
 
     @uncompiled
     def step(self, optimizer: Any, frame: FrameType | None) -> None:
@@ -105,6 +118,12 @@ class TrainingLog:
             replica.steps = 0 if excused else replica.steps + 1
             if replica.steps == DRIFT_STEPS:
                 self._report(replica_drift(self._rank, name, self._sites.find(frame).site))
+
+    def note(self) -> Training:
+        self.unusual = self.in_forward = False
+        state = self.state()
+        self._noted_unfinished = bool(state.without_gradient)
+        return state
 
     def state(self) -> Training:
         waiting = [forward for _, forward in list(self._awaiting.values())]

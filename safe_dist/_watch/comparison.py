@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from safe_dist._model.digest import MODULUS
-from safe_dist._model.snapshot import CRASHED, GroupState, Snapshot
+from safe_dist._model.snapshot import DESTROYED, GroupState, Snapshot
 from safe_dist._trace.lanes import RECENT, Lane, Lanes
 
 
@@ -70,8 +70,9 @@ def may_leave(own: Snapshot, peers: dict[int, Snapshot | None], everyone: bool) 
     mine = {(state.name, state.members): state for state in own.groups if not state.broken}
     balances = {key: state.balance for key, state in mine.items()}
     for peer in peers.values():
-        # Under torchrun a crashed rank's exit ends the others, so it stays until they have seen it.
-        if peer is None or peer.disagrees or (own.state == CRASHED and not peer.gone):
+        # The process may take the store with it, or make torchrun end the others, who are about
+        # to find that they need it.
+        if peer is None or peer.disagrees or (own.state != DESTROYED and not peer.gone):
             return False
         for state in peer.groups:
             if (same := mine.get(key := (state.name, state.members))) and not state.broken:

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from typing import NoReturn
 
 from safe_dist._native.libc import AVAILABLE, KernelTimer, address_of, libc
@@ -57,6 +58,16 @@ class Ending:
                 name="safe_dist-grace",
                 daemon=True,
             ).start()
+
+    @contextlib.contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """Kills the process if the block takes longer, as torch would. Zero is no limit."""
+        timer = KernelTimer()
+        timer.set(seconds)
+        try:
+            yield
+        finally:
+            timer.delete()
 
     def cancel(self) -> None:
         if self._cancelled and self._timer:

@@ -56,8 +56,8 @@ class Exchange:
         self.led = False
         """Somebody is investigating."""
         self.hurry = False
-        self.rest_until = 0.0
-        """A leader that finds nothing reads everyone less often."""
+        self._rest_until = 0.0
+        self._looks = 0
         self._heard: dict[int, _Heard] = {}
         self._own: Snapshot | None = None
         self._puts: dict[str, str] = {}
@@ -121,12 +121,17 @@ class Exchange:
             self._renewals += 1
         if self.leading:
             self.post("lead", f"{self.rank}:{self._renewals}")
-            if now >= self.rest_until or self.investigator.ask:
+            if now >= self._rest_until or self.investigator.ask:
                 watched = set(range(self.world)) - {self.rank}
             if self._collecting:
                 reads += [self.key(f"detail/{rank}") for rank in range(self.world)]
         reads += [self.key(f"pulse/{rank}") for rank in watched]
         return self.flush(reads)
+
+    def rest(self, now: float, cost: float) -> None:
+        """Reading everyone holds this rank's GIL: after the first looks it gets 5% of the time."""
+        self._looks += 1
+        self._rest_until = now + (min(20 * cost, 8 * self.beat) if self._looks > 8 else 0)
 
     def flush(self, reads: list[str]) -> Batch:
         batch, self._puts, self._appends = Batch(reads, self._puts, self._appends), {}, []
@@ -149,7 +154,7 @@ class Exchange:
                 rank = int(key[len(prefix) :])
                 if rank not in self._heard or self._heard[rank].text != text:
                     self._heard[rank] = _Heard(text, self._decode(text, rank), now)
-        self._read_control(*(values[self.key(name)] for name in _CONTROL), now=now)
+        self._read_control([values[self.key(name)] for name in _CONTROL], now)
         if self.leading and pulses == self.world - 1:
             self._investigate(values, conditions, warn_after, now)
             return True
@@ -162,7 +167,8 @@ class Exchange:
             return None
         return snapshot if snapshot.run == self.run and rank in (None, snapshot.rank) else None
 
-    def _read_control(self, lease: bytes, ask: bytes, log: bytes, bye: bytes, now: float) -> None:
+    def _read_control(self, control: list[bytes], now: float) -> None:
+        lease, ask, log, bye = control
         if log != self._verdict_text:
             self._verdict_text = log
             found = (codec.decode_or_none(Diagnosis, line) for line in log.splitlines())
@@ -188,6 +194,7 @@ class Exchange:
                 self.resign()
         elif holder == self.rank and not vacant:
             self.leading = self.hurry = True
+            self._looks, self._rest_until = 0, 0.0
             # What was heard in an earlier turn as leader says nothing about silence now.
             self._heard = {rank: heard._replace(changed=now) for rank, heard in self._heard.items()}
         elif self._wants_lead and vacant:
@@ -215,22 +222,22 @@ class Exchange:
         self, values: dict[str, bytes], conditions: Conditions, warn_after: float, now: float
     ) -> None:
         investigator, pulses = self.investigator, self._pulses(now)
-        reported, before = {verdict.code for verdict in self.verdicts}, investigator.ask
-        if before is None:
+        reported, ask = {verdict.code for verdict in self.verdicts}, investigator.ask
+        if ask is None:
             investigator.review(pulses, conditions, reported, warn_after, now)
         elif self._collecting:
             self._collecting = False
-            details = [self._details(pulse, values, before) for pulse in pulses]
+            details = [self._details(pulse, values, ask) for pulse in pulses]
             if verdict := investigator.conclude(details, conditions, reported, now):
                 self.announce(verdict)
         else:
-            due = (p for p in pulses if not p.gone and p.silent < 1 and p.answered != before.id)
-            patience = 0.4 + 2 * self.beat + (1 if before.stuck else 0)
+            due = (p for p in pulses if not p.gone and p.silent < 1 and p.answered != ask.id)
+            patience = 0.4 + 2 * self.beat + (1 if ask.stuck else 0)
             self._collecting = not any(due) or now - investigator.asked_at > patience
         if investigator.ask:
+            # Again each time, in case a rival leader has written over it.
             self.hurry = True
-            if investigator.ask != before:
-                self.post("ask", codec.dumps(investigator.ask))
+            self.post("ask", codec.dumps(investigator.ask))
 
     def _details(self, pulse: Snapshot, values: dict[str, bytes], ask: Ask) -> Snapshot:
         details = self._decode(values.get(self.key(f"detail/{pulse.rank}"), b""), pulse.rank)

@@ -13,7 +13,7 @@ from safe_dist._model.snapshot import Snapshot
 
 _VOTE = 0.9
 """How long latecomers get to show who the odd one is."""
-_STALLS = ("rank-stalled", "wait-limit")
+_STALLS = ("rank-stalled", "rank-lost", "wait-limit")
 
 
 class Ask(NamedTuple):

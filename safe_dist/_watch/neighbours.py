@@ -23,6 +23,8 @@ class Neighbours:
     def __init__(self, run: str, rank: int) -> None:
         self._run, self._rank = run, rank
         self._files: dict[int, JournalFile] = {}
+        self.frozen: set[int] = set()
+        """Asking for a stack can free a rank for just long enough to look alive again."""
         self._seen: dict[int, tuple[bytes, Snapshot, float]] = {}
 
     def discover(self) -> None:
@@ -85,10 +87,10 @@ class Neighbours:
         if pulse.process:
             full = full._replace(waits=_unblocked(full), stacks=())
         if stack and pulse.process == "alive" and process.has_open(pulse.pid, file.path):
+            self.frozen.add(pulse.rank)
             threads = stack_dump.fetch(pulse.pid, pulse.pid, pulse.stack_file)
-            main, *others = [frames.describe_stack("thread", raw) for raw in threads] or [None]
-            if main:
-                full = full._replace(stacks=(main, *(other for other in others if other.frames)))
+            stacks = [frames.describe_stack("thread", raw) for raw in threads]
+            full = full._replace(stacks=(*stacks[:1], *(s for s in stacks[1:] if s.frames)))
         return full
 
     def kill(self, pulse: Snapshot) -> None:

@@ -30,7 +30,7 @@ def unwritable(report_dir: str) -> str | None:
 
 class Publisher:
     def __init__(self, run: str, report_dir: str, shared_name: str = "") -> None:
-        """Processes with the same `shared_name`, by default the run's, print a finding only once."""
+        """Processes with one `shared_name`, by default the run's, print a finding only once."""
         self.run, self._shared = run, shared_name or run
         self.report_dir = os.path.abspath(report_dir)
         self._count = 0

@@ -155,7 +155,7 @@ class RollCall:
                 return
 
     def _too_late(self, run: str, roll: Roll, seen_for: float) -> None:
-        """The store is this launch's own, so a roll that closed without this process is no relic."""
+        """The store is this launch's own, so a roll closed without this process is no relic."""
         if roll.state == FAILED:
             self.run, self.roll = run, roll
         elif roll.state == READY and seen_for > _STRAY_AFTER:

@@ -12,7 +12,7 @@ from safe_dist import _log
 from safe_dist._diagnose import Conditions
 from safe_dist._model import codec
 from safe_dist._model.finding import Diagnosis, Finding
-from safe_dist._model.snapshot import DEAD, RUNNING, TERMINATED, Snapshot
+from safe_dist._model.snapshot import DEAD, DESTROYED, RUNNING, TERMINATED, Snapshot
 from safe_dist._native.sigterm import deferral
 from safe_dist._settings import Settings
 from safe_dist._trace.observer import Leaving, Observer
@@ -76,6 +76,9 @@ class Watchdog:
         self._recorder.journal.publish(codec.encode_snapshot(self._observer.pulse()))
         self._thread.start()
 
+    def is_this_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def wake(self) -> None:
         with contextlib.suppress(OSError):
             self._bell.send(b".")
@@ -92,7 +95,9 @@ class Watchdog:
         self._leave_by = time.monotonic() + LINGER * linger
         self._stop.set()
         self.wake()
-        self._thread.join(2 * LINGER + 2 * self._exchange.beat + 1)
+        patience = LINGER + 2 * self._exchange.beat + 2
+        while self._thread.is_alive() and time.monotonic() < self._leave_by + patience:
+            self._thread.join(0.5)
         if not self._thread.is_alive():
             self._alarm.close()
             self._bell.close()
@@ -204,8 +209,7 @@ class Watchdog:
             self._answered_at, began = now, time.thread_time()
             warn_after = self._owner.settings.warn_after.total_seconds()
             if exchange.absorb(answer, self._conditions(cut_off=False), warn_after, now):
-                # Reading everyone holds this rank's GIL, so it gets a twentieth of the time.
-                exchange.rest_until = now + 20 * (time.thread_time() - began)
+                exchange.rest(now, time.thread_time() - began)
             if exchange.goodbye:
                 exchange.add("gone", ".")
                 self._send_last(exchange.beat)
@@ -224,7 +228,9 @@ class Watchdog:
                     details = self.neighbours.details(other, self._history, focus, stack=stack)
                     text = codec.encode_snapshot(details._replace(answered=ask.id))
                     exchange.post(f"detail/{rank}", text)
-        exchange.answer(self._observer.details(self._history, focus, workers=me in ask.stuck))
+        exchange.answer(
+            self._observer.details(self._history, focus, workers=stopping and me in ask.stuck)
+        )
         self.comparison.answered(now)
         self._quick_until = now + 0.5
 
@@ -282,6 +288,14 @@ class Watchdog:
             return self._may_die(pulse)
         if self._standing_down or self._leave_by is None:
             return self._standing_down
+        # torch would wait for these too, and with nobody left to say why they never finish.
+        queued = {wait.record.group: wait.record.position for wait in pulse.waits if wait.on_device}
+        groups = (group for peer in peers.values() if peer for group in peer.groups)
+        awaits_a_peer = pulse.state == DESTROYED and any(
+            g.calls < queued.get(g.name, 0) for g in groups
+        )
+        if awaits_a_peer and self._owner.settings.on_error != "warn":
+            self._leave_by = time.monotonic() + LINGER
         if self._owner.error or time.monotonic() >= self._leave_by:
             return True
         busy = self._exchange.investigator.ask or self._unconfirmed or not self._reports.empty()

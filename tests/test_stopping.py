@@ -1,0 +1,98 @@
+"""What happens to the process after an error."""
+
+import json
+import pickle
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from jobs import free_port, run
+from models import fit, wrapped
+
+import safe_dist
+
+
+def fall_out_of_step(rank):
+    """Without a pair of calls that gloo could choke on."""
+    dist.recv(torch.empty(1), 1 - rank)
+
+
+def test_a_swallowed_error_still_fails_the_job_and_finally_runs_undisturbed():
+    def body(rank):
+        model = wrapped()
+        try:
+            fit(model, rank, 1) if rank else fall_out_of_step(rank)
+        except safe_dist.DistributedError as error:
+            assert isinstance(error, dist.DistError)
+            time.sleep(1)
+            return pickle.loads(pickle.dumps(error)).finding.code
+
+    outcome = run(body)
+    outcome.stopped("deadlock")
+    assert outcome.results == ["deadlock"] * 2
+
+
+def test_a_rank_that_goes_on_is_ended_after_its_grace():
+    def body(rank):
+        try:
+            fall_out_of_step(rank)
+        except safe_dist.DistributedError:
+            time.sleep(600)
+
+    run(body, grace=1).stopped("deadlock")
+
+
+def test_a_new_init_cancels_the_ending():
+    def body(rank, port):
+        try:
+            fall_out_of_step(rank)
+        except safe_dist.DistributedError:
+            dist.destroy_process_group()
+        safe_dist.init("gloo", f"tcp://127.0.0.1:{port}", world_size=2, rank=rank)
+        time.sleep(4)
+        dist.barrier()
+
+    outcome = run(body, args=[free_port()], grace=3)
+    outcome.finding("deadlock")
+    assert outcome.statuses == [0, 0]
+
+
+def test_raise_never_ends_the_process():
+    def body(rank):
+        try:
+            fall_out_of_step(rank)
+        except safe_dist.DistributedError:
+            time.sleep(1)
+
+    outcome = run(body, on_error="raise", grace=0.1)
+    outcome.finding("deadlock")
+    assert outcome.statuses == [0, 0]
+
+
+def test_warn_only_reports_and_leaves_torchs_timeout():
+    def body(rank):
+        try:
+            fall_out_of_step(rank)
+        except RuntimeError as error:
+            return type(error).__name__
+
+    outcome = run(body, on_error="warn", timeout=5)
+    outcome.finding("deadlock")
+    assert outcome.results == ["RuntimeError"] * 2
+
+
+def test_a_finding_is_not_lost_to_an_unusable_folder():
+    outcome = run(fall_out_of_step, report_dir="body/reports")
+    outcome.stopped("deadlock", [], "cannot be written")
+    assert "report_dir cannot be used" in outcome.output
+
+
+def test_the_saved_files():
+    outcome = run(fall_out_of_step)
+    (folder,) = (outcome.folder / "safe_dist_reports").iterdir()
+    names = sorted(path.name for path in folder.iterdir())
+    assert names == ["finding-1.json", "trace-0.jsonl", "trace-1.jsonl"]
+    saved = json.loads(Path(folder, names[0]).read_text())
+    assert (saved["format"], saved["severity"]) == (1, "error")
+    assert saved["text"].startswith(f"safe-dist: error[deadlock]: {saved['summary']}\n")

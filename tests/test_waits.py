@@ -1,0 +1,245 @@
+"""Ranks that are gone, stuck, or waiting for each other; and those that are merely slow."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import Job, marked_lines, run, run_torchrun, signal_ready
+from models import SlowSamples, fit, wrapped
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+import safe_dist
+
+
+def test_a_ring_of_sends():
+    def body(rank):
+        dist.send(torch.ones(1), (rank + 1) % 3)  # HERE
+
+    run(body, 3).stopped("deadlock", [], "send first", *marked_lines(body))
+
+
+def test_a_cycle_through_ddps_own_wait():
+    def body(rank):
+        model = wrapped()
+        fit(model, rank, 1) if rank else dist.recv(torch.empty(1), 1)
+
+    run(body).stopped("deadlock", None, "gradient sync", "recv")
+
+
+def test_an_exit_names_its_line():
+    def body(rank):
+        if rank == 1:
+            sys.exit(0)  # HERE
+        dist.barrier()  # HERE
+
+    run(body).stopped("rank-exited", [1], *marked_lines(body))
+
+
+def test_a_rank_that_destroyed_the_group_is_left_to_finish():
+    def body(rank):
+        if rank == 0:
+            dist.destroy_process_group()  # HERE
+            time.sleep(2)
+        else:
+            time.sleep(0.5)
+            dist.barrier()
+
+    outcome = run(body, grace=0.5)
+    outcome.finding("rank-exited", [0], *marked_lines(body))
+    assert outcome.statuses == [0, 1]
+
+
+def test_a_destroyed_subgroup():
+    def body(rank):
+        group = dist.new_group([0, 1])
+        if rank == 1:
+            dist.destroy_process_group(group)  # HERE
+        else:
+            dist.barrier(group)
+        dist.barrier()
+
+    run(body).stopped("rank-exited", [1], *marked_lines(body))
+
+
+def test_an_exception_in_flight_when_finally_destroys_the_group():
+    def body(rank):
+        try:
+            if rank == 1:
+                raise KeyError("no such label")  # HERE
+            fit(wrapped(), rank, 3)
+        finally:
+            dist.destroy_process_group()
+
+    run(body, 3).stopped("rank-crashed", [1], "KeyError: 'no such label'", *marked_lines(body))
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_killed_rank_is_known_by_its_last_call(victim):
+    def body(rank, victim):
+        dist.barrier()  # HERE
+        if rank == victim:
+            os.kill(os.getpid(), signal.SIGKILL)
+        fit(wrapped(), rank, 3)
+
+    run(body, 3, args=[victim]).stopped("rank-lost", [victim], *marked_lines(body))
+
+
+def test_blame_follows_waits_through_other_groups():
+    def body(rank):
+        near, far = dist.new_group([0, 1]), dist.new_group([1, 2])
+        if rank == 2:
+            threading.Event().wait()  # HERE
+        dist.barrier(far if rank else near)
+
+    run(body, 3, timeout=2, grace=0.5).stopped("rank-stalled", [2], *marked_lines(body))
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_a_stuck_loader_worker_shows_its_line(context):
+    def body(rank, context):
+        samples = SlowSamples(6, 0, stuck_at=3 if rank else None)
+        with safe_dist.section("start the worker", "1m"):
+            batches = iter(DataLoader(samples, num_workers=1, multiprocessing_context=context))
+            next(batches)
+            dist.barrier()
+        for _ in batches:
+            dist.barrier()
+
+    outcome = run(body, args=[context], timeout=2, grace=0.5)
+    outcome.stopped("rank-stalled", [1], "DataLoader worker 0", "a decoder that never returns")
+
+
+def test_a_rank_that_keeps_the_gil_shows_its_line_and_is_ended():
+    def body(rank):
+        if rank:
+            ctypes.PyDLL(None).sleep(600), sum(range(10**14))  # HERE
+        dist.barrier()
+
+    run(body, timeout=2).stopped("rank-stalled", [1], "GIL", *marked_lines(body))
+
+
+def test_the_clock_runs_however_the_rank_waits():
+    def body(rank):
+        if rank == 0:
+            for _ in range(500):
+                dist.all_reduce(torch.ones(1), async_op=True)  # HERE
+        threading.Event().wait()
+
+    run(body, timeout=2, grace=0.5).stopped("rank-stalled", [1], *marked_lines(body))
+
+
+def test_a_call_that_everyone_made_and_that_never_finishes():
+    def body(rank):
+        time.sleep(0.5 * (1 - rank))
+        for _ in range(2):  # Occupies both of gloo's threads on rank 1.
+            future = dist.barrier(async_op=True).get_future()
+            if rank:
+                future.then(lambda _: threading.Event().wait())
+        time.sleep(1)
+        dist.all_reduce(torch.ones(2))  # HERE
+
+    run(body, timeout=2, grace=0.5).stopped("transport-stalled", [], *marked_lines(body))
+
+
+@pytest.mark.parametrize("per_call", [True, False])
+def test_limits_that_ignore_progress(per_call):
+    def body(rank, per_call):
+        while rank:
+            time.sleep(0.05)
+            safe_dist.progress("epoch 7")
+        safe_dist.all_gather_object([None, None], 1, timeout="1s" if per_call else None)
+
+    outcome = run(body, args=[per_call], timeout=2, max_wait=3)
+    outcome.stopped("wait-limit", [1], "epoch 7", "own timeout of 1s" if per_call else "max_wait")
+
+
+def test_every_sign_of_progress_keeps_a_slow_rank_alive():
+    def body(rank):
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+        if rank:
+            for _ in DataLoader(SlowSamples(8, 0.3)):
+                pass
+            for _ in tqdm(range(8), disable=True):
+                time.sleep(0.3)
+            for sign in (optimizer.step, tqdm(disable=True).update, safe_dist.progress):
+                for _ in range(8):
+                    time.sleep(0.3)
+                    sign()
+            with safe_dist.section("quiet work"):
+                time.sleep(2.5)
+        dist.send(torch.ones(1), 0) if rank else dist.recv(torch.empty(1), 1)
+
+    output = run(body, timeout=1.5, warn_after=1).healthy().output
+    assert "waiting for rank 1 (making progress" in output
+    assert 2 <= output.count("long wait") <= 5
+
+
+def test_a_slow_rank_outlasts_the_timeout_in_collectives_and_new_group():
+    def body(rank):
+        for meet in (dist.barrier, dist.new_group):
+            for _ in range(10 * rank):
+                time.sleep(0.3)
+                safe_dist.progress()
+            meet()
+
+    run(body, timeout=1.5).healthy()
+
+
+def test_a_suspended_job_adds_no_time():
+    def body(rank):
+        signal_ready()
+        while rank and not os.path.exists("go"):
+            time.sleep(0.05)
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+
+    with Job(body, timeout=4) as job:
+        job.ready()
+        time.sleep(0.6)
+        for pid in job.pids:
+            os.kill(pid, signal.SIGSTOP)
+        time.sleep(8)
+        for pid in job.pids:
+            os.kill(pid, signal.SIGCONT)
+        time.sleep(0.5)
+        (job.folder / "go").touch()
+        job.finish().healthy()
+
+
+def test_a_rank_in_a_debugger_adds_no_time():
+    def body(rank):
+        import pdb
+
+        if rank:
+            keyboard, typist = os.pipe()
+            threading.Timer(4, os.write, (typist, b"continue\n")).start()
+            pdb.Pdb(stdin=os.fdopen(keyboard), stdout=sys.stdout, nosigint=True).set_trace()
+        dist.barrier()
+
+    run(body, timeout=2).healthy()
+
+
+def test_a_timeout_that_the_script_sets_later_is_honoured():
+    def body(rank):
+        dist.distributed_c10d._set_pg_timeout(timedelta(minutes=5))
+        time.sleep(3.5 * rank)
+        dist.barrier()
+
+    run(body, timeout=1.5).healthy()
+
+
+def test_a_crash_under_torchrun_is_reported_before_the_others_are_ended():
+    def body(rank):
+        if rank == 0:
+            raise OSError("disk quota exceeded")
+        time.sleep(0.5)
+        dist.barrier()
+
+    run_torchrun(body).stopped("rank-crashed", [0], "disk quota exceeded")

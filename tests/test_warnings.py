@@ -1,0 +1,88 @@
+"""Jobs that finish, with wrong numbers."""
+
+import torch
+import torch.distributed as dist
+from jobs import marked_lines, run
+from models import fit, inputs, wrapped
+
+
+def warned(outcome, *expected):
+    assert set(outcome.statuses) == {0}, outcome.output
+    assert outcome.finding(*expected)["severity"] == "warning"
+
+
+def test_a_loss_summed_with_an_accuracy_just_before_the_exit():
+    def body(rank):
+        def total(value):
+            dist.all_reduce(torch.tensor([value]))
+
+        if rank != 2:
+            total(0.3)  # HERE
+        total(97.0)  # HERE
+        if rank == 2:
+            total(0.3)
+
+    warned(run(body, 3), "call-site-mismatch", [2], *marked_lines(body))
+
+
+def test_branches_that_take_turns_stay_quiet():
+    def body(rank):
+        for step in range(20):
+            if step % 2 == rank:
+                dist.all_reduce(torch.ones(1))
+            else:
+                dist.all_reduce(torch.zeros(1))
+        for step in range(20):
+            if step % 2 == rank:
+                dist.all_reduce(torch.zeros(2))
+                continue
+            dist.all_reduce(torch.ones(2))
+
+    run(body).healthy()
+
+
+def test_training_through_the_inner_module():
+    def body(rank):
+        model = wrapped()
+        fit(model.module, rank, 250)
+
+    warned(run(body), "replica-drift", [], "0.weight", "optimizer.step()")
+
+
+def test_deliberate_local_steps_are_no_drift():
+    def body(rank):
+        model = wrapped()
+        with model.no_sync():
+            fit(model.module, rank, 120)
+        for _ in range(3):
+            fit(model.module, rank, 60)
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.data)
+        fit(torch.nn.Linear(5, 1), rank, 120)
+
+    run(body).healthy()
+
+
+def test_the_first_non_finite_value_is_traced_to_its_rank():
+    def body(rank):
+        dist.all_reduce(torch.tensor([float("inf")]), dist.ReduceOp.MIN)
+        model = wrapped()
+        fit(model, rank, 2)
+        (model(inputs(rank)).sum() * (float("inf") if rank == 1 else 1)).backward()  # HERE
+        fit(model, rank, 20)
+
+    warned(run(body, 3, check_finite=True), "non-finite", [1], *marked_lines(body))
+
+
+def test_a_grad_scalers_overflow_is_routine():
+    def body(rank):
+        model, scaler = wrapped(), torch.amp.GradScaler("cpu", init_scale=2.0**127)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(3):
+            optimizer.zero_grad()
+            scaler.scale(model(inputs(rank)).sum() * 100).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() < 2.0**127
+
+    run(body, check_finite=True).healthy()
