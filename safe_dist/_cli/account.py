@@ -1,0 +1,103 @@
+"""All that can be said about one run: its findings, and how far the evidence goes."""
+
+import dataclasses
+from typing import NamedTuple
+
+from safe_dist._cli.loading import Run
+from safe_dist._diagnose import post_mortem
+from safe_dist._diagnose.divergence import DIFFERENT_CALLS, Divergence, divergences
+from safe_dist._diagnose.job import Job
+from safe_dist._diagnose.outcomes import NO_FAULT, UNKNOWN
+from safe_dist._diagnose.phrases import plural
+from safe_dist._diagnose.remains import Remains
+from safe_dist._model.durations import spell
+from safe_dist._model.finding import Diagnosis, Finding
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.snapshot import RUNNING, TERMINATED
+from safe_dist._report.text import render
+
+_PROBLEMS_SHOWN = 5
+_SKEW_WORTH_A_NOTE = 1.0
+
+
+class Account(NamedTuple):
+    reports: list[Finding]
+    """The weightiest first. The last may have the code `NO_FAULT` or `UNKNOWN`."""
+    notes: list[str]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [report for report in self.reports if report.code not in (NO_FAULT, UNKNOWN)]
+
+    def marks(self, job: Job) -> list[Divergence]:
+        """In a healthy job some rank is always a call behind, which is no divergence."""
+        found = divergences(job, code := self.reports[0].code)
+        return [mark for mark in found if code != NO_FAULT or mark.kind == DIFFERENT_CALLS]
+
+
+def _render(diagnosis: Diagnosis) -> Finding:
+    report = render(diagnosis)
+    if diagnosis.code not in (NO_FAULT, UNKNOWN):
+        return dataclasses.replace(report, text=report.text.rstrip())
+    body = report.text.partition("\n")[2]
+    return dataclasses.replace(report, text=f"safe-dist: {report.summary}\n{body}".rstrip())
+
+
+def _reports(run: Run) -> list[Finding]:
+    # What the watchdog saved rests on more than the files do: it could ask the ranks.
+    reports = sorted(run.findings, key=lambda finding: finding.severity != "error")
+    if not run.remains.snapshots or (reports and reports[0].severity == "error"):
+        return reports
+    saved = {finding.code for finding in reports}
+    reports += [_render(d) for d in post_mortem.warnings(run.remains) if d.code not in saved]
+    verdict = _render(post_mortem.diagnose(run.remains))
+    if verdict.code == NO_FAULT:
+        return reports or [verdict]
+    return [*reports, verdict] if verdict.code == UNKNOWN else [verdict, *reports]
+
+
+def _ending(remains: Remains) -> str:
+    if remains.live:
+        return "the job is still running"
+    journals = [w.snapshot for w in remains.witnesses.values() if w.is_journal]
+    verbs = {TERMINATED: "got SIGTERM", RUNNING: "ended without a word, as under SIGKILL"}
+    ranks = {state: [s.rank for s in journals if s.state == state] for state in verbs}
+    return "; ".join(f"{name_ranks(ranks[s])} {verb}" for s, verb in verbs.items() if ranks[s])
+
+
+def _gaps(remains: Remains) -> list[str]:
+    notes = []
+    if remains.absent:
+        notes.append(
+            f"the evidence from {name_ranks(remains.absent)} is missing, which is no sign of "
+            "blame: each machine keeps its own files, and an orderly exit removes the journal"
+        )
+    if remains.outdated:
+        notes.append(f"the last moments of {name_ranks(remains.outdated)} are missing")
+    if cut := [rank for rank, witness in remains.witnesses.items() if witness.cut_short]:
+        notes.append(f"some calls of {name_ranks(cut)} are missing: the file is cut short")
+    if remains.quiet:
+        lead = spell(min(remains.lead[rank] for rank in remains.quiet))
+        notes.append(f"the records of {name_ranks(remains.quiet)} end {lead} before the rest")
+    clocks = remains.clocks.values()
+    if len({clock.reference for clock in clocks}) > 1:
+        notes.append("some machines share no finished collective, so their clocks may disagree")
+    if (skew := max((abs(clock.ahead) for clock in clocks), default=0)) > _SKEW_WORTH_A_NOTE:
+        notes.append(f"the machines' clocks differ by up to {spell(skew)}, which was corrected")
+    return notes
+
+
+def account_of(run: Run) -> Account:
+    witnesses = run.remains.witnesses.values()
+    journals = sum(witness.is_journal for witness in witnesses)
+    counts = (
+        (len(run.findings), "saved finding"),
+        (len(witnesses) - journals, "trace"),
+        (journals, "journal"),
+    )
+    read = ", ".join(plural(count, noun) for count, noun in counts if count)
+    notes = [f"run {run.name}, read from {read}", _ending(run.remains), *_gaps(run.remains)]
+    notes += run.problems[:_PROBLEMS_SHOWN]
+    if len(run.problems) > _PROBLEMS_SHOWN:
+        notes.append(f"cannot read {len(run.problems) - _PROBLEMS_SHOWN} more of the files")
+    return Account(_reports(run), list(filter(None, notes)))

@@ -1,0 +1,112 @@
+"""Reads the files of one run. One that cannot be read becomes a note, not a failure."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from safe_dist._cli.search import FINDING, JOURNAL
+from safe_dist._diagnose import Assessment
+from safe_dist._diagnose.job import SILENT_AFTER
+from safe_dist._diagnose.remains import Remains, Witness, last_seen_at
+from safe_dist._model.codec import UnreadableError, decode_snapshot
+from safe_dist._model.digest import MARK_EVERY
+from safe_dist._model.finding import Finding
+from safe_dist._model.snapshot import Snapshot
+from safe_dist._native import process
+from safe_dist._report.files import load_finding
+from safe_dist._trace import journal
+from safe_dist._trace.journal_reader import JournalFile
+from safe_dist._watch.exchange import beat_for
+
+_CALLS_IN_ALL = 200_000
+_CALLS_PER_GROUP = (64, 2000)
+_LARGEST_WORLD = 1 << 22
+
+
+@dataclass
+class Run:
+    name: str
+    findings: list[Finding]
+    remains: Remains
+    problems: list[str]
+
+
+def _as_seen_now(snapshot: Snapshot, path: Path) -> Snapshot:
+    """For a rank that is alive on this machine, whose clock is therefore this one."""
+    silent = time.time() - last_seen_at(snapshot)
+    if snapshot.gone or silent < SILENT_AFTER + beat_for(snapshot.world):
+        return snapshot
+    known = process.has_open(snapshot.pid, path)
+    return snapshot._replace(
+        silent=silent,
+        process="stopped" if known and process.is_stopped(snapshot.pid) else "alive",
+        paused=known and process.is_in_debugger(snapshot.pid),
+        stacks=(),
+    )
+
+
+def _read_journal(path: Path, per_group: int, focus: Mapping[str, int]) -> Witness:
+    with contextlib.closing(JournalFile(path)) as file:
+        # Asked first: a rank that ends in between must not look dead with its old state.
+        lives = bool(file.owner_lives())
+        cut_short = path.stat().st_size < journal.SIZE
+        snapshot = file.reader().snapshot(per_group, focus)
+    return Witness(_as_seen_now(snapshot, path) if lives else snapshot, True, lives, cut_short)
+
+
+def _read_rank(path: Path, per_group: int, focus: Mapping[str, int]) -> Witness:
+    if path.match(JOURNAL):
+        witness = _read_journal(path, per_group, focus)
+    else:
+        text = path.read_bytes()
+        witness = Witness(decode_snapshot(text), cut_short=not text.endswith(b"\n"))
+    if not 0 <= witness.snapshot.rank < witness.snapshot.world <= _LARGEST_WORLD:
+        raise UnreadableError("its rank does not fit its number of ranks")
+    return witness
+
+
+def _with_all_marks(snapshot: Snapshot, path: Path) -> Snapshot:
+    """A published snapshot has only the latest, where the live watchdog would ask for all."""
+    marks: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    with contextlib.closing(JournalFile(path)) as file:
+        for _, call, _, digest in file.reader().select(journal.RECORDS, {}):
+            if call.position % MARK_EVERY == 0 and not call.operation.is_message:
+                marks[call.group].append((call.position, digest))
+    groups = (state._replace(marks=tuple(marks[state.name])) for state in snapshot.groups)
+    return snapshot._replace(groups=tuple(groups))
+
+
+def _look_back(witnesses: dict[Path, Witness], per_group: int) -> None:
+    """Reads the journals again if the ranks first differed before the calls at hand."""
+    journals = [path for path, witness in witnesses.items() if witness.is_journal]
+    snapshots = {path: witness.snapshot for path, witness in witnesses.items()}
+    if not journals or not Assessment(snapshots.values()).look_back():
+        return
+    # A live rank can remove its journal at any moment.
+    with contextlib.suppress(OSError, UnreadableError):
+        snapshots |= {path: _with_all_marks(snapshots[path], path) for path in journals}
+        focus = Assessment(snapshots.values()).look_back()
+        witnesses |= {path: _read_rank(path, per_group, focus) for path in journals}
+
+
+def load_run(name: str, paths: list[Path], most_calls: int = _CALLS_PER_GROUP[1]) -> Run:
+    per_group = min(max(_CALLS_IN_ALL // len(paths), _CALLS_PER_GROUP[0]), most_calls)
+    findings: dict[tuple[str, str], Finding] = {}
+    witnesses: dict[Path, Witness] = {}
+    problems = []
+    # By length first, so that finding-10 follows finding-9.
+    for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
+        try:
+            if path.match(FINDING):
+                finding = load_finding(path)
+                # Every machine saves its own copy.
+                findings.setdefault((finding.code, finding.summary), finding)
+            else:
+                witnesses[path] = _read_rank(path, per_group, {})
+        except (OSError, UnreadableError) as error:
+            problems.append(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
+    _look_back(witnesses, per_group)
+    return Run(name, list(findings.values()), Remains(witnesses.values()), problems)

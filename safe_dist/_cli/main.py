@@ -1,0 +1,88 @@
+"""The arguments of `safe-dist`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from safe_dist._cli.explain import explain
+from safe_dist._cli.status import status
+from safe_dist._cli.terminal import BAD_INPUT, InputError, complain
+from safe_dist._cli.timeline import DEFAULT_PAGE, timeline
+from safe_dist._report.manual import PAGES
+from safe_dist._version import VERSION
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_STATUSES = (
+    "exit status: 0 done, and no fault found; 1 explain found a fault; 2 bad arguments or input; "
+    "3 the evidence cannot tell, or status saw no job"
+)
+_BY_DEFAULT = "by default the report folder and this machine's journals"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="safe-dist",
+        description="Shows what a PyTorch distributed job is doing, or why it hung.",
+        epilog=_STATUSES,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"safe-dist {VERSION}")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, about: str, json: str = "print JSON") -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name, help=about, description=about, epilog=_STATUSES, allow_abbrev=False
+        )
+        # With a default it would undo a --json given before the command.
+        sub.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help=json)
+        return sub
+
+    explaining = command("explain", "diagnose a run or a log, or describe a finding's code")
+    explaining.set_defaults(act=explain)
+    explaining.add_argument(
+        "what",
+        nargs="*",
+        metavar="DIR|LOG|CODE",
+        help=f"folders of reports or journals ({_BY_DEFAULT}); log files, or - for standard "
+        f"input; or one of {', '.join(PAGES)}",
+    )
+    explaining.add_argument(
+        "--calls", action="store_true", help="also show the ranks' last calls side by side"
+    )
+
+    watching = command("status", "show what the live ranks on this machine are doing")
+    watching.set_defaults(act=status)
+    watching.add_argument(
+        "folder", nargs="?", metavar="TMPDIR", help="the job's temporary folder, if not this one's"
+    )
+
+    drawing = command("timeline", "draw a run as an HTML page", "print a trace for Perfetto")
+    drawing.set_defaults(act=timeline)
+    drawing.add_argument(
+        "what", nargs="*", metavar="DIR", help=f"folders of reports or journals; {_BY_DEFAULT}"
+    )
+    drawing.add_argument(
+        "-o", "--output", metavar="FILE", help=f"instead of {DEFAULT_PAGE}; - for standard output"
+    )
+    for sub in (explaining, drawing):
+        sub.add_argument(
+            "--run", metavar="NAME", help="part of a run's name; the latest by default"
+        )
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return int(options.act(options))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python would try to flush again at exit, and print a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (InputError, OSError) as error:
+        complain(str(error))
+        return BAD_INPUT

@@ -1,0 +1,69 @@
+"""`safe-dist timeline`: one HTML page that needs nothing else, or a trace for Perfetto."""
+
+import base64
+import hashlib
+from argparse import Namespace
+from importlib import resources
+from pathlib import Path
+
+from safe_dist._cli import selection
+from safe_dist._cli.account import account_of
+from safe_dist._cli.terminal import OK, InputError, show
+from safe_dist._diagnose.job import Job
+from safe_dist._diagnose.phrases import plural
+from safe_dist._log import printable
+from safe_dist._model.codec import dumps
+from safe_dist._report.calls import one_line
+from safe_dist._report.perfetto import trace_events
+from safe_dist._report.timeline import lay_out
+
+DEFAULT_PAGE = "safe_dist_timeline.html"
+
+
+def _page(data: object) -> str:
+    assets = resources.files("safe_dist._cli")
+    script = assets.joinpath("timeline.js").read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return (
+        assets.joinpath("timeline.html")
+        .read_text(encoding="utf-8")
+        .replace("{{digest}}", digest)
+        .replace("{{script}}", script)
+        # Last, and with no `<`, so that users' text is never taken for a field or a tag.
+        .replace("{{data}}", dumps(data).replace("<", "\\u003c"))
+    )
+
+
+def timeline(options: Namespace) -> int:
+    run, other_runs = selection.choose_run(options.what, options.run)
+    if not run.remains.snapshots:
+        raise InputError("; ".join([f"run {run.name} has no trace to draw", *run.problems[:3]]))
+    account = account_of(run)
+    marks = account.marks(Job(run.remains.at_the_end()))
+    drawing = lay_out(run.remains, marks, set(account.reports[0].culprits))
+    notes = list(account.notes)
+    if drawing.left_out:
+        notes.append(f"left out: {plural(drawing.left_out, 'older call')}")
+    if options.json:
+        content = dumps(trace_events(drawing))
+    else:
+        content = _page(
+            {
+                "headline": one_line(account.reports[0].text.partition("\n")[0]),
+                "report": printable("\n\n".join(report.text for report in account.reports)),
+                "notes": list(map(one_line, notes)),
+                "marks": [one_line(f"#{m.position} of {m.group}: {m.kind}") for m in marks[:3]],
+                "kinds": drawing.kinds,
+                "lanes": drawing.lanes,
+            }
+        )
+    output = options.output or ("-" if options.json else DEFAULT_PAGE)
+    if output == "-":
+        print(content, flush=True)
+        return OK
+    try:
+        Path(output).write_text(content + "\n", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    show("\n".join([f"wrote {output}", *(f"note: {one_line(n)}" for n in notes + other_runs)]))
+    return OK

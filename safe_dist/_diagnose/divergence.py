@@ -1,0 +1,51 @@
+"""The first position in each group at which the ranks part, for the views that mark it."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from safe_dist._diagnose.job import Group, Job
+from safe_dist._diagnose.mismatch import compatible
+from safe_dist._diagnose.phrases import lines_of
+from safe_dist._model.calls import Record
+
+DIFFERENT_CALLS = "the calls differ"
+DIFFERENT_LINES = "the same call comes from different lines"
+NOT_REACHED = "not every rank made this call"
+UNFINISHED = "the call did not finish"
+_BY_WEIGHT = (DIFFERENT_CALLS, DIFFERENT_LINES, NOT_REACHED, UNFINISHED)
+
+
+class Divergence(NamedTuple):
+    group: Group
+    position: int
+    kind: str
+
+
+def _first_in(job: Job, group: Group, by_line: bool) -> Divergence | None:
+    positions: dict[int, dict[int, Record]] = defaultdict(dict)
+    for rank in group.states:
+        for position, record in job.collectives(group, rank).items():
+            positions[position][rank] = record
+    reached = min((s.calls for rank, s in group.states.items() if job.heard(rank)), default=0)
+    waits = [w for w in job.waiters if w.need.group is group and w.wait.record.position]
+    waited = {w.wait.record.position for w in waits if not w.wait.record.operation.is_message}
+    for position, calls in sorted(positions.items()):
+        if not compatible(group.members, {rank: call.operation for rank, call in calls.items()}):
+            return Divergence(group, position, DIFFERENT_CALLS)
+        # The root of a call naturally has a line of its own.
+        mixing = (c for c in calls.values() if c.operation.dtype and c.operation.root < 0)
+        if by_line and len({lines_of(call.site) for call in mixing}) > 1:
+            return Divergence(group, position, DIFFERENT_LINES)
+        if position > reached:
+            return Divergence(group, position, NOT_REACHED)
+    if not waited:
+        return None
+    absent = any(state.calls < min(waited) for state in group.states.values())
+    return Divergence(group, min(waited), NOT_REACHED if absent else UNFINISHED)
+
+
+def divergences(job: Job, code: str) -> list[Divergence]:
+    """The weightiest first. Calls from different lines are usual, unless `code` says otherwise."""
+    groups = (group for group in job.groups.values() if not group.broken)
+    found = filter(None, (_first_in(job, group, code == "call-site-mismatch") for group in groups))
+    return sorted(found, key=lambda divergence: _BY_WEIGHT.index(divergence.kind))

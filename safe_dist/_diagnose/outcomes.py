@@ -1,0 +1,191 @@
+"""What can be said of a run afterwards that the live watchdog never has to say."""
+
+from collections.abc import Mapping
+
+from safe_dist._diagnose.job import Job, Waiter
+from safe_dist._diagnose.phrases import (
+    at,
+    call_name,
+    describe,
+    entries,
+    frames_of,
+    last_seen,
+    lines_of,
+    position_in,
+    sides,
+    waiter_entries,
+    whereabouts,
+    who,
+)
+from safe_dist._diagnose.remains import Remains
+from safe_dist._diagnose.stalls import doing
+from safe_dist._model.calls import Site
+from safe_dist._model.durations import spell
+from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
+
+NO_FAULT = "none"
+UNKNOWN = "unknown"
+
+
+def _waited(waiter: Waiter) -> str:
+    record = waiter.wait.record
+    return (
+        f"{name_ranks(waiter.need.waiters)} waited {spell(waiter.wait.age)} in "
+        f"{call_name(record)}{at(record.site)}"
+    )
+
+
+def _position(waiter: Waiter) -> str:
+    return position_in(waiter.need.group, waiter.wait.record)
+
+
+def went_quiet(
+    remains: Remains, job: Job, lost: list[int], waiter: Waiter, chain: list[Waiter]
+) -> Diagnosis:
+    signalled = all(remains.snapshots[rank].state == TERMINATED for rank in lost)
+    what = "got SIGTERM" if signalled else "went quiet"
+
+    def entry(ranks: list[int], snapshot: Snapshot) -> Entry:
+        heading = f"{who(job, ranks)}: {what}"
+        if snapshot.stacks or not snapshot.history:
+            return Entry(heading, snapshot.stacks[0].frames if snapshot.stacks else ())
+        last = snapshot.history[-1]
+        return Entry(f"{heading}; its last call was {describe(last)}", frames_of(last.site))
+
+    parties = sides(
+        ((rank, job.ranks[rank]) for rank in lost),
+        lambda snapshot: tuple(lines_of(call.site) for call in snapshot.history[-1:]),
+    )
+    record, left = waiter.wait.record, set(waiter.need.waiters).difference(lost) or {waiter.rank}
+    return Diagnosis(
+        "rank-lost",
+        tuple(lost),
+        f"{name_ranks(lost)} {what} {spell(min(remains.lead[rank] for rank in lost))} before the "
+        f"rest, leaving {name_ranks(left)} in {call_name(record)}{at(record.site)}",
+        _position(waiter),
+        entries(parties, entry) + waiter_entries(job, (w for w in chain if w.rank not in lost)),
+        "likely a scheduler or a user sent the signal there first"
+        if signalled
+        else "its journal stops there: likely the process was killed (out of memory, a crash in "
+        "native code), was frozen or kept the GIL, or its machine went down",
+        "read that rank's own log, the launcher's, and `dmesg` on its machine",
+    )
+
+
+def no_evidence(job: Job, waiter: Waiter, chain: list[Waiter], unseen: list[int]) -> Diagnosis:
+    return Diagnosis(
+        UNKNOWN,
+        (),
+        f"{_waited(waiter)}; the evidence from {name_ranks(unseen)} is missing",
+        _position(waiter),
+        waiter_entries(job, chain),
+        "the ranks at hand were only waiting; the others may have been slow, stuck or gone, or "
+        "in this same call",
+        "gather the journals and reports of the other machines, and explain them together",
+    )
+
+
+def no_common_clock(job: Job, waiter: Waiter, chain: list[Waiter], ranks: list[int]) -> Diagnosis:
+    return Diagnosis(
+        UNKNOWN,
+        (),
+        f"{_waited(waiter)} for {name_ranks(ranks)}, which may have been working or gone",
+        _position(waiter),
+        whereabouts(job, ranks, lambda rank: f"last seen {doing(job, rank)}")
+        + waiter_entries(job, chain),
+        "their machines share no finished collective, so their clocks cannot be compared",
+        "see in that rank's own log when it ended",
+    )
+
+
+def slow(job: Job, waiter: Waiter, chain: list[Waiter], ranks: list[int], why: str) -> Diagnosis:
+    summary = f"no sign of a fault: {_waited(waiter)}"
+    if ranks:
+        example = min(ranks, key=lambda rank: job.ranks[rank].idle)
+        summary += f" for {name_ranks(ranks)} ({doing(job, example)})"
+    return Diagnosis(
+        NO_FAULT,
+        (),
+        summary,
+        _position(waiter),
+        whereabouts(job, ranks, lambda rank: doing(job, rank)) + waiter_entries(job, chain),
+        why,
+    )
+
+
+def crashed(job: Job) -> Diagnosis | None:
+    """Exceptions that left no call waiting. One that follows a failed call is an echo."""
+    ranks = {
+        rank: snapshot
+        for rank, snapshot in job.ranks.items()
+        if snapshot.state == CRASHED and not any(wait.failed for wait in snapshot.waits)
+    }
+    if not ranks:
+        return None
+    parties = sides(ranks.items(), lambda s: (s.error, lines_of(s.left_at or Site())))
+    example = job.ranks[min(parties[0])]
+    return Diagnosis(
+        "rank-crashed",
+        () if len(ranks) == len(job.ranks) else tuple(sorted(ranks)),
+        f"{name_ranks(parties[0])} crashed{at(example.left_at)} with "
+        + example.error.partition("\n")[0][:120],
+        "no call is seen to have been waiting for it",
+        entries(parties, lambda r, s: Entry(f"{who(job, r)}: {s.error}", frames_of(s.left_at))),
+        fix="fix that exception",
+    )
+
+
+def unexplained_failure(remains: Remains) -> Diagnosis | None:
+    """Killing a whole job fails calls too, so it counts only if the ranks did not end alike."""
+    snapshots = remains.snapshots.values()
+    failed = {s.rank: wait.record for s in snapshots for wait in s.waits if wait.failed}
+    if not failed or not (remains.unknown or len({s.state for s in snapshots}) > 1):
+        return None
+    record = failed[min(failed)]
+    unsignalled = [s.rank for s in snapshots if s.state == RUNNING and s.rank not in failed]
+    why = "a call fails when a peer or a link goes, which is also how a killed job ends"
+    if unsignalled and not remains.live:
+        why += f"; {name_ranks(unsignalled)} left no word of a signal or an exit"
+    return Diagnosis(
+        UNKNOWN,
+        (),
+        f"{call_name(record)}{at(record.site)} failed on {name_ranks(failed)}, and the evidence "
+        "does not show what came first",
+        why=why,
+        fix="see in the launcher's log which rank ended first",
+    )
+
+
+def differed_earlier(job: Job, focus: Mapping[str, int]) -> Diagnosis | None:
+    """Digests also differ where one rank could not read an argument, so this is no proof."""
+    for group in job.groups.values():
+        if group.name in focus and len({state.digest for state in group.states.values()}) > 1:
+            return Diagnosis(
+                UNKNOWN,
+                (),
+                f"the ranks' calls on {group} likely differed at or before #{focus[group.name]}, "
+                "further back than the records go",
+                fix="rerun the job: the watchdog reports a mismatch when it happens",
+            )
+    return None
+
+
+def nothing_amiss(remains: Remains, job: Job, noticeable: float) -> Diagnosis:
+    known = [rank for rank in job.ranks if rank not in remains.unknown]
+    running = [rank for rank in known if not job.ranks[rank].gone]
+    summary = "no sign of a fault" + (f" on {name_ranks(known)}" if remains.unknown else "")
+    if not running:
+        return Diagnosis(NO_FAULT, (), f"{summary}: the calls match, and the ranks ran to an end")
+    idle = min(job.ranks[rank].idle + job.ranks[rank].silent for rank in running)
+    if idle < noticeable:
+        return Diagnosis(NO_FAULT, (), f"{summary}: the calls match, and the job was progressing")
+    return Diagnosis(
+        NO_FAULT,
+        (),
+        f"no call was kept waiting, but {name_ranks(running)} showed no progress for "
+        f"{spell(idle)}{last_seen(job.ranks[running[0]])}",
+        entries=whereabouts(job, running, lambda rank: doing(job, rank)),
+        why="the ranks were in step; their own code was slow, or stuck on every one of them",
+    )

@@ -1,0 +1,136 @@
+"""The watchdog's diagnosis, made afterwards, when files may be missing and no clock ran out."""
+
+import math
+
+from safe_dist._diagnose import Assessment, Conditions, outcomes, stalls
+from safe_dist._diagnose.call_sites import call_site_mismatch
+from safe_dist._diagnose.clock import Timing, follow
+from safe_dist._diagnose.job import Job
+from safe_dist._diagnose.non_finite import non_finite
+from safe_dist._diagnose.outcomes import NO_FAULT, UNKNOWN
+from safe_dist._diagnose.phrases import lines_of
+from safe_dist._diagnose.remains import Remains
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.snapshot import DEAD, TERMINATED, Snapshot
+
+_NOTICEABLE = 2.0
+"""A shorter wait, or time without progress, is what any healthy job shows when it is killed."""
+_TRANSPORT_PATIENCE = 10.0
+_LONGEST_STEP = 120.0
+"""A rank that worked during the wait is taken to be between two steps for up to this long."""
+_TIMED = ("rank-stalled", "transport-stalled", UNKNOWN)
+
+
+def diagnose(remains: Remains) -> Diagnosis:
+    """Its code can also be `NO_FAULT` or `UNKNOWN`."""
+    late, _ = _judge(remains, remains.at_the_end())
+    if not remains.quiet:
+        return late
+    early, waited = _judge(remains, remains.at_the_first_silence())
+    silence = max(remains.lead[rank] for rank in remains.quiet)
+    outweighed = early.code in _TIMED and waited < silence and late.code != NO_FAULT
+    return late if early.code == NO_FAULT or outweighed else early
+
+
+def warnings(remains: Remains) -> list[Diagnosis]:
+    job = Job(remains.snapshots.values())
+    # Only a rank's own trace knows which lines are arms of one branch, which is no mismatch.
+    knows_branches = not any(
+        w.is_journal or w.snapshot.process or w.snapshot.state in (DEAD, TERMINATED)
+        for w in remains.witnesses.values()
+    )
+    found = non_finite(job), call_site_mismatch(job) if knows_branches else None
+    return [d._replace(culprits=()) if remains.unknown else d for d in found if d]
+
+
+def _judge(remains: Remains, snapshots: list[Snapshot]) -> tuple[Diagnosis, float]:
+    # Cut off, the rules put a rank that is seen to be stuck before one that is not seen at all.
+    assessment = Assessment(snapshots, Conditions(max_wait=math.inf, cut_off=True))
+    job, timings = assessment.job, assessment.timings
+    waited = max((timing.quiet for timing in timings), default=0.0)
+    error = assessment.error()
+    if error and not _rests_on_silence(job, error):
+        return _without_guesses(remains, error), waited
+    verdict = _unproven(remains, job, timings)
+    if verdict.code == NO_FAULT:
+        verdict = outcomes.differed_earlier(job, assessment.look_back()) or verdict
+    return verdict, waited
+
+
+def _rests_on_silence(job: Job, error: Diagnosis) -> bool:
+    seen_to_go = error.culprits and all(
+        r in job.ranks and job.ranks[r].gone for r in error.culprits
+    )
+    return error.code == "rank-lost" and not seen_to_go
+
+
+def _without_guesses(remains: Remains, error: Diagnosis) -> Diagnosis:
+    """The ranks without a file might have outvoted the others."""
+    voted = error.undecided or error.code in ("deadlock", "group-mismatch")
+    if voted and remains.unknown:
+        return error._replace(culprits=())
+    return error._replace(culprits=tuple(r for r in error.culprits if r not in remains.unknown))
+
+
+def _unproven(remains: Remains, job: Job, timings: list[Timing]) -> Diagnosis:
+    by_need = {t.waiter.need: t for t in sorted(timings, key=lambda t: t.waiter.wait.age)}
+    long = sorted(
+        (timing for timing in by_need.values() if timing.waiter.wait.age >= _NOTICEABLE),
+        key=lambda timing: (bool(timing.waiter.need.missing), timing.quiet),
+        reverse=True,
+    )
+    silent = {rank for rank in remains.quiet if not job.heard(rank)}
+    for waiter in job.waiters:
+        if waiter.wait.failed and (lost := silent.intersection(waiter.need.involved)):
+            same_call = [other for other in job.waiters if other.need is waiter.need]
+            return outcomes.went_quiet(remains, job, sorted(lost), waiter, same_call)
+    verdicts = [_long_wait(remains, job, timing, silent) for timing in long[:64]]
+    verdicts.sort(key=lambda verdict: (verdict.code == NO_FAULT, verdict.code == UNKNOWN))
+    if verdicts and verdicts[0].code != NO_FAULT:
+        return verdicts[0]
+    return (
+        outcomes.crashed(job)
+        or outcomes.unexplained_failure(remains)
+        or (verdicts[0] if verdicts else outcomes.nothing_amiss(remains, job, _NOTICEABLE))
+    )
+
+
+def _long_wait(remains: Remains, job: Job, timing: Timing, silent: set[int]) -> Diagnosis:
+    waiter = timing.waiter
+    chain, roots = follow(job, waiter)
+    if lost := sorted(silent.intersection(roots)):
+        return outcomes.went_quiet(remains, job, lost, waiter, chain)
+    seen = [rank for rank in roots if rank not in remains.unknown]
+    if roots and not seen:
+        return outcomes.no_evidence(job, waiter, chain, roots)
+    if excuse := _excuse(job, timing, seen):
+        if not all(remains.same_clock(waiter.rank, rank) for rank in seen):
+            return outcomes.no_common_clock(job, waiter, chain, seen)
+        return outcomes.slow(job, waiter, chain, seen, excuse)
+    stall = _without_guesses(remains, stalls.stall(job, timing, True))
+    if stall.code == "deadlock":
+        return stall
+    hedge = "; it had not run out, so this may be only a slow step"
+    return stall._replace(context=stall.context + hedge)
+
+
+def _excuse(job: Job, timing: Timing, awaited: list[int]) -> str:
+    """Why a wait that is within its limit should not be called a stall."""
+    wait, snapshots = timing.waiter.wait, [job.ranks[rank] for rank in awaited]
+    if any(snapshot.paused for snapshot in snapshots):
+        return "a debugger held the awaited rank"
+    if any(snapshot.section for snapshot in snapshots):
+        return "the awaited rank was in a section, and within its allowance"
+    if snapshots and timing.quiet < max(_NOTICEABLE, min(wait.age / 2, _LONGEST_STEP)):
+        return "there was progress during the wait, so the job was slow but working"
+    lines = lines_of(wait.record.site)
+    earlier = (
+        call.ended - call.started
+        for call in job.ranks[timing.waiter.rank].history
+        if call.ended and lines_of(call.site) == lines
+    )
+    if 1.5 * max(earlier, default=0.0) >= timing.quiet:
+        return "this call had taken about as long before, and finished"
+    if not snapshots and timing.quiet < _TRANSPORT_PATIENCE:
+        return "the wait was too short to tell a slow call from a stuck one"
+    return ""

@@ -1,0 +1,103 @@
+"""The ranks' last calls, side by side. Ranks that made the same calls share a column."""
+
+import textwrap
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from safe_dist._diagnose.divergence import Divergence
+from safe_dist._diagnose.job import Group, Job
+from safe_dist._diagnose.phrases import arguments, at, sides
+from safe_dist._log import printable
+from safe_dist._model.calls import Record
+from safe_dist._model.ranks import name_ranks
+
+_BEFORE, _AFTER = 7, 3
+_COLUMNS_SHOWN = _GROUPS_SHOWN = 4
+_WIDTH = 150
+MARK = ">"
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def _cell(record: Record) -> str:
+    unfinished = "" if record.ended else " (unfinished)"
+    return one_line(arguments(record.operation) + at(record.site) + unfinished)
+
+
+def _table(labels: Sequence[str], columns: dict[int, tuple[str, ...]]) -> list[str]:
+    parties = sides(columns.items(), tuple)
+    hidden = parties[_COLUMNS_SHOWN - 1 : -1]
+    shown = sorted([*parties[: _COLUMNS_SHOWN - 1], parties[-1]] if hidden else parties, key=min)
+    cells = [(name_ranks(side), *side[min(side)]) for side in shown]
+    widths = [min(max(map(len, column)), _WIDTH // len(cells)) for column in cells]
+    margin, lines = max(map(len, labels)), []
+    for label, *row in zip(("", *labels), *cells, strict=True):
+        wrapped = [
+            textwrap.wrap(cell, width, subsequent_indent="  ", break_on_hyphens=False)
+            for cell, width in zip(row, widths, strict=True)
+        ]
+        for index, parts in enumerate(zip_longest(*wrapped, fillvalue="")):
+            text = " | ".join(part.ljust(width) for part, width in zip(parts, widths, strict=True))
+            lines.append(f"{'' if index else label:<{margin}}  {text}".rstrip())
+    if hidden:
+        lines.append(f"  not shown: {name_ranks(rank for side in hidden for rank in side)}")
+    return lines
+
+
+def _collectives(job: Job, group: Group, mark: Divergence | None) -> list[str]:
+    last = max(state.calls for state in group.states.values())
+    centre = mark.position if mark else last
+    positions = range(max(1, centre - _BEFORE), min(last, centre + _AFTER) + 1)
+    if not positions:
+        return []
+
+    def column(rank: int) -> tuple[str, ...]:
+        # A finished call must not be hidden by its copy among the waits.
+        calls = job.collectives(group, rank) | {
+            call.position: call
+            for call in job.ranks[rank].history
+            if call.group == group.name and call.ended and not call.operation.is_message
+        }
+        made = group.states[rank].calls if job.heard(rank) else last
+        return tuple(
+            _cell(calls[p]) if p in calls else "(no record)" if p <= made else "(not made)"
+            for p in positions
+        )
+
+    labels = [f"{MARK if mark and p == centre else ' '} #{p}" for p in positions]
+    lines = [one_line(f"collectives of {group}:")]
+    lines += _table(labels, {rank: column(rank) for rank in group.states})
+    if mark:
+        lines.append(f"{MARK} first difference, at #{centre}: {mark.kind}")
+    if unseen := set(group.members) - group.states.keys():
+        lines.append(f"  no record of this group from {name_ranks(unseen)}")
+    return lines
+
+
+def _messages(job: Job) -> list[str]:
+    columns = {}
+    for rank, snapshot in job.ranks.items():
+        if last := [call for call in snapshot.history if call.operation.is_message][-_BEFORE:]:
+            columns[rank] = tuple(map(_cell, last))
+    if not columns:
+        return []
+    rows = max(map(len, columns.values()))
+    padded = {rank: ("",) * (rows - len(cells)) + cells for rank, cells in columns.items()}
+    return ["each rank's last messages, oldest first:", *_table([""] * rows, padded)]
+
+
+def side_by_side(job: Job, marks: Sequence[Divergence]) -> str:
+    """The groups with a difference, then the busiest."""
+    chosen: dict[Group, Divergence | None] = {mark.group: mark for mark in marks}
+    for group in sorted(
+        job.groups.values(), key=lambda g: -max(s.calls for s in g.states.values())
+    ):
+        if any(state.calls for state in group.states.values()):
+            chosen.setdefault(group, None)
+    tables = [_collectives(job, *item) for item in list(chosen.items())[:_GROUPS_SHOWN]]
+    if len(chosen) > _GROUPS_SHOWN:
+        tables.append([f"not shown: {len(chosen) - _GROUPS_SHOWN} more of the groups"])
+    tables.append(_messages(job))
+    return "\n\n".join("\n".join(table) for table in tables if table) or "no call is on record"

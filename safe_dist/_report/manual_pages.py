@@ -1,0 +1,255 @@
+"""What each finding's code means. docs/findings.md is made from this."""
+
+from typing import NamedTuple
+
+from safe_dist._model.finding import Diagnosis
+
+
+class Page(NamedTuple):
+    code: str
+    summary: str
+    meaning: str
+    causes: tuple[str, ...]
+    fix: str
+
+    @property
+    def severity(self) -> str:
+        return Diagnosis(self.code, (), "").severity
+
+
+ALL = (
+    Page(
+        "collective-mismatch",
+        "ranks made incompatible calls at one position of one group",
+        "A backend pairs collectives by their order in the group. At one position the ranks "
+        "differ in operation, element count, dtype, root, reduce op or all-to-all splits; or a "
+        "message does not fit the tensor that receives it. Shapes with equal counts are not "
+        "compared. The culprits are the ranks outside the largest side, unless their history "
+        "shows who strayed; a tie blames nobody.",
+        (
+            "A condition, early return or caught exception that holds on some ranks only.",
+            "A DDP or FSDP forward pass, a DDP wrap or a sharded `state_dict()` on one rank.",
+            "Unequal numbers of batches, a skipped `backward()`, or a parameter with no gradient.",
+            "A tensor whose size or dtype depends on each rank's data.",
+        ),
+        "Make every rank issue the same calls in the same order. Decide together with "
+        "`safe_dist.any_rank()`, put one rank's work under `@safe_dist.on_rank_zero`, and pad "
+        "tensors to one size. `safe-dist explain --calls` shows the calls that led up to it.",
+    ),
+    Page(
+        "group-mismatch",
+        "ranks did not create their process groups alike",
+        "torch numbers groups in the order of their creation. Ranks gave one number to groups "
+        "with different members, or ranks wait for each other while one is inside `new_group`.",
+        (
+            "Each rank calls `new_group` only for the group that it belongs to.",
+            "The ranks create the same groups in different orders.",
+        ),
+        "Call `new_group` for every group on every rank, in one order, and keep the one that you "
+        "need; or pass `use_local_synchronization=True`.",
+    ),
+    Page(
+        "deadlock",
+        "ranks wait for each other in a cycle",
+        "Each of these ranks is blocked in a call that needs another of them to go first. It is "
+        "reported at once, unless one of them has another thread that might still communicate: "
+        "then a notice is printed and the timeout decides.",
+        (
+            "Both sides `send` first, or both `recv` first, or their tags differ.",
+            "A `send` or `recv` whose peer went on to a collective.",
+            "The ranks use two groups in different orders, or one passes the wrong `group=`.",
+        ),
+        "Make the calls on all groups in one order on every rank. Let one side send while the "
+        "other receives, or use `batch_isend_irecv`.",
+    ),
+    Page(
+        "rank-exited",
+        "a call needs a rank that has left",
+        "The culprit reached the end of its script, called `sys.exit` or destroyed the process "
+        "group, while another rank has an unfinished call that needs it. The fault can be on "
+        "either side: one left too soon, or the other made a call too many.",
+        (
+            "Early stopping, a `return` or a swallowed error on some ranks only.",
+            "Unequal numbers of batches.",
+            "A last evaluation or save on one rank that communicates, such as a new DDP wrap.",
+        ),
+        "Leave together, with `if safe_dist.any_rank(stop): break`. Give every rank the same "
+        "number of batches, and use `model.module` for work on one rank.",
+    ),
+    Page(
+        "rank-crashed",
+        "a call needs a rank that ended with an exception",
+        "The report shows the culprit's exception and its line. That is the first cause: the "
+        "other ranks' connection errors only follow from it.",
+        ("A bad sample, GPU memory running out, or a bug in code that only that rank runs.",),
+        "Fix the exception. If it is expected, catch it and act together with "
+        "`safe_dist.any_rank(failed)`.",
+    ),
+    Page(
+        "rank-lost",
+        "a rank died, was signalled, or cannot be heard from",
+        "A rank that a call needs ended without running Python's exit code, or got SIGTERM while "
+        "the rest did not; or it is silent, and the call has failed or reached its timeout. "
+        "Silence alone stops nothing sooner. If the job's store is out of reach and several ranks "
+        "are silent, none may be singled out.",
+        (
+            "The kernel's out-of-memory killer, a crash in native code, or `os._exit()`.",
+            "A scheduler or a user ended that process.",
+            "Its machine or link is down, or the process is frozen or keeps the GIL.",
+        ),
+        "Read that rank's own log, the launcher's summary and `dmesg` on its machine. There, "
+        "`safe-dist explain` shows its last calls, and `safe-dist status` shows it if it lives.",
+    ),
+    Page(
+        "rank-stalled",
+        "a live rank keeps the others waiting and makes no progress",
+        "A call has waited for `timeout`, or a section's allowance, while the ranks that it needs "
+        "showed no progress: no collective, DataLoader batch, optimizer step, tqdm update or "
+        "`progress()`. Waits are followed through other groups to the rank that waits for nobody, "
+        "and the report shows its line. For a job that was killed sooner, `safe-dist explain` "
+        "gives this code too, and says that the limit had not run out.",
+        (
+            "A DataLoader worker stuck on one sample, a lock, or a hung file system.",
+            "Long work that shows no sign of progress, such as preprocessing or an upload.",
+            "A process stopped by a signal, or a native call that keeps the GIL.",
+        ),
+        "Fix what the rank is stuck on. If it is only slow, call `safe_dist.progress()` in its "
+        "loop, or put the work in `with safe_dist.section(name, timeout=...)`.",
+    ),
+    Page(
+        "transport-stalled",
+        "every rank made the call, and it does not finish",
+        "The calls match and no rank is missing, yet the call has not finished within `timeout`. "
+        "The fault lies below the calls, so no rank is blamed.",
+        (
+            "A GPU kernel, hook or callback that was queued earlier and is stuck.",
+            "A failed link, switch or GPU.",
+        ),
+        "Check `dmesg`, `nvidia-smi` and the output of `NCCL_DEBUG=INFO`, and any custom kernel "
+        "or hook that runs before the call.",
+    ),
+    Page(
+        "wait-limit",
+        "a call reached a limit that ignores progress",
+        "The call waited for its own `timeout=`, or for `max_wait`; the awaited ranks may have "
+        "been working all along. A rank on which safe_dist has stopped watching also reports an "
+        "overdue call this way, knowing nothing of the others.",
+        (
+            "Uneven work before the call, or a limit that is too tight.",
+            "A loop that shows progress and never ends.",
+        ),
+        "Raise the limit, or even out the work before the call.",
+    ),
+    Page(
+        "rendezvous-incomplete",
+        "some ranks never arrived at init",
+        "The timeout ran out before `WORLD_SIZE` processes had met. The culprits are the absent "
+        "ranks. If rank 0 is absent, nothing is known about the others.",
+        (
+            "A process crashed before `init`, or was never launched.",
+            "`WORLD_SIZE` is too large, or `MASTER_ADDR` or `MASTER_PORT` differs on one machine.",
+        ),
+        "Read the absent ranks' own logs, and launch exactly `WORLD_SIZE` processes with one "
+        "address.",
+    ),
+    Page(
+        "launch-mismatch",
+        "the processes were launched in ways that cannot work together",
+        "At `init` the processes disagree on `WORLD_SIZE` or the backend, two have one `RANK`, "
+        "one arrives at a job that is complete without it, or gloo gives other machines a "
+        "loopback address.",
+        (
+            "Different `--nnodes` or `--nproc-per-node`, or one `--node-rank` on two machines.",
+            "Two jobs on one `MASTER_PORT`.",
+            "A backend chosen by `torch.cuda.is_available()`, on a machine with no GPU.",
+            "A host name that resolves to a loopback address.",
+        ),
+        "Give every process the same `WORLD_SIZE` and backend and its own `RANK`, and every job "
+        "its own port. For gloo, set `GLOO_SOCKET_IFNAME` to the interface between the machines.",
+    ),
+    Page(
+        "gpu-conflict",
+        "NCCL ranks would share a GPU",
+        "NCCL needs a GPU for each rank. Either a machine has more ranks than visible GPUs, which "
+        "is refused at `init`, or two ranks of one group made a call from the same GPU.",
+        (
+            "`--nproc-per-node` is larger than the number of GPUs in `CUDA_VISIBLE_DEVICES`.",
+            "The script never chooses a device, so every rank uses the first.",
+        ),
+        "Launch one rank for each GPU, and call "
+        '`torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))` before using it.',
+    ),
+    Page(
+        "model-mismatch",
+        "the ranks built different models",
+        "`safe_dist.check_model`, which also runs before every DDP wrap, found a parameter or "
+        "buffer that is missing, or differs in shape, dtype, `requires_grad` or order. Values are "
+        "not compared, and other names for tensors that otherwise line up are allowed.",
+        (
+            "A size, such as the number of classes, worked out from each rank's own data.",
+            "A layer frozen, cast or added on some ranks only.",
+            "Layers registered while iterating over a set or a folder.",
+        ),
+        "Build the model from one configuration, in a fixed order, on every rank. "
+        "`safe_dist.check_same(config)` shows where the configurations differ.",
+    ),
+    Page(
+        "value-mismatch",
+        "a value given to check_same differs between ranks",
+        "The report lists the values that differ, and which ranks hold each. A key that some "
+        "ranks lack counts as a difference.",
+        ("Each rank works the value out from its own clock, random state or share of the data.",),
+        "Work it out once, in a function decorated with `@safe_dist.on_rank_zero`.",
+    ),
+    Page(
+        "guard-violation",
+        "a function under on_rank_zero tried to communicate",
+        "One rank runs the function while the others wait for its result, so they would never "
+        "make the call. It is refused before anything is sent.",
+        (
+            "A forward pass through the DDP wrapper that syncs buffers, or through an FSDP model.",
+            "A metric, logger or checkpoint function that calls a collective or a barrier.",
+        ),
+        "Move the call out of the guarded function, and inside it compute from this rank's data "
+        "alone.",
+    ),
+    Page(
+        "call-site-mismatch",
+        "matching calls from different lines were combined",
+        "The calls agree in every argument, so nothing hangs. But one line of yours stands at "
+        "different positions on different ranks, so likely unrelated values were mixed, such as "
+        "a loss with an accuracy. One collective written in two arms of a branch, calls with a "
+        "root, barriers and DDP's own calls do not count.",
+        (
+            "A condition that changes the order of two reductions on some ranks.",
+            "Metrics reduced in an order that depends on each rank's data.",
+        ),
+        "Make every rank issue these calls in the same order.",
+    ),
+    Page(
+        "replica-drift",
+        "a DDP model is trained with no gradient sync",
+        "100 optimizer steps in a row changed a DDP model's parameters with no forward pass "
+        "through the wrapper, so each rank is training its own copy. Steps under `no_sync()` or "
+        "`join()` do not count, nor do those of a script that itself sends at least half a "
+        "model's worth of data.",
+        (
+            "The loop calls `model.module`, or the model from before the wrap.",
+            "A custom step method, which bypasses the wrapper's `forward`.",
+        ),
+        "Call the wrapper itself in the training loop, and move any custom step into `forward`.",
+    ),
+    Page(
+        "non-finite",
+        "a NaN or Inf entered a reduction",
+        "Only under `check_finite`. The report names the first such call and the ranks that put "
+        "the value in; if all did, it blames none. Gradients under a `GradScaler`, and an "
+        "infinity in a minimum or maximum, do not count.",
+        (
+            "On one rank: a bad sample, an empty batch, or a division by zero.",
+            "On every rank at once: the model has diverged.",
+        ),
+        "Inspect that batch and the loss. To skip such a step on every rank, use "
+        "`if safe_dist.any_rank(not loss.isfinite()): continue`.",
+    ),
+)

@@ -1,0 +1,138 @@
+"""A live job as `safe-dist status` shows it, from the ranks on one machine."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from safe_dist._diagnose.arrivals import latest_arriver
+from safe_dist._diagnose.clock import follow
+from safe_dist._diagnose.job import Job, Need, Waiter
+from safe_dist._diagnose.phrases import at, call_name, last_seen, plural, position_in
+from safe_dist._diagnose.stalls import doing
+from safe_dist._model.durations import spell
+from safe_dist._model.ranks import list_ranks, name_ranks
+from safe_dist._report.calls import one_line
+
+_WORTH_NAMING = 0.1
+"""Seconds. Some rank is always last, by a little."""
+_NOT_YET_A_WAIT = 0.25
+_ELSEWHERE = "its peers on other machines, or the link"
+
+
+class RankStatus(NamedTuple):
+    """The fields are keys of the JSON."""
+
+    rank: int
+    pid: int
+    state: str
+    where: str
+    waited: float
+    waiting_for: list[int]
+    idle: float
+    steps: int
+    batches: int
+    calls: int
+    note: str
+
+
+def _longest_wait(job: Job, rank: int) -> Waiter | None:
+    waiters = (w for w in job.active_by_rank.get(rank, ()) if w.wait.age >= _NOT_YET_A_WAIT)
+    return max(waiters, key=lambda waiter: (waiter.wait.blocked, waiter.wait.age), default=None)
+
+
+def _rank_status(job: Job, rank: int) -> RankStatus:
+    snapshot, waiter = job.ranks[rank], _longest_wait(job, rank)
+    state, where = snapshot.state, last_seen(snapshot).strip()
+    if snapshot.gone:
+        where = at(snapshot.left_at).strip()
+    elif snapshot.process or snapshot.paused:
+        state = "paused" if snapshot.paused or snapshot.process == "stopped" else "silent"
+    elif waiter:
+        record = waiter.wait.record
+        state = "waiting"
+        where = f"in {call_name(record)}{at(record.site)}, {position_in(waiter.need.group, record)}"
+    if not where and snapshot.history:
+        where = f"last call: {call_name(snapshot.history[-1])}{at(snapshot.history[-1].site)}"
+    waiter = waiter if state == "waiting" else None
+    return RankStatus(
+        rank,
+        snapshot.pid,
+        state,
+        where,
+        round(waiter.wait.age, 3) if waiter else 0.0,
+        [other for other in waiter.need.missing if other in job.ranks] if waiter else [],
+        round(snapshot.idle + snapshot.silent, 3),
+        max([snapshot.training.steps, *(call.steps for call in snapshot.history[-1:])]),
+        snapshot.training.batches,
+        sum(group.calls + sum(n for _, n in group.messages) for group in snapshot.groups),
+        snapshot.note,
+    )
+
+
+def _most_awaited(job: Job) -> tuple[int | None, str]:
+    """Now, followed through other ranks' waits; or else over the recent calls."""
+    waiting: dict[int, set[int]] = defaultdict(set)
+    longest: dict[int, float] = defaultdict(float)
+    roots: dict[Need, list[int]] = {}
+    for waiter in filter(None, (_longest_wait(job, rank) for rank in job.ranks)):
+        if waiter.need not in roots:
+            roots[waiter.need] = [r for r in follow(job, waiter)[1] if r in job.ranks]
+        for root in roots[waiter.need]:
+            waiting[root].add(waiter.rank)
+            longest[root] = max(longest[root], waiter.wait.age)
+    if waiting:
+        weights = {rank: (len(waiting[rank]), longest[rank]) for rank in waiting}
+        most = max(weights.values())
+        ranks = [rank for rank in weights if weights[rank] == most]
+        text = f"{name_ranks(ranks)}, now holding up {name_ranks(waiting[ranks[0]])}"
+        return ranks[0] if len(ranks) == 1 else None, f"{text} for {spell(most[1])}"
+    late = latest_arriver(job)
+    if late is None or late.seconds < _WORTH_NAMING:
+        return None, "no rank on this machine stands out"
+    return late.rank, (
+        f"rank {late.rank}, last to arrive at {late.calls} of "
+        f"{plural(late.out_of, 'recent collective')}, by {spell(late.seconds)} in all"
+    )
+
+
+def _activity(job: Job, status: RankStatus) -> str:
+    if status.state != "waiting":
+        return status.state if job.ranks[status.rank].gone else doing(job, status.rank)
+    waiter = _longest_wait(job, status.rank)
+    if status.waiting_for:
+        whom = name_ranks(status.waiting_for)
+    else:
+        whom = _ELSEWHERE if waiter and waiter.need.missing else "the call, which every rank made"
+    return f"waiting {spell(status.waited)} for {whom}"
+
+
+def describe_job(job: Job) -> tuple[str, dict[str, Any]]:
+    """As text and as JSON."""
+    example = next(iter(job.ranks.values()))
+    statuses = [_rank_status(job, rank) for rank in sorted(job.ranks)]
+    rows = [("rank", "pid", "steps", "batches", "calls", "state")]
+    rows += [
+        (*(str(n) for n in (s.rank, s.pid, s.steps, s.batches, s.calls)), _activity(job, s))
+        for s in statuses
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
+    table = ["  ".join([*map(str.rjust, row, widths), one_line(row[-1])]) for row in rows]
+    lines = [
+        one_line(
+            f"run {example.run} on {example.host}: {len(statuses)} of "
+            f"{plural(example.world, 'rank')} ({list_ranks(job.ranks)})"
+        ),
+        "",
+        table[0],
+    ]
+    for line, status in zip(table[1:], statuses, strict=True):
+        detail = one_line("; ".join(filter(None, (status.where, status.note))))
+        lines += [line, " " * (sum(widths) + 2 * len(widths) + 2) + detail][: 1 + bool(detail)]
+    rank, reason = _most_awaited(job)
+    lines += ["", f"most awaited: {reason}"]
+    data = {
+        "run": example.run,
+        "world": example.world,
+        "most_awaited": rank,
+        "ranks": [status._asdict() for status in statuses],
+    }
+    return "\n".join(lines), data

@@ -1,0 +1,151 @@
+"""A run as lanes of bars on one clock: the data of the timeline page and of the Perfetto trace."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from safe_dist._diagnose.arrivals import CallKey, keyed_collectives
+from safe_dist._diagnose.divergence import Divergence
+from safe_dist._diagnose.phrases import call_name, describe, frames_of, last_seen
+from safe_dist._diagnose.remains import Remains
+from safe_dist._log import printable
+from safe_dist._model.calls import Operation, Record, Site
+from safe_dist._model.snapshot import RUNNING, Snapshot
+from safe_dist._report.calls import one_line
+from safe_dist._report.text import frame_lines
+
+_MOST_BARS = 200_000
+_LEAST_PER_LANE = 32
+_AROUND_A_MARK = 16
+_FRAMES_SHOWN = 6
+UNFINISHED, MARKED = 1, 2
+
+
+class Kind(NamedTuple):
+    """What repeated calls have in common."""
+
+    name: str
+    description: str
+    group: str
+    site: str
+
+
+class Bar(NamedTuple):
+    """Times are microseconds since the timeline's start."""
+
+    start: int
+    waiting: int
+    """Until the last rank on record had begun the call."""
+    length: int
+    kind: int
+    position: int
+    flags: int
+
+
+class Lane(NamedTuple):
+    rank: int
+    about: str
+    blamed: bool
+    end: int
+    bars: list[Bar]
+
+
+class Timeline(NamedTuple):
+    kinds: list[Kind]
+    lanes: list[Lane]
+    left_out: int
+    """How many older calls."""
+
+
+def _about(snapshot: Snapshot) -> str:
+    ending = "records end" if snapshot.state == RUNNING else snapshot.state
+    parts = snapshot.host, f"pid {snapshot.pid}", ending + last_seen(snapshot), snapshot.note
+    return one_line(", ".join(filter(None, parts)))
+
+
+def _calls(snapshot: Snapshot) -> list[Record]:
+    """A trace that was cut short still has its waits."""
+    known = {(call.group, call.started) for call in snapshot.history}
+    waits = (w.record for w in snapshot.waits if (w.record.group, w.record.started) not in known)
+    return sorted([*snapshot.history, *waits], key=lambda call: call.started)
+
+
+class _Builder:
+    def __init__(self, remains: Remains, marks: Sequence[Divergence]) -> None:
+        self.remains, self.marks = remains, marks
+        self.kinds: dict[tuple[str, Operation, Site], int] = {}
+        self.arrived: dict[CallKey, float] = {}
+        self.kept: dict[int, list[Record]] = {}
+        self.left_out = 0
+        share = max(_LEAST_PER_LANE, _MOST_BARS // len(remains.snapshots))
+        for rank, snapshot in remains.snapshots.items():
+            calls, marked = _calls(snapshot), self._marked(rank)
+            near = [
+                call
+                for call in calls[:-share]
+                if call.group in marked and abs(call.position - marked[call.group]) < _AROUND_A_MARK
+            ]
+            self.kept[rank] = near + calls[-share:]
+            self.left_out += len(calls) - len(self.kept[rank])
+            for key, call in keyed_collectives(snapshot):
+                started = call.started - self._ahead(rank)
+                self.arrived[key] = max(started, self.arrived.get(key, started))
+        self.origin = min(
+            (calls[0].started if calls else remains.snapshots[rank].taken) - self._ahead(rank)
+            for rank, calls in self.kept.items()
+        )
+
+    def _ahead(self, rank: int) -> float:
+        return self.remains.clocks[self.remains.snapshots[rank].host].ahead
+
+    def _marked(self, rank: int) -> dict[str, int]:
+        return {mark.group.name: mark.position for mark in self.marks if rank in mark.group.states}
+
+    def lane(self, rank: int, blamed: bool) -> Lane:
+        snapshot, marked, ahead = (
+            self.remains.snapshots[rank],
+            self._marked(rank),
+            self._ahead(rank),
+        )
+        members = {state.name: state.members for state in snapshot.groups}
+        labels = {state.name: state.label or state.name for state in snapshot.groups}
+        waited = {(wait.record.group, wait.record.started) for wait in snapshot.waits}
+        bars = []
+        for call in self.kept[rank]:
+            is_message = call.operation.is_message
+            # gloo never says that a message has gone if nobody waits for it.
+            pending = not call.ended and (not is_message or (call.group, call.started) in waited)
+            length = max(0.0, (snapshot.taken if pending else call.ended) - call.started)
+            key = call.group, members.get(call.group, ""), call.position, call.operation.terms()[0]
+            started = call.started - ahead
+            waiting = min(max(0.0, self.arrived.get(key, started) - started), length)
+            kind = labels.get(call.group, call.group), call.operation, call.site
+            is_marked = not is_message and marked.get(call.group) == call.position
+            bars.append(
+                Bar(
+                    _microseconds(started - self.origin),
+                    _microseconds(waiting),
+                    _microseconds(length),
+                    self.kinds.setdefault(kind, len(self.kinds)),
+                    call.position,
+                    UNFINISHED * pending | MARKED * is_marked,
+                )
+            )
+        end = _microseconds(snapshot.taken - ahead - self.origin)
+        return Lane(rank, _about(snapshot), blamed, end, bars)
+
+
+def _microseconds(seconds: float) -> int:
+    return round(seconds * 1e6)
+
+
+def _kind(group: str, operation: Operation, site: Site) -> Kind:
+    call = Record(group, 0, operation, site)
+    frames = (line.strip() for line in frame_lines(frames_of(site)[:_FRAMES_SHOWN]))
+    words = map(one_line, (call_name(call), describe(call), group))
+    return Kind._make([*words, printable("\n".join(frames))])
+
+
+def lay_out(remains: Remains, marks: Sequence[Divergence], culprits: Collection[int]) -> Timeline:
+    builder = _Builder(remains, marks)
+    lanes = [builder.lane(rank, rank in culprits) for rank in remains.snapshots]
+    return Timeline([_kind(*kind) for kind in builder.kinds], lanes, builder.left_out)
