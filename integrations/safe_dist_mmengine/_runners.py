@@ -12,6 +12,7 @@ from mmengine.runner import FlexibleRunner, Runner
 from safe_dist_mmengine._hook import SafeDistHook
 from safe_dist_mmengine._relay import relay
 from safe_dist_mmengine._start import notice, start
+from safe_dist_mmengine._strategy import check_model_in_time
 
 _MMENGINES_KEYS = ("type", "priority", "_scope_")
 
@@ -47,7 +48,8 @@ def _start_early(runner_class: Any) -> None:
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
         call = signature.bind(self, *args, **kwargs)
         call.apply_defaults()
-        for hook in _our_hooks(call.arguments):
+        hooks = list(_our_hooks(call.arguments))
+        for hook in hooks:
             relay.follow(self)
             if start(_settings_of(hook), call.arguments["work_dir"]):
                 notice(
@@ -55,6 +57,8 @@ def _start_early(runner_class: Any) -> None:
                     "launch checks. Add safe_dist.install() before the line that makes it"
                 )
         original(self, *args, **kwargs)
+        if hooks:
+            check_model_in_time(self)
 
     runner_class.__init__ = initialise
 

@@ -1,0 +1,42 @@
+"""Brings the model check forward for FlexibleRunner, which broadcasts the weights ahead of DDP."""
+
+import functools
+from typing import Any
+
+import torch
+
+import safe_dist
+from _safe_dist_boot import switch
+
+
+class _ParametersOf(torch.nn.Module):
+    """Buffers may differ between ranks where DDP leaves them alone, so they wait for its check."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self._named = list(model.named_parameters())
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        return iter(self._named)
+
+
+@functools.cache
+def _check_before_broadcast(strategy_class: Any) -> None:
+    original = strategy_class._init_model_weights
+
+    @functools.wraps(original)
+    def initialise_weights(self: Any, model: Any) -> Any:
+        # Only a broadcast to all ranks proves that they are meant to have the same model.
+        asked = self.dispatch_kwargs.get("init_weights_for_test_or_val", True)
+        if type(self) is strategy_class and asked and hasattr(model, "init_weights"):
+            safe_dist.check_model(_ParametersOf(model))
+        return original(self, model)
+
+    strategy_class._init_model_weights = initialise_weights
+
+
+def check_model_in_time(runner: Any) -> None:
+    kind = type(getattr(runner, "strategy", None))
+    usual = kind.__name__ == "DDPStrategy" and hasattr(kind, "_init_model_weights")
+    if usual and switch() is not False:
+        _check_before_broadcast(kind)
