@@ -69,7 +69,7 @@ class Startup:
             return self.attach()
         session = self._open(place, board, backend, 0)
         try:
-            self._run_torch(call_torch)
+            self._run_torch(call_torch, limit.total_seconds())
         except BaseException:
             session.leave(Leaving())
             raise
@@ -114,7 +114,7 @@ class Startup:
         self._roll_call.start()
         return session
 
-    def _run_torch(self, call_torch: Callable[[], None]) -> None:
+    def _run_torch(self, call_torch: Callable[[], None], limit: float) -> None:
         roll_call, gpus = self._roll_call, self._hello.gpus
         assert roll_call
         local = os.environ.get("LOCAL_WORLD_SIZE", "")
@@ -122,6 +122,9 @@ class Startup:
             not gpus or (local.isdecimal() and int(local) > len(gpus) > 1)
         )
         roll_call.wait(_FOR_A_SUSPECT_LAUNCH if suspect else _BRIEFLY)
+        roll_call.looked.wait(limit)
+        if roll_call.again and isinstance(self._board, StoreBoard):
+            self._begin_afresh(roll_call, limit)
         self._spared = process.connections_to(self._place.port) if self._place.port else set()
         self._inside_torch = True
         self._refuse_if_failed()
@@ -141,6 +144,17 @@ class Startup:
             self._inside_torch = False
         roll_call.wait(_BRIEFLY)
         self._refuse_if_failed()
+
+    def _begin_afresh(self, roll_call: RollCall, limit: float) -> None:
+        """gloo would dial the last attempt's addresses, so torch gets a fresh prefix too.
+
+        All ranks had safe_dist last time, so here it is safe to wait for every one of them.
+        """
+        if not roll_call.wait(limit) and (cause := self._absentees()):
+            roll_call.give_up(cause)
+            self._refuse(cause, roll_call.run)
+        if roll_call.roll.state == READY and roll_call.roll.again:
+            self._session.recorder.store_prefix = roll_call.run
 
     def _absentees(self) -> Diagnosis | None:
         if not self._roll_call or self._roll_call.roll.state != WAITING:

@@ -109,7 +109,7 @@ def scratch_folder():
     return folder
 
 
-def _prepare(body, ranks, args, start, settings):
+def prepare(body, ranks, args, start, settings):
     assert not body.__closure__, "pass values through args="
     folder = scratch_folder()
     (folder / "body").write_bytes(marshal.dumps(body.__code__))
@@ -128,7 +128,7 @@ class Job:
     """
 
     def __init__(self, body, ranks=2, *, args=(), start="safe", env=None, hosts=None, **settings):
-        self.folder = _prepare(body, ranks, args, start, settings)
+        self.folder = prepare(body, ranks, args, start, settings)
         self.logs = [self.folder / f"log-{rank}" for rank in range(ranks)]
         self.pids = []
         port, server = str(free_port()), _fork_server()
@@ -222,5 +222,5 @@ def torchrun(ranks, *options):
 
 
 def run_torchrun(body, ranks=2, *, args=(), start="safe", env=None, options=(), **settings):
-    folder = _prepare(body, ranks, args, start, settings)
+    folder = prepare(body, ranks, args, start, settings)
     return run_command([*torchrun(ranks, *options), RANK_MAIN, folder], env=env, folder=folder)

@@ -20,7 +20,8 @@ def run_rank(folder):
 
     import safe_dist
 
-    spec, rank = json.loads((folder / "job.json").read_text()), int(os.environ["LOCAL_RANK"])
+    spec = json.loads((folder / "job.json").read_text())
+    rank = int(os.environ["RANK" if "TORCHELASTIC_RUN_ID" in os.environ else "LOCAL_RANK"])
     sys.path.append(spec["path"])
     code = marshal.loads((folder / "body").read_bytes())
     body = types.FunctionType(code, vars(importlib.import_module(spec["module"])))

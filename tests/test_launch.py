@@ -65,6 +65,7 @@ def test_init_and_destroy_over_and_over_on_one_port():
 
 def test_a_restart_is_not_confused_by_the_last_attempts_keys():
     def body(rank):
+        dist.barrier(dist.new_group())
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             dist.recv(torch.empty(1), 1 - rank)
         fit(wrapped(), rank, 2)

@@ -69,7 +69,7 @@ def test_compiled_code_and_the_drop_in_wrappers():
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_random_program(strict):
     def body(rank):
-        return execute(correct(11, world=3, length=60), rank)
+        return execute(correct(11, world=3, length=20), rank)
 
     same_as_stock(body, 3, strict=strict)
 

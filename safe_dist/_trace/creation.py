@@ -29,6 +29,8 @@ def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments
     is_default = not dist.is_initialized()
     if is_default:
         members = tuple(range(given["group_size"]))
+        if recorder.store_prefix:
+            given["store"] = dist.PrefixStore(recorder.store_prefix, given["store"])
     # A group that has no lane yet would look like one that this rank numbered differently.
     lanes.adopt_all()
     made = int(name) + 1 if name.isdecimal() else lanes.made

@@ -57,6 +57,8 @@ class Recorder:
         self.by_work: dict[int, Call] = {}
         self.voided: deque[int] = deque(maxlen=64)
         self.armed = False
+        self.store_prefix = ""
+        """For the default group's keys, and so for every other group's."""
         self._epoch = 0
         # Only threads that issue calls take it. Reentrant, since a signal handler may issue one.
         self._lock = threading.RLock()

@@ -19,6 +19,7 @@ PROTOCOL = 1
 STAND_DOWN = "stand-down"
 """Not a finding: a rank has stopped tracing, so nobody's counts can be compared any more."""
 SMALL_WORLD = 64
+_QUICK = 0.02
 _CONTROL = ("lead", "ask", "verdicts", "bye")
 
 
@@ -56,7 +57,7 @@ class Exchange:
         self.led = False
         """Somebody is investigating."""
         self.hurry = False
-        self._rest_until = 0.0
+        self._rest_until = self._alert_until = 0.0
         self._looks = 0
         self._heard: dict[int, _Heard] = {}
         self._own: Snapshot | None = None
@@ -82,7 +83,8 @@ class Exchange:
         self.add("verdicts", f"\n{codec.dumps(diagnosis)}\n")
         self.hurry = True
 
-    def answer(self, details: Snapshot) -> None:
+    def answer(self, details: Snapshot, now: float) -> None:
+        self._alert_until = now + 0.5
         assert self.request
         self.answered, self.request = self.request.id, None
         details = details._replace(answered=self.answered)
@@ -127,6 +129,14 @@ class Exchange:
                 reads += [self.key(f"detail/{rank}") for rank in range(self.world)]
         reads += [self.key(f"pulse/{rank}") for rank in watched]
         return self.flush(reads)
+
+    def pause(self, now: float, *, waiting: bool) -> float:
+        """Until the next beat. Thousands of ranks in a hurry would swamp the store; one cannot."""
+        if self.hurry and (self.leading or self._claimed or self.request or self._appends):
+            return _QUICK * (4 * self.beat if self.leading and not self._appends else 1)
+        if self.hurry or (self.world <= SMALL_WORLD and now < self._alert_until):
+            return 2 * _QUICK
+        return self.beat / 2 if waiting else self.beat
 
     def rest(self, now: float, cost: float) -> None:
         """Reading everyone holds this rank's GIL: after the first looks it gets 5% of the time."""

@@ -30,6 +30,8 @@ class Roll(NamedTuple):
     """Why it failed; or, when ready, what would explain a failure to connect."""
     store_host: int | None = None
     strict: bool = False
+    again: bool = False
+    """An earlier attempt used this store, with safe_dist on every rank."""
 
 
 class RollCall:
@@ -46,6 +48,9 @@ class RollCall:
         self._settled, self._next_notice = settled, warn_after
         self.run = ""
         self.roll = Roll()
+        self.again = False
+        self.looked = threading.Event()
+        """`again` is known."""
         self._calling = hello.rank == 0
         self._started = time.monotonic()
         self._closed = threading.Event()
@@ -74,8 +79,17 @@ class RollCall:
             time.sleep(0.6)
 
     def _post(self, roll: Roll) -> None:
+        roll = roll._replace(again=self.again)
         self._board.put({f"{self.run}/roll": codec.dumps(roll)})
         self.roll = roll
+
+    def _latest(self) -> tuple[str, Roll | None]:
+        run = self._board.peek("call").decode(errors="replace")
+        roll = codec.decode_or_none(Roll, self._board.peek(f"{run}/roll")) if run else None
+        if roll and run != self.run:
+            self.again = roll.again or (roll.state == READY and not self._fresh_store)
+        self.looked.set()
+        return run, roll
 
     def _run(self) -> None:
         try:
@@ -84,6 +98,7 @@ class RollCall:
             if not self._calling:
                 self._answer()
         except (OSError, RuntimeError):
+            self.looked.set()
             return  # torch's own rendezvous meets the same fault, and reports it.
         if self.roll.state != WAITING and not self._closed.is_set():
             self._settled(self)
@@ -99,9 +114,10 @@ class RollCall:
         )
 
     def _call(self) -> None:
+        self._latest()
         self.run = new_run_name()
-        self._board.put({f"{self.run}/roster": "", f"{self.run}/roll": codec.dumps(self.roll)})
-        self._board.put({"call": self.run})
+        self._post(self.roll)
+        self._board.put({f"{self.run}/roster": "", "call": self.run})
         hellos, read, conflict_since = [self._hello], 0, None
         while True:
             call, roster = self._board.read(["call", f"{self.run}/roster"])
@@ -141,8 +157,7 @@ class RollCall:
     def _answer(self) -> None:
         old: dict[str, float] = {}
         while True:
-            run = self._board.peek("call").decode(errors="replace")
-            roll = codec.decode_or_none(Roll, self._board.peek(f"{run}/roll")) if run else None
+            run, roll = self._latest()
             if roll and run == self.run:
                 self.roll = roll
             elif roll and roll.state == WAITING:

@@ -27,7 +27,8 @@ from safe_dist._watch.neighbours import Neighbours
 from safe_dist._watch.without_store import LocalInvestigation
 
 LINGER = 2.0
-_QUICK = 0.02
+_LEAVING = 0.1
+"""The share of a beat between looks, for a rank that is waiting to go."""
 _STORE_SILENCE = 1.5
 _AFTER_SIGTERM = (0.3, 2.5)
 """How long SIGTERM is put off: with nothing to explain, and with something."""
@@ -63,7 +64,6 @@ class Watchdog:
         self._reports: queue.SimpleQueue[Diagnosis] = queue.SimpleQueue()
         self._unconfirmed: list[tuple[float, Diagnosis]] = []
         self._relayed: set[int] = set()
-        self._quick_until = 0.0
         self._leave_by: float | None = None
         self._terminated_at: float | None = None
         self._stop = threading.Event()
@@ -131,9 +131,8 @@ class Watchdog:
             if done:
                 return
             waiting = any(0 < wait.age < 1 for wait in pulse.waits)
-            quick = self._exchange.hurry or self._observer.now < self._quick_until or pulse.gone
-            # What is quick for a few ranks would swamp the store of thousands.
-            self._sleep(self._exchange.beat * (4 * _QUICK if quick else 0.5 if waiting else 1))
+            pause = self._exchange.pause(self._observer.now, waiting=waiting)
+            self._sleep(min(pause, self._exchange.beat * _LEAVING) if pulse.gone else pause)
 
     def _sleep(self, seconds: float) -> None:
         waiting = [self._alarm.fileno()]
@@ -228,11 +227,9 @@ class Watchdog:
                     details = self.neighbours.details(other, self._history, focus, stack=stack)
                     text = codec.encode_snapshot(details._replace(answered=ask.id))
                     exchange.post(f"detail/{rank}", text)
-        exchange.answer(
-            self._observer.details(self._history, focus, workers=stopping and me in ask.stuck)
-        )
+        own = self._observer.details(self._history, focus, workers=stopping and me in ask.stuck)
+        exchange.answer(own, now)
         self.comparison.answered(now)
-        self._quick_until = now + 0.5
 
     def _speak_for_the_dead(self) -> None:
         if not (dead := self.neighbours.dead() - self._relayed):
@@ -352,7 +349,7 @@ class Watchdog:
                 self._board.remove(me.run)
             if gone + len(self._lost()) >= me.world or time.monotonic() >= deadline:
                 break
-            time.sleep(exchange.beat * 4 * _QUICK)
+            time.sleep(exchange.beat * _LEAVING)
 
     def _waits_for_all(self) -> bool:
         return self._store_host == self._observer.identity.rank or isinstance(

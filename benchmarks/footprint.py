@@ -1,0 +1,80 @@
+"""The watchdog's CPU time, memory over a million calls, and the cost of starting up."""
+
+import argparse
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from common import hardware, run, spread
+from models import fit, wrapped
+
+import safe_dist
+
+
+def watchdog_share(rank, seconds):
+    def used():
+        own = (t for t in threading.enumerate() if t.name.startswith("safe_dist"))
+        return sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in own)
+
+    model, shares = wrapped(), []
+    for _ in range(5):
+        before, began = used(), time.monotonic()
+        for _ in range(4 * seconds):
+            fit(model, rank, 1)
+            time.sleep(0.05)
+        shares.append(100 * (used() - before) / (time.monotonic() - began))
+    return shares
+
+
+def resident(rank, calls):
+    sizes, one = [], torch.zeros(1)
+    for number in range(1, calls + 1):
+        dist.all_reduce(one)
+        if number in (calls // 10, calls):
+            sizes.append(int(Path("/proc/self/statm").read_text().split()[1]) / 256)
+    return sizes
+
+
+def start_up(rank, watched):
+    began = time.perf_counter()
+    (safe_dist.init if watched else dist.init_process_group)("gloo")
+    dist.barrier()
+    return time.perf_counter() - began
+
+
+def model_check(rank):
+    layers = (torch.nn.ParameterList(torch.zeros(1) for _ in range(100)) for _ in range(1000))
+    model, times = torch.nn.ModuleList(layers), []
+    for _ in range(5):
+        dist.barrier()
+        began = time.perf_counter()
+        safe_dist.check_model(model)
+        times.append(time.perf_counter() - began)
+    return times
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=1_000_000)
+    calls = parser.parse_args().calls
+    print(hardware())
+    shares = [share for rank in run(watchdog_share, args=[10]).healthy().results for share in rank]
+    print(f"safe_dist's threads while training: {spread(shares, '% of a core', 2)}")
+    added = []
+    for _ in range(5):
+        stock, watched = (max(run(start_up, args=[w], start=None).results) for w in (False, True))
+        added.append(watched - stock)
+    print(f"added to init, imports included: {spread(added, ' s', 2)}")
+    print(f"check_model, 100,000 parameters: {spread(run(model_check).results[0], ' s', 2)}")
+    stock, watched = (
+        run(resident, args=[calls], start=start, limit=3000).results[0]
+        for start in ("stock", "safe")
+    )
+    for count, mine, theirs in zip((calls // 10, calls), watched, stock, strict=True):
+        print(f"memory over stock after {count:,} calls: {mine - theirs:.1f} MiB")
+
+
+if __name__ == "__main__":
+    main()
