@@ -36,7 +36,7 @@ def _check_before_broadcast(strategy_class: Any) -> None:
 
 
 def check_model_in_time(runner: Any) -> None:
-    kind = type(getattr(runner, "strategy", None))
+    kind: Any = type(getattr(runner, "strategy", None))
     usual = kind.__name__ == "DDPStrategy" and hasattr(kind, "_init_model_weights")
     if usual and switch() is not False:
         _check_before_broadcast(kind)
