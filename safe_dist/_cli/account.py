@@ -46,8 +46,12 @@ def _render(diagnosis: Diagnosis) -> Finding:
 def _reports(run: Run) -> list[Finding]:
     # What the watchdog saved rests on more than the files do: it could ask the ranks.
     reports = sorted(run.findings, key=lambda finding: finding.severity != "error")
-    if not run.remains.snapshots or (reports and reports[0].severity == "error"):
+    if not run.remains.snapshots:
         return reports
+    if reports and reports[0].severity == "error":
+        lost = reports[0].culprits if reports[0].code == "rank-lost" else ()
+        older = post_mortem.older_trouble(run.remains, lost)
+        return [*reports, _render(older)] if older else reports
     saved = {finding.code for finding in reports}
     reports += [_render(d) for d in post_mortem.warnings(run.remains) if d.code not in saved]
     verdict = _render(post_mortem.diagnose(run.remains))

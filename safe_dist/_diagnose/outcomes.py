@@ -87,16 +87,17 @@ def no_evidence(job: Job, waiter: Waiter, chain: list[Waiter], unseen: list[int]
     )
 
 
-def no_common_clock(job: Job, waiter: Waiter, chain: list[Waiter], ranks: list[int]) -> Diagnosis:
+def undecided(
+    job: Job, waiter: Waiter, chain: list[Waiter], ranks: list[int], why: str
+) -> Diagnosis:
     return Diagnosis(
         UNKNOWN,
         (),
-        f"{_waited(waiter)} for {name_ranks(ranks)}, which may have been working or gone",
+        f"{_waited(waiter)} for {name_ranks(ranks)}, and the evidence does not show why",
         _position(waiter),
-        whereabouts(job, ranks, lambda rank: f"last seen {doing(job, rank)}")
-        + waiter_entries(job, chain),
-        "their machines share no finished collective, so their clocks cannot be compared",
-        "see in that rank's own log when it ended",
+        waiter_entries(job, chain),
+        why,
+        "see in the awaited ranks' own logs when and how they ended",
     )
 
 
@@ -178,6 +179,14 @@ def nothing_amiss(remains: Remains, job: Job, noticeable: float) -> Diagnosis:
     summary = "no sign of a fault" + (f" on {name_ranks(known)}" if remains.unknown else "")
     if not running:
         return Diagnosis(NO_FAULT, (), f"{summary}: the calls match, and the ranks ran to an end")
+    if not any(map(job.heard, running)):
+        return Diagnosis(
+            UNKNOWN,
+            (),
+            f"nothing is heard from {name_ranks(running)}",
+            entries=whereabouts(job, running, lambda rank: doing(job, rank)),
+            why="the job is suspended, or every rank is in a native call that keeps the GIL",
+        )
     idle = min(job.ranks[rank].idle + job.ranks[rank].silent for rank in running)
     if idle < noticeable:
         return Diagnosis(NO_FAULT, (), f"{summary}: the calls match, and the job was progressing")

@@ -1,6 +1,7 @@
 """The watchdog's diagnosis, made afterwards, when files may be missing and no clock ran out."""
 
 import math
+from collections.abc import Collection
 
 from safe_dist._diagnose import Assessment, Conditions, outcomes, stalls
 from safe_dist._diagnose.call_sites import call_site_mismatch
@@ -11,6 +12,7 @@ from safe_dist._diagnose.outcomes import NO_FAULT, UNKNOWN
 from safe_dist._diagnose.phrases import lines_of
 from safe_dist._diagnose.remains import Remains
 from safe_dist._model.finding import Diagnosis
+from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import DEAD, TERMINATED, Snapshot
 
 _NOTICEABLE = 2.0
@@ -26,10 +28,20 @@ def diagnose(remains: Remains) -> Diagnosis:
     late, _ = _judge(remains, remains.at_the_end())
     if not remains.quiet:
         return late
-    early, waited = _judge(remains, remains.at_the_first_silence())
+    early, waited = _judge(remains, remains.before_losing(remains.quiet))
     silence = max(remains.lead[rank] for rank in remains.quiet)
     outweighed = early.code in _TIMED and waited < silence and late.code != NO_FAULT
     return late if early.code == NO_FAULT or outweighed else early
+
+
+def older_trouble(remains: Remains, lost: Collection[int]) -> Diagnosis | None:
+    """A rank that is killed just before the rest is reported lost, even in a job that hung."""
+    if not lost or not remains.snapshots.keys() >= set(lost):
+        return None
+    found, _ = _judge(remains, remains.before_losing(lost))
+    is_news = found.code not in (NO_FAULT, UNKNOWN, "rank-lost") and {*found.culprits} != {*lost}
+    context = f"this was so before {name_ranks(lost)} ended; {found.context}"
+    return found._replace(context=context) if is_news else None
 
 
 def warnings(remains: Remains) -> list[Diagnosis]:
@@ -76,7 +88,7 @@ def _unproven(remains: Remains, job: Job, timings: list[Timing]) -> Diagnosis:
     by_need = {t.waiter.need: t for t in sorted(timings, key=lambda t: t.waiter.wait.age)}
     long = sorted(
         (timing for timing in by_need.values() if timing.waiter.wait.age >= _NOTICEABLE),
-        key=lambda timing: (bool(timing.waiter.need.missing), timing.quiet),
+        key=lambda t: (bool(t.waiter.need.missing), t.waiter.wait.blocked, t.quiet),
         reverse=True,
     )
     silent = {rank for rank in remains.quiet if not job.heard(rank)}
@@ -103,9 +115,13 @@ def _long_wait(remains: Remains, job: Job, timing: Timing, silent: set[int]) -> 
     seen = [rank for rank in roots if rank not in remains.unknown]
     if roots and not seen:
         return outcomes.no_evidence(job, waiter, chain, roots)
+    if gone := [rank for rank in seen if job.ranks[rank].gone]:
+        why = f"{name_ranks(gone)} had ended, but likely not as the first cause"
+        return outcomes.undecided(job, waiter, chain, gone, why)
     if excuse := _excuse(job, timing, seen):
         if not all(remains.same_clock(waiter.rank, rank) for rank in seen):
-            return outcomes.no_common_clock(job, waiter, chain, seen)
+            why = "the machines' clocks cannot be compared, so it may have been working or gone"
+            return outcomes.undecided(job, waiter, chain, seen, why)
         return outcomes.slow(job, waiter, chain, seen, excuse)
     stall = _without_guesses(remains, stalls.stall(job, timing, True))
     if stall.code == "deadlock":

@@ -144,9 +144,9 @@ class Remains:
 
         return [settled(snapshot) for snapshot in snapshots]
 
-    def at_the_first_silence(self) -> list[Snapshot]:
+    def before_losing(self, ranks: Iterable[int]) -> list[Snapshot]:
         """A kill can take a while to reach every machine, and the trouble may be older."""
-        gap = max(self.lead[rank] for rank in self.quiet)
+        gap = max(self.lead[rank] for rank in ranks)
         return [
             _before_the_kill(self._moment(rank), gap - lead) if lead <= gap else self._moment(rank)
             for rank, lead in self.lead.items()

@@ -13,7 +13,7 @@ from safe_dist._model.ranks import name_ranks
 
 _BEFORE, _AFTER = 7, 3
 _COLUMNS_SHOWN = _GROUPS_SHOWN = 4
-_WIDTH = 150
+_WIDTH = 108
 MARK = ">"
 
 
