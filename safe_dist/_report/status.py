@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from safe_dist._diagnose.arrivals import latest_arriver
 from safe_dist._diagnose.clock import follow
+from safe_dist._diagnose.deadlock import cycle
 from safe_dist._diagnose.job import Job, Need, Waiter
 from safe_dist._diagnose.phrases import at, call_name, last_seen, plural, position_in
 from safe_dist._diagnose.stalls import doing
@@ -85,6 +86,8 @@ def _most_awaited(job: Job) -> tuple[int | None, str]:
         ranks = [rank for rank in weights if weights[rank] == most]
         text = f"{name_ranks(ranks)}, now holding up {name_ranks(waiting[ranks[0]])}"
         return ranks[0] if len(ranks) == 1 else None, f"{text} for {spell(most[1])}"
+    if ring := {waiter.rank for waiter in cycle(job, despite_threads=True)}:
+        return None, f"none; {name_ranks(ring)} wait for each other"
     late = latest_arriver(job)
     if late is None or late.seconds < _WORTH_NAMING:
         return None, "no rank on this machine stands out"

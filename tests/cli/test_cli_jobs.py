@@ -105,6 +105,8 @@ def test_journals_give_the_watchdogs_diagnosis(cli, body, ranks, how):
         job.until(lambda: "safe-dist: error[" in job.output)
         if body is old_mismatch:
             job.ready()
+        if body is crossed_groups:
+            assert "ranks 0-1 wait for each other" in cli("status", job.folder / "tmp").out
         live = cli("explain", job.folder, "--json").json
         kill(job, how)
     found = cli("explain", "--json", tmpdir=job.folder / "tmp").json
