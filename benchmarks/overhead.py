@@ -1,12 +1,13 @@
 """What safe_dist costs a healthy job, as ratios to stock torch.
 
-The contenders take turns in the same processes, each with a new process group, and every ratio is
-to the stock turn of the same round. `--gpu` uses NCCL, with a rank on each of up to two GPUs.
+The contenders take short turns in the same processes, in random order, and every ratio is to the
+stock turn of the same round. For a stock turn the tap and all patches are taken out; the watchdog
+stays, and footprint.py measures it. `--gpu` uses NCCL, with a rank on each of up to two GPUs.
 """
 
 import argparse
-import gc
-import os
+import functools
+import random
 import statistics
 import time
 
@@ -16,6 +17,9 @@ from common import hardware, run, spread
 from torch import nn
 
 import safe_dist
+from safe_dist import _runtime
+from safe_dist._session import Session
+from safe_dist._trace import patches
 
 CONTENDERS = ("stock", "safe_dist", "stock again", "strict", "DETAIL")
 
@@ -47,58 +51,61 @@ def training_step(shard, device):
     return step
 
 
-def workloads(contender, device):
+def workloads(device):
+    """Each with its calls a turn, and a function that makes one on the given group."""
     one, mebibyte = torch.zeros(1, device=device), torch.zeros(1 << 18, device=device)
-    yield "one-element all-reduce", 300, lambda: dist.all_reduce(one)
-    yield "the same, 40 frames deep", 300, lambda: deep(40, lambda: dist.all_reduce(one))
-    yield "1 MiB all-reduce", 100, lambda: dist.all_reduce(mebibyte)
-    if contender not in ("strict", "DETAIL"):
-        yield "DDP step", 6, training_step(False, device)
-        yield "FSDP step", 6, training_step(True, device)
+
+    def small(group):
+        dist.all_reduce(one, group=group)
+
+    yield "one-element all-reduce", 40, small
+    yield "the same, 40 frames deep", 40, lambda group: deep(40, lambda: small(group))
+    yield "1 MiB all-reduce", 12, lambda group: dist.all_reduce(mebibyte, group=group)
+    for name, shard in (("DDP step", False), ("FSDP step", True)):
+        step = training_step(shard, device)
+        yield name, 1, lambda _, step=step: step()
 
 
 def seconds_each(repeats, call, device):
     """The median call: on a shared machine the mean is mostly the scheduler's."""
     times = []
-    for _ in range(repeats + 2):
+    for _ in range(repeats):
         began = time.perf_counter()
         call()
         if device == "cuda":
             torch.cuda.synchronize()
         times.append(time.perf_counter() - began)
-    return statistics.median(times[2:])
+    return statistics.median(times)
 
 
 def take_turns(rank, rounds, device, chosen):
-    world, backend = int(os.environ["WORLD_SIZE"]), "nccl" if device == "cuda" else "gloo"
-    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), world, rank == 0)
     if device == "cuda":
         torch.cuda.set_device(rank)
-    results = {}
-    for number in range(rounds):
-        for contender in CONTENDERS[:: -1 if number % 2 else 1]:
-            dist.set_debug_level(
-                getattr(dist.DebugLevel, "DETAIL" if contender == "DETAIL" else "OFF")
-            )
-            place = {"store": dist.PrefixStore(f"{number}{contender}", store), "rank": rank}
-            if contender in ("safe_dist", "strict"):
-                safe_dist.init(backend, **place, world_size=world, strict=contender == "strict")
-            else:
-                dist.init_process_group(backend, **place, world_size=world)
-            for name, repeats, call in workloads(contender, device):
-                if chosen in name:
-                    taken = seconds_each(repeats, call, device)
+    safe_dist.init("nccl" if device == "cuda" else "gloo", strict=True)
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    checked = dist.new_group()
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    _runtime._installed.undo.close()
+    results, order = {}, random.Random(0)
+    for name, repeats, call in workloads(device):
+        contenders = CONTENDERS if repeats > 1 else CONTENDERS[:3]
+        for number in range(-2, rounds if chosen in name else -2):
+            for contender in order.sample(contenders, len(contenders)):
+                undo = patches.apply() if contender in ("safe_dist", "strict") else lambda: None
+                Session.current.settings = safe_dist.Settings(strict=contender == "strict")
+                group = checked if contender == "DETAIL" else None
+                dist.barrier()
+                taken = seconds_each(repeats, functools.partial(call, group), device)
+                undo()
+                if number >= 0:
                     results.setdefault(name, {}).setdefault(contender, []).append(taken)
-            del call
-            gc.collect()
-            dist.destroy_process_group()
-            safe_dist.shutdown()
+    safe_dist.shutdown()
     return results
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--only", default="", help="the workloads with this in their name")
     options = parser.parse_args()

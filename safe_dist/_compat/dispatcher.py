@@ -1,6 +1,8 @@
 """Python kernels on the `c10d::` operators, through which every collective passes."""
 
+import inspect
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -49,14 +51,26 @@ def register(kernels: dict[str, Callable[..., Any]]) -> Callable[[], None]:
     return undo
 
 
-def reduce_names() -> dict[int, str]:
-    """Empty where a boxed reduce op cannot be read."""
+def reduce_reader() -> Callable[[Any, FrameType | None], str]:
+    """Names a boxed reduce op, given the calling frame; empty where it cannot be read."""
     kinds: Any = dist.ReduceOp.RedOpType
+    by_number = {int(kind): name.lower() for name, kind in kinds.__members__.items()}
+    by_identity = {id(getattr(dist.ReduceOp, name.upper())): name for name in by_number.values()}
+    functions = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_tensor")
+    callers = {id(inspect.unwrap(getattr(dist, name)).__code__) for name in functions}
     readable = any(
         schema.name == "op" and "c10d.ReduceOp" in str(schema)
         for schema in _C._jit_get_custom_class_schemas()
     )
-    return {int(v): name.lower() for name, v in kinds.__members__.items()} if readable else {}
+
+    def read(boxed: Any, caller: FrameType | None) -> str:
+        # The caller's own argument is cheaper to read, and is there on any torch.
+        given = caller.f_locals.get("op") if caller and id(caller.f_code) in callers else None
+        if name := by_identity.get(id(given)):
+            return name
+        return by_number.get(boxed.op(), "") if readable else ""
+
+    return read
 
 
 def in_backward() -> bool:

@@ -58,7 +58,11 @@ class _Deferral:
         if not self._active:
             if catches(os.getpid(), signal.SIGTERM) or not self._prepare():
                 return None
-            faulthandler.register(signal.SIGTERM, self._writer, all_threads=True)
+            # Walking other threads' stacks can crash. But then nothing is written if the signal
+            # lands on a thread that is not Python's, so the handler also chains to `alarm`, which
+            # takes the signal's number for seconds and ends the process after 15.
+            libc.signal(signal.SIGTERM, libc.alarm)
+            faulthandler.register(signal.SIGTERM, self._writer, all_threads=False, chain=True)
             self._active = True
         return self._notice
 
@@ -66,6 +70,7 @@ class _Deferral:
         # Unregistering would put the default back over a handler that the user has set since.
         if self._active and self._is_default():
             faulthandler.unregister(signal.SIGTERM)
+            libc.signal(signal.SIGTERM, None)
             self._active = False
 
     def hold(self) -> None:

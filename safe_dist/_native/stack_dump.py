@@ -47,7 +47,7 @@ def run_worker(loop: Callable[..., None] | Any, owner: int, descriptor: int, *ar
     if descriptor >= 0:
         with contextlib.suppress(OSError):
             file = os.open(f"/proc/{owner}/fd/{descriptor}", os.O_WRONLY | os.O_APPEND)
-            faulthandler.register(_SIGNAL, file, all_threads=True)
+            faulthandler.register(_SIGNAL, file, all_threads=False)
     loop(*args)
 
 

@@ -34,8 +34,9 @@ def _wait(original: Function) -> Function:
         if call is None:
             return wait_on_device(recorder, work, timeout, named)
         is_message = call.description.is_message
-        call.excused = timed = any((*timeout, *named.values())) or (call.excused and not is_message)
-        if is_message and not timed and call.description.lane.extended:
+        if (timeout or named) and any((*timeout, *named.values())):
+            call.excused = True
+        elif is_message and call.description.lane.extended:
             # gloo times a message by the limit that its group was created with.
             timeout, named = (BACKSTOP,), {}
         call.waiter = threading.get_ident()

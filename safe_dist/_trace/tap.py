@@ -16,12 +16,12 @@ from safe_dist._trace.pending import Call, Description, is_link_failure
 from safe_dist._trace.recorder import Current, Recorder
 
 
-def _kernel(operator: Operator, kind: Kind, reduce_names: dict[int, str]) -> Callable[..., Any]:
+def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Callable[..., Any]:
     redispatch, below, read = operator.redispatch, dispatcher.keys_below(), kind.read
     unbox_group, unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
     group_at, tag_at = operator.index("process_group"), operator.index("tag")
     async_at, timeout_at = operator.index("async_op"), operator.index("timeout")
-    reduce_at = operator.index("reduce_op" if reduce_names else "")
+    reduce_at = operator.index("reduce_op")
     other_at = min(map(operator.index, ("root_rank", "dst", "src")))
     name, results = kind.name, operator.results
 
@@ -42,7 +42,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_names: dict[int, str]) -> Cal
                 or (lane.on_device and this_thread.simulating)
             ):
                 return None
-            reduce = args[reduce_at].op() if reduce_at < count else NONE
+            reduce = reduce_op(args[reduce_at], frame) if reduce_at < count else ""
             other = args[other_at] if other_at < count else NONE
             tag = args[tag_at] if tag_at < count else 0
             site = recorder.sites.find(frame)
@@ -66,7 +66,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_names: dict[int, str]) -> Cal
             if lane.on_device and name in ("send", "recv"):
                 lane.completion_known = False  # See `device_queue`.
                 lanes.apply_timeouts()
-            operation = build(name, lane, tensor, extra, reduce_names.get(reduce, ""), other, tag)
+            operation = build(name, lane, tensor, extra, reduce, other, tag)
             return recorder.describe(key, lane, operation, site)
 
     @uncompiled
@@ -149,9 +149,9 @@ def _enqueued(recorder: Recorder, call: Call) -> None:
 
 def install() -> Callable[[], None]:
     """Returns the way to undo it."""
-    reduce_names = dispatcher.reduce_names()
+    reduce_op = uncompiled(dispatcher.reduce_reader())
     kernels = {
-        name: _kernel(operator, kind, reduce_names)
+        name: _kernel(operator, kind, reduce_op)
         for name, kind in KINDS.items()
         if (operator := dispatcher.find(name))
     }
