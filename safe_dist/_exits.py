@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-import traceback
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from safe_dist._model.snapshot import CRASHED, EXITED
@@ -21,9 +21,8 @@ from safe_dist._watch.ending import ending
 
 
 def _crash(error: BaseException) -> Leaving:
-    site = frames.describe_site(frames.walk_traceback(error.__traceback__))
-    text = "".join(traceback.format_exception_only(error)).strip()
-    return Leaving(CRASHED, site, "\n".join(text[:600].splitlines()[:6]), time.time())
+    text, site = frames.describe_exception(error)
+    return Leaving(CRASHED, site, text, time.time())
 
 
 def _failed(status: object) -> bool:
@@ -43,6 +42,23 @@ def leaving_here(state: str) -> Leaving:
     return Leaving(state, frames.describe_site(frames.walk(sys._getframe())), "", time.time())
 
 
+class _AfterExitHandlers:
+    """A handler that the script registered before `init` runs after ours, and may make calls.
+
+    Python frees the handlers once all have run, which is the only way to come last.
+    """
+
+    def __init__(self, prepare: Callable[[], Callable[[], None]]) -> None:
+        self._prepare = prepare
+        self._finish: Callable[[], None] = lambda: None
+
+    def __call__(self) -> None:
+        self._finish = self._prepare()
+
+    def __del__(self) -> None:
+        self._finish()
+
+
 class _Exits:
     def __init__(self) -> None:
         self._pid = 0
@@ -56,7 +72,7 @@ class _Exits:
         if self._pid == os.getpid():
             return
         self._pid = os.getpid()
-        atexit.register(self._at_exit)
+        atexit.register(_AfterExitHandlers(self._at_exit))
         # Before Python waits for other threads, one of which may never end.
         getattr(threading, "_register_atexit", atexit.register)(self._main_thread_ended)
         if multiprocessing.parent_process():
@@ -103,17 +119,25 @@ class _Exits:
         if (error := sys.exc_info()[1]) is not None and how.site is None:
             how = leaving_here(EXITED)
             fails = not isinstance(error, SystemExit) or _failed(error.code)
+        spawned = any(name == "spawn_main" for *_, name in frames.walk(sys._getframe()))
+        if spawned and how.state != CRASHED:
+            self._requested = how, activity.ticks, fails  # It does run them.
+            return
         others = (t for t in threading.enumerate() if t is not threading.current_thread())
         if how.state == CRASHED or all(thread.daemon for thread in others):
             self._leave(how)
         if ending.begun and not fails and os.getpid() == self._pid:
             ending.fail_the_exit(after_python=False)
 
-    def _at_exit(self) -> None:
+    def _at_exit(self) -> Callable[[], None]:
         how, fails = self._how()
-        self._leave(how)
-        if ending.begun and not fails and os.getpid() == self._pid:
-            ending.fail_the_exit(after_python=True)
+
+        def finish() -> None:
+            self._leave(how._replace(when=time.time()))
+            if ending.begun and not fails and os.getpid() == self._pid:
+                ending.fail_the_exit(after_python=True)
+
+        return finish
 
     def _in_child(self) -> None:
         # Kept, and never used: freeing it would close what the parent still needs.

@@ -1,6 +1,7 @@
 """One rank's share of one job, from `init` to `destroy_process_group`: wires the parts together."""
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from safe_dist._trace.lanes import Lane
 from safe_dist._trace.observer import Leaving, Observer
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Current, Recorder
+from safe_dist._trace.threads import scripts_own
 from safe_dist._watch import backstop, strict
 from safe_dist._watch.board import Board
 from safe_dist._watch.ending import ending
@@ -96,7 +98,7 @@ class Session:
     def raise_error(self) -> NoReturn:
         self.interrupter.raising_here()
         # torch's error is an echo, such as of the connections that safe_dist closed to free it.
-        raise DistributedError(self.error) from None
+        raise DistributedError(self.error) from scripts_own(sys.exc_info()[1])
 
     def explain(self, failure: BaseException) -> None:
         if isinstance(failure, DistributedError):
@@ -243,7 +245,8 @@ class Session:
             recorder.poll_all()
             for call in recorder.unfinished():
                 limit = call.limit or recorder.lanes.timeout(call.description.lane)
-                unseen = call.description.is_message and not call.waiter
+                what = call.description
+                unseen = (what.is_message or what.opaque) and not call.waiter
                 if waited >= limit and not (call.excused or call.failed or unseen):
                     self.act_on(stalls.timed_locally(self.rank, call.record(), limit))
 

@@ -1,9 +1,11 @@
 """The model check, rank-zero work and joint decisions."""
 
+import argparse
 import os
 import signal
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -188,3 +190,14 @@ def test_values_that_differ():
         safe_dist.check_same({"seed": 0, "batches": 100 - (rank == 1)})  # HERE
 
     run(body, 3).stopped("value-mismatch", [1], "batches is 99 on rank 1", *marked_lines(body))
+
+
+@pytest.mark.parametrize("holder", ["namespace", "partial"])
+def test_a_large_tensor_that_differs_inside_another_value(holder):
+    def body(rank, holder):
+        weights = torch.zeros(5000)
+        weights[2500] = rank
+        make = {"namespace": argparse.Namespace, "partial": lambda **k: partial(print, **k)}[holder]
+        safe_dist.check_same({"options": make(weights=weights)})
+
+    run(body, args=[holder]).stopped("value-mismatch", [], "options")

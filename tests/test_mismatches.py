@@ -53,6 +53,31 @@ def test_unequal_batch_counts():
     run(body, 3).stopped(MISMATCH, [2], "unequal numbers of batches", "#5", "after #4")
 
 
+def test_an_uneven_evaluation_long_ago_is_not_blamed():
+    def body(rank):
+        model = wrapped(True)
+        fit(model, rank, 2)
+        with torch.no_grad():
+            for _ in range(3 - rank):
+                model(inputs(rank))
+        fit(model, rank, 3 + rank)
+        dist.barrier()
+
+    run(body).stopped(MISMATCH, [], "unequal numbers of batches")
+
+
+def test_full_tensor_on_one_rank():
+    def body(rank):
+        from torch.distributed._tensor import Shard, distribute_tensor, init_device_mesh
+
+        sharded = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
+        if rank == 0:
+            print(sharded.full_tensor())  # HERE
+        dist.barrier()
+
+    run(body).stopped(MISMATCH, [0], "full_tensor() gathers", *marked_lines(body))
+
+
 def test_a_forward_without_backward_some_steps_ago():
     def body(rank):
         model = wrapped()

@@ -1,5 +1,6 @@
 """Correct jobs behave as on stock torch."""
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -237,3 +238,95 @@ def test_switched_off_the_timeout_goes_to_torch_and_guards_still_work():
             safe_dist.recv(torch.empty(1), 1, timeout=0.5)
 
     assert "safe-dist" not in run(body, env={"SAFE_DIST": "0"}).healthy().output
+
+
+@pytest.mark.parametrize("functional", [True, False])
+def test_a_reduce_scatter_that_gloo_never_calls_completed(functional):
+    def body(rank, functional):
+        from torch.distributed._functional_collectives import reduce_scatter_tensor
+
+        whole, part = torch.ones(4), torch.empty(2)
+        if functional:
+            part = reduce_scatter_tensor(whole, "sum", 0, dist.group.WORLD)
+        else:
+            work = dist.reduce_scatter_tensor(part, whole, async_op=True)
+        time.sleep(2.5)
+        if not functional:
+            work.wait()
+        values = part.tolist()
+        time.sleep(2.5)
+        return values
+
+    assert run(body, args=[functional], timeout=1.5).healthy().results == [[2, 2]] * 2
+
+
+def test_a_background_listener_may_outlive_its_peer():
+    def body(rank):
+        def listen():
+            with contextlib.suppress(RuntimeError):
+                dist.recv(torch.empty(1), 0, tag=3)
+
+        if rank == 1:
+            threading.Thread(target=listen, daemon=True).start()
+        dist.barrier()
+        if rank == 0:
+            time.sleep(0.5)
+            sys.exit()
+        time.sleep(4)
+
+    run(body).healthy()
+
+
+def test_a_call_that_was_given_up_may_stay_unanswered():
+    def body(rank):
+        if rank == 0:
+            time.sleep(1)
+            sys.exit()
+        with pytest.raises(RuntimeError):
+            dist.barrier(async_op=True).wait(timedelta(milliseconds=100))
+        time.sleep(4)
+
+    run(body).healthy()
+
+
+def test_exceptions_from_signal_handlers_reach_the_script():
+    def body(rank):
+        class Alarm(Exception):
+            pass
+
+        def ring(*_):
+            raise Alarm
+
+        signal.signal(signal.SIGALRM, ring)
+        groups, one = [dist.new_group() for _ in range(40)], torch.ones(1)
+        for number, group in enumerate(groups):
+            with pytest.raises(Alarm):
+                signal.setitimer(signal.ITIMER_REAL, 5e-6 + number * 8e-6)
+                dist.all_reduce(one, group=group) if rank else time.sleep(1)
+                time.sleep(20)
+            # Rank 0 answers the call, in case it was made.
+            if rank == 0:
+                threading.Thread(target=answer, args=(group,), daemon=True).start()
+        dist.barrier()
+        os._exit(0)
+
+    outcome = run(body)
+    assert (outcome.statuses, outcome.findings) == ([0, 0], []), outcome.output
+    assert "stopped watching" not in outcome.output
+
+
+def answer(group):
+    with contextlib.suppress(RuntimeError):
+        dist.all_reduce(torch.ones(1), group=group)
+
+
+def test_an_exit_handler_from_before_init_can_still_make_calls():
+    def body(rank):
+        if rank == 0:
+            atexit.register(lambda: (time.sleep(1), dist.barrier(), dist.destroy_process_group()))
+        safe_dist.init("gloo")
+        if rank == 0:
+            sys.exit()
+        dist.barrier()
+
+    run(body, start=None).healthy()

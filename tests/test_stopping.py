@@ -96,3 +96,13 @@ def test_the_saved_files():
     saved = json.loads(Path(folder, names[0]).read_text())
     assert (saved["format"], saved["severity"]) == (1, "error")
     assert saved["text"].startswith(f"safe-dist: error[deadlock]: {saved['summary']}\n")
+
+
+def test_raise_frees_a_rank_that_is_creating_a_group():
+    def body(rank):
+        try:
+            dist.new_group([0, 1]) if rank else fall_out_of_step(rank)
+        except safe_dist.DistributedError as error:
+            return error.finding.code
+
+    assert run(body, on_error="raise").results == ["group-mismatch"] * 2

@@ -1,5 +1,6 @@
 """Ranks that are gone, stuck, or waiting for each other; and those that are merely slow."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -243,3 +244,75 @@ def test_a_crash_under_torchrun_is_reported_before_the_others_are_ended():
         dist.barrier()
 
     run_torchrun(body).stopped("rank-crashed", [0], "disk quota exceeded")
+
+
+@pytest.mark.parametrize("way", ["future", "all_reduce", "reduce_scatter_tensor"])
+def test_a_cycle_through_a_future_or_a_functional_collective(way):
+    def body(rank, way):
+        from torch.distributed import _functional_collectives as functional
+
+        with pytest.raises(safe_dist.DistributedError):
+            if rank:
+                dist.recv(torch.empty(1), 0)
+            elif way == "future":
+                dist.all_reduce(torch.ones(2), async_op=True).get_future().wait()
+            else:
+                dimension = () if way == "all_reduce" else (0,)
+                getattr(functional, way)(
+                    torch.ones(2), "sum", *dimension, dist.group.WORLD
+                ).tolist()
+        return "raised"
+
+    outcome = run(body, args=[way])
+    outcome.stopped("deadlock")
+    assert outcome.results == ["raised"] * 2
+
+
+def test_polling_with_timeouts_does_not_stop_the_clock():
+    def body(rank):
+        if rank:
+            threading.Event().wait()
+        work = dist.barrier(async_op=True)
+        while not work.is_completed():
+            with contextlib.suppress(RuntimeError):
+                work.wait(timedelta(milliseconds=100))
+
+    run(body, timeout=2, grace=0.5).stopped("rank-stalled", [1])
+
+
+def test_a_deadlock_after_more_tags_than_are_counted():
+    def body(rank):
+        for tag in range(200):
+            (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank, tag=tag)
+        dist.barrier() if rank else dist.recv(torch.ones(1), 1)
+
+    run(body).stopped("deadlock")
+
+
+def test_a_collective_in_finally_does_not_hide_the_exception():
+    def body(rank):
+        try:
+            if rank == 1:
+                raise KeyError("no such label")  # HERE
+            dist.recv(torch.empty(1), 1)
+        finally:
+            if rank == 1:
+                dist.barrier()
+
+    outcome = run(body)
+    outcome.stopped("deadlock", [1], "KeyError: 'no such label'", *marked_lines(body))
+    assert "the direct cause of the following exception" in outcome.output
+
+
+def test_a_thread_that_crashed_is_named():
+    def body(rank):
+        def prefetch():
+            raise OSError("no such shard")  # HERE
+
+        if rank:
+            threading.Thread(target=prefetch, name="prefetch").start()
+            threading.Event().wait()
+        dist.barrier()
+
+    outcome = run(body, timeout=1.5, grace=0.5)
+    outcome.stopped("rank-stalled", [1], "'prefetch' died of OSError", *marked_lines(body))

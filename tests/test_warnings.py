@@ -22,7 +22,9 @@ def test_a_loss_summed_with_an_accuracy_just_before_the_exit():
         if rank == 2:
             total(0.3)
 
-    warned(run(body, 3), "call-site-mismatch", [2], *marked_lines(body))
+    outcome = run(body, 3)
+    warned(outcome, "call-site-mismatch", [2])
+    assert all(line in outcome.findings[0]["summary"] for line in marked_lines(body))
 
 
 def test_branches_that_take_turns_stay_quiet():
@@ -59,6 +61,11 @@ def test_deliberate_local_steps_are_no_drift():
             for parameter in model.parameters():
                 dist.all_reduce(parameter.data)
         fit(torch.nn.Linear(5, 1), rank, 120)
+        deep = torch.nn.Sequential(*(torch.nn.Linear(5, 5) for _ in range(60)))
+        deep = torch.nn.parallel.DistributedDataParallel(deep)
+        deep(inputs(rank)).sum().backward()
+        for parameter in deep.parameters():
+            torch.optim.SGD([parameter], lr=0.1).step()
 
     run(body).healthy()
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 _C: Any = torch._C
+FUNCTIONAL = "_c10d_functional"
 META = _C.DispatchKey.Meta
 without_torch_function = _C.DisableTorchFunction
 
@@ -28,19 +29,35 @@ def keys_below() -> Any:
     return _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
 
-def find(name: str) -> Operator | None:
-    if (packet := getattr(torch.ops.c10d, name, None)) is None:
+def find(name: str, namespace: str = "c10d") -> Operator | None:
+    if (packet := getattr(getattr(torch.ops, namespace), name, None)) is None:
         return None
     overload = packet.default
     schema = overload._schema
     handle = getattr(overload, "_handle", None)
     redispatch = getattr(handle, "redispatch_boxed", None) or overload.redispatch
-    return Operator(name, tuple(a.name for a in schema.arguments), len(schema.returns), redispatch)
+    arguments = tuple(argument.name for argument in schema.arguments)
+    return Operator(name, arguments, len(schema.returns), redispatch)
 
 
-def register(kernels: dict[str, Callable[..., Any]]) -> Callable[[], None]:
+def is_functional(caller: FrameType | None) -> bool:
+    """Whether a `c10d::` operator was reached through a functional collective."""
+    return caller is not None and caller.f_code.co_filename == torch._ops.__file__
+
+
+def storage_id(output: Any) -> int:
+    """How torch finds the calls that a functional collective's output waits for."""
+    with without_torch_function():
+        tensor = output[0] if isinstance(output, list) else output
+        try:
+            return int(tensor.untyped_storage()._cdata)
+        except (AttributeError, RuntimeError):  # A sparse tensor has none.
+            return 0
+
+
+def register(kernels: dict[str, Callable[..., Any]], namespace: str = "c10d") -> Callable[[], None]:
     """Returns the way to undo it. BackendSelect, unlike the autograd keys, is never skipped."""
-    library: Any = torch.library.Library("c10d", "IMPL")
+    library: Any = torch.library.Library(namespace, "IMPL")
     try:
         for name, kernel in kernels.items():
             library.impl(name, kernel, "BackendSelect", with_keyset=True)
@@ -54,7 +71,9 @@ def register(kernels: dict[str, Callable[..., Any]]) -> Callable[[], None]:
 def reduce_reader() -> Callable[[Any, FrameType | None], str]:
     """Names a boxed reduce op, given the calling frame; empty where it cannot be read."""
     kinds: Any = dist.ReduceOp.RedOpType
-    by_number = {int(kind): name.lower() for name, kind in kinds.__members__.items()}
+    by_number: dict[int, str] = {
+        int(kind): name.lower() for name, kind in kinds.__members__.items()
+    }
     by_identity = {id(getattr(dist.ReduceOp, name.upper())): name for name in by_number.values()}
     functions = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_tensor")
     callers = {id(inspect.unwrap(getattr(dist, name)).__code__) for name in functions}

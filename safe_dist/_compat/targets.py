@@ -1,6 +1,7 @@
 """Where the patches go: each target is an owner and the name of its attribute."""
 
 import importlib
+import threading
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ NEW_GROUP: Target = c10d.module, "_new_process_group_helper"
 ESTIMATE_TIME: Target = c10d.module, "_time_estimator"
 LENGTHEN_TIMEOUTS: Target = c10d.module, "_add_ephemeral_timeout_for_all_pgs"
 WAIT: Target = torch.distributed.Work, "wait"
+GET_FUTURE: Target = torch.distributed.Work, "get_future"
+FUTURE_WAIT: Target = torch._C.Future, "wait"
+THREAD_CRASH: Target = threading, "excepthook"
 BACKWARD: Target = torch.autograd, "_engine_run_backward"
 DDP_INIT: Target = ddp.DDP, "__init__"
 DDP_VERIFY: Target = ddp.module, "_verify_param_shape_across_processes"

@@ -86,14 +86,21 @@ def _report(
     records = {rank: found[position] for rank, found in calls.items() if position in found}
     parties = sides(records.items(), lambda record: lines_of(record.site))
     odd, usual = parties[0], parties[-1]
+    # Frames that both share are a helper's, and say nothing about what was mixed.
+    pairs = zip(first(odd).site.frames, first(usual).site.frames, strict=False)
+    depth = next((i for i, (a, b) in enumerate(pairs) if a[1:3] != b[1:3]), 0)
+
+    def origin(record: Record) -> str:
+        return at(record.site._replace(frames=record.site.frames[depth:]))
+
     return Diagnosis(
         "call-site-mismatch",
         minority(parties),
-        f"{name_ranks(odd)}'s {shared.operation.name}{at(first(odd).site)} was combined with "
-        f"{name_ranks(usual)}'s{at(first(usual).site)}",
+        f"{name_ranks(odd)}'s {shared.operation.name}{origin(first(odd))} was combined with "
+        f"{name_ranks(usual)}'s{origin(first(usual))}",
         f"collective #{position} of {group}; the arguments match, so the job goes on",
         call_entries(job, records),
-        f"the call{at(shared.site)} comes at different positions on different ranks, so likely "
+        f"the call{origin(shared)} comes at different positions on different ranks, so likely "
         "unrelated values were mixed and the results are wrong",
         "make every rank issue these calls in the same order; look for a condition or a loop "
         "over keys that differs between ranks",

@@ -64,7 +64,8 @@ def _ended_as_a_job(job: Job, rank: int) -> bool:
 def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
     by_need: dict[Need, list[Waiter]] = {}
     for waiter in job.waiters:
-        expected = waiter.wait.excused or (waiter.wait.failed and waiter.need.group.broken)
+        wait = waiter.wait
+        expected = wait.excused or wait.optional or (wait.failed and waiter.need.group.broken)
         if not expected and job.ranks[waiter.rank].state != DEAD:
             by_need.setdefault(waiter.need, []).append(waiter)
     # A rank whose own call failed left because of somebody else.
@@ -129,6 +130,10 @@ _LEFT_EARLY = Story(
     "likely an early stop, a return or a swallowed error that happened on some ranks only",
     "leave together, for example `if safe_dist.any_rank(stop): break`, and let errors propagate",
 )
+_INTERRUPTED = Story(
+    "that rank got Ctrl-C (SIGINT); a rank that is inside a call cannot act on its own",
+    "nothing, if you meant to stop the job; if it had hung, the lines above show where",
+)
 _STORIES = {
     DEAD: Story(
         "the process ended without running Python's exit code: likely the out-of-memory killer, "
@@ -169,7 +174,9 @@ def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) ->
     example = job.ranks[culprits[0]]
     story = stories.tell(stories.Scene(job, {w.rank: w.wait.record for w in waiters}, culprits))
     unused_parameter = state == CRASHED and example.training.without_gradient
-    if story is None or not (state in (DESTROYED, EXITED) or unused_parameter):
+    if example.error == "KeyboardInterrupt":
+        story = _INTERRUPTED
+    elif story is None or not (state in (DESTROYED, EXITED) or unused_parameter):
         story = _STORIES[state]
     elif state != CRASHED:
         story = story._replace(

@@ -98,6 +98,8 @@ class Job:
         def in_doubt(waiter: Waiter) -> bool:
             """A device's counters can lag for good. A truly stuck call soon holds up everyone."""
             wait, need = waiter.wait, waiter.need
+            if wait.opaque:
+                return not (need.missing or wait.blocked)
             alone = wait.record.operation.is_message or queued[need.group] < len(need.involved)
             silent = alone and wait.on_device and not need.missing and not wait.blocked
             return silent and all(map(self.heard, need.involved[:256]))
@@ -152,7 +154,9 @@ class Job:
             peers, matched = (peer,), posted >= max(record.position, 1)
         need = Need(group, peers, () if matched else peers)
         need.any_one = peer == NONE
-        need.certain = not any(
-            group.states[r].uncounted for r in (rank, *peers) if r in group.states
+        counterpart = channel("send" if name == "recv" else "recv", rank, tag)
+        others = (group.states[r] for r in peers if r in group.states)
+        need.certain = record.position > 0 and not any(
+            state.uncounted and counterpart not in dict(state.messages) for state in others
         )
         return need

@@ -24,6 +24,7 @@ VIA = {
     "fsdp": "FSDP's parameter gathering",
     "fsdp-backward": "FSDP in backward",
     "state-dict": "a sharded state_dict",
+    "full-tensor": "a DTensor's full_tensor()",
     "sync-batch-norm": "SyncBatchNorm",
     "dtensor": "a DTensor operation",
     "compiled": "compiled code",

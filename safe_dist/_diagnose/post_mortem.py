@@ -13,7 +13,7 @@ from safe_dist._diagnose.phrases import lines_of
 from safe_dist._diagnose.remains import Remains
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.ranks import name_ranks
-from safe_dist._model.snapshot import DEAD, TERMINATED, Snapshot
+from safe_dist._model.snapshot import Snapshot
 
 _NOTICEABLE = 2.0
 """A shorter wait, or time without progress, is what any healthy job shows when it is killed."""
@@ -46,12 +46,7 @@ def older_trouble(remains: Remains, lost: Collection[int]) -> Diagnosis | None:
 
 def warnings(remains: Remains) -> list[Diagnosis]:
     job = Job(remains.snapshots.values())
-    # Only a rank's own trace knows which lines are arms of one branch, which is no mismatch.
-    knows_branches = not any(
-        w.is_journal or w.snapshot.process or w.snapshot.state in (DEAD, TERMINATED)
-        for w in remains.witnesses.values()
-    )
-    found = non_finite(job), call_site_mismatch(job) if knows_branches else None
+    found = non_finite(job), call_site_mismatch(job)
     return [d._replace(culprits=()) if remains.unknown else d for d in found if d]
 
 

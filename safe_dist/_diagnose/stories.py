@@ -58,6 +58,21 @@ def _work(record_frames: tuple[tuple[str, int], ...]) -> str:
     return "move that work into a function, decorate it"
 
 
+def _exception_in_flight(scene: Scene) -> Story | None:
+    odd = scene.some(lambda rank: rank in scene.calls and scene.job.ranks[rank].handling)
+    if not odd or (handled := scene.job.ranks[odd[0]].handling) is None:
+        return None
+    return Story(
+        f"{name_ranks(odd)} made its call from an except or finally block, and "
+        f"{name_ranks(scene.without(odd))} had no exception: likely that exception is the first "
+        "cause",
+        "fix that exception, and keep collectives out of except and finally blocks; if it is "
+        "expected, catch it and act together with safe_dist.any_rank(failed)",
+        odd,
+        (Entry(f"first difference: rank {odd[0]} raised {handled.text}", frames_of(handled.site)),),
+    )
+
+
 def _parameter_without_gradient(scene: Scene) -> Story | None:
     if not (odd := scene.some(lambda rank: scene.training(rank).without_gradient)):
         return None
@@ -118,31 +133,41 @@ def _ddp_built_on_some(scene: Scene) -> Story | None:
     again = " again" if scene.training(odd[0]).wraps > 1 else ""
     return Story(
         f"{name_ranks(odd)} built DistributedDataParallel{again}, which communicates, and "
-        f"{name_ranks(rest)} did not",
+        f"{name_ranks(rest)} had not done so",
         "wrap the model on every rank, or use the plain module (model.module) for work on one rank",
         odd if again else (),
     )
 
 
 def _state_dict_on_some(scene: Scene) -> Story | None:
+    if odd := scene.calling_from("full-tensor"):
+        return Story(
+            f"full_tensor() gathers a sharded tensor from every rank, and only {name_ranks(odd)} "
+            "asked for it",
+            "call full_tensor() on every rank; print or save the result on rank 0 alone",
+            odd,
+        )
     if not (odd := scene.calling_from("state-dict")):
         return None
     return Story(
         f"a sharded model's state_dict gathers from every rank, and only {name_ranks(odd)} "
         "asked for it",
-        "call state_dict() (or full_tensor(), or the checkpoint function) on every rank; "
+        "call state_dict() (or the checkpoint function) on every rank; "
         "write the file on rank 0 alone",
         odd,
     )
 
 
 def _evaluation_on_some(scene: Scene) -> Story | None:
-    fewest = min(scene.training(rank).evaluations for rank in scene.ranks)
-    odd = scene.some(lambda rank: scene.training(rank).evaluations > fewest)
+    # Only the first of several passes in a row communicates, so their number says nothing.
+    latest = {r: f for r in scene.ranks if (f := scene.training(r).last_evaluation)}
+    newest = max((found.number for found in latest.values()), default=0)
+    odd = scene.some(lambda rank: rank in latest and latest[rank].number == newest)
     if not odd or not any(call.site.via in _TRAINING_CALLS for call in scene.calls.values()):
         return None
-    forward = scene.training(odd[0]).last_evaluation
-    if forward is None:
+    forward = latest[odd[0]]
+    # Others that evaluate at this very line have only not come to it yet.
+    if any(lines_of(f.site) == lines_of(forward.site) for r, f in latest.items() if r not in odd):
         return None
     call = scene.calls.get(odd[0])
     fix = f"{_work(lines_of(forward.site))} {_GUARD}, or evaluate with model.module"
@@ -219,6 +244,7 @@ def _longer_loop(scene: Scene) -> Story | None:
 
 _STORIES = (
     _parameter_without_gradient,
+    _exception_in_flight,
     _ddp_built_on_some,
     _state_dict_on_some,
     _evaluation_on_some,

@@ -1,8 +1,12 @@
 """Decisions and checks that all ranks make together."""
 
+import argparse
+import ctypes
 import dataclasses
+import functools
 import hashlib
 import sys
+import types
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -39,10 +43,14 @@ def all_ranks(condition: object, group: Any = None) -> bool:
 def _canonical(value: Any) -> str:
     """The same text for equal values, whatever their order in a set, address or device."""
     if isinstance(value, torch.Tensor):
-        dense = value.detach().cpu().to_dense().contiguous()
+        dense = value.detach().cpu().to_dense()
         if dense.numel() <= 8:
             return f"tensor({dense.tolist()}, {dense.dtype})"
-        content = hashlib.sha256(bytes(dense.reshape(-1).view(torch.uint8).tolist())).hexdigest()
+        # The copy is contiguous, and plain whatever the tensor's class.
+        raw = torch.empty(dense.shape, dtype=dense.dtype, device="cpu").copy_(dense)
+        content = hashlib.sha256(
+            (ctypes.c_char * raw.nbytes).from_address(raw.data_ptr())
+        ).hexdigest()
         return f"tensor({list(dense.shape)}, {dense.dtype}, contents {content[:12]})"
     if isinstance(value, Mapping):
         items = sorted(f"{_canonical(key)}: {_canonical(item)}" for key, item in value.items())
@@ -53,6 +61,10 @@ def _canonical(value: Any) -> str:
         return "[" + ", ".join(map(_canonical, value)) + "]"
     if hasattr(value, "tolist") and not isinstance(value, type):
         return _canonical(value.tolist())
+    if isinstance(value, functools.partial):
+        return "partial" + _canonical((value.func, value.args, value.keywords))
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return _canonical(vars(value))
     if callable(value) and hasattr(value, "__qualname__"):
         return str(value.__qualname__)
     if dataclasses.is_dataclass(value):

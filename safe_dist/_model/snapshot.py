@@ -30,6 +30,10 @@ class Wait(NamedTuple):
     excused: bool = False
     """Its caller expects that it may fail, or nobody waits for it yet."""
     on_device: bool = False
+    optional: bool = False
+    """The script can end without it, so it is timed, but a peer's leaving is no fault."""
+    opaque: bool = False
+    """Only a wait would show that it has finished."""
 
 
 class GroupState(NamedTuple):
@@ -62,6 +66,7 @@ class Forward(NamedTuple):
     """A DDP forward pass worth remembering."""
 
     number: int
+    """Among the passes with gradients; for one without, how many of those came before it."""
     site: Site
     steps: int = 0
 
@@ -85,6 +90,13 @@ class Stack(NamedTuple):
     frames: tuple[Frame, ...]
     inside: str = ""
     """The library function that the innermost user frame is in."""
+
+
+class Handled(NamedTuple):
+    """An exception, and where it was raised."""
+
+    text: str
+    site: Site
 
 
 class Snapshot(NamedTuple):
@@ -121,6 +133,8 @@ class Snapshot(NamedTuple):
     process: str = ""
     """Added by a reader on the same machine, for a silent rank: `alive` or `stopped`."""
     stack_file: int = -1
+    handling: Handled | None = None
+    """The main thread is in its `except` or `finally` block."""
 
     @property
     def gone(self) -> bool:

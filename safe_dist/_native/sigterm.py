@@ -62,9 +62,12 @@ class _Deferral:
             # lands on a thread that is not Python's, so the handler also chains to `alarm`, which
             # takes the signal's number for seconds and ends the process after 15.
             libc.signal(signal.SIGTERM, libc.alarm)
-            faulthandler.register(signal.SIGTERM, self._writer, all_threads=False, chain=True)
+            self._register(with_alarm=True)
             self._active = True
         return self._notice
+
+    def _register(self, *, with_alarm: bool) -> None:
+        faulthandler.register(signal.SIGTERM, self._writer, all_threads=False, chain=with_alarm)
 
     def stop(self) -> None:
         # Unregistering would put the default back over a handler that the user has set since.
@@ -73,12 +76,18 @@ class _Deferral:
             libc.signal(signal.SIGTERM, None)
             self._active = False
 
-    def hold(self) -> None:
+    def hold(self, *, signalled: bool) -> None:
         """The caller has another way to end the process in time."""
+        if self._active:
+            self._register(with_alarm=False)
+            if signalled:
+                libc.alarm(0)
         if self._gate and not self._held:
             self._held = not libc.sem_trywait(ctypes.c_void_p(self._gate))
 
     def release(self) -> None:
+        if self._active:
+            self._register(with_alarm=True)
         if self._held:
             self._held = False
             libc.sem_post(ctypes.c_void_p(self._gate))

@@ -112,7 +112,7 @@ def describe_job(job: Job) -> tuple[str, dict[str, Any]]:
     """As text and as JSON."""
     example = next(iter(job.ranks.values()))
     statuses = [_rank_status(job, rank) for rank in sorted(job.ranks)]
-    rows = [("rank", "pid", "steps", "batches", "calls", "state")]
+    rows: list[tuple[str, ...]] = [("rank", "pid", "steps", "batches", "calls", "state")]
     rows += [
         (*(str(n) for n in (s.rank, s.pid, s.steps, s.batches, s.calls)), _activity(job, s))
         for s in statuses

@@ -2,12 +2,14 @@
 
 import inspect
 import sys
+import time
 from typing import Any
 
 import torch.distributed as dist
 
 from safe_dist._compat import c10d
-from safe_dist._trace.lanes import BACKSTOP
+from safe_dist._model.digest import fingerprint
+from safe_dist._trace.lanes import BACKSTOP, Lane
 from safe_dist._trace.patching import Function
 from safe_dist._trace.recorder import Current, Recorder
 
@@ -21,6 +23,17 @@ def new_group(original: Function) -> Function:
         return _create(recorder, original, signature.bind(*args, **kwargs))
 
     return create
+
+
+def _await_members(recorder: Recorder, lane: Lane, store: Any) -> None:
+    """gloo's own wait for them cannot be interrupted, and counts a working rank's time too."""
+    key = f"safe_dist/{lane.name}/{fingerprint(lane.members):x}"
+    arrived, began = store.add(key, 1), time.monotonic()
+    while arrived < len(lane.members) and recorder.lanes.extend:
+        if recorder.supervisor.error:
+            recorder.supervisor.raise_error()
+        time.sleep(min(0.001 + (time.monotonic() - began) / 10, 0.25))
+        arrived = store.add(key, 0)
 
 
 def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments) -> Any:
@@ -52,13 +65,15 @@ def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments
     lane.own_timeout = not is_default and not c10d.is_torchs_default(lane.torch_timeout)
     lanes.default = lane if is_default else lanes.default
     lanes.made = made
-    if lanes.extend and backends == {"gloo"} and (not is_default or c10d.gloo_timeout_is_fixed()):
+    if lanes.extend and backends == {"gloo"} and c10d.gloo_timeout_is_fixed():
         given["timeout"] = max(BACKSTOP, lane.torch_timeout)
     try:
         if is_default and given["timeout"] is lane.torch_timeout:
             result = original(*call.args, **call.kwargs)  # The roll call explains this one.
         else:
             with recorder.blocking(lane, "new_group", sys._getframe(), counted=False):
+                if backends == {"gloo"} and not is_default:
+                    _await_members(recorder, lane, given["store"])
                 result = original(*call.args, **call.kwargs)
     except BaseException:
         lane.broken = True

@@ -6,10 +6,11 @@ import re
 import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import cache
+from traceback import format_exception_only
 from types import FrameType, TracebackType
 
 from safe_dist._model.calls import Frame, Site
-from safe_dist._model.snapshot import Stack
+from safe_dist._model.snapshot import Handled, Stack
 
 Raw = tuple[str, int, str]
 """A frame's file, line and function."""
@@ -44,7 +45,7 @@ def origin(file: str) -> str:
     if file.startswith(_HOME) or _ADAPTERS.search(path):
         return OURS
     if installed := _INSTALLED.findall(path):
-        known = {"torch": TORCH, "tqdm": PYTHON, **_FRAMEWORKS}
+        known = {"torch": TORCH, "tqdm": PYTHON, "typing_extensions.py": PYTHON, **_FRAMEWORKS}
         return known.get(installed[-1], USER)
     if _TORCHS.search(path) or path.startswith("<eval_with_key"):
         return TORCH
@@ -90,10 +91,10 @@ def _via(inside: list[Raw], backward: bool) -> str:
         return "ddp-buffers"
     if called(ddp, "_pre_forward", "_post_forward"):
         return "ddp-forward"
-    if called("", "full_tensor") or any("state_dict" in function for *_, function in inside):
+    if called("distributed/checkpoint/") or any("state_dict" in name for *_, name in inside):
         return "state-dict"
-    if called("distributed/checkpoint/"):
-        return "state-dict"
+    if called("", "full_tensor"):
+        return "full-tensor"
     if called("fsdp/"):
         return "fsdp-backward" if backward else "fsdp"
     if called("nn/modules/_functions.py"):
@@ -165,3 +166,9 @@ def describe_stack(owner: str, stack: list[Raw]) -> Stack:
         if any(file.endswith("dataloader.py") for file, *_ in inside):
             called = "the DataLoader"
     return Stack(owner, site.inner + site.frames, called)
+
+
+def describe_exception(error: BaseException) -> Handled:
+    text = "".join(format_exception_only(error)).strip()
+    site = describe_site(walk_traceback(error.__traceback__))
+    return Handled("\n".join(text[:600].splitlines()[:6]), site)

@@ -40,6 +40,8 @@ class Lane:
         self.messages: dict[str, int] = {}
         self.uncounted = self.broken = self.extended = False
         self.connected = True
+        self.all_reached = 0
+        """The position of a finished call that needed every member."""
         self.created: Site | None = None
         self.destroyed: Site | None = None
         self.gpu: str | None = None

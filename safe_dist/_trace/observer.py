@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from safe_dist._model.calls import Site
-from safe_dist._model.snapshot import RUNNING, Snapshot, Stack, Training, Wait
+from safe_dist._model.snapshot import RUNNING, Handled, Snapshot, Stack, Training, Wait
 from safe_dist._trace.activity import activity
 from safe_dist._trace.device_queue import DeviceQueue
 from safe_dist._trace.journal_reader import JournalReader
 from safe_dist._trace.lanes import Head, Lane
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Recorder
-from safe_dist._trace.threads import Threads, worker_stacks
+from safe_dist._trace.threads import Threads, handled_exception, worker_stacks
 
 _TENTATIVE = 0.3
 """For so long, a call that is still inside the backend may be one that it is about to refuse."""
@@ -70,6 +70,8 @@ class Observer:
         for call in calls:
             recorder.poll(call)
             is_message = call.description.is_message and call.sequence is None
+            if call.description.opaque and not call.entering and call.since is not None:
+                recorder.loosen(call)
             if call.since is None:
                 call.since = self.now - min(max(wall - call.started, 0), step)
             elif call.description.lane in moved and not call.limit:
@@ -106,12 +108,14 @@ class Observer:
         waits: list[Wait] = []
         stacks: tuple[Stack, ...] = ()
         free: tuple[str, ...] = ()
+        handling: Handled | None = None
         self._paused = False
         if idle >= _STACK_AFTER or any(c.failed or self._age(c) >= _WORTH_A_LOOK for c in calls):
             threads = Threads()
             waits, blocked = self._waits(calls, threads)
             free = threads.free(blocked) if blocked else ()
             self._paused = threads.in_debugger()
+            handling = handled_exception()
             stacks = (threads.main_stack(),) if not blocked or free else ()
         section, allowance = activity.section(settings.section_timeout.total_seconds())
         training = recorder.training.state()
@@ -136,6 +140,7 @@ class Observer:
             # The rest of it is long, and only a report has a use for it.
             training=training if stacks or waits or marks > 1 else Training(*training[:5]),
             non_finite=recorder.finite.first(),
+            handling=handling,
         )
 
     def _waits(self, calls: list[Call], threads: Threads) -> tuple[list[Wait], set[int]]:
@@ -146,10 +151,12 @@ class Observer:
             what, lane = call.description, call.description.lane
             thread = 0 if call.failed else threads.blocked_thread(call)
             # A message that nobody waits for, or only a listener, may never be meant to arrive.
-            optional = what.is_message and call.sequence is None
-            idle_message = optional and not (thread or call.failed)
-            listener = optional and what.operation.name == "recv" and threads.is_daemon(call.thread)
-            excused = call.excused or idle_message or (listener and call.failed)
+            on_cpu = call.sequence is None
+            idle_message = what.is_message and on_cpu and not (thread or call.failed)
+            # Some frameworks run the whole script on a daemon thread.
+            aside = self._recorder.main_thread_calls or what.operation.name == "recv"
+            optional = call.optional or (aside and on_cpu and threads.is_daemon(call.thread))
+            excused = call.excused or idle_message or (optional and call.failed)
             blocked |= {thread} if thread and not excused else set()
             kind = lane, what.is_message and what.operation.peer, excused, thread, bool(call.limit)
             if kind not in seen and len(waits) < _WAITS_SHOWN:
@@ -165,6 +172,8 @@ class Observer:
                         call.limit,
                         excused,
                         on_device,
+                        optional,
+                        what.opaque,
                     )
                 )
         return waits, blocked
@@ -186,4 +195,6 @@ class Observer:
         del threads
         if workers:
             stacks[1:1] = worker_stacks(snapshot.pid)
-        return snapshot._replace(history=history, stacks=tuple(stacks))
+        return snapshot._replace(
+            history=history, stacks=tuple(stacks), handling=handled_exception()
+        )

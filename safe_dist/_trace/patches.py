@@ -5,7 +5,6 @@ import functools
 import inspect
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,68 +14,13 @@ from torch.compiler import is_compiling
 from safe_dist._compat import ddp, targets
 from safe_dist._compat.dispatcher import in_backward
 from safe_dist._compat.dynamo import transparent, uncompiled
+from safe_dist._diagnose.phrases import at
 from safe_dist._native import stack_dump
-from safe_dist._trace import tap
+from safe_dist._trace import frames, tap, waits
 from safe_dist._trace.activity import activity, this_thread
 from safe_dist._trace.creation import new_group
-from safe_dist._trace.lanes import BACKSTOP
 from safe_dist._trace.patching import Function, Undo, replace
 from safe_dist._trace.recorder import Current, guarded
-
-
-def _wait(original: Function) -> Function:
-    @uncompiled
-    def wait(work: Any, *timeout: Any, **named: Any) -> Any:
-        if (recorder := Current.recorder) is None:
-            return original(work, *timeout, **named)
-        supervisor = recorder.supervisor
-        call = recorder.by_work.get(id(work))
-        if call is None:
-            return wait_on_device(recorder, work, timeout, named)
-        is_message = call.description.is_message
-        if (timeout or named) and any((*timeout, *named.values())):
-            call.excused = True
-        elif is_message and call.description.lane.extended:
-            # gloo times a message by the limit that its group was created with.
-            timeout, named = (BACKSTOP,), {}
-        call.waiter = threading.get_ident()
-        try:
-            result = original(work, *timeout, **named)
-        except RuntimeError as error:
-            call.waiter = 0
-            # A collective goes on after a wait with its own timeout has given up on it.
-            if is_message or work.is_completed():
-                recorder.fail(call, error)
-            if call.failed or supervisor.error:
-                supervisor.explain(error)
-            raise
-        call.waiter = 0
-        if is_message:
-            recorder.received_from(call, work)
-        recorder.finish(call)
-        return result
-
-    @uncompiled
-    def wait_on_device(recorder: Any, work: Any, timeout: Any, named: Any) -> Any:
-        """Or for a call that is already over. Of a device's calls, only a barrier blocks here."""
-        call = this_thread.last_call
-        barrier = call if call and call.description.operation.name == "barrier" else None
-        try:
-            if barrier:
-                barrier.waiter = threading.get_ident()
-            result = original(work, *timeout, **named)
-        except RuntimeError as error:
-            recorder.explain(error)
-            raise
-        finally:
-            if barrier:
-                barrier.waiter = 0
-        # An aborted communicator lets the wait return, with garbage in the outputs.
-        if call and recorder.supervisor.error:
-            recorder.supervisor.raise_error()
-        return result
-
-    return wait
 
 
 def _backward(original: Function) -> Function:
@@ -85,7 +29,9 @@ def _backward(original: Function) -> Function:
         if is_compiling() or (recorder := Current.recorder) is None:
             return original(*args, **kwargs)
         # Reentrant checkpointing nests backward passes, and `autograd.grad` feeds no reducer.
-        counts = kwargs.get("accumulate_grad") and not (in_backward() or this_thread.guard)
+        outermost = not (in_backward() or this_thread.guard)
+        counts = outermost and kwargs.get("accumulate_grad")
+        recorder.training.backwards += outermost
         if counts:
             recorder.training.backward_began()
         try:
@@ -237,6 +183,19 @@ def _after_step(optimizer: Any, *_: Any) -> None:
             guarded(recorder, lambda: recorder.training.step(optimizer, frame))
 
 
+def _thread_crash(original: Function) -> Function:
+    """The rank goes on without the thread, so a later report has to mention it."""
+
+    def excepthook(crash: Any) -> Any:
+        if crash.thread and crash.exc_type is not SystemExit:
+            site = frames.describe_site(frames.walk_traceback(crash.exc_traceback))
+            error = crash.exc_type.__name__
+            activity.note = f"thread {crash.thread.name!r:.60} died of {error}{at(site)}"
+        return original(crash)
+
+    return excepthook
+
+
 def _bar_update(original: Function) -> Function:
     @transparent
     def update(self: Any, n: Any = 1) -> Any:
@@ -261,7 +220,10 @@ def _bar_iterate(original: Function) -> Function:
 
 _PATCHES: tuple[tuple[targets.Target, Callable[[Function], Function]], ...] = (
     (targets.NEW_GROUP, new_group),
-    (targets.WAIT, _wait),
+    (targets.WAIT, waits.for_work),
+    (targets.GET_FUTURE, waits.future_of_work),
+    (targets.FUTURE_WAIT, waits.for_future),
+    (targets.THREAD_CRASH, _thread_crash),
     (targets.BACKWARD, _backward),
     (targets.DDP_INIT, _ddp_init),
     (targets.DDP_VERIFY, _ddp_verify),
@@ -284,6 +246,7 @@ def apply() -> Undo:
         activity.stack_file = stack_dump.enable()
         undo.callback(stack_dump.disable, activity.stack_file)
         undo.callback(tap.install())
+        undo.callback(waits.install())
         for target, wrap in _PATCHES:
             undo.callback(replace(target, wrap))
         for target, wrap in _WHERE_PRESENT:

@@ -2,12 +2,14 @@
 
 import re
 import threading
+import traceback
 import weakref
 from types import FrameType
 from typing import Any
 
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.digest import balance, fingerprint
+from safe_dist._trace import frames
 from safe_dist._trace.lanes import Head, Lane
 
 _BROKEN_LINK = re.compile(
@@ -24,15 +26,28 @@ def is_link_failure(error: BaseException) -> bool:
     )
 
 
+def is_interruption(error: BaseException) -> bool:
+    """Whether a signal handler raised it, as one can between any two lines of safe_dist's."""
+    stack = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    own = (frames.OURS, frames.TORCH, frames.PYTHON)
+    return not isinstance(error, Exception) or any(
+        frames.origin(code.co_filename) not in own or code.co_name.endswith("handler")
+        for code in stack
+    )
+
+
 class Description:
     """What repeated calls have in common, worked out once."""
 
     __slots__ = (
         "balance",
+        "functional",
         "hash",
         "is_message",
         "lane",
+        "needs_all",
         "offset",
+        "opaque",
         "operation",
         "posted",
         "site",
@@ -43,6 +58,12 @@ class Description:
     def __init__(self, lane: Lane, operation: Operation, site: Site, offset: int) -> None:
         self.lane, self.operation, self.site, self.offset = lane, operation, site, offset
         self.is_message = operation.is_message
+        self.needs_all = not self.is_message and operation.root < 0
+        self.functional = False
+        # gloo finishes a reduce-scatter inside its `wait`, and says "not completed" even then.
+        self.opaque = not (lane.on_device or self.is_message) and (
+            lane.backend_name != "gloo" or operation.name.startswith("reduce_scatter")
+        )
         self.posted: bytes | None = None
         self.hash = fingerprint(operation.terms())
         self.balance = balance(lane.index, operation.sends, operation.receives)
@@ -56,13 +77,16 @@ class Call:
     work: Any = None
     """Held only until the call is seen to finish, since it keeps the tensors alive."""
     weak_work: weakref.ref[Any] | None = None
-    work_id = 0
+    work_id = output_id = 0
+    future: Any = None
     entering = True
     """Still inside the backend's function, which may yet refuse the call."""
     waiter = 0
     """The thread that is waiting for it in Python."""
     failed = False
     excused = False
+    optional = False
+    """Its caller has given up waiting for it."""
     limit = 0.0
     sequence: int | None = None
     """For a call that is queued on a device: the backend's own number for it."""

@@ -19,7 +19,7 @@ from safe_dist._trace.activity import activity, this_thread
 from safe_dist._trace.finite import FiniteCheck
 from safe_dist._trace.journal import RECORD, RECORDS, RECORDS_AT
 from safe_dist._trace.lanes import CHANNELS, RECENT, Lane, Lanes
-from safe_dist._trace.pending import Call, Description, is_link_failure
+from safe_dist._trace.pending import Call, Description, is_interruption, is_link_failure
 from safe_dist._trace.sites import KnownSite, Sites
 from safe_dist._trace.training import TrainingLog
 
@@ -55,6 +55,8 @@ class Recorder:
         self.descriptions: dict[Hashable, Description] = {}
         self.pending: OrderedDict[int, Call] = OrderedDict()
         self.by_work: dict[int, Call] = {}
+        self.by_output: dict[int, Call] = {}
+        self.main_thread_calls = False
         self.voided: deque[int] = deque(maxlen=64)
         self.armed = False
         self.store_prefix = ""
@@ -67,6 +69,7 @@ class Recorder:
         self, key: Hashable, lane: Lane, operation: Operation, site: KnownSite
     ) -> Description:
         with self._lock:
+            self.main_thread_calls |= threading.get_ident() == threading.main_thread().ident
             if self._epoch != self.journal.epoch or len(self.descriptions) >= _REMEMBERED:
                 self._epoch = self.journal.epoch
                 self.descriptions.clear()
@@ -142,10 +145,19 @@ class Recorder:
                 lane.broken = True  # Another thread has taken the next position meanwhile.
         self._drop(call)
 
-    def follow(self, call: Call, work: Any) -> None:
+    def abandon(self, lane: Lane) -> None:
+        """After an interruption, nobody knows whether this thread's call reached the backend."""
+        lane.broken = True
+        for call in self.unfinished():
+            if call.entering and call.thread == threading.get_ident():
+                self._drop(call)
+
+    def follow(self, call: Call, work: Any, output: Any) -> None:
         """For a call whose `Work` can be asked without touching a device."""
         call.work, call.work_id = work, id(work)
         self.by_work[call.work_id] = call
+        if call.description.functional and (output_id := dispatcher.storage_id(output)):
+            call.output_id, self.by_output[output_id] = output_id, call
         call.entering = False
         # Nobody waits in Python for DDP's calls, so later calls let go of the finished ones.
         if len(self.pending) > 1:
@@ -177,14 +189,22 @@ class Recorder:
                 return list(self.pending.values())
 
     def loosen(self, call: Call) -> None:
-        """gloo cannot say whether a message has gone, so it is followed while the caller cares."""
+        """For a call that only a wait shows to be over: it is followed while the caller cares."""
+        what = call.description
         if (work := call.work) is not None:
-            call.weak_work = weakref.ref(work, lambda _: self._drop(call))
+            forget = self._drop if what.is_message else self._forget_work
+            call.weak_work = weakref.ref(work, lambda _: forget(call))
             call.work = None
+        elif not (what.is_message or call.weak_work or call.waiter or call.failed) and (
+            call.position < what.lane.all_reached
+        ):
+            self.finish(call)
 
     def finish(self, call: Call) -> None:
         self.journal.end(call.serial, time.time())
         activity.ticks += 1
+        if (what := call.description).needs_all and call.position > what.lane.all_reached:
+            what.lane.all_reached = call.position
         self._drop(call)
 
     def received_from(self, call: Call, work: Any) -> None:
@@ -206,10 +226,15 @@ class Recorder:
             call.failed, call.entering = True, False
             self._let_go(call)
 
-    def _let_go(self, call: Call) -> None:
+    def _forget_work(self, call: Call) -> None:
         if self.by_work.get(call.work_id) is call:
             self.by_work.pop(call.work_id, None)
-        call.work = call.weak_work = None
+        call.work = call.weak_work = call.future = None
+
+    def _let_go(self, call: Call) -> None:
+        self._forget_work(call)
+        if call.output_id and self.by_output.get(call.output_id) is call:
+            self.by_output.pop(call.output_id, None)
 
     def _drop(self, call: Call) -> None:
         self.pending.pop(call.serial, None)
@@ -270,6 +295,6 @@ def guarded(recorder: Recorder, action: Callable[[], object]) -> None:
     try:
         action()
     except Exception as error:
-        if recorder.supervisor.error:
+        if recorder.supervisor.error or is_interruption(error):
             raise
         recorder.supervisor.give_up_tracing(error)

@@ -12,7 +12,7 @@ from safe_dist._compat.dynamo import uncompiled
 from safe_dist._model.calls import NONE
 from safe_dist._trace.activity import this_thread
 from safe_dist._trace.operations import KINDS, Kind, build
-from safe_dist._trace.pending import Call, Description, is_link_failure
+from safe_dist._trace.pending import Call, Description, is_interruption, is_link_failure
 from safe_dist._trace.recorder import Current, Recorder
 
 
@@ -67,7 +67,9 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
                 lane.completion_known = False  # See `device_queue`.
                 lanes.apply_timeouts()
             operation = build(name, lane, tensor, extra, reduce, other, tag)
-            return recorder.describe(key, lane, operation, site)
+            description = recorder.describe(key, lane, operation, site)
+            description.functional = dispatcher.is_functional(frame)
+            return description
 
     @uncompiled
     def kernel(keyset: Any, *args: Any) -> Any:
@@ -84,42 +86,50 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
         supervisor, lane = recorder.supervisor, what.lane
         if supervisor.error or this_thread.guard:
             recorder.admit(what)
-        call = recorder.begin(what, frame)
-        call.limit = this_thread.limit
-        if timeout_at < len(args) and args[timeout_at] >= 0:
-            # NCCL ignores a barrier's own timeout, and waits for as long as the group's allows.
-            if lane.on_device:
-                call.limit = args[timeout_at] / 1000
-            else:
-                call.excused = True
-        synchronous = async_at < len(args) and not args[async_at]
-        # Its caller could hold the GIL before the watchdog has seen the call.
-        if not recorder.armed and (lane.on_device or not synchronous):
-            supervisor.arm_backstop(lane)
-        settings = supervisor.settings
-        if settings.strict:
-            supervisor.compare_first(call, synchronous)
         try:
-            if settings.check_finite and kind.inputs != NONE:
-                recorder.finite.inspect(call, args[kind.inputs])
-            result = redispatch(keyset & below, *args)
+            call = recorder.begin(what, frame)
+            call.limit = this_thread.limit
+            if timeout_at < len(args) and args[timeout_at] >= 0:
+                # NCCL ignores a barrier's own timeout, and waits for as long as the group's allows.
+                if lane.on_device:
+                    call.limit = args[timeout_at] / 1000
+                else:
+                    call.excused = True
+            synchronous = async_at < len(args) and not args[async_at]
+            # Its caller could hold the GIL before the watchdog has seen the call.
+            if not recorder.armed and (lane.on_device or not synchronous):
+                supervisor.arm_backstop(lane)
+            settings = supervisor.settings
+            if settings.strict:
+                supervisor.compare_first(call, synchronous)
+            try:
+                if settings.check_finite and kind.inputs != NONE:
+                    recorder.finite.inspect(call, args[kind.inputs])
+                result = redispatch(keyset & below, *args)
+            except Exception as error:
+                if not is_interruption(error):
+                    _refused(recorder, call, error)
+                raise
+            if not results:
+                recorder.finish(call)
+            elif lane.on_device:
+                _enqueued(recorder, call)
+            elif (work := unbox_work(result[-1] if results > 1 else result)) is None:
+                recorder.finish(call)
+            else:
+                recorder.follow(call, work, args[0])
         except BaseException as error:
-            _refused(recorder, call, error)
+            if is_interruption(error):
+                recorder.abandon(lane)
             raise
-        if not results:
-            recorder.finish(call)
-        elif lane.on_device:
-            _enqueued(recorder, call)
-        elif (work := unbox_work(result[-1] if results > 1 else result)) is None:
-            recorder.finish(call)
-        else:
-            recorder.follow(call, work)
         return result
 
     return kernel
 
 
 def _own_fault(recorder: Recorder, error: Exception) -> None:
+    if is_interruption(error):
+        raise error
     if recorder.supervisor.error:
         recorder.supervisor.raise_error()
     recorder.supervisor.give_up_tracing(error)

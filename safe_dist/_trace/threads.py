@@ -6,13 +6,14 @@ import threading
 from types import FrameType
 
 from safe_dist._compat import targets
-from safe_dist._model.snapshot import Stack
+from safe_dist._errors import DistributedError
+from safe_dist._model.snapshot import Handled, Stack
 from safe_dist._native import stack_dump
 from safe_dist._native.process import thread_cpu_time
 from safe_dist._trace import frames
 from safe_dist._trace.activity import activity
 from safe_dist._trace.frames import Raw
-from safe_dist._trace.pending import Call
+from safe_dist._trace.pending import Call, is_link_failure
 
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/remote_pdb.py")
 _HARMLESS = ("/tqdm/", "/multiprocessing/queues.py", "/multiprocessing/resource_sharer.py")
@@ -35,7 +36,11 @@ class Threads:
         return self._threads[ident].name if ident in self._threads else f"native thread {ident}"
 
     def is_daemon(self, ident: int) -> bool:
-        return ident in self._threads and self._threads[ident].daemon
+        return self._started_here(ident) and self._threads[ident].daemon
+
+    def _started_here(self, ident: int) -> bool:
+        """A thread that Python did not start is autograd's or a callback's, at the user's work."""
+        return not isinstance(self._threads.get(ident), threading._DummyThread | None)
 
     def blocked_thread(self, call: Call) -> int:
         """The thread that cannot go on until the call finishes, or 0."""
@@ -62,9 +67,7 @@ class Threads:
         if any(frames.origin(file) == frames.USER for file, *_ in stack):
             return False
         entry = stack[-1][0].replace("\\", "/")
-        # A thread that Python did not start is autograd's or a callback's, at the user's work.
-        started_here = not isinstance(self._threads.get(ident), threading._DummyThread | None)
-        return started_here and (
+        return self._started_here(ident) and (
             frames.origin(entry) in (frames.TORCH, frames.OURS)
             or any(part in entry for part in _HARMLESS)
         )
@@ -91,6 +94,27 @@ class Threads:
             frames.describe_stack(f"thread {self._name(i)!r}", self._stack(i)) for i in idents
         )
         return [stack for stack in stacks if stack.frames][:3]
+
+
+def main_exception() -> BaseException | None:
+    """The one whose `except` or `finally` block the main thread is in."""
+    handled: object = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = handled[1] if isinstance(handled, tuple) else handled
+    return error if isinstance(error, BaseException) else None
+
+
+def scripts_own(error: BaseException | None) -> BaseException | None:
+    """Looks past the errors that only echo a failed call."""
+    for _ in range(8):
+        if error is None or not (is_link_failure(error) or isinstance(error, DistributedError)):
+            return error
+        error = error.__context__
+    return None
+
+
+def handled_exception() -> Handled | None:
+    error = scripts_own(main_exception())
+    return frames.describe_exception(error) if isinstance(error, Exception) else None
 
 
 def worker_stacks(owner: int) -> list[Stack]:

@@ -26,7 +26,7 @@ class _Replica:
         ignored = ddp.ignored_names(wrapper)
         self.names: dict[int, str] = {id(p): name for name, p in trained if name not in ignored}
         self.size = sum(p.numel() for _, p in trained)
-        self.steps, self.volume = 0, volume
+        self.steps, self.volume, self.backward = 0, volume, -1
         self.owns: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def stepped(self, optimizer: Any) -> str | None:
@@ -44,7 +44,7 @@ class _Replica:
 class TrainingLog:
     def __init__(self, rank: int, sites: Sites, report: Callable[[Diagnosis], None]) -> None:
         self._rank, self._sites, self._report = rank, sites, report
-        self.steps = self.forwards = self.wraps = self.evaluations = 0
+        self.steps = self.forwards = self.wraps = self.evaluations = self.backwards = 0
         self.joins = 0
         self.unusual = self.in_forward = False
         """Either asks for a note in the journal before the next call, which may abort the rank."""
@@ -69,7 +69,7 @@ class TrainingLog:
         if not torch.is_grad_enabled():
             self.evaluations += 1
             self.unusual = True
-            self._last_evaluation = Forward(self.evaluations, site, self.steps)
+            self._last_evaluation = Forward(self.forwards, site, self.steps)
             return
         self.forwards += 1
         self._last_forward = Forward(self.forwards, site, self.steps)
@@ -109,8 +109,10 @@ class TrainingLog:
             if (wrapper := replica.wrapper()) is None:
                 del self._replicas[key]
                 continue
-            if (name := replica.stepped(optimizer)) is None:
+            # With an optimizer for each parameter, one backward pass is followed by many steps.
+            if replica.backward == self.backwards or (name := replica.stepped(optimizer)) is None:
                 continue
+            replica.backward = self.backwards
             # A script that averages gradients or weights by itself sends about a model's worth.
             by_hand = self.volume - replica.volume >= replica.size / 2
             replica.volume = self.volume

@@ -11,13 +11,15 @@ from safe_dist._diagnose import Conditions
 from safe_dist._model import codec
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.ranks import unpack
-from safe_dist._model.snapshot import Snapshot
+from safe_dist._model.snapshot import DEAD, TERMINATED, Snapshot
 from safe_dist._watch.courier import Batch
 from safe_dist._watch.investigator import Ask, Investigator
 
 PROTOCOL = 1
 STAND_DOWN = "stand-down"
 """Not a finding: a rank has stopped tracing, so nobody's counts can be compared any more."""
+GOODBYE = "goodbye"
+"""In place of the last request answered: these details are final."""
 SMALL_WORLD = 64
 _QUICK = 0.02
 _CONTROL = ("lead", "ask", "verdicts", "bye")
@@ -56,6 +58,8 @@ class Exchange:
         self.leading = False
         self.led = False
         """Somebody is investigating."""
+        self.interrupted = False
+        """It gave way to a rival, which has to be told to ask again."""
         self.hurry = False
         self._rest_until = self._alert_until = 0.0
         self._looks = 0
@@ -67,6 +71,7 @@ class Exchange:
         self._lease_changed = 0.0
         self._renewals = 0
         self._claimed = self._collecting = self._wants_lead = False
+        self._announced: set[str] = set()
         self._pairs: dict[str, set[int]] = {}
 
     def key(self, name: str) -> str:
@@ -81,7 +86,13 @@ class Exchange:
     def announce(self, diagnosis: Diagnosis) -> None:
         # A line break on both sides keeps it apart from any junk in the same value.
         self.add("verdicts", f"\n{codec.dumps(diagnosis)}\n")
+        self._announced.add(diagnosis.code)
         self.hurry = True
+
+    @property
+    def busy(self) -> bool:
+        """With an investigation, or with a verdict that has not come back from the store yet."""
+        return bool(self.investigator.ask or self._announced - {v.code for v in self.verdicts})
 
     def answer(self, details: Snapshot, now: float) -> None:
         self._alert_until = now + 0.5
@@ -200,7 +211,7 @@ class Exchange:
         claimed, self._claimed = self._claimed, False
         if self.leading:
             if holder is not None and holder < self.rank and not vacant:
-                self.leading = False
+                self.leading, self.interrupted = False, bool(self.investigator.ask)
                 self.resign()
         elif holder == self.rank and not vacant:
             self.leading = self.hurry = True
@@ -241,7 +252,9 @@ class Exchange:
             if verdict := investigator.conclude(details, conditions, reported, now):
                 self.announce(verdict)
         else:
-            due = (p for p in pulses if not p.gone and p.silent < 1 and p.answered != ask.id)
+            # A rank that is leaving still answers, until its goodbye.
+            alive = (p for p in pulses if p.state not in (DEAD, TERMINATED) and p.silent < 1)
+            due = (p for p in alive if p.answered not in (ask.id, GOODBYE))
             patience = 0.4 + 2 * self.beat + (1 if ask.stuck else 0)
             self._collecting = not any(due) or now - investigator.asked_at > patience
         if investigator.ask:

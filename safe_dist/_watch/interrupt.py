@@ -11,6 +11,7 @@ from safe_dist._compat import c10d
 from safe_dist._errors import DistributedError
 from safe_dist._trace import frames
 from safe_dist._trace.lanes import Lane
+from safe_dist._trace.threads import main_exception
 
 _TO_RAISE_BY_ITSELF = 0.2
 
@@ -18,11 +19,6 @@ _TO_RAISE_BY_ITSELF = 0.2
 def _send(exception: type[BaseException] | None) -> None:
     main = ctypes.c_ulong(threading.main_thread().ident or 0)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(main, exception and ctypes.py_object(exception))
-
-
-def main_is_handling_an_exception() -> bool:
-    handled: object = sys._current_exceptions().get(threading.main_thread().ident or 0)
-    return (handled[1] if isinstance(handled, tuple) else handled) is not None
 
 
 def _main_is_in_safe_dist() -> bool:
@@ -70,7 +66,7 @@ class Interrupter:
         deadline = time.monotonic() + _TO_RAISE_BY_ITSELF
         while time.monotonic() < deadline and not (self.delivered or leaving()):
             time.sleep(0.01)
-        if not main_is_handling_an_exception():
+        if main_exception() is None:
             self._inject(leaving)
 
     def finish(self) -> None:

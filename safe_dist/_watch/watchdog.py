@@ -17,18 +17,16 @@ from safe_dist._native.sigterm import deferral
 from safe_dist._settings import Settings
 from safe_dist._trace.observer import Leaving, Observer
 from safe_dist._trace.recorder import Recorder
-from safe_dist._watch.board import Board, FolderBoard
+from safe_dist._trace.threads import main_exception
+from safe_dist._watch.board import Board
 from safe_dist._watch.comparison import Comparison, may_leave
 from safe_dist._watch.courier import Courier
 from safe_dist._watch.ending import ending
-from safe_dist._watch.exchange import SMALL_WORLD, STAND_DOWN, Exchange, history_for
-from safe_dist._watch.interrupt import main_is_handling_an_exception
+from safe_dist._watch.exchange import GOODBYE, SMALL_WORLD, STAND_DOWN, Exchange, history_for
+from safe_dist._watch.farewell import LEAVING, LINGER, Farewell
 from safe_dist._watch.neighbours import Neighbours
 from safe_dist._watch.without_store import LocalInvestigation
 
-LINGER = 2.0
-_LEAVING = 0.1
-"""The share of a beat between looks, for a rank that is waiting to go."""
 _STORE_SILENCE = 1.5
 _AFTER_SIGTERM = (0.3, 2.5)
 """How long SIGTERM is put off: with nothing to explain, and with something."""
@@ -51,7 +49,7 @@ class Watchdog:
         self, owner: Owner, recorder: Recorder, observer: Observer, board: Board, host: int | None
     ) -> None:
         self._owner, self._recorder, self._observer = owner, recorder, observer
-        self._board, self._store_host = board, host
+        self._store_host = host
         me = observer.identity
         self._exchange = Exchange(me.run, me.rank, me.world, _log.say)
         self._history = history_for(me.world)
@@ -59,6 +57,7 @@ class Watchdog:
         self.neighbours = Neighbours(me.run, me.rank)
         self._local = LocalInvestigation(me, self.neighbours)
         self._courier = Courier(board)
+        self._farewell = Farewell(self._exchange, self._courier, board)
         self.store_lost = self._standing_down = False
         self._answered_at = 0.0
         self._reports: queue.SimpleQueue[Diagnosis] = queue.SimpleQueue()
@@ -110,16 +109,21 @@ class Watchdog:
             self._owner.stand_down(f"its watchdog failed ({type(error).__name__}: {error})")
             with contextlib.suppress(Exception):
                 self._exchange.announce(Diagnosis(STAND_DOWN, (), ""))
-                self._send_last(self._exchange.beat)
+                if not self.store_lost:
+                    self._farewell.send(self._exchange.beat)
         if ending.begun:
-            deferral.hold()  # `finally` blocks keep their grace when a faster rank has exited.
+            # `finally` blocks keep their grace when a faster rank has exited.
+            deferral.hold(signalled=self._signalled())
         else:
             deferral.stop()
-            if self._sigterm is not None and _readable([self._sigterm], 0):
+            if self._signalled():
                 deferral.die()
         self._courier.close()
         self.neighbours.close()
         self._owner.time_locally(self._stop)
+
+    def _signalled(self) -> bool:
+        return self._sigterm is not None and bool(_readable([self._sigterm], 0))
 
     def _watch(self) -> None:
         beats = 0
@@ -132,7 +136,7 @@ class Watchdog:
                 return
             waiting = any(0 < wait.age < 1 for wait in pulse.waits)
             pause = self._exchange.pause(self._observer.now, waiting=waiting)
-            self._sleep(min(pause, self._exchange.beat * _LEAVING) if pulse.gone else pause)
+            self._sleep(min(pause, self._exchange.beat * LEAVING) if pulse.gone else pause)
 
     def _sleep(self, seconds: float) -> None:
         waiting = [self._alarm.fileno()]
@@ -153,8 +157,13 @@ class Watchdog:
         now = observer.now
         if exchange.request:
             self._answer(now)
+        if exchange.interrupted:
+            exchange.interrupted = False
+            self.comparison.insist()
+        # A leader's open question keeps the others from leaving.
+        asking = bool(exchange.investigator.ask) and now - self._answered_at < _STORE_SILENCE
         pulse = observer.pulse()._replace(
-            disagrees=self.comparison.disagrees, answered=exchange.answered
+            disagrees=self.comparison.disagrees or asking, answered=exchange.answered
         )
         text = codec.encode_snapshot(pulse)
         self._recorder.journal.publish(text)
@@ -211,7 +220,7 @@ class Watchdog:
                 exchange.rest(now, time.thread_time() - began)
             if exchange.goodbye:
                 exchange.add("gone", ".")
-                self._send_last(exchange.beat)
+                self._farewell.send(exchange.beat)
                 self.store_lost = True
 
     def _answer(self, now: float) -> None:
@@ -295,14 +304,14 @@ class Watchdog:
             self._leave_by = time.monotonic() + LINGER
         if self._owner.error or time.monotonic() >= self._leave_by:
             return True
-        busy = self._exchange.investigator.ask or self._unconfirmed or not self._reports.empty()
+        busy = self._exchange.busy or self._unconfirmed or not self._reports.empty()
         unreported = pulse.non_finite and "non-finite" not in self._owner.reported
         return pulse.gone and not (busy or unreported) and may_leave(pulse, peers, everyone)
 
     def _may_die(self, pulse: Snapshot) -> bool:
         assert self._terminated_at is not None
         if self._owner.error:
-            if ending.begun and main_is_handling_an_exception():
+            if ending.begun and main_exception() is not None:
                 return True
             deferral.die()
         local = self.neighbours.pulses(self._observer.now).values()
@@ -315,50 +324,17 @@ class Watchdog:
             deferral.die()
         return False
 
-    def _send_last(
-        self, patience: float, reads: list[str] | None = None
-    ) -> dict[str, bytes] | None:
-        if self.store_lost or (self._courier.busy and self._courier.receive(patience) is None):
-            return None
-        self._courier.send(self._exchange.flush(reads or []))
-        answer = self._courier.receive(patience)
-        return answer if isinstance(answer, dict) else None
-
     def _say_goodbye(self) -> None:
-        exchange, me = self._exchange, self._observer.identity
-        self._observer.tick(exchange.beat)
-        details = self._observer.details(self._history, {})
+        self._observer.tick(self._exchange.beat)
+        details = self._observer.details(self._history, {})._replace(answered=GOODBYE)
         pulse = codec.encode_snapshot(details._replace(history=details.history[-1:]))
         self._recorder.journal.publish(pulse)
-        exchange.resign()
-        exchange.post(f"pulse/{me.rank}", pulse)
-        exchange.post(f"detail/{me.rank}", codec.encode_snapshot(details))
-        if not details.gone:
-            exchange.announce(Diagnosis(STAND_DOWN, (), ""))
-        if self._store_host == me.rank:
-            exchange.post("bye", codec.encode_snapshot(details))
-        exchange.add("gone", ".")
-        self._send_last(1)
-        # The store goes with its host, and a rank that then asked it would print a C++ trace.
-        deadline = time.monotonic() + (LINGER if self._store_host == me.rank else 0)
-        while (
-            answer := self._send_last(1, [exchange.key("gone")]) if self._waits_for_all() else None
-        ):
-            gone = len(answer[exchange.key("gone")])
-            if isinstance(self._board, FolderBoard) and gone >= me.world:
-                self._board.remove(me.run)
-            if gone + len(self._lost()) >= me.world or time.monotonic() >= deadline:
-                break
-            time.sleep(exchange.beat * _LEAVING)
+        if not self.store_lost:
+            self._farewell.say(details, pulse, self._store_host, self._count_lost)
 
-    def _waits_for_all(self) -> bool:
-        return self._store_host == self._observer.identity.rank or isinstance(
-            self._board, FolderBoard
-        )
-
-    def _lost(self) -> list[Snapshot]:
+    def _count_lost(self) -> int:
         local = self.neighbours.pulses(self._observer.now).values()
-        return [other for other in local if other.state in (DEAD, TERMINATED)]
+        return sum(other.state in (DEAD, TERMINATED) for other in local)
 
 
 def _readable(descriptors: list[int], seconds: float) -> list[int]:

@@ -1,0 +1,125 @@
+"""The ways to wait for a call. Each shows which thread is blocked, and explains a failure."""
+
+import threading
+from typing import Any
+
+from safe_dist._compat import dispatcher
+from safe_dist._compat.dynamo import uncompiled
+from safe_dist._trace.activity import this_thread
+from safe_dist._trace.lanes import BACKSTOP
+from safe_dist._trace.patching import Function, Undo
+from safe_dist._trace.pending import Call
+from safe_dist._trace.recorder import Current, Recorder
+
+
+def for_work(original: Function) -> Function:
+    @uncompiled
+    def wait(work: Any, *timeout: Any, **named: Any) -> Any:
+        if (recorder := Current.recorder) is None:
+            return original(work, *timeout, **named)
+        call = recorder.by_work.get(id(work))
+        if call is None:
+            return wait_on_device(recorder, work, timeout, named)
+        is_message = call.description.is_message
+        timed = (timeout or named) and any((*timeout, *named.values()))
+        if is_message and timed:
+            call.excused = True
+        elif is_message and call.description.lane.extended:
+            # gloo times a message by the limit that its group was created with.
+            timeout, named = (BACKSTOP,), {}
+        call.waiter, call.optional = 0 if timed else threading.get_ident(), False
+        try:
+            result = original(work, *timeout, **named)
+        except RuntimeError as error:
+            call.waiter = 0
+            # A collective goes on after a wait with its own timeout has given up on it.
+            if timed and not (is_message or work.is_completed()):
+                call.optional = True
+            else:
+                recorder.fail(call, error)
+            if call.failed or recorder.supervisor.error:
+                recorder.supervisor.explain(error)
+            raise
+        finally:
+            call.waiter = 0
+        if is_message:
+            recorder.received_from(call, work)
+        recorder.finish(call)
+        return result
+
+    @uncompiled
+    def wait_on_device(recorder: Recorder, work: Any, timeout: Any, named: Any) -> Any:
+        """Or for a call that is already over. Of a device's calls, only a barrier blocks here."""
+        call = this_thread.last_call
+        barrier = call if call and call.description.operation.name == "barrier" else None
+        result = _blocked_in(recorder, barrier, original, work, *timeout, **named)
+        # An aborted communicator lets the wait return, with garbage in the outputs.
+        if call and recorder.supervisor.error:
+            recorder.supervisor.raise_error()
+        return result
+
+    return wait
+
+
+@uncompiled
+def _blocked_in(
+    recorder: Recorder, call: Call | None, wait: Function, /, *args: Any, **kwargs: Any
+) -> Any:
+    try:
+        if call:
+            call.waiter = threading.get_ident()
+        return wait(*args, **kwargs)
+    except RuntimeError as error:
+        if call and call.description.opaque:
+            recorder.fail(call, error)
+        recorder.explain(error)
+        raise
+    finally:
+        if call:
+            call.waiter = 0
+
+
+def future_of_work(original: Function) -> Function:
+    @uncompiled
+    def get_future(work: Any) -> Any:
+        future = original(work)
+        if (recorder := Current.recorder) and (call := recorder.by_work.get(id(work))):
+            call.future = future
+        return future
+
+    return get_future
+
+
+def for_future(original: Function) -> Function:
+    @uncompiled
+    def wait(future: Any) -> Any:
+        if (recorder := Current.recorder) is None:
+            return original(future)
+        call = next((call for call in recorder.unfinished() if call.future is future), None)
+        return _blocked_in(recorder, call, original, future)
+
+    return wait
+
+
+def _for_tensor(operator: dispatcher.Operator) -> Function:
+    """The kernel for functional collectives, which DTensor and compiled code use."""
+    below = dispatcher.keys_below()
+
+    @uncompiled
+    def kernel(keyset: Any, tensor: Any) -> Any:
+        recorder = Current.recorder
+        if recorder is None or not recorder.by_output:
+            return operator.redispatch(keyset & below, tensor)
+        call = recorder.by_output.get(dispatcher.storage_id(tensor))
+        result = _blocked_in(recorder, call, operator.redispatch, keyset & below, tensor)
+        if call:
+            recorder.finish(call)
+        return result
+
+    return kernel
+
+
+def install() -> Undo:
+    operator = dispatcher.find("wait_tensor", dispatcher.FUNCTIONAL)
+    kernels = {operator.name: _for_tensor(operator)} if operator else {}
+    return dispatcher.register(kernels, dispatcher.FUNCTIONAL)
