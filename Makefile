@@ -1,0 +1,50 @@
+# Each target sets up the environment that it needs, inside this folder.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN = $(VENV)/bin
+CORE_TESTS = $(wildcard tests/test_*.py)
+DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
+
+.PHONY: demo test test-core test-torch test-gpu lint bench bench-gpu
+
+demo: $(VENV)/.has-test
+	@echo "== With the planted bug"
+	@! $(DEMO) > $(VENV)/demo.log 2>&1
+	@grep -q '^safe-dist: error' $(VENV)/demo.log || { cat $(VENV)/demo.log; exit 1; }
+	@sed '/^  saved: /q' $(VENV)/demo.log
+	@echo; echo "(The tracebacks that follow are in $(VENV)/demo.log.)"; echo
+	@echo "== Mended"
+	@$(DEMO) --mended
+
+test: $(VENV)/.has-dev
+	$(BIN)/pytest -q
+
+test-core: $(VENV)/.has-test
+	$(BIN)/pytest -q $(CORE_TESTS)
+
+# The oldest supported torch, then the newest that pip finds.
+test-torch:
+	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.4.*'
+	$(MAKE) test-core VENV=.venv-newest TORCH=torch
+
+test-gpu: $(VENV)/.has-test
+	$(BIN)/pytest -v -m gpu tests/test_gpu.py
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+bench: $(VENV)/.has-test
+	set -e; for name in overhead footprint scale soak log_reading startup_line; do \
+		$(BIN)/python benchmarks/$$name.py; done
+
+bench-gpu: $(VENV)/.has-test
+	$(BIN)/python benchmarks/overhead.py --gpu
+
+$(VENV)/.has-%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -qq '$(TORCH)'
+	$(BIN)/pip install -qq -e '.[$*]'
+	touch $@
