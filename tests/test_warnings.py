@@ -1,5 +1,8 @@
 """Jobs that finish, with wrong numbers."""
 
+import time
+
+import pytest
 import torch
 import torch.distributed as dist
 from jobs import marked_lines, run
@@ -25,6 +28,19 @@ def test_a_loss_summed_with_an_accuracy_just_before_the_exit():
     outcome = run(body, 3)
     warned(outcome, "call-site-mismatch", [2])
     assert all(line in outcome.findings[0]["summary"] for line in marked_lines(body))
+
+
+@pytest.mark.parametrize("pause", [0.4, 0.7, 1.0])
+def test_the_warning_is_not_lost_when_the_job_ends_while_it_is_looked_into(pause):
+    def body(rank, pause):
+        if rank != 1:
+            dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.zeros(1))
+        if rank == 1:
+            dist.all_reduce(torch.ones(1))
+        time.sleep(pause)
+
+    warned(run(body, 3, args=[pause]), "call-site-mismatch", [1])
 
 
 def test_branches_that_take_turns_stay_quiet():

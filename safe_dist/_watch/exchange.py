@@ -53,7 +53,7 @@ class Exchange:
         self.verdicts: list[Diagnosis] = []
         self.request: Ask | None = None
         """Details that this rank owes."""
-        self.answered = ""
+        self.answered = self._answered_in = ""
         self.goodbye: Snapshot | None = None
         self.leading = False
         self.led = False
@@ -98,8 +98,15 @@ class Exchange:
         self._alert_until = now + 0.5
         assert self.request
         self.answered, self.request = self.request.id, None
+        self._answered_in = details.state
         details = details._replace(answered=self.answered)
         self.post(f"detail/{self.rank}", codec.encode_snapshot(details))
+
+    def stamp(self, pulse: Snapshot) -> Snapshot:
+        """An answer given before this rank began to leave has to be given again."""
+        if pulse.state != self._answered_in:
+            self.answered = ""
+        return pulse._replace(answered=self.answered)
 
     def neighbours(self, pulse: Snapshot) -> set[int]:
         """The ranks on either side in each group. Whichever of a pair is ahead can compare."""
@@ -246,21 +253,29 @@ class Exchange:
         reported, ask = {verdict.code for verdict in self.verdicts}, investigator.ask
         if ask is None:
             investigator.review(pulses, conditions, reported, warn_after, now)
-        elif self._collecting:
+        elif not self._has_answers(pulses, ask, now):
+            self._collecting = False
+        elif not self._collecting:
+            self._collecting = True
+        else:
             self._collecting = False
             details = [self._details(pulse, values, ask) for pulse in pulses]
             if verdict := investigator.conclude(details, conditions, reported, now):
                 self.announce(verdict)
-        else:
-            # A rank that is leaving still answers, until its goodbye.
-            alive = (p for p in pulses if p.state not in (DEAD, TERMINATED) and p.silent < 1)
-            due = (p for p in alive if p.answered not in (ask.id, GOODBYE))
-            patience = 0.4 + 2 * self.beat + (1 if ask.stuck else 0)
-            self._collecting = not any(due) or now - investigator.asked_at > patience
         if investigator.ask:
             # Again each time, in case a rival leader has written over it.
             self.hurry = True
             self.post("ask", codec.dumps(investigator.ask))
+        elif ask:
+            self.post("ask", "")  # A rank that left later would answer it, to nobody.
+
+    def _has_answers(self, pulses: list[Snapshot], ask: Ask, now: float) -> bool:
+        # A rank that is leaving still answers, until its goodbye.
+        alive = (p for p in pulses if p.state not in (DEAD, TERMINATED) and p.silent < 1)
+        patience = 0.4 + 2 * self.beat + (1 if ask.stuck else 0)
+        return now - self.investigator.asked_at > patience or all(
+            pulse.answered in (ask.id, GOODBYE) for pulse in alive
+        )
 
     def _details(self, pulse: Snapshot, values: dict[str, bytes], ask: Ask) -> Snapshot:
         details = self._decode(values.get(self.key(f"detail/{pulse.rank}"), b""), pulse.rank)

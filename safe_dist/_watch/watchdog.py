@@ -162,8 +162,8 @@ class Watchdog:
             self.comparison.insist()
         # A leader's open question keeps the others from leaving.
         asking = bool(exchange.investigator.ask) and now - self._answered_at < _STORE_SILENCE
-        pulse = observer.pulse()._replace(
-            disagrees=self.comparison.disagrees or asking, answered=exchange.answered
+        pulse = exchange.stamp(observer.pulse())._replace(
+            disagrees=self.comparison.disagrees or asking
         )
         text = codec.encode_snapshot(pulse)
         self._recorder.journal.publish(text)
