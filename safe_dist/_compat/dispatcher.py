@@ -45,6 +45,13 @@ def is_functional(caller: FrameType | None) -> bool:
     return caller is not None and caller.f_code.co_filename == torch._ops.__file__
 
 
+def will_wait(caller: FrameType | None) -> bool:
+    """Older operators are not told whether a call is synchronous, but their caller knows."""
+    if caller is None or caller.f_code.co_filename != dist.distributed_c10d.__file__:
+        return False
+    return not caller.f_locals.get("async_op", True)
+
+
 def storage_id(output: Any) -> int:
     """How torch finds the calls that a functional collective's output waits for."""
     with without_torch_function():

@@ -1,6 +1,6 @@
 """The stack of a process that cannot be asked: a loader worker, or a rank that holds the GIL.
 
-The process's C signal handler writes it to a file in memory that the rank owns. The signal can cut
+The process's C signal handler writes it to a nameless file that the rank owns. The signal can cut
 a sleep short, so it is sent only to explain an error that stops the job.
 """
 
@@ -10,9 +10,10 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 from safe_dist._native.process import catches
 
@@ -20,17 +21,21 @@ _SIGNAL = signal.SIGRTMAX - 5 if sys.platform == "linux" else 0
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
+def _nameless_file() -> IO[bytes]:
+    # Some builds of Python, such as conda's, lack it.
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("safe_dist-stacks"), "wb")
+    return tempfile.TemporaryFile()
+
+
 def enable() -> int:
     """Returns the file's descriptor, or -1."""
     if not _SIGNAL or catches(os.getpid(), _SIGNAL):
         return -1
     try:
-        memory = os.memfd_create("safe_dist-stacks")
-        try:
-            descriptor = os.open(f"/proc/self/fd/{memory}", os.O_WRONLY | os.O_APPEND)
-        finally:
-            os.close(memory)
-    except (AttributeError, OSError):
+        with _nameless_file() as file:
+            descriptor = os.open(f"/proc/self/fd/{file.fileno()}", os.O_WRONLY | os.O_APPEND)
+    except OSError:
         return -1
     faulthandler.register(_SIGNAL, descriptor, all_threads=True)
     return descriptor

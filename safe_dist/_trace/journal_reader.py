@@ -126,9 +126,9 @@ class JournalReader:
             state = groups.get(record.group)
             if state is None and record.started < last.taken:
                 continue  # A group that was destroyed long ago.
-            groups[record.group] = _advance(
-                state or GroupState(record.group, members), record, after
-            )
+            label = "default" if record.group == "0" else ""
+            state = state or GroupState(record.group, members, label=label)
+            groups[record.group] = _advance(state, record, after)
             if not record.ended and record.started >= last.taken:
                 on_device = groups[record.group].on_device
                 excused = record.operation.is_message and not on_device

@@ -101,7 +101,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
                 supervisor.arm_backstop(lane)
             settings = supervisor.settings
             if settings.strict:
-                supervisor.compare_first(call, synchronous)
+                supervisor.compare_first(call, synchronous or dispatcher.will_wait(frame))
             try:
                 if settings.check_finite and kind.inputs != NONE:
                     recorder.finite.inspect(call, args[kind.inputs])
