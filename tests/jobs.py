@@ -1,6 +1,7 @@
 """Runs a function as a real job on loopback, and collects what its user would see."""
 
 import atexit
+import compileall
 import contextlib
 import functools
 import inspect
@@ -15,6 +16,8 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+import safe_dist
 
 RANK_MAIN = str(Path(__file__).with_name("rank_main.py"))
 BASE_ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
@@ -84,6 +87,8 @@ def marked_lines(body):
 
 @functools.cache
 def _fork_server():
+    # Under PYTHONDONTWRITEBYTECODE every rank of every job would compile the package anew.
+    compileall.compile_dir(Path(safe_dist.__file__).parent, quiet=2)
     server = subprocess.Popen(
         [sys.executable, RANK_MAIN, "--serve"],
         stdin=subprocess.PIPE,

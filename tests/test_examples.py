@@ -1,10 +1,12 @@
-"""The demo and the recipes, run as the docs say."""
+"""The demo, run as the docs say, and the recipes."""
 
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
-from jobs import run_command, torchrun
+from jobs import run, run_command, torchrun
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,6 +24,12 @@ def test_the_demo_gives_the_report_that_the_readme_shows():
     assert "epoch 2: accuracy 9" in run_example("demo.py", "--mended").healthy().output
 
 
+def run_recipe(rank, recipe):
+    folder = ROOT / "examples" / "recipes"
+    sys.path.insert(0, str(folder))
+    runpy.run_path(str(folder / f"{recipe}.py"), run_name="__main__")
+
+
 @pytest.mark.parametrize(
     ("recipe", "pattern", "count"),
     [
@@ -33,5 +41,5 @@ def test_the_demo_gives_the_report_that_the_readme_shows():
     ],
 )
 def test_a_recipe_leaves_the_ranks_agreeing(recipe, pattern, count):
-    said = re.findall(pattern, run_example(f"recipes/{recipe}.py").healthy().output)
+    said = re.findall(pattern, run(run_recipe, start=None, args=[recipe]).healthy().output)
     assert (len(said), len(set(said))) == (count, 1)
