@@ -18,10 +18,11 @@ from torch import nn
 
 import safe_dist
 from safe_dist import _runtime
+from safe_dist._compat import dispatcher
 from safe_dist._session import Session
 from safe_dist._trace import patches
 
-CONTENDERS = ("stock", "safe_dist", "stock again", "strict", "DETAIL")
+CONTENDERS = ("stock", "safe_dist", "stock again", "empty kernel", "strict", "DETAIL")
 
 
 def deep(frames, call):
@@ -78,6 +79,17 @@ def seconds_each(repeats, call, device):
     return statistics.median(times)
 
 
+def put_in(contender):
+    """Returns the way to take it out."""
+    if contender in ("safe_dist", "strict"):
+        return patches.apply()
+    if contender != "empty kernel":
+        return lambda: None
+    # The least that any tap written in Python can cost.
+    redispatch, below = dispatcher.find("allreduce_").redispatch, dispatcher.keys_below()
+    return dispatcher.register({"allreduce_": lambda keys, *args: redispatch(keys & below, *args)})
+
+
 def take_turns(rank, rounds, device, chosen):
     if device == "cuda":
         torch.cuda.set_device(rank)
@@ -91,7 +103,7 @@ def take_turns(rank, rounds, device, chosen):
         contenders = CONTENDERS if repeats > 1 else CONTENDERS[:3]
         for number in range(-2, rounds if chosen in name else -2):
             for contender in order.sample(contenders, len(contenders)):
-                undo = patches.apply() if contender in ("safe_dist", "strict") else lambda: None
+                undo = put_in(contender)
                 Session.current.settings = safe_dist.Settings(strict=contender == "strict")
                 group = checked if contender == "DETAIL" else None
                 dist.barrier()
