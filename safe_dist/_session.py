@@ -153,6 +153,11 @@ class Session:
         if self.error:
             self.raise_error()
 
+    def retract(self, call: Call) -> None:
+        if self.watching and self.watchdog and not (self.watchdog.store_lost or self.error):
+            with contextlib.suppress(OSError, RuntimeError):
+                strict.retract(self.board, self.run, call)
+
     def check_before_wrap(self, wrapper: Any, buffers: bool) -> None:
         self._check_model(self, wrapper, buffers)
 

@@ -90,6 +90,30 @@ def test_calls_that_fail_or_never_run_take_no_position():
     run(body).healthy()
 
 
+def test_strict_lets_every_rank_fall_back_from_a_call_that_the_backend_refuses():
+    def body(rank):
+        for step in range(3):
+            time.sleep(0.3 * (rank == step))
+            with pytest.raises(RuntimeError, match="invalid output tensor list"):
+                dist.all_gather([torch.empty(1)] * 5, torch.ones(1))
+            dist.all_reduce(torch.ones(5))
+
+    run(body, 3, strict=True).healthy()
+
+
+def test_strict_keeps_the_store_small():
+    def body(rank):
+        store, sizes = dist.distributed_c10d._get_default_store(), []
+        for _ in range(2):
+            for _ in range(640):
+                dist.all_reduce(torch.ones(1))
+            sizes.append(store.num_keys())
+            dist.barrier()
+        return sizes[1] - sizes[0]
+
+    assert max(run(body, strict=True).healthy().results) < 10
+
+
 def test_a_barrier_with_its_own_timeout_fails_catchably():
     def body(rank):
         if rank:

@@ -143,6 +143,7 @@ def _refused(recorder: Recorder, call: Call, error: BaseException) -> None:
         recorder.fail(call, error)
     else:
         recorder.withdraw(call)
+        recorder.supervisor.retract(call)
     if call.failed or recorder.supervisor.error:
         recorder.supervisor.explain(error)
 

@@ -16,6 +16,7 @@ _PREFIX = "safe_dist/"
 class Board(Protocol):
     def put(self, values: Mapping[str, str | bytes]) -> None: ...
     def append(self, key: str, text: str) -> None: ...
+    def append_and_read(self, key: str, data: bytes) -> bytes: ...
     def delete(self, key: str) -> None: ...
 
     def read(self, keys: Sequence[str]) -> list[bytes]:
@@ -42,6 +43,11 @@ class StoreBoard:
 
     def append(self, key: str, text: str) -> None:
         self._open.append(_PREFIX + key, text)
+
+    def append_and_read(self, key: str, data: bytes) -> bytes:
+        store, key = self._open, _PREFIX + key
+        store.append(key, data)
+        return bytes(store.multi_get([key])[0])
 
     def delete(self, key: str) -> None:
         self._open.delete_key(_PREFIX + key)
@@ -78,6 +84,10 @@ class FolderBoard:
 
     def append(self, key: str, text: str) -> None:
         self._write(self._path(key), "ab", text)
+
+    def append_and_read(self, key: str, data: bytes) -> bytes:
+        self._write(self._path(key), "ab", data)
+        return self.peek(key)
 
     def delete(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)

@@ -15,37 +15,75 @@ from safe_dist._trace.pending import Call
 from safe_dist._watch.board import Board
 
 _KEPT = 256
+_POSTS_PER_KEY = 32
+"""Deleting a key costs a round trip, so a small group's positions share one."""
 _PATIENCE = 2.0
+_FOR_A_RETRACTION = 0.2
+_RETRACTED = b"retracted"
+"""In place of a rank: a backend refused this call, so it takes no position on any rank."""
+
+
+class _Position:
+    """Where the posts for one position of a group are kept."""
+
+    def __init__(self, run: str, call: Call) -> None:
+        lane = call.description.lane
+        shared_by = max(_POSTS_PER_KEY // len(lane.members), 1)
+        number, slot = divmod(call.position, shared_by)
+        self.key, self._mark = f"{run}/strict/{lane.name}/{number}", b"\n%d " % slot
+        old = number - _KEPT // shared_by
+        self.old_key = f"{run}/strict/{lane.name}/{old}" if old >= 0 and not slot else ""
+
+    def post(self, board: Board, name: bytes, text: bytes) -> bytes:
+        return board.append_and_read(self.key, b"%s%s %s" % (self._mark, name, text))
+
+    def posts(self, value: bytes) -> list[tuple[bytes, bytes]]:
+        lines = (rest.partition(b"\n")[0] for rest in value.split(self._mark)[1:])
+        return [line.partition(b" ")[::2] for line in lines]
+
+
+def _clash(members: tuple[int, ...], posts: list[tuple[bytes, bytes]]) -> bool:
+    calls = {
+        int(name): operation
+        for name, text in posts
+        if name.isdigit() and (operation := codec.decode_or_none(Operation, text))
+    }
+    return not compatible(members, calls)
 
 
 def agrees(
     board: Board, run: str, call: Call, synchronous: bool, stop: Callable[[], object]
 ) -> bool:
-    what, lane = call.description, call.description.lane
-    prefix, rank = f"{run}/strict/{lane.name}/", lane.members[lane.index]
-    key = f"{prefix}{call.position}"
+    what, lane, position = call.description, call.description.lane, _Position(run, call)
     if what.posted is None:
         what.posted = codec.dumps(what.operation._replace(shape=())).encode()
-    board.append(key, f"{rank} {what.posted.decode()}\n")
+    me, began, pause = b"%d" % lane.members[lane.index], time.monotonic(), 0.00005
+    value = position.post(board, me, what.posted)
     # These return before every rank has begun, so a latecomer's refusal would come too late. The
     # wait is bounded, because correct code can depend on their returning.
     waits = synchronous and (lane.on_device or what.operation.root != NONE)
-    deadline, pause = time.monotonic() + _PATIENCE * waits, 0.00005
+    clashed_at = None
     while True:
-        posted = [line.partition(b" ") for line in board.read([key])[0].splitlines()]
-        if what.operation.sends or any(text != what.posted for *_, text in posted):
-            calls = {
-                int(name): operation
-                for name, _, text in posted
-                if name.isdigit() and (operation := codec.decode_or_none(Operation, text))
-            }
-            if not compatible(lane.members, calls):
+        posts, now = position.posts(value), time.monotonic()
+        if retracted := {text for name, text in posts if name == _RETRACTED}:
+            if what.posted in retracted:
+                return True
+            posts = [post for post in posts if post[1] not in retracted]
+        unlike = what.operation.sends or any(text != what.posted for _, text in posts)
+        if unlike and _clash(lane.members, posts):
+            clashed_at = clashed_at or now
+            if now - clashed_at >= _FOR_A_RETRACTION:
                 return False
-        if len(posted) >= len(lane.members) or time.monotonic() >= deadline or stop():
+        elif len(posts) >= len(lane.members) or now - began >= _PATIENCE * waits or stop():
             break
         time.sleep(pause)
-        pause = min(2 * pause, 0.02)
+        pause, value = min(2 * pause, 0.02), board.read([position.key])[0]
     # Everyone has reached this position, so nobody still reads one that far back.
-    if len(posted) == len(lane.members) and posted[-1][0] == b"%d" % rank and call.position > _KEPT:
-        board.delete(f"{prefix}{call.position - _KEPT}")
+    if position.old_key and len(posts) == len(lane.members) and posts[-1][0] == me:
+        board.delete(position.old_key)
     return True
+
+
+def retract(board: Board, run: str, call: Call) -> None:
+    if call.description.posted:
+        _Position(run, call).post(board, _RETRACTED, call.description.posted)
