@@ -1,5 +1,6 @@
 """Ranks that make different calls, and the reasons that the reports give."""
 
+import contextlib
 import threading
 import time
 
@@ -51,6 +52,30 @@ def test_unequal_batch_counts():
         dist.barrier()
 
     run(body, 3).stopped(MISMATCH, [2], "unequal numbers of batches", "#5", "after #4")
+
+
+def test_a_barrier_inside_a_branch_for_one_rank():
+    def body(rank):
+        model = wrapped()
+        for _ in range(2):
+            fit(model, rank, 2)
+            if dist.get_rank() == 0:
+                dist.barrier()
+
+    finding = run(body, 3).stopped(MISMATCH, [0], "`if dist.get_rank() == 0`", "ranks 1-2 never")
+    assert "batches" not in finding["text"]
+
+
+def test_no_sync_on_one_rank():
+    def body(rank):
+        model = wrapped()
+        fit(model, rank, 3)
+        with model.no_sync() if rank == 1 else contextlib.nullcontext():
+            fit(model, rank, 1)
+        fit(model, rank, 2)
+        dist.barrier()
+
+    run(body, 3).stopped(MISMATCH, [1], "no_sync()", "forward pass #6")
 
 
 def test_an_uneven_evaluation_long_ago_is_not_blamed():

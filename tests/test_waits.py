@@ -118,6 +118,21 @@ def test_a_stuck_loader_worker_shows_its_line(context):
     outcome.stopped("rank-stalled", [1], "DataLoader worker 0", "a decoder that never returns")
 
 
+def test_a_crash_in_a_loader_worker_shows_the_workers_own_error():
+    def body(rank):
+        def load(batch):
+            raise FileNotFoundError("clip-17.mp4")  # HERE
+
+        if rank:
+            next(iter(DataLoader([0], num_workers=1, collate_fn=load)))
+        dist.barrier()
+
+    line = marked_lines(body)[0].rpartition(":")[2]
+    run(body).stopped(
+        "rank-crashed", [1], "FileNotFoundError: clip-17.mp4", f"line {line}, in load"
+    )
+
+
 def test_a_rank_that_keeps_the_gil_shows_its_line_and_is_ended():
     def body(rank):
         if rank:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from safe_dist._diagnose.job import Job
-from safe_dist._diagnose.phrases import at, frames_of, lines_of, plural, who
+from safe_dist._diagnose.phrases import at, call_name, frames_of, lines_of, plural, who
 from safe_dist._model.calls import Record
 from safe_dist._model.finding import Entry
 from safe_dist._model.ranks import name_ranks
@@ -188,6 +188,43 @@ def _evaluation_on_some(scene: Scene) -> Story | None:
     )
 
 
+def _under_a_rank_test(scene: Scene) -> Story | None:
+    def test_of(rank: int) -> str:
+        call = scene.calls.get(rank)
+        frames = call.site.frames if call and not call.operation.is_message else ()
+        return next((frame.rank_test for frame in frames if frame.rank_test), "")
+
+    if not (odd := scene.some(test_of)) or any(
+        c.operation.is_message for c in scene.calls.values()
+    ):
+        return None
+    call, rest = scene.calls[odd[0]], scene.without(odd)
+    group = scene.job.group_of(odd[0], call.group)
+    if group is None or rest[0] not in group.members:
+        return None
+    return Story(
+        f"{call_name(call)}{at(call.site)} depends on `if {test_of(odd[0])}`, so likely "
+        f"{name_ranks(rest)} never came to it; every rank of the group has to",
+        "move the call out of that branch, and keep only the work that needs no peer inside it",
+    )
+
+
+def _sync_skipped(scene: Scene) -> Story | None:
+    if not (syncing := scene.calling_from("ddp-backward")):
+        return None
+    call, rest = scene.calls[syncing[0]], scene.without(syncing)
+    other = scene.calls.get(rest[0]) or scene.training(rest[0])
+    if other.forwards != call.forwards or other.steps <= call.steps:
+        return None
+    return Story(
+        f"{name_ranks(rest)} finished the step of DDP forward pass #{call.forwards}, which "
+        f"{name_ranks(syncing)} could not, so likely their numbers of gradient syncs differ: "
+        "no_sync() or gradient accumulation on different steps",
+        "enter no_sync() on the same steps on every rank, and give DistributedDataParallel the "
+        "same arguments",
+    )
+
+
 def _unequal_batches(scene: Scene) -> Story | None:
     if not (ahead := scene.calling_from(*_TRAINING_CALLS)):
         return None
@@ -249,6 +286,8 @@ _STORIES = (
     _state_dict_on_some,
     _evaluation_on_some,
     _forward_without_backward,
+    _under_a_rank_test,
+    _sync_skipped,
     _unequal_batches,
     _longer_loop,
 )

@@ -19,6 +19,8 @@ class Frame(NamedTuple):
     text: str = ""
     arms: tuple[tuple[int, int], ...] = ()
     """For each branching statement around the line: its own line, and which arm this is."""
+    rank_test: str = ""
+    """The condition of the innermost branch around the line that singles out a rank."""
 
 
 class Site(NamedTuple):

@@ -170,5 +170,9 @@ def describe_stack(owner: str, stack: list[Raw]) -> Stack:
 
 def describe_exception(error: BaseException) -> Handled:
     text = "".join(format_exception_only(error)).strip()
+    lines = [line[:600] for line in text.splitlines() if line.strip(" ^~")]
+    if len(lines) > 6 and "Traceback (most recent call last)" in text:
+        # A loader worker's or a subprocess's error comes inside the message, and ends it.
+        lines[1:-3] = ["..."]
     site = describe_site(walk_traceback(error.__traceback__))
-    return Handled("\n".join(text[:600].splitlines()[:6]), site)
+    return Handled("\n".join(lines[:6])[:900], site)
