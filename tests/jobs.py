@@ -8,6 +8,7 @@ import inspect
 import json
 import marshal
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -24,9 +25,12 @@ BASE_ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERE
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, and apart from the other lane's."""
+    first = 20000 + 5000 * (os.environ.get("PYTEST_XDIST_WORKER") == "gw1")
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", first + secrets.randbelow(5000)))
+            return probe.getsockname()[1]
 
 
 def clean_environment():

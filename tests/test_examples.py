@@ -15,6 +15,7 @@ def run_example(name, *arguments):
     return run_command([*torchrun(2), ROOT / "examples" / name, *arguments])
 
 
+@pytest.mark.patient
 def test_the_demo_gives_the_report_that_the_readme_shows():
     finding = run_example("demo.py").stopped("collective-mismatch", [0])
     readme = " ".join((ROOT / "README.md").read_text().split())

@@ -25,6 +25,7 @@ def launch(*arguments, command=COMMAND, config=EXAMPLE / "config.yaml", **env):
     return run_command([*command, *options, *arguments], env=ON_CPUS | env)
 
 
+@pytest.mark.patient
 def test_the_example_gives_the_same_weights_from_the_default_file_and_switched_off():
     home = scratch_folder()
     (home / "accelerate").mkdir()
@@ -46,12 +47,14 @@ def test_the_example_gives_the_same_weights_from_the_default_file_and_switched_o
         ("gathers", "collective-mismatch", ["Accelerate's gather", "prepare_again.py:17"]),
     ],
 )
+@pytest.mark.patient
 def test_rank_0_alone_prepares_again(rank_1, code, words):
     outcome = launch(Path(__file__).with_name("prepare_again.py"), rank_1)
     outcome.stopped(code, None, "Accelerate's prepare", "prepare_again.py:13", *words)
 
 
 @pytest.mark.parametrize("script", ["test_script", "test_ops", "test_sync"])
+@pytest.mark.patient
 def test_accelerates_own_scripts_raise_no_finding(script):
     outcome = launch("-m", f"accelerate.test_utils.scripts.{script}").healthy()
     assert WATCHING + "10m" in outcome.output

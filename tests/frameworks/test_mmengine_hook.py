@@ -27,6 +27,7 @@ def train_val_and_test(rank, flexible, watched):
 
 
 @pytest.mark.parametrize("flexible", [False, True], ids=["Runner", "FlexibleRunner"])
+@pytest.mark.patient
 def test_two_lines_watch_from_the_start_and_change_no_result(flexible):
     stock = run(train_val_and_test, start=None, args=(flexible, False)).healthy()
     watched = run(train_val_and_test, start=None, args=(flexible, True)).healthy()
@@ -87,6 +88,7 @@ def differing_models(rank, route):
 @pytest.mark.parametrize(
     "route", ["custom_imports", "cfg-options", "flexible cfg-options", "pure Python"]
 )
+@pytest.mark.patient
 def test_each_route_comes_before_the_group_and_ddp(route):
     variables = {"SAFE_DIST_TIMEOUT": "9m", "SAFE_DIST_REPORT_DIR": "elsewhere"}
     outcome = run(differing_models, start=None, args=(route,), env=variables)
@@ -96,6 +98,7 @@ def test_each_route_comes_before_the_group_and_ddp(route):
     assert finding["text"].partition("saved:")[0].strip() in runners_log(outcome)
 
 
+@pytest.mark.patient
 def test_a_late_hook_attaches_and_says_what_it_missed():
     def body(rank):
         import mmengine_parts as parts
@@ -119,6 +122,7 @@ def test_a_late_hook_attaches_and_says_what_it_missed():
 
 
 @pytest.mark.parametrize("switch", ["", "0"], ids=["on", "switched off"])
+@pytest.mark.patient
 def test_a_hook_in_a_script_that_made_the_group_itself(switch):
     def body(rank):
         import mmengine_parts as parts
@@ -136,6 +140,7 @@ def test_a_hook_in_a_script_that_made_the_group_itself(switch):
     assert (outcome.output.count("safe-dist:"), notices) == ((0, 0) if switch else (2, 1))
 
 
+@pytest.mark.patient
 def test_a_wrong_key_fails_before_any_rank_connects():
     def body(rank):
         import mmengine_parts as parts
@@ -148,6 +153,7 @@ def test_a_wrong_key_fails_before_any_rank_connects():
     run(body, ranks=1, start=None, env={"WORLD_SIZE": "2"}).healthy()
 
 
+@pytest.mark.patient
 def test_the_example_runs():
     outcome = run_command([*torchrun(2), EXAMPLE]).healthy()
     assert WATCHING + "10m" in outcome.output

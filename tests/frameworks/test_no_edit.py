@@ -22,6 +22,7 @@ def stock(rank, framework):
     ("framework", "package"),
     [("plain", "torch"), ("trainer", "transformers"), ("lightning", "lightning")],
 )
+@pytest.mark.patient
 def test_a_healthy_run_is_watched_and_gives_the_same_weights(framework, package):
     if not importlib.util.find_spec(package):
         pytest.skip(f"needs {package}")
@@ -34,6 +35,7 @@ def test_a_healthy_run_is_watched_and_gives_the_same_weights(framework, package)
     assert "watching this job: world size 2, backend gloo, timeout 7m" in watched.output
 
 
+@pytest.mark.patient
 def test_a_fault_is_diagnosed():
     outcome = run_command([*torchrun(2), SCRIPT, "mismatch"], env={"SAFE_DIST": "1"})
     outcome.stopped("collective-mismatch", None, "int32", "float32", "in mismatch")
