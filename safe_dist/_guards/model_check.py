@@ -1,6 +1,7 @@
 """Compares the ranks' models before DDP pairs their tensors."""
 
 import contextlib
+import functools
 import hashlib
 import sys
 import threading
@@ -21,22 +22,24 @@ from safe_dist._session import Session
 from safe_dist._trace import frames
 
 
+@functools.lru_cache(maxsize=1024)
+def _metadata(kind: str, shape: torch.Size | None, dtype: torch.dtype, trained: bool) -> str:
+    return codec.dumps((kind, shape, str(dtype).removeprefix("torch."), trained))[1:-1]
+
+
 def _describe(module: torch.nn.Module, ignored: set[str], buffers: bool) -> bytes:
+    """A `Model` as JSON, put together as text: a tuple for each tensor sets off the collector."""
     kinds = [("parameter", module.named_parameters())]
     tensors: list[Any] = [*kinds, ("buffer", module.named_buffers())] if buffers else kinds
-    described = [
-        (
-            name,
-            kind,
-            None if is_lazy(tensor) else tensor.shape,
-            str(tensor.dtype)[len("torch.") :],
-            kind == "parameter" and tensor.requires_grad,
-        )
-        for kind, named in tensors
-        for name, tensor in named
-        if name not in ignored
-    ]
-    return codec.dumps(described).encode()
+    described = []
+    for kind, named in tensors:
+        for name, tensor in named:
+            if name not in ignored:
+                shape = None if is_lazy(tensor) else tensor.shape
+                trained = kind == "parameter" and tensor.requires_grad
+                metadata = _metadata(kind, shape, tensor.dtype, trained)
+                described.append(f"[{codec.dumps(name)},{metadata}]")
+    return f"[{','.join(described)}]".encode()
 
 
 def _compare(meeting: Meeting, model: bytes, site: Site) -> Diagnosis | None:
