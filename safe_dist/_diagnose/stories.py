@@ -190,13 +190,11 @@ def _evaluation_on_some(scene: Scene) -> Story | None:
 
 def _under_a_rank_test(scene: Scene) -> Story | None:
     def test_of(rank: int) -> str:
-        call = scene.calls.get(rank)
-        frames = call.site.frames if call and not call.operation.is_message else ()
+        frames = scene.calls[rank].site.frames if rank in scene.calls else ()
         return next((frame.rank_test for frame in frames if frame.rank_test), "")
 
-    if not (odd := scene.some(test_of)) or any(
-        c.operation.is_message for c in scene.calls.values()
-    ):
+    any_message = any(call.operation.is_message for call in scene.calls.values())
+    if any_message or not (odd := scene.some(test_of)):
         return None
     call, rest = scene.calls[odd[0]], scene.without(odd)
     group = scene.job.group_of(odd[0], call.group)
