@@ -11,10 +11,11 @@ from simulation import three_d_job
 
 from safe_dist._diagnose import Assessment, Conditions
 from safe_dist._model import codec
+from safe_dist._model.protocol import initial_keys
 from safe_dist._report.text import render
 from safe_dist._watch.board import StoreBoard
 from safe_dist._watch.courier import deliver
-from safe_dist._watch.exchange import Exchange, initial_keys
+from safe_dist._watch.exchange import Exchange
 
 
 def time_rules(fault):

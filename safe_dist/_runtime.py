@@ -15,13 +15,13 @@ from safe_dist._compat import c10d
 from safe_dist._exits import exits, leaving_here
 from safe_dist._model.durations import spell
 from safe_dist._model.snapshot import CRASHED, DESTROYED
+from safe_dist._report import publisher
 from safe_dist._session import Session
 from safe_dist._settings import Settings
 from safe_dist._startup import Startup
 from safe_dist._trace import patches
 from safe_dist._trace.observer import Leaving
 from safe_dist._trace.patching import Function, divert, replace
-from safe_dist._watch import publisher
 from safe_dist._watch.ending import ending
 
 

@@ -11,12 +11,13 @@ from safe_dist import _log
 from safe_dist._diagnose import guards as guard_reports
 from safe_dist._diagnose import stalls
 from safe_dist._errors import DistributedError
+from safe_dist._journal import layout
 from safe_dist._model.calls import Record, Site
 from safe_dist._model.finding import WARNINGS, Diagnosis, Finding
 from safe_dist._model.snapshot import DEAD, RUNNING
 from safe_dist._native.libc import KernelTimer
+from safe_dist._report.publisher import Publisher, new_run_name, tell_loggers
 from safe_dist._settings import Settings
-from safe_dist._trace import journal
 from safe_dist._trace.activity import activity, this_thread
 from safe_dist._trace.lanes import Lane
 from safe_dist._trace.observer import Leaving, Observer
@@ -27,7 +28,6 @@ from safe_dist._watch import backstop, strict
 from safe_dist._watch.board import Board
 from safe_dist._watch.ending import ending
 from safe_dist._watch.interrupt import Interrupter
-from safe_dist._watch.publisher import Publisher, new_run_name, tell_loggers
 from safe_dist._watch.roll_call import Roll
 from safe_dist._watch.watchdog import Watchdog
 
@@ -288,4 +288,4 @@ class Session:
         self.recorder.release()
         self.recorder.journal.remove()
         if self.rank == 0:
-            journal.remove_old_files()
+            layout.remove_old_files()

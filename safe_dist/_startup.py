@@ -18,15 +18,15 @@ from safe_dist._guards.introduction import introduce
 from safe_dist._guards.rendezvous import BadLaunchError, Rendezvous
 from safe_dist._model.digest import fingerprint
 from safe_dist._model.finding import Diagnosis
-from safe_dist._model.hello import Hello
+from safe_dist._model.rank_info import RankInfo
 from safe_dist._native import process
+from safe_dist._report.publisher import Publisher, new_run_name, tell_loggers
 from safe_dist._session import Session
 from safe_dist._settings import Settings
 from safe_dist._trace.observer import Leaving
 from safe_dist._trace.pending import is_link_failure
 from safe_dist._trace.recorder import Current
 from safe_dist._watch.board import Board, FolderBoard, StoreBoard
-from safe_dist._watch.publisher import Publisher, new_run_name, tell_loggers
 from safe_dist._watch.roll_call import FAILED, READY, WAITING, RollCall
 
 _BRIEFLY = 1.0
@@ -96,7 +96,7 @@ class Startup:
     def _open(self, place: Rendezvous, board: Board, backend: str, calls_before: int) -> Session:
         settings = self._settings
         self._place, self._board = place, board
-        self._hello: Hello = introduce(place, backend, settings, calls_before)
+        self._info: RankInfo = introduce(place, backend, settings, calls_before)
         self._session = session = Session(
             settings, place.rank, place.world, board, model_check.before_wrap
         )
@@ -106,7 +106,7 @@ class Startup:
             _log.say(f"rank {place.rank} keeps its trace in memory only: {problem}")
         self._roll_call = RollCall(
             board,
-            self._hello,
+            self._info,
             fresh_store=place.is_fresh,
             warn_after=settings.warn_after.total_seconds(),
             settled=self._settle,
@@ -115,7 +115,7 @@ class Startup:
         return session
 
     def _run_torch(self, call_torch: Callable[[], None], limit: float) -> None:
-        roll_call, gpus = self._roll_call, self._hello.gpus
+        roll_call, gpus = self._roll_call, self._info.gpus
         assert roll_call
         local = os.environ.get("LOCAL_WORLD_SIZE", "")
         suspect = gpus is not None and (
@@ -160,9 +160,9 @@ class Startup:
         if not self._roll_call or self._roll_call.roll.state != WAITING:
             return None
         present = self._roll_call.roll.present
-        if not launch.absent(self._hello, present) or (self._finished and not self._lazy()):
+        if not launch.absent(self._info, present) or (self._finished and not self._lazy()):
             return None
-        return launch.incomplete(self._hello, present, time.monotonic() - self._began)
+        return launch.incomplete(self._info, present, time.monotonic() - self._began)
 
     def _lazy(self) -> bool:
         """On gloo, `init` returns only once everyone has come, with or without safe_dist."""

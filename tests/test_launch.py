@@ -15,7 +15,7 @@ import safe_dist
 from safe_dist._diagnose import Assessment, launch
 from safe_dist._guards.gpus import visible_gpus
 from safe_dist._model.calls import Operation, Record, Site
-from safe_dist._model.hello import Hello
+from safe_dist._model.rank_info import RankInfo
 from safe_dist._model.snapshot import GroupState, Snapshot, Wait
 
 MISMATCH = "launch-mismatch"
@@ -184,15 +184,17 @@ EIGHT = [f"GPU-{index}abc" for index in range(8)]
     ],
 )
 def test_the_gpu_decision_on_described_machines(processes, refusal):
-    def hellos(backend):
+    def infos(backend):
         return [
-            Hello(rank, len(processes), host, backend=backend, gpus=visible_gpus(visible, machine))
+            RankInfo(
+                rank, len(processes), host, backend=backend, gpus=visible_gpus(visible, machine)
+            )
             for rank, (host, visible, machine) in enumerate(processes)
         ]
 
-    found = launch.too_few_gpus(hellos("nccl"))
+    found = launch.too_few_gpus(infos("nccl"))
     assert (found and found.summary) == refusal
-    assert launch.too_few_gpus(hellos("cpu:gloo,cuda:nccl")) is None
+    assert launch.too_few_gpus(infos("cpu:gloo,cuda:nccl")) is None
 
 
 @pytest.mark.parametrize(("gpus", "culprits"), [("aab", (0, 1)), ("abc", None)])
@@ -207,8 +209,8 @@ def test_two_ranks_on_one_gpu_at_the_first_call(gpus, culprits):
 
 def test_backends_clash_only_where_torch_could_not_connect_them():
     def conflict(*backends):
-        hellos = [Hello(r, 2, backend=str(b), backends=b) for r, b in enumerate(backends)]
-        return launch.conflict(hellos, complete=True)
+        infos = [RankInfo(r, 2, backend=str(b), backends=b) for r, b in enumerate(backends)]
+        return launch.conflict(infos, complete=True)
 
     gloo = (("cpu", "gloo"), ("cuda", "gloo"))
     assert conflict(gloo, (("cpu", "gloo"),)) is None

@@ -11,15 +11,15 @@ from safe_dist._cli.search import FINDING, JOURNAL
 from safe_dist._diagnose import Assessment
 from safe_dist._diagnose.job import SILENT_AFTER
 from safe_dist._diagnose.remains import Remains, Witness, last_seen_at
+from safe_dist._journal import layout
+from safe_dist._journal.reader import JournalFile
 from safe_dist._model.codec import UnreadableError, decode_snapshot
 from safe_dist._model.digest import MARK_EVERY
 from safe_dist._model.finding import Finding
+from safe_dist._model.protocol import beat_for
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._native import process
 from safe_dist._report.files import load_finding
-from safe_dist._trace import journal
-from safe_dist._trace.journal_reader import JournalFile
-from safe_dist._watch.exchange import beat_for
 
 _CALLS_IN_ALL = 200_000
 _CALLS_PER_GROUP = (64, 2000)
@@ -52,7 +52,7 @@ def _read_journal(path: Path, per_group: int, focus: Mapping[str, int]) -> Witne
     with contextlib.closing(JournalFile(path)) as file:
         # Asked first: a rank that ends in between must not look dead with its old state.
         lives = bool(file.owner_lives())
-        cut_short = path.stat().st_size < journal.SIZE
+        cut_short = path.stat().st_size < layout.SIZE
         snapshot = file.reader().snapshot(per_group, focus)
     return Witness(_as_seen_now(snapshot, path) if lives else snapshot, True, lives, cut_short)
 
@@ -72,7 +72,7 @@ def _with_all_marks(snapshot: Snapshot, path: Path) -> Snapshot:
     """A published snapshot has only the latest, where the live watchdog would ask for all."""
     marks: dict[str, list[tuple[int, int]]] = defaultdict(list)
     with contextlib.closing(JournalFile(path)) as file:
-        for _, call, _, digest in file.reader().select(journal.RECORDS, {}):
+        for _, call, _, digest in file.reader().select(layout.RECORDS, {}):
             if call.position % MARK_EVERY == 0 and not call.operation.is_message:
                 marks[call.group].append((call.position, digest))
     groups = (state._replace(marks=tuple(marks[state.name])) for state in snapshot.groups)

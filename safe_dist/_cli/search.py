@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from safe_dist._journal import layout
+from safe_dist._journal.reader import JournalFile
 from safe_dist._model.codec import UnreadableError, decode_snapshot
 from safe_dist._report.files import load_finding
 from safe_dist._settings import resolve
-from safe_dist._trace import journal
-from safe_dist._trace.journal_reader import JournalFile
 
-FINDING, TRACE, JOURNAL = "finding*.json", "trace-*.jsonl", f"{journal.PREFIX}*.journal"
+FINDING, TRACE, JOURNAL = "finding*.json", "trace-*.jsonl", f"{layout.PREFIX}*.journal"
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 
@@ -35,7 +35,7 @@ def files_under(path: Path) -> Iterator[Path]:
 
 def local_journals(folder: Path | None = None) -> list[Path]:
     """Other users' journals cannot be read, and are none of this user's business."""
-    found = sorted((folder or journal.folder()).glob(JOURNAL))
+    found = sorted((folder or layout.folder()).glob(JOURNAL))
     return [path for path in found if os.path.isfile(path) and os.access(path, os.R_OK)]
 
 

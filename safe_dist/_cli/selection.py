@@ -8,7 +8,7 @@ from safe_dist._cli import search
 from safe_dist._cli.loading import Run, load_run
 from safe_dist._cli.terminal import InputError
 from safe_dist._diagnose.phrases import plural
-from safe_dist._trace import journal
+from safe_dist._journal import layout
 
 _RUNS_NAMED = 5
 
@@ -19,7 +19,7 @@ def _listed(runs: Sequence[str]) -> str:
 
 
 def where_else() -> str:
-    count, folder = len(search.local_journals()), journal.folder()
+    count, folder = len(search.local_journals()), layout.folder()
     if not count:
         return (
             "a report folder is made only when there is something to report or keep_trace is "
@@ -41,7 +41,7 @@ def _files(arguments: Sequence[str]) -> tuple[list[Path], str]:
     default = search.default_report_dir()
     if all(means_the_default(a) and not default.exists() for a in arguments):
         saved = search.files_under(default) if default.is_dir() else ()
-        return [*saved, *search.local_journals()], f"{default} or {journal.folder()}"
+        return [*saved, *search.local_journals()], f"{default} or {layout.folder()}"
     for path in map(Path, arguments):
         if not os.path.exists(path):
             raise InputError(f"{path} does not exist; {where_else()}")
@@ -72,5 +72,5 @@ def choose_run(arguments: Sequence[str], wanted: str | None) -> tuple[Run, list[
     if not (run.findings or run.remains.snapshots):
         raise InputError("; ".join([*run.problems[:3], *notes]))
     if any(other > name and other[0].isdigit() for other in local.keys() - runs.keys()):
-        notes.append(f"a later run has journals in {journal.folder()}: give no path to read them")
+        notes.append(f"a later run has journals in {layout.folder()}: give no path to read them")
     return run, notes

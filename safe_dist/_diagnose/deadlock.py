@@ -6,16 +6,10 @@ from collections.abc import Iterable
 from safe_dist._diagnose import stories
 from safe_dist._diagnose.groups import CREATION_FIX, CREATION_WHY
 from safe_dist._diagnose.job import Job, Need, Waiter
-from safe_dist._diagnose.phrases import (
-    at,
-    call_name,
-    first,
-    minority,
-    waiter_entries,
-    waiter_sides,
-)
+from safe_dist._diagnose.phrases import call_name, first, minority, waiter_entries, waiter_sides
 from safe_dist._diagnose.stories import Story
 from safe_dist._model.finding import Diagnosis
+from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 
 _STEADY = 0.4

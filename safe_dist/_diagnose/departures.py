@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from safe_dist._diagnose import stories
 from safe_dist._diagnose.job import SILENT_AFTER, Job, Need, Waiter
 from safe_dist._diagnose.phrases import (
-    at,
     call_name,
     describe,
     entries,
@@ -19,6 +18,7 @@ from safe_dist._diagnose.phrases import (
 from safe_dist._diagnose.stories import Story
 from safe_dist._model.calls import Site
 from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import CRASHED, DEAD, DESTROYED, EXITED, TERMINATED, Snapshot
 

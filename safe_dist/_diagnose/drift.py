@@ -1,8 +1,9 @@
 """Replicas that train apart because nothing syncs their gradients."""
 
-from safe_dist._diagnose.phrases import at, frames_of
+from safe_dist._diagnose.phrases import frames_of
 from safe_dist._model.calls import Site
 from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.places import at
 
 DRIFT_STEPS = 100
 

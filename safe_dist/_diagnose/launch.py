@@ -6,21 +6,21 @@ from collections.abc import Callable, Hashable
 from safe_dist._diagnose.phrases import entries, first, have, minority, plural, sides
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
-from safe_dist._model.hello import Hello, Presence
+from safe_dist._model.rank_info import Presence, RankInfo
 from safe_dist._model.ranks import name_ranks, pack, unpack
 
 MISMATCH = "launch-mismatch"
 _HOSTS_SHOWN = 8
 
 
-def _sides(hellos: list[Hello], key: Callable[[Hello], Hashable]) -> list[dict[int, Hello]]:
-    return sides(((hello.rank, hello) for hello in hellos), key)
+def _sides(infos: list[RankInfo], key: Callable[[RankInfo], Hashable]) -> list[dict[int, RankInfo]]:
+    return sides(((info.rank, info) for info in infos), key)
 
 
 def _disagreement(
-    hellos: list[Hello], name: str, value: Callable[[Hello], str], why: str, fix: str
+    infos: list[RankInfo], name: str, value: Callable[[RankInfo], str], why: str, fix: str
 ) -> Diagnosis:
-    parties = _sides(hellos, value)
+    parties = _sides(infos, value)
     odd, usual = parties[0], parties[-1]
     return Diagnosis(
         MISMATCH,
@@ -34,8 +34,8 @@ def _disagreement(
     )
 
 
-def _backends_clash(hellos: list[Hello]) -> bool:
-    kinds = [dict(backends) for backends in {hello.backends for hello in hellos}]
+def _backends_clash(infos: list[RankInfo]) -> bool:
+    kinds = [dict(backends) for backends in {info.backends for info in infos}]
     return any(
         not (shared := one.keys() & other.keys()) or any(one[d] != other[d] for d in shared)
         for one in kinds
@@ -44,17 +44,17 @@ def _backends_clash(hellos: list[Hello]) -> bool:
     )
 
 
-def conflict(hellos: list[Hello], complete: bool) -> Diagnosis | None:
-    if len({hello.world for hello in hellos}) > 1:
+def conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
+    if len({info.world for info in infos}) > 1:
         return _disagreement(
-            hellos,
+            infos,
             "WORLD_SIZE",
-            lambda hello: str(hello.world),
+            lambda info: str(info.world),
             "likely the machines were launched with different --nnodes or --nproc-per-node",
             "give every process the same WORLD_SIZE: the number of processes in the whole job",
         )
-    if twice := [rank for rank, n in Counter(h.rank for h in hellos).items() if n > 1]:
-        rivals = [hello for hello in hellos if hello.rank == twice[0]]
+    if twice := [rank for rank, n in Counter(h.rank for h in infos).items() if n > 1]:
+        rivals = [info for info in infos if info.rank == twice[0]]
         return Diagnosis(
             MISMATCH,
             tuple(sorted(twice)),
@@ -62,30 +62,30 @@ def conflict(hellos: list[Hello], complete: bool) -> Diagnosis | None:
             "",
             tuple(Entry(f"RANK={h.rank}: {h.host}, pid {h.pid}") for h in rivals[:_HOSTS_SHOWN]),
             "likely two machines have one --node-rank, or RANK was set from LOCAL_RANK",
-            f"give each process its own RANK, from 0 to {hellos[0].world - 1}",
+            f"give each process its own RANK, from 0 to {infos[0].world - 1}",
         )
-    if _backends_clash(hellos):
+    if _backends_clash(infos):
         return _disagreement(
-            hellos,
+            infos,
             "backend",
-            lambda hello: hello.backend,
+            lambda info: info.backend,
             "likely the backend depends on torch.cuda.is_available(), and one machine has no GPU",
             "pass the same backend to init on every rank",
         )
-    return (too_few_gpus(hellos) or loopback(hellos, proven=True)) if complete else None
+    return (too_few_gpus(infos) or loopback(infos, proven=True)) if complete else None
 
 
-def too_few_gpus(hellos: list[Hello]) -> Diagnosis | None:
-    by_host: dict[str, list[Hello]] = defaultdict(list)
-    for hello in hellos:
-        by_host[hello.host].append(hello)
+def too_few_gpus(infos: list[RankInfo]) -> Diagnosis | None:
+    by_host: dict[str, list[RankInfo]] = defaultdict(list)
+    for info in infos:
+        by_host[info.host].append(info)
     for host, local in by_host.items():
-        if any(hello.backend != "nccl" or hello.gpus is None for hello in local):
+        if any(info.backend != "nccl" or info.gpus is None for info in local):
             continue
-        gpus = {uuid for hello in local for uuid in hello.gpus or ()}
+        gpus = {uuid for info in local for uuid in info.gpus or ()}
         if len(local) <= len(gpus):
             continue
-        ranks = tuple(sorted(hello.rank for hello in local))
+        ranks = tuple(sorted(info.rank for info in local))
         fix = (
             f"launch {len(gpus)} on this machine (torchrun --nproc-per-node={len(gpus)}), or make "
             "more GPUs visible through CUDA_VISIBLE_DEVICES or the scheduler"
@@ -105,15 +105,15 @@ def too_few_gpus(hellos: list[Hello]) -> Diagnosis | None:
     return None
 
 
-def loopback(hellos: list[Hello], *, proven: bool) -> Diagnosis | None:
+def loopback(infos: list[RankInfo], *, proven: bool) -> Diagnosis | None:
     """One rank on loopback can still dial out; two, on different machines, never meet."""
-    local = [hello for hello in hellos if hello.loopback]
-    networks = {hello.network for hello in (local if proven else hellos)}
+    local = [info for info in infos if info.loopback]
+    networks = {info.network for info in (local if proven else infos)}
     if not local or len(networks) < 2:
         return None
     return Diagnosis(
         MISMATCH,
-        tuple(sorted(hello.rank for hello in local)),
+        tuple(sorted(info.rank for info in local)),
         f"gloo on {name_ranks(h.rank for h in local)} gives its peers a loopback address",
         "",
         _hosts(presence(local)),
@@ -123,22 +123,22 @@ def loopback(hellos: list[Hello], *, proven: bool) -> Diagnosis | None:
     )
 
 
-def stray(hello: Hello) -> Diagnosis:
+def stray(info: RankInfo) -> Diagnosis:
     return Diagnosis(
         MISMATCH,
-        (hello.rank,),
-        f"the job at this address is complete without this process, which has RANK={hello.rank} "
-        f"and WORLD_SIZE={hello.world}",
+        (info.rank,),
+        f"the job at this address is complete without this process, which has RANK={info.rank} "
+        f"and WORLD_SIZE={info.world}",
         why="another process has this RANK, the others have a smaller WORLD_SIZE, or another job "
         "uses this MASTER_PORT",
         fix="check RANK and WORLD_SIZE on every machine, and give each job its own MASTER_PORT",
     )
 
 
-def presence(hellos: list[Hello]) -> Presence:
+def presence(infos: list[RankInfo]) -> Presence:
     by_host: dict[str, set[int]] = defaultdict(set)
-    for hello in hellos:
-        by_host[hello.host].add(hello.rank)
+    for info in infos:
+        by_host[info.host].add(info.rank)
     return tuple((host, pack(sorted(ranks))) for host, ranks in by_host.items())
 
 
@@ -150,13 +150,13 @@ def _hosts(present: Presence) -> tuple[Entry, ...]:
     )
 
 
-def absent(me: Hello, present: Presence) -> list[int]:
+def absent(me: RankInfo, present: Presence) -> list[int]:
     """Without rank 0, which keeps the list, nothing is known about the others."""
     came = {rank for _, ranks in present for rank in unpack(ranks)}
     return sorted(set(range(me.world)) - came - {me.rank}) if present else [0]
 
 
-def still_waiting(me: Hello, present: Presence, waited: float) -> str:
+def still_waiting(me: RankInfo, present: Presence, waited: float) -> str:
     here = "; ".join(entry.heading for entry in _hosts(present or presence([me])))
     return (
         f"long wait: {name_ranks(absent(me, present))} not heard from in {spell(waited)}: not "
@@ -164,7 +164,7 @@ def still_waiting(me: Hello, present: Presence, waited: float) -> str:
     )
 
 
-def incomplete(me: Hello, present: Presence, waited: float, address: str = "") -> Diagnosis:
+def incomplete(me: RankInfo, present: Presence, waited: float, address: str = "") -> Diagnosis:
     missing = absent(me, present)
     return Diagnosis(
         "rendezvous-incomplete",
@@ -178,20 +178,20 @@ def incomplete(me: Hello, present: Presence, waited: float, address: str = "") -
     )
 
 
-def cannot_watch(hellos: list[Hello]) -> str | None:
-    if len({hello.protocol for hello in hellos}) > 1:
+def cannot_watch(infos: list[RankInfo]) -> str | None:
+    if len({info.protocol for info in infos}) > 1:
         return "the ranks run releases of safe_dist that cannot talk to each other"
-    if len({hello.calls_before for hello in hellos}) > 1:
+    if len({info.calls_before for info in infos}) > 1:
         return "the ranks attached after different numbers of calls; call install() earlier"
     return None
 
 
-def differences(hellos: list[Hello]) -> list[str]:
-    if len({hello.facts for hello in hellos}) == 1:
+def differences(infos: list[RankInfo]) -> list[str]:
+    if len({info.facts for info in infos}) == 1:
         return []
-    facts = {hello.rank: dict(hello.facts) for hello in hellos}
+    facts = {info.rank: dict(info.facts) for info in infos}
     notices = []
-    for name in dict(hellos[0].facts):
+    for name in dict(infos[0].facts):
         parties = sides(((rank, known.get(name, "unknown")) for rank, known in facts.items()), str)
         if len(parties) > 1:
             listed = "; ".join(f"{name_ranks(side)}: {first(side)}" for side in parties[:4])

@@ -1,8 +1,9 @@
 """Where a NaN or Inf first entered a reduction."""
 
 from safe_dist._diagnose.job import Job
-from safe_dist._diagnose.phrases import at, call_entries, position_in
+from safe_dist._diagnose.phrases import call_entries, position_in
 from safe_dist._model.finding import Diagnosis
+from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from safe_dist._diagnose.job import Job, Waiter
 from safe_dist._diagnose.phrases import (
-    at,
     call_name,
     describe,
     entries,
@@ -22,6 +21,7 @@ from safe_dist._diagnose.stalls import doing
 from safe_dist._model.calls import Site
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
 

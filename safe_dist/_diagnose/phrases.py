@@ -9,6 +9,7 @@ from safe_dist._diagnose.job import Group, Job, Waiter
 from safe_dist._model.calls import NONE, Frame, Operation, Record, Site
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Entry
+from safe_dist._model.places import place
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import Snapshot
 
@@ -47,18 +48,6 @@ def have(ranks: Sequence[object]) -> str:
 
 def numbers(values: Sequence[int]) -> str:
     return f"[{', '.join(map(str, values[:8]))}{', ...' if len(values) > 8 else ''}]"
-
-
-def place(frame: Frame) -> str:
-    path = frame.file.replace("\\", "/").rpartition("-packages/")[2]
-    if path.startswith("/") or path[1:2] == ":" or len(path) > 48:
-        path = "/".join(path.split("/")[-2:])
-    return f"{path}:{frame.line}"
-
-
-def at(site: Site | None) -> str:
-    frames = (site.frames or site.inner) if site else ()
-    return f" at {place(frames[0])}" if frames else ""
 
 
 def frames_of(site: Site | None) -> tuple[Frame, ...]:

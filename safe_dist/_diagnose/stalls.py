@@ -5,7 +5,6 @@ from safe_dist._diagnose.clock import Timing, follow
 from safe_dist._diagnose.job import Job, Waiter
 from safe_dist._diagnose.phrases import (
     activity,
-    at,
     call_name,
     describe,
     frames_of,
@@ -19,6 +18,7 @@ from safe_dist._diagnose.stories import Story
 from safe_dist._model.calls import Record
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 
 _IF_SLOW = (

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from safe_dist._diagnose.job import Job
-from safe_dist._diagnose.phrases import at, call_name, frames_of, lines_of, plural, who
+from safe_dist._diagnose.phrases import call_name, frames_of, lines_of, plural, who
 from safe_dist._model.calls import Record
 from safe_dist._model.finding import Entry
+from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import Training
 

@@ -7,11 +7,11 @@ import socket
 from safe_dist._compat import c10d, nccl
 from safe_dist._guards.gpus import visible_gpus
 from safe_dist._guards.rendezvous import Rendezvous
-from safe_dist._model.hello import Hello
+from safe_dist._model.protocol import PROTOCOL
+from safe_dist._model.rank_info import RankInfo
 from safe_dist._native.process import network_identity
 from safe_dist._settings import NAMES, Settings
 from safe_dist._version import VERSION
-from safe_dist._watch.exchange import PROTOCOL
 
 
 def _gloo_uses_loopback() -> bool:
@@ -28,7 +28,7 @@ def _gloo_uses_loopback() -> bool:
     return True
 
 
-def introduce(place: Rendezvous, backend: str, settings: Settings, calls_before: int) -> Hello:
+def introduce(place: Rendezvous, backend: str, settings: Settings, calls_before: int) -> RankInfo:
     backends = c10d.device_backends(backend)
     gpus = None
     if backend == "nccl" and not (nccl.sharing_allowed() or place.attached_late):
@@ -40,7 +40,7 @@ def introduce(place: Rendezvous, backend: str, settings: Settings, calls_before:
         **{f"the setting {n}": str(getattr(settings, n)) for n in NAMES if n != "report_dir"},
     }
     connects_now = "gloo" in backends.values() and not place.attached_late
-    return Hello(
+    return RankInfo(
         place.rank,
         place.world,
         socket.gethostname(),

@@ -16,12 +16,12 @@ from safe_dist._compat import c10d
 from safe_dist._errors import DistributedError
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis
+from safe_dist._report.publisher import Publisher, new_run_name
 from safe_dist._session import Session
 from safe_dist._settings import resolve
 from safe_dist._trace.lanes import Lane
 from safe_dist._trace.recorder import Current
 from safe_dist._watch.board import Board, StoreBoard
-from safe_dist._watch.publisher import Publisher, new_run_name
 
 _CHUNK = 4 << 20  # TCPStore refuses a value over 8 MiB.
 _FOR_THE_ROLL = 600.0

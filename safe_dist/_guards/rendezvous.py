@@ -16,7 +16,7 @@ from safe_dist._compat import c10d, store
 from safe_dist._diagnose import launch
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis
-from safe_dist._model.hello import Hello
+from safe_dist._model.rank_info import RankInfo
 from safe_dist._native import process
 from safe_dist._watch.board import Board, FolderBoard, StoreBoard
 
@@ -132,7 +132,7 @@ class Rendezvous:
 
     def _problem(self, error: OSError, waited: float) -> Diagnosis:
         if error.errno == errno.ECONNREFUSED:
-            me = Hello(self.rank, self.world, socket.gethostname())
+            me = RankInfo(self.rank, self.world, socket.gethostname())
             address = f"MASTER_ADDR={self.host} MASTER_PORT={self.port}"
             return launch.incomplete(me, (), waited, address)
         return _bad_address(self.host, error)

@@ -6,9 +6,10 @@ from itertools import zip_longest
 
 from safe_dist._diagnose.divergence import Divergence
 from safe_dist._diagnose.job import Group, Job
-from safe_dist._diagnose.phrases import arguments, at, sides
+from safe_dist._diagnose.phrases import arguments, sides
 from safe_dist._log import printable
 from safe_dist._model.calls import Record
+from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 
 _BEFORE, _AFTER = 7, 3

@@ -7,9 +7,10 @@ from safe_dist._diagnose.arrivals import latest_arriver
 from safe_dist._diagnose.clock import follow
 from safe_dist._diagnose.deadlock import cycle
 from safe_dist._diagnose.job import Job, Need, Waiter
-from safe_dist._diagnose.phrases import at, call_name, last_seen, plural, position_in
+from safe_dist._diagnose.phrases import call_name, last_seen, plural, position_in
 from safe_dist._diagnose.stalls import doing
 from safe_dist._model.durations import spell
+from safe_dist._model.places import at
 from safe_dist._model.ranks import list_ranks, name_ranks
 from safe_dist._report.calls import one_line
 

@@ -2,10 +2,10 @@
 
 import textwrap
 
-from safe_dist._diagnose.phrases import place
 from safe_dist._log import printable
 from safe_dist._model.calls import Frame
 from safe_dist._model.finding import Diagnosis, Finding
+from safe_dist._model.places import place
 
 _WIDTH = 110
 _FRAMES_SHOWN = 6

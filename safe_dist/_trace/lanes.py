@@ -9,12 +9,12 @@ from typing import Any
 import torch.distributed as dist
 
 from safe_dist._compat import c10d, nccl
+from safe_dist._journal.layout import RECORDS
 from safe_dist._model.calls import Site
 from safe_dist._model.digest import MARK_EVERY
 from safe_dist._model.ranks import pack
 from safe_dist._model.snapshot import GroupState
 from safe_dist._settings import Settings
-from safe_dist._trace.journal import RECORDS
 
 Head = tuple[int, int, int, int]
 """Calls, digest, sum over call sites, and all-to-all balance: replaced whole, so never torn."""

@@ -6,11 +6,11 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from safe_dist._journal.reader import JournalReader
 from safe_dist._model.calls import Site
 from safe_dist._model.snapshot import RUNNING, Handled, Snapshot, Stack, Training, Wait
 from safe_dist._trace.activity import activity
 from safe_dist._trace.device_queue import DeviceQueue
-from safe_dist._trace.journal_reader import JournalReader
 from safe_dist._trace.lanes import Head, Lane
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Recorder

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from safe_dist._compat import ddp, targets
 from safe_dist._compat.dispatcher import in_backward
 from safe_dist._compat.dynamo import transparent, uncompiled
-from safe_dist._diagnose.phrases import at
+from safe_dist._model.places import at
 from safe_dist._native import stack_dump
 from safe_dist._trace import frames, tap, waits
 from safe_dist._trace.activity import activity, this_thread

@@ -10,14 +10,14 @@ from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from safe_dist._compat import dispatcher
+from safe_dist._journal.layout import RECORD, RECORDS, RECORDS_AT
+from safe_dist._journal.writer import Journal
 from safe_dist._model.calls import NONE, Operation, Record, channel
 from safe_dist._model.digest import MARK_EVERY, MODULUS, roll
 from safe_dist._model.finding import Diagnosis, Finding
 from safe_dist._settings import Settings
-from safe_dist._trace import journal
 from safe_dist._trace.activity import activity, this_thread
 from safe_dist._trace.finite import FiniteCheck
-from safe_dist._trace.journal import RECORD, RECORDS, RECORDS_AT
 from safe_dist._trace.lanes import CHANNELS, RECENT, Lane, Lanes
 from safe_dist._trace.pending import Call, Description, is_interruption, is_link_failure
 from safe_dist._trace.sites import KnownSite, Sites
@@ -48,7 +48,7 @@ class Supervisor(Protocol):
 class Recorder:
     def __init__(self, rank: int, supervisor: Supervisor) -> None:
         self.rank, self.supervisor = rank, supervisor
-        self.journal = journal.Journal()
+        self.journal = Journal()
         self.lanes = Lanes(rank, lambda: supervisor.settings)
         self.sites = Sites()
         self.training = TrainingLog(rank, self.sites, supervisor.report)

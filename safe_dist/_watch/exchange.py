@@ -10,12 +10,12 @@ from typing import NamedTuple
 from safe_dist._diagnose import Conditions
 from safe_dist._model import codec
 from safe_dist._model.finding import Diagnosis
+from safe_dist._model.protocol import beat_for
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import DEAD, TERMINATED, Snapshot
 from safe_dist._watch.courier import Batch
 from safe_dist._watch.investigator import Ask, Investigator
 
-PROTOCOL = 1
 STAND_DOWN = "stand-down"
 """Not a finding: a rank has stopped tracing, so nobody's counts can be compared any more."""
 GOODBYE = "goodbye"
@@ -25,18 +25,8 @@ _QUICK = 0.02
 _CONTROL = ("lead", "ask", "verdicts", "bye")
 
 
-def beat_for(world: int) -> float:
-    """Slower in a large job, so that the store sees at most about 2,000 pulses a second."""
-    return max(0.25, world / 2048)
-
-
 def history_for(world: int) -> int:
     return 256 if world <= 16 else max(8, 4096 // world)
-
-
-def initial_keys(run: str, world: int) -> list[str]:
-    own = (f"{kind}/{rank}" for kind in ("pulse", "detail") for rank in range(world))
-    return [f"{run}/{name}" for name in (*_CONTROL, "gone", *own)]
 
 
 class _Heard(NamedTuple):

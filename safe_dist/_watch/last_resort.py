@@ -4,13 +4,14 @@ import time
 from pathlib import Path
 
 from safe_dist._diagnose import Assessment, stalls
-from safe_dist._diagnose.phrases import at, waiter_entries, whereabouts
+from safe_dist._diagnose.phrases import waiter_entries, whereabouts
+from safe_dist._journal.reader import JournalFile
 from safe_dist._model import codec
 from safe_dist._model.finding import Diagnosis
+from safe_dist._model.places import at
 from safe_dist._model.snapshot import Snapshot
-from safe_dist._trace.journal_reader import JournalFile
+from safe_dist._report.publisher import Publisher
 from safe_dist._watch.neighbours import Neighbours
-from safe_dist._watch.publisher import Publisher
 
 _SECOND_LOOK = 2.0
 

@@ -6,11 +6,12 @@ import signal
 import time
 from collections.abc import Mapping
 
+from safe_dist._journal import layout
+from safe_dist._journal.reader import JournalFile
 from safe_dist._model import codec
 from safe_dist._model.snapshot import DEAD, Snapshot, Wait
 from safe_dist._native import process, stack_dump
-from safe_dist._trace import frames, journal
-from safe_dist._trace.journal_reader import JournalFile
+from safe_dist._trace import frames
 
 _MOST = 256
 
@@ -28,9 +29,9 @@ class Neighbours:
         self._seen: dict[int, tuple[bytes, Snapshot, float]] = {}
 
     def discover(self) -> None:
-        prefix = f"{journal.PREFIX}{self._run}-"
+        prefix = f"{layout.PREFIX}{self._run}-"
         with contextlib.suppress(OSError):
-            for path in journal.folder().glob(f"{prefix}*.journal"):
+            for path in layout.folder().glob(f"{prefix}*.journal"):
                 with contextlib.suppress(OSError, ValueError):
                     rank = int(path.stem.removeprefix(prefix))
                     if rank != self._rank and rank not in self._files and len(self._files) < _MOST:

@@ -13,10 +13,10 @@ from safe_dist import _log
 from safe_dist._diagnose import launch
 from safe_dist._model import codec
 from safe_dist._model.finding import Diagnosis
-from safe_dist._model.hello import Hello, Presence
+from safe_dist._model.protocol import initial_keys
+from safe_dist._model.rank_info import Presence, RankInfo
+from safe_dist._report.publisher import new_run_name
 from safe_dist._watch.board import Board
-from safe_dist._watch.exchange import initial_keys
-from safe_dist._watch.publisher import new_run_name
 
 WAITING, READY, UNWATCHED, FAILED = "waiting", "ready", "unwatched", "failed"
 _VOTE = 1.0
@@ -38,20 +38,20 @@ class RollCall:
     def __init__(
         self,
         board: Board,
-        hello: Hello,
+        info: RankInfo,
         *,
         fresh_store: bool,
         warn_after: float,
         settled: Callable[["RollCall"], None],
     ) -> None:
-        self._board, self._hello, self._fresh_store = board, hello, fresh_store
+        self._board, self._info, self._fresh_store = board, info, fresh_store
         self._settled, self._next_notice = settled, warn_after
         self.run = ""
         self.roll = Roll()
         self.again = False
         self.looked = threading.Event()
         """`again` is known."""
-        self._calling = hello.rank == 0
+        self._calling = info.rank == 0
         self._started = time.monotonic()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="safe_dist-roll", daemon=True)
@@ -107,18 +107,16 @@ class RollCall:
         waited = time.monotonic() - self._started
         if waited >= self._next_notice and (self._calling or not self.run):
             self._next_notice = 2 * waited
-            _log.say(launch.still_waiting(self._hello, self.roll.present, waited))
-        longest = max(0.2, self._hello.world / 2048)
-        return not self._closed.wait(
-            min(max(waited / 10, self._hello.world / 4096, 0.002), longest)
-        )
+            _log.say(launch.still_waiting(self._info, self.roll.present, waited))
+        longest = max(0.2, self._info.world / 2048)
+        return not self._closed.wait(min(max(waited / 10, self._info.world / 4096, 0.002), longest))
 
     def _call(self) -> None:
         self._latest()
         self.run = new_run_name()
         self._post(self.roll)
         self._board.put({f"{self.run}/roster": "", "call": self.run})
-        hellos, read, conflict_since = [self._hello], 0, None
+        infos, read, conflict_since = [self._info], 0, None
         while True:
             call, roster = self._board.read(["call", f"{self.run}/roster"])
             if call and call.decode(errors="replace") != self.run:
@@ -126,33 +124,33 @@ class RollCall:
                 return
             whole = roster.rfind(b"\n") + 1
             answers = (
-                codec.decode_or_none(Hello, line) for line in roster[read:whole].splitlines()
+                codec.decode_or_none(RankInfo, line) for line in roster[read:whole].splitlines()
             )
-            hellos += filter(None, answers)
+            infos += filter(None, answers)
             changed, read = whole > read or not self.roll.present, whole
-            complete = {hello.rank for hello in hellos} >= set(range(self._hello.world))
-            roll = Roll(WAITING, launch.presence(hellos)) if changed else self.roll
-            if conflict := launch.conflict(hellos, complete):
+            complete = {info.rank for info in infos} >= set(range(self._info.world))
+            roll = Roll(WAITING, launch.presence(infos)) if changed else self.roll
+            if conflict := launch.conflict(infos, complete):
                 conflict_since = conflict_since or time.monotonic()
-                if len(hellos) >= self._hello.world or time.monotonic() - conflict_since > _VOTE:
+                if len(infos) >= self._info.world or time.monotonic() - conflict_since > _VOTE:
                     return self._post(roll._replace(state=FAILED, diagnosis=conflict))
             elif complete:
-                return self._complete(roll, hellos)
+                return self._complete(roll, infos)
             if changed:
                 self._post(roll)
             if not self._pause():
                 return
 
-    def _complete(self, roll: Roll, hellos: list[Hello]) -> None:
-        for notice in launch.differences(hellos):
+    def _complete(self, roll: Roll, infos: list[RankInfo]) -> None:
+        for notice in launch.differences(infos):
             _log.say(notice)
-        if reason := launch.cannot_watch(hellos):
+        if reason := launch.cannot_watch(infos):
             _log.say(f"not watching this job: {reason}")
             return self._post(roll._replace(state=UNWATCHED))
-        self._board.put(dict.fromkeys(initial_keys(self.run, self._hello.world), ""))
-        host = next((hello.rank for hello in hellos if hello.hosts_store), None)
-        strict = all(hello.strict for hello in hellos)
-        self._post(Roll(READY, (), launch.loopback(hellos, proven=False), host, strict))
+        self._board.put(dict.fromkeys(initial_keys(self.run, self._info.world), ""))
+        host = next((info.rank for info in infos if info.hosts_store), None)
+        strict = all(info.strict for info in infos)
+        self._post(Roll(READY, (), launch.loopback(infos, proven=False), host, strict))
 
     def _answer(self) -> None:
         old: dict[str, float] = {}
@@ -162,7 +160,7 @@ class RollCall:
                 self.roll = roll
             elif roll and roll.state == WAITING:
                 self.run, self.roll = run, roll
-                self._board.append(f"{run}/roster", codec.dumps(self._hello) + "\n")
+                self._board.append(f"{run}/roster", codec.dumps(self._info) + "\n")
             elif roll and self._fresh_store and run not in _earlier_runs:
                 self._too_late(run, roll, time.monotonic() - old.setdefault(run, time.monotonic()))
             if self.roll.state != WAITING or not self._pause():
@@ -174,7 +172,7 @@ class RollCall:
         if roll.state == FAILED:
             self.run, self.roll = run, roll
         elif roll.state == READY and seen_for > _STRAY_AFTER:
-            self.run, self.roll = new_run_name(), Roll(FAILED, (), launch.stray(self._hello))
+            self.run, self.roll = new_run_name(), Roll(FAILED, (), launch.stray(self._info))
 
 
 _earlier_runs: set[str] = set()

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from safe_dist._journal.reader import JournalFile
 from safe_dist._model.codec import decode_snapshot
-from safe_dist._trace.journal_reader import JournalFile
 
 SAMPLES = Path(__file__).parents[1] / "formats" / "1"
 RUN = "20261225-140252-08a927"

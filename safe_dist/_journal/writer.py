@@ -1,77 +1,37 @@
-"""A rank's last calls in a memory-mapped local file, which outlives a SIGKILL.
-
-The file is a header, two slots for the latest snapshot, one for the training loop's state, a ring
-of fixed-size records, and a ring of JSON descriptions that the records point into.
-"""
+"""Writes this rank's journal."""
 
 import contextlib
 import mmap
 import os
-import struct
 import sys
-import tempfile
-import time
 import uuid
 import zlib
 from pathlib import Path
 
+from safe_dist._journal.layout import (
+    ENDED,
+    ENDED_AT,
+    FORMAT,
+    HEADER,
+    LENGTH,
+    MAGIC,
+    PREFIX,
+    RECORD,
+    RECORDS,
+    RECORDS_AT,
+    SIZE,
+    SLOT,
+    SLOT_SIZE,
+    SLOTS_AT,
+    TEXT_AT,
+    TEXT_SIZE,
+    TRAINING_AT,
+    folder,
+)
 from safe_dist._model.codec import dumps
 
 if sys.platform != "win32":
     import fcntl
-
-MAGIC = b"safedist"
-FORMAT = 1
-HEADER = struct.Struct("<8sI4xq")  # magic, format, bytes of descriptions written so far
-SLOT = struct.Struct("<qII")  # sequence, length, checksum
-RECORD = struct.Struct("<qqQQddqIII4x")
-"""Serial, position, digests before and after, start, end, description, group, steps, forwards."""
-LENGTH = struct.Struct("<I")
-_ENDED, _ENDED_AT = struct.Struct("<d"), 40
-
-SLOT_SIZE, RECORDS, TEXT_SIZE = 1 << 18, 1 << 15, 1 << 21
-SLOTS_AT = 64
-TRAINING_AT = SLOTS_AT + 2 * SLOT_SIZE
-RECORDS_AT = TRAINING_AT + SLOT_SIZE
-TEXT_AT = RECORDS_AT + RECORDS * RECORD.size
-SIZE = TEXT_AT + TEXT_SIZE
-
-PREFIX = "safe_dist-"
-_KEPT_FOR = 7 * 86400
-
-
-def folder() -> Path:
-    return Path(tempfile.gettempdir())
-
-
-def remove_old_files() -> None:
-    """Journals of killed jobs stay for `safe-dist explain`, but not for ever."""
-    with contextlib.suppress(OSError):
-        for path in folder().glob(f"{PREFIX}*"):
-            with contextlib.suppress(OSError):
-                if path.suffix in (".journal", ".printed") and (
-                    time.time() - path.stat().st_mtime > _KEPT_FOR and not _is_locked(path)
-                ):
-                    path.unlink()
-
-
-def _is_locked(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(owner_lives(file.fileno()))
-
-
-def owner_lives(descriptor: int) -> bool | None:
-    """None if that cannot be told. Never ask about your own: closing any copy drops the lock."""
-    if sys.platform == "win32":
-        return None
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return True
-    except OSError:
-        return None
-    fcntl.lockf(descriptor, fcntl.LOCK_UN)
-    return False
 
 
 class Journal:
@@ -130,7 +90,7 @@ class Journal:
     def end(self, serial: int, when: float) -> None:
         if self.serial - serial < RECORDS:
             at = RECORDS_AT + serial % RECORDS * RECORD.size
-            _ENDED.pack_into(self.memory, at + _ENDED_AT, when)
+            ENDED.pack_into(self.memory, at + ENDED_AT, when)
 
     def void(self, serial: int) -> None:
         at = RECORDS_AT + serial % RECORDS * RECORD.size

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from safe_dist._journal import layout
+from safe_dist._journal.layout import HEADER, LENGTH, RECORD, SLOT
 from safe_dist._model import codec
 from safe_dist._model.calls import NONE, Operation, Record, Site, channel
 from safe_dist._model.codec import UnreadableError
 from safe_dist._model.digest import MARK_EVERY
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import GroupState, Snapshot, Training, Wait
-from safe_dist._trace import journal
-from safe_dist._trace.journal import HEADER, LENGTH, RECORD, SLOT
 
 _Description = tuple[str, str, Operation, Site]
 _Row = tuple[Any, ...]
@@ -23,10 +23,10 @@ _Row = tuple[Any, ...]
 
 class JournalReader:
     def __init__(self, memory: mmap.mmap | bytes) -> None:
-        if len(memory) < HEADER.size or memory[:8] != journal.MAGIC:
+        if len(memory) < HEADER.size or memory[:8] != layout.MAGIC:
             raise UnreadableError("not a safe_dist journal")
         _, version, self._written = HEADER.unpack_from(memory)
-        if version != journal.FORMAT:
+        if version != layout.FORMAT:
             raise UnreadableError(f"format {version} needs another release of safe_dist")
         self._memory = memory
         self._descriptions: dict[int, _Description | None] = {}
@@ -40,13 +40,13 @@ class JournalReader:
         return (sequence, data) if length and zlib.crc32(data) == checksum else None
 
     def published(self) -> bytes:
-        slots = self._slot(journal.SLOTS_AT), self._slot(journal.SLOTS_AT + journal.SLOT_SIZE)
+        slots = self._slot(layout.SLOTS_AT), self._slot(layout.SLOTS_AT + layout.SLOT_SIZE)
         if not any(slots):
             raise UnreadableError("the journal holds no snapshot")
         return max(filter(None, slots))[1]
 
     def _training(self, published: Training, history: list[Record]) -> Training:
-        slot = self._slot(journal.TRAINING_AT)
+        slot = self._slot(layout.TRAINING_AT)
         noted = codec.decode_or_none(Training, slot and slot[1]) or published
         # It is noted only when something unusual happens, so the counts may have moved on.
         counted: list[Training | Record] = [published, noted, *history[-1:]]
@@ -57,9 +57,9 @@ class JournalReader:
         )
 
     def _text(self, offset: int) -> Any:
-        start = journal.TEXT_AT + offset % journal.TEXT_SIZE
+        start = layout.TEXT_AT + offset % layout.TEXT_SIZE
         length = self._memory[start : start + LENGTH.size]
-        if offset < self._written - journal.TEXT_SIZE or len(length) < LENGTH.size:
+        if offset < self._written - layout.TEXT_SIZE or len(length) < LENGTH.size:
             raise UnreadableError("overwritten or cut off")
         start += LENGTH.size
         return codec.parse(self._memory[start : start + LENGTH.unpack(length)[0]])
@@ -84,7 +84,7 @@ class JournalReader:
 
     def _rows(self) -> list[_Row]:
         """Newest first."""
-        ring = self._memory[journal.RECORDS_AT : journal.TEXT_AT]
+        ring = self._memory[layout.RECORDS_AT : layout.TEXT_AT]
         ring = ring[: -(-len(ring.rstrip(b"\0")) // RECORD.size) * RECORD.size]
         rows = RECORD.iter_unpack(ring[: len(ring) - len(ring) % RECORD.size])
         return sorted((row for row in rows if row[0] > 0), reverse=True)
@@ -169,7 +169,7 @@ class JournalFile:
         return JournalReader(self._memory)
 
     def owner_lives(self) -> bool | None:
-        return journal.owner_lives(self._descriptor)
+        return layout.owner_lives(self._descriptor)
 
     def close(self) -> None:
         self._memory.close()

@@ -6,7 +6,7 @@ Presence = tuple[tuple[str, str], ...]
 """Each host with its ranks, packed."""
 
 
-class Hello(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     world: int
     host: str = ""

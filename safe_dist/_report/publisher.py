@@ -8,12 +8,12 @@ import uuid
 from pathlib import Path
 
 from safe_dist import _log
+from safe_dist._journal import layout
 from safe_dist._model import codec
 from safe_dist._model.finding import Diagnosis, Finding
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._report import files
 from safe_dist._report.text import render
-from safe_dist._trace import journal
 
 
 def new_run_name() -> str:
@@ -36,7 +36,7 @@ class Publisher:
         self._count = 0
 
     def _marker(self, topic: str) -> Path:
-        return journal.folder() / f"{journal.PREFIX}{self._shared}-{topic}.printed"
+        return layout.folder() / f"{layout.PREFIX}{self._shared}-{topic}.printed"
 
     def _claim(self, topic: str, diagnosis: Diagnosis) -> bool:
         try:

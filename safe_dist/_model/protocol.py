@@ -1,0 +1,15 @@
+"""What all ranks of a job must agree on to talk over its store."""
+
+PROTOCOL = 1
+
+
+def beat_for(world: int) -> float:
+    """A large job beats more slowly, so that the store sees about 2,000 heartbeats a second."""
+    return max(0.25, world / 2048)
+
+
+def initial_keys(run: str, world: int) -> list[str]:
+    """These keys exist from the start, because a store waits for one that does not."""
+    shared = ("lead", "ask", "verdicts", "bye", "gone")
+    own = (f"{kind}/{rank}" for kind in ("pulse", "detail") for rank in range(world))
+    return [f"{run}/{name}" for name in (*shared, *own)]
