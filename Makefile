@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
-CORE_TESTS = $(wildcard tests/test_*.py)
+CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard tests/*/test_*.py))
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
 .PHONY: demo test test-core test-torch test-gpu lint bench bench-gpu
@@ -29,7 +29,7 @@ test-torch:
 	$(MAKE) test-core VENV=.venv-newest TORCH=torch
 
 test-gpu: $(VENV)/.has-test
-	$(BIN)/pytest -v -m gpu tests/test_gpu.py
+	$(BIN)/pytest -v -m gpu tests/backends/test_gpu.py
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

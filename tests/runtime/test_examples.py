@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from jobs import run, run_command, torchrun
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def run_example(name, *arguments):
