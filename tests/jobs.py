@@ -1,40 +1,57 @@
 """Runs a function as a real job on loopback, and collects what its user would see."""
 
 import atexit
-import compileall
 import contextlib
 import functools
+import hashlib
 import inspect
+import itertools
 import json
 import marshal
 import os
+import re
 import secrets
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import safe_dist
+from keeper import LONGEST_MESSAGE
 
 RANK_MAIN = str(Path(__file__).with_name("rank_main.py"))
 BASE_ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
+WARM = ("pytest", "torch._dynamo", "torch.distributed.fsdp")
+"""What every forked rank finds imported. An optimizer imports Dynamo, which takes seconds."""
+NOT_THE_SCRIPTS = re.compile(
+    r"body|job\.json|(log|pid|ready|result)-\d+|(tmp|safe_dist_reports)/.*"
+)
+
+_port_numbers = itertools.count(secrets.randbelow(1000))
 
 
 def free_port():
-    """Below the ports that the kernel hands out, and apart from the other lane's."""
-    first = 20000 + 5000 * (os.environ.get("PYTEST_XDIST_WORKER") == "gw1")
+    """Picks one below the ports that the kernel hands out, in a range of this worker's own.
+
+    Ports are taken in turn, since a job that was just given one may not have bound it yet.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 20000 + 1000 * (worker % 12)
     while True:
         with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", first + secrets.randbelow(5000)))
+            probe.bind(("127.0.0.1", first + next(_port_numbers) % 1000))
             return probe.getsockname()[1]
 
 
 def clean_environment():
-    return {k: v for k, v in os.environ.items() if not k.startswith("SAFE_DIST")} | BASE_ENV
+    # Without bytecode files, every rank of every job would compile safe_dist and its test anew.
+    unwanted = ("SAFE_DIST", "PYTHONDONTWRITEBYTECODE")
+    return {k: v for k, v in os.environ.items() if not k.startswith(unwanted)} | BASE_ENV
 
 
 @dataclass
@@ -51,6 +68,16 @@ class Outcome:
     @property
     def results(self):
         return [json.loads(path.read_text()) for path in sorted(self.folder.glob("result-*"))]
+
+    @property
+    def files(self):
+        """The digest of each file that the script wrote in its working folder, by its name."""
+        paths = {str(path.relative_to(self.folder)): path for path in self.folder.rglob("*")}
+        return {
+            name: hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+            for name, path in sorted(paths.items())
+            if path.is_file() and not NOT_THE_SCRIPTS.fullmatch(name)
+        }
 
     def healthy(self):
         """Status 0, no finding, no noise and no file of safe_dist's."""
@@ -89,25 +116,106 @@ def marked_lines(body):
     return [f"{name}:{first + i}" for i, line in enumerate(lines) if line.endswith("# HERE\n")]
 
 
+def _socket_pair():
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def _fork_from(server, module=None):
+    """Connects to a new server that has also imported `module` or, with none, to a new keeper."""
+    ours, theirs = _socket_pair()
+    with theirs:
+        socket.send_fds(server, [json.dumps({"import": module}).encode()], [theirs.fileno()])
+    return ours
+
+
+_SERVERS_LOCK = threading.Lock()  # A test may start jobs from several threads.
+
+
 @functools.cache
-def _fork_server():
-    # Under PYTHONDONTWRITEBYTECODE every rank of every job would compile the package anew.
-    compileall.compile_dir(Path(safe_dist.__file__).parent, quiet=2)
-    server = subprocess.Popen(
-        [sys.executable, RANK_MAIN, "--serve"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=clean_environment(),
-    )
-    atexit.register(lambda: (server.kill(), server.wait()))
-    return server
+def _server(modules):
+    """Connects to the server that has imported these modules, in this order."""
+    if modules:
+        return _fork_from(_server(modules[:-1]), modules[-1])
+    ours, theirs = _socket_pair()
+    with theirs:
+        first = subprocess.Popen(
+            [sys.executable, RANK_MAIN, "--serve", str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            env=clean_environment(),
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C must not end the keepers before they have cleaned up.
+        )
+    atexit.register(first.wait)
+    atexit.register(ours.shutdown, socket.SHUT_RDWR)
+    return ours
 
 
-def _kill(pids):
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
+class Processes:
+    """The processes of one job, which a keeper holds. Use it in a `with` block, from one thread.
+
+    When the block ends, so has every process that they started, in whatever session.
+    """
+
+    def __init__(self, folder, modules):
+        self.folder = folder
+        self.logs = []
+        self.pids = []
+        """These are for reading. Only `signal` knows whether a number is still the job's."""
+        self._final_statuses = None
+        with _SERVERS_LOCK:
+            self._keeper = _fork_from(_server(modules))
+        self._keeper.settimeout(120)  # The first answer waits for the server's imports.
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self._keeper:
+            try:
+                self._final_statuses = self.statuses
+            finally:
+                self._keeper.shutdown(socket.SHUT_WR)
+                while self._keeper.recv(LONGEST_MESSAGE):
+                    pass  # The keeper hangs up when the last process is gone.
+
+    def _ask(self, do, **details):
+        self._keeper.send(json.dumps({"do": do, **details}).encode())
+        return json.loads(self._keeper.recv(LONGEST_MESSAGE))
+
+    def start(self, log, env, *, command=None, warm=False, namespace=None):
+        """Starts the command or, with none, a rank of the job that the folder describes."""
+        place = {"folder": str(self.folder), "log": str(log), "namespace": namespace}
+        self.logs.append(log)
+        self.pids.append(self._ask("start", env=env, command=command, warm=warm, **place))
+
+    def signal(self, rank, number):
+        """Signals a rank unless it has been reaped, and returns whether it did."""
+        if self._final_statuses is not None:
+            return False
+        return self._ask("signal", index=range(len(self.pids))[rank], number=number)
+
+    def signal_all(self, number):
+        for rank in range(len(self.pids)):
+            self.signal(rank, number)
+
+    @property
+    def output(self):
+        return "".join(log.read_text(errors="replace") for log in self.logs if log.exists())
+
+    @property
+    def statuses(self):
+        return self._ask("statuses") if self._final_statuses is None else self._final_statuses
+
+    def until(self, condition, limit=40):
+        deadline = time.monotonic() + limit
+        while not condition():
+            assert time.monotonic() < deadline, f"still waiting: {self.statuses}\n{self.output}"
+            time.sleep(0.02)
+
+    def finish(self, limit=40):
+        self.until(lambda: None not in self.statuses, limit)
+        return Outcome(self.folder, self.statuses, self.output)
 
 
 def scratch_folder():
@@ -128,57 +236,29 @@ def prepare(body, ranks, args, start, settings):
     return folder
 
 
-class Job:
+class Job(Processes):
     """Bare processes, of which rank 0 hosts the store. Use it in a `with` block.
 
     `body(rank, *args)` runs after `safe_dist.init("gloo", **settings)`; with `start="stock"` after
-    torch's own init, and with `start=None` after neither.
-    `hosts` names each rank's network namespace.
+    torch's own init, which gets only `timeout`; and with `start=None` after neither.
+    `hosts` names each rank's network namespace. `preload` names modules that are imported once for
+    all the jobs that name them, and so before `env` is set.
     """
 
-    def __init__(self, body, ranks=2, *, args=(), start="safe", env=None, hosts=None, **settings):
-        self.folder = prepare(body, ranks, args, start, settings)
-        self.logs = [self.folder / f"log-{rank}" for rank in range(ranks)]
-        self.pids = []
-        port, server = str(free_port()), _fork_server()
-        for rank, log in enumerate(self.logs):
+    def __init__(
+        self, body, ranks=2, *, args=(), start="safe", env=None, hosts=None, preload=(), **settings
+    ):
+        super().__init__(prepare(body, ranks, args, start, settings), (*WARM, *preload))
+        port = str(free_port())
+        for rank in range(ranks):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
             own |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TMPDIR": f"{self.folder}/tmp"}
             own |= env(rank) if callable(env) else env or {}
-            request = {"env": own, "log": str(log), "folder": str(self.folder)}
-            print(json.dumps(request | {"namespace": hosts and hosts[rank]}), file=server.stdin)
-            server.stdin.flush()
-            self.pids.append(int(server.stdout.readline()))
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        _kill(self.pids)
-
-    @property
-    def output(self):
-        return "".join(log.read_text(errors="replace") for log in self.logs if log.exists())
-
-    @property
-    def statuses(self):
-        paths = [Path(f"{log}.status") for log in self.logs]
-        texts = [path.read_text() if path.exists() else "" for path in paths]
-        return [int(text) if text else None for text in texts]
-
-    def until(self, condition, limit=40):
-        deadline = time.monotonic() + limit
-        while not condition():
-            assert time.monotonic() < deadline, f"still waiting: {self.statuses}\n{self.output}"
-            time.sleep(0.02)
+            self.start(self.folder / f"log-{rank}", own, namespace=hosts and hosts[rank])
 
     def ready(self):
         """Waits until every rank has called `signal_ready`."""
         self.until(lambda: len(list(self.folder.glob("ready-*"))) >= len(self.pids))
-
-    def finish(self, limit=40):
-        self.until(lambda: None not in self.statuses, limit)
-        return Outcome(self.folder, self.statuses, self.output)
 
 
 def signal_ready():
@@ -190,38 +270,50 @@ def run(body, ranks=2, *, limit=40, **options):
         return job.finish(limit)
 
 
-def run_command(command, *, env=None, folder=None, limit=120):
-    """For a launcher. Whatever it started is ended too."""
+class Comparison(NamedTuple):
+    stock: Outcome
+    safe: Outcome
+
+    def same(self):
+        """Asserts equal statuses, results and files, and returns the outcome under safe_dist."""
+        both = f"== stock\n{self.stock.output}\n== safe_dist\n{self.safe.output}"
+        for part in ("statuses", "results", "files"):
+            stock, safe = getattr(self.stock, part), getattr(self.safe, part)
+            assert safe == stock, f"{part}: {stock} on stock torch, but {safe}\n{both}"
+        return self.safe
+
+
+def compare(body, ranks=2, *, during=None, limit=40, **options):
+    """Runs one job on stock torch and under safe_dist, side by side. It takes `Job`'s options.
+
+    `during(job)` is called for each of the two, in a thread of its own, to send signals, say.
+    A body that makes further groups calls `torch.distributed.init_process_group` in both.
+    """
+
+    def one(start):
+        with Job(body, ranks, start=start, **options) as job:
+            if during:
+                during(job)
+            return job.finish(limit)
+
+    with ThreadPoolExecutor(2) as pool:
+        return Comparison(*pool.map(one, ["stock", "safe"]))
+
+
+def run_command(command, *, env=None, folder=None, limit=120, warm=False, namespace=None):
+    """Runs a launcher, or any other command, and then ends whatever it started.
+
+    With `warm`, a `python -m module ...` is forked with torch imported, and so before `env` is set.
+    The workers that it starts are fresh interpreters all the same.
+    """
     folder = folder or scratch_folder()
     (folder / "tmp").mkdir(exist_ok=True)
-    environment = clean_environment() | {"TMPDIR": str(folder / "tmp")} | (env or {})
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(
-            list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log
-        )
-        try:
-            status = process.wait(limit)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            _kill_tree(process)
-        log.seek(0)
-        output = log.read()
-    assert status is not None, f"the job did not end:\n{output}"
-    return Outcome(folder, [status], output)
-
-
-def _kill_tree(process):
-    """torchrun gives each rank a session of its own."""
-    pids = [process.pid] if process.poll() is None else []
-    for pid in pids:
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            with contextlib.suppress(OSError):
-                pids += map(int, children.read_text().split())
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    process.wait()
+    variables = {"TMPDIR": str(folder / "tmp")} | (env or {})
+    words = list(map(str, command))
+    with Processes(folder, WARM if warm else ()) as job:
+        log = scratch_folder() / "log"
+        job.start(log, variables, command=words, warm=warm, namespace=namespace)
+        return job.finish(limit)
 
 
 def torchrun(ranks, *options):
@@ -232,4 +324,5 @@ def torchrun(ranks, *options):
 
 def run_torchrun(body, ranks=2, *, args=(), start="safe", env=None, options=(), **settings):
     folder = prepare(body, ranks, args, start, settings)
-    return run_command([*torchrun(ranks, *options), RANK_MAIN, folder], env=env, folder=folder)
+    command = [*torchrun(ranks, *options), RANK_MAIN, folder]
+    return run_command(command, env=env, folder=folder, warm=True)

@@ -1,7 +1,6 @@
-"""One rank of a test job.
+"""One rank of a test job, in a fresh interpreter or, after `--serve`, in a fork of a warm one.
 
-Importing torch takes seconds, so `--serve` does it once and forks a process for each rank. The
-child leaves through the interpreter's ordinary exit, like any script.
+Either leaves through the interpreter's ordinary exit, like any script.
 """
 
 import gc
@@ -9,10 +8,13 @@ import importlib
 import json
 import marshal
 import os
+import socket
 import sys
 import time
 import types
 from pathlib import Path
+
+import keeper
 
 
 def run_rank(folder):
@@ -31,7 +33,10 @@ def run_rank(folder):
     if spec["start"] == "safe":
         safe_dist.init("gloo", **spec["settings"])
     elif spec["start"] == "stock":
-        dist.init_process_group("gloo")
+        timeout = spec["settings"].get("timeout")
+        dist.init_process_group(
+            "gloo", timeout=timeout and safe_dist.Settings(timeout=timeout).timeout
+        )
     result = body(rank, *spec["args"])
     (folder / f"result-{rank}").write_text(json.dumps(result))
     gc.collect()  # torch can hang if a DDP wrapper outlives its group.
@@ -39,45 +44,13 @@ def run_rank(folder):
         dist.destroy_process_group()
 
 
-def enter(request):
-    os.setsid()
-    if namespace := request["namespace"]:
-        import ctypes
-
-        descriptor = os.open(f"/run/netns/{namespace}", os.O_RDONLY)
-        assert ctypes.CDLL(None).setns(descriptor, 0) == 0
-    log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    os.chdir(request["folder"])
-    os.environ.update(request["env"])
-    sys.modules["tempfile"].tempdir = None
-
-
-def serve():
-    """Returns only in a rank."""
-    import pytest  # noqa: F401
-    import torch._dynamo
-    import torch.distributed.fsdp  # noqa: F401
-
-    gc.freeze()
-    while line := sys.stdin.readline():
-        request = json.loads(line)
-        # A go-between waits for the rank, since the test is not its parent.
-        if os.fork() == 0:
-            if os.fork():
-                os._exit(0)
-            if (pid := os.fork()) == 0:
-                enter(request)
-                return Path(request["folder"])
-            print(pid, flush=True)
-            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            Path(request["log"] + ".status").write_text(f"{status}\n")
-            os._exit(0)
-        os.wait()
-    sys.exit()
-
-
 if __name__ == "__main__":
-    run_rank(serve() if sys.argv[1] == "--serve" else Path(sys.argv[1]))
+    if sys.argv[1] == "--serve":
+        request = keeper.serve(socket.socket(fileno=int(sys.argv[2])))
+        keeper.enter(request)
+        if request["command"]:
+            keeper.run_command(request["command"], request["warm"])
+        else:
+            run_rank(Path(request["folder"]))
+    else:
+        run_rank(Path(sys.argv[1]))

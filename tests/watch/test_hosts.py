@@ -59,10 +59,16 @@ def two_node_torchrun(network, body, per_node=2, **settings):
     folder = prepare(body, 2 * per_node, (), "safe", settings)
 
     def node(index):
-        command = ["ip", "netns", "exec", network.hosts[index], sys.executable]
-        command += ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={index}"]
+        command = [sys.executable, "-m", "torch.distributed.run"]
+        command += ["--nnodes=2", f"--node-rank={index}"]
         command += [f"--nproc-per-node={per_node}", f"--master-addr={network.address(0)}"]
-        return run_command([*command, RANK_MAIN, folder], env=machine(folder, index), folder=folder)
+        return run_command(
+            [*command, RANK_MAIN, folder],
+            env=machine(folder, index),
+            folder=folder,
+            warm=True,
+            namespace=network.hosts[index],
+        )
 
     with ThreadPoolExecutor(2) as pool:
         return folder, list(pool.map(node, range(2)))
@@ -120,7 +126,7 @@ def keep_training(rank):
 def test_a_killed_rank_alone_on_its_machine(network, tmp_path, victim):
     with bare(network, tmp_path, keep_training) as job:
         job.ready()
-        os.kill(job.pids[victim], signal.SIGKILL)
+        job.signal(victim, signal.SIGKILL)
         outcome = job.finish()
     survivors = {0, 1, 2} - {victim}
     assert findings(tmp_path) == dict.fromkeys(survivors, ("rank-lost", [victim])), outcome.output
@@ -129,7 +135,7 @@ def test_a_killed_rank_alone_on_its_machine(network, tmp_path, victim):
 def test_a_frozen_store_host(network, tmp_path):
     with bare(network, tmp_path, keep_training, (0, 1, 1), timeout=3) as job:
         job.ready()
-        os.kill(job.pids[0], signal.SIGSTOP)
+        job.signal(0, signal.SIGSTOP)
         job.until(lambda: all(job.statuses[1:]))
         assert findings(tmp_path) == {1: ("rank-lost", [0])}, job.output
 

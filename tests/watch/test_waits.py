@@ -219,11 +219,9 @@ def test_a_suspended_job_adds_no_time():
     with Job(body, timeout=4) as job:
         job.ready()
         time.sleep(0.6)
-        for pid in job.pids:
-            os.kill(pid, signal.SIGSTOP)
+        job.signal_all(signal.SIGSTOP)
         time.sleep(8)
-        for pid in job.pids:
-            os.kill(pid, signal.SIGCONT)
+        job.signal_all(signal.SIGCONT)
         time.sleep(0.5)
         (job.folder / "go").touch()
         job.finish().healthy()
