@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
-CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard tests/*/test_*.py))
+CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard tests/test_*.py tests/*/test_*.py))
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
 .PHONY: demo test test-core test-torch test-gpu lint bench bench-gpu
@@ -44,7 +44,9 @@ bench-gpu: $(VENV)/.has-test
 	$(BIN)/python benchmarks/overhead.py --gpu
 
 $(VENV)/.has-%: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -qq '$(TORCH)'
-	$(BIN)/pip install -qq -e '.[$*]'
-	touch $@
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@echo "== Installing $(TORCH) into $(VENV). The first time, that is several GB and some minutes."
+	@$(BIN)/pip install --disable-pip-version-check '$(TORCH)'
+	@echo "== Installing safe_dist and its '$*' extra into $(VENV)"
+	@$(BIN)/pip install -qq -e '.[$*]'
+	@touch $@
