@@ -1,4 +1,4 @@
-"""Reads the log of a job that ran without safe_dist. Standard library only.
+"""This package reads the log of a job that ran without safe_dist. Only the command imports it.
 
 Data moves one way: bytes (`decode`) -> lines of interest (`lines`) -> events (`scan`) ->
 a reading (`rules`).

@@ -9,6 +9,7 @@ import tracemalloc
 
 import pytest
 from log_samples import ALL_REDUCE, PEER_CLOSED, torchrun, traceback, watchdog, watchdogs
+from xopen import xopen
 
 from safe_dist._logs import LogError, decode, read_logs
 
@@ -21,6 +22,13 @@ def each_line(change):
     return lambda log: "".join(change(line) + "\n" for line in log.splitlines())
 
 
+def compressed(log, kind):
+    packed = io.BytesIO()
+    with xopen(packed, "wb", format=kind, threads=0) as file:
+        file.write(log.encode())
+    return packed.getvalue()
+
+
 FORMS = {
     "crlf": lambda log: log.replace("\n", "\r\n"),
     "cr": lambda log: log.replace("\n", "\r"),
@@ -29,11 +37,18 @@ FORMS = {
     "utf-16": lambda log: log.encode("utf-16"),
     "utf-16-le": lambda log: log.encode("utf-16-le"),
     "utf-16-be": lambda log: log.encode("utf-16-be"),
+    "utf-32": lambda log: log.encode("utf-32"),
+    "utf-16-cyrillic": lambda log: ("\u042d\u043f\u043e\u0445\u0430\n" * 900 + log).encode(
+        "utf-16-le"
+    ),
+    "utf-16-appended": lambda log: b"start\n" * 900 + log.encode("utf-16-le"),
+    "gbk": lambda log: ("\u8bad\u7ec3\n" * 900 + log).encode("gbk"),
     "latin-1": lambda log: f"d\xe9but\n{log}".encode("latin-1"),
     "holes": lambda log: "\0" * 9000 + log,
     "gzip": lambda log: gzip.compress(log.encode("utf-16")),
     "bzip2": lambda log: bz2.compress(log.encode()),
     "xz": lambda log: lzma.compress(log.encode()),
+    "zstd": lambda log: compressed(log, "zst"),
     "colour": lambda log: re.sub(r"\d+", lambda number: f"\x1b[1;31m{number[0]}\x1b[0m", log),
     "nbsp": lambda log: log.replace(" ", "\xa0"),
     "srun": each_line(lambda line: f" 3: {line}"),
@@ -81,6 +96,11 @@ def test_a_long_line_takes_little_memory(tmp_path):
 def test_standard_input(read, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(CRASH.encode()))))
     assert read_logs(["-"]).as_json() == read(CRASH).as_json()
+
+
+def test_a_file_is_known_by_its_content_and_not_its_name(read, tmp_path):
+    (tmp_path / "unpacked.gz").write_text(CRASH)
+    assert read_logs([str(tmp_path / "unpacked.gz")]).as_json() == read(CRASH).as_json()
 
 
 def test_a_truncated_archive_is_read_as_far_as_it_goes(read):
