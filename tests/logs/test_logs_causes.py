@@ -215,3 +215,18 @@ def test_nothing_known(read, log):
     reading = read(log)
     assert not reading.found
     assert reading.text().startswith("no known distributed failure")
+
+
+@pytest.mark.parametrize(
+    ("lines", "ending"),
+    [
+        (["work = default_pg.broadcast([tensor], opts)"] * 2, "NCCL in broadcast"),
+        (["work = group.allreduce([tensor], opts)"], "NCCL in all_reduce"),
+        (["work = group._allgather_base(output, input)"], "NCCL in all_gather_into_tensor"),
+        (["work = pg.barrier(opts=opts)", "work = group.allreduce([tensor], opts)"], "NCCL"),
+        (["image = jpg.reduce(2)"], "NCCL"),
+    ],
+)
+def test_loose_source_lines_name_the_refused_call_if_they_agree(read, lines, ending):
+    log = "".join(f"    {line}\n" for line in lines) + NCCL + "invalid usage, NCCL version 2.21\n"
+    assert read(log).proven[0].endswith(ending)

@@ -149,6 +149,17 @@ def test_a_parameter_count_after_a_timeout_is_garbage(read):
     assert "no evidence that the models differ" in reading.misleading[0]
 
 
+@pytest.mark.parametrize("seq", [1, 40, 9000])
+def test_a_lone_wait_in_ddps_constructor_neither_blames_nor_clears_the_waiter(read, seq):
+    stack = (
+        "[rank0]:[E314 09:10:00.2 ProcessGroupNCCL.cpp:801] Stack trace of the failed collective:\n"
+        f"#0 __init__ from {DDP_INIT[0]}:800\n#1 main from /job/train.py:200\n"
+    )
+    reading = read(watchdog(0, seq=seq, op="ALLGATHER") + stack)
+    assert reading.summary.endswith("constructor, which the other ranks likely never entered")
+    assert (reading.culprits, reading.victims) == (set(), set())
+
+
 def test_an_exception_after_the_timeout_is_an_echo(read):
     reading = read(watchdog(1) + traceback("torch.OutOfMemoryError: CUDA out of memory.", 1))
     assert reading.victims == {1}

@@ -14,8 +14,6 @@ _ELSEWHERE = "slow, stuck or on another path (evaluating, saving, loading data, 
 _FIND_IT = f"{RERUN}: it names the awaited rank and its line, and lets a slow one finish"
 # Bounds the work that one absurd rank number can cause.
 _MAX_GROUP_SIZE = 1 << 20
-# DDP's constructor is among a job's first calls; far beyond that, it is a second wrap.
-_EARLY_CALLS = 100
 
 
 def read_attendance(case: Case) -> Reading:
@@ -160,12 +158,13 @@ def _few_waited(reading: Reading, case: Case, first: Wait, waited: str) -> None:
         reading.proven.append(
             f"torchrun then stopped {alive} process{'es' * (alive > 1)}, still alive"
         )
-    if first.place and first.place.activity == DDP_CONSTRUCTOR and (first.seq or 0) > _EARLY_CALLS:
+    if first.place and first.place.activity == DDP_CONSTRUCTOR:
         reading.likely.append(
-            f"only {waiters} wrapped a model in DDP this late in the job; the others were past "
-            "that point or had finished"
+            f"only {waiters} wrapped a model in DDP at this point; the others were still "
+            "building theirs, had gone past it, or had finished"
         )
         reading.summary = f"{waiters} {waited}, which the other ranks likely never entered"
+        # The wrap itself may be the mistake, so the waiter is not cleared.
         reading.victims = set()
     else:
         reading.likely.append(f"the others had not made this call: {_ELSEWHERE}")

@@ -30,8 +30,9 @@ def gpu_conflict(case: Case) -> Reading | None:
         reading.culprits = ranks_of(absent)
         return case.add_victims(reading)
     elif misuse and not _has_other_reason(case):
-        call = case.evidence.first("call")
-        place = where(misuse) or (f" in {operation(call['op'])}" if call else "")
+        calls = {operation(event["op"]) for event in case.evidence.of("call")}
+        # A loose source line belongs to no known error, so it counts only if all agree.
+        place = where(misuse) or (f" in {calls.pop()}" if len(calls) == 1 else "")
         several = len(ranks_of(misuse)) > 1 or any(event.count > 1 for event in misuse)
         who = name_processes(misuse) if ranks_of(misuse) or not several else "several ranks"
         reading.summary = f"NCCL refused a call on {who}: likely two ranks share a GPU"

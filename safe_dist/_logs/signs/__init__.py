@@ -4,9 +4,9 @@ Patterns are searched for, never anchored, so a prefix or a progress bar in fron
 Every repetition is bounded or confined to a token, so no line takes long.
 """
 
-from .c10d import GLOO, MISMATCHES, STORE
+from .c10d import CALLS, GLOO, MISMATCHES, STORE
 from .launchers import LAUNCHERS
-from .nccl import CALLS, NCCL
+from .nccl import NCCL
 from .sign import Sign
 
 __all__ = ["SIGNS", "Sign"]

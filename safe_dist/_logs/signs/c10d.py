@@ -95,3 +95,6 @@ MISMATCHES = [
     ),
     *signs("ddp-twice", "Error", r"Expected to mark a variable ready only once"),
 ]
+
+# torch's own source line is often all that an excerpt or an interleaving leaves of a traceback.
+CALLS = signs("call", "work = ", r"work = (?:default_pg|pg|group)\.(?P<op>\w{1,40})\(")

@@ -82,8 +82,3 @@ NCCL = [
         r"(?:terminated with exception:|what\(\): ) (?P<text>CUDA error: .{1,120})",
     ),
 ]
-
-# Source lines of a traceback: often all that an excerpt or an interleaving leaves of it.
-CALLS = [
-    *signs("call", "pg.", r"pg\.(?P<op>broadcast|all\w+|barrier|reduce\w*)\("),
-]
