@@ -80,7 +80,7 @@ def too_few_gpus(infos: list[RankInfo]) -> Diagnosis | None:
     for info in infos:
         by_host[info.host].append(info)
     for host, local in by_host.items():
-        if any(info.backend != "nccl" or info.gpus is None for info in local):
+        if any(info.gpus is None for info in local):
             continue
         gpus = {uuid for info in local for uuid in info.gpus or ()}
         if len(local) <= len(gpus):

@@ -184,17 +184,13 @@ EIGHT = [f"GPU-{index}abc" for index in range(8)]
     ],
 )
 def test_the_gpu_decision_on_described_machines(processes, refusal):
-    def infos(backend):
-        return [
-            RankInfo(
-                rank, len(processes), host, backend=backend, gpus=visible_gpus(visible, machine)
-            )
-            for rank, (host, visible, machine) in enumerate(processes)
-        ]
-
-    found = launch.too_few_gpus(infos("nccl"))
+    infos = [
+        RankInfo(rank, len(processes), host, gpus=visible_gpus(visible, machine))
+        for rank, (host, visible, machine) in enumerate(processes)
+    ]
+    found = launch.too_few_gpus(infos)
     assert (found and found.summary) == refusal
-    assert launch.too_few_gpus(infos("cpu:gloo,cuda:nccl")) is None
+    assert launch.too_few_gpus([info._replace(gpus=None) for info in infos]) is None
 
 
 @pytest.mark.parametrize(("gpus", "culprits"), [("aab", (0, 1)), ("abc", None)])
