@@ -7,9 +7,9 @@ from safe_dist._cli.loading import Run
 from safe_dist._diagnose import post_mortem
 from safe_dist._diagnose.divergence import DIFFERENT_CALLS, Divergence, divergences
 from safe_dist._diagnose.job import Job
-from safe_dist._diagnose.outcomes import NO_FAULT, UNKNOWN
 from safe_dist._diagnose.phrases import plural
 from safe_dist._diagnose.remains import Remains
+from safe_dist._model.codes import NO_FAULT, UNKNOWN
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Finding
 from safe_dist._model.ranks import name_ranks

@@ -9,21 +9,22 @@ from safe_dist._cli import search, selection
 from safe_dist._cli.account import account_of
 from safe_dist._cli.terminal import CANNOT_TELL, FAULT, OK, InputError, answer
 from safe_dist._diagnose.job import Job
-from safe_dist._diagnose.outcomes import UNKNOWN
-from safe_dist._logs import LogError, read_logs
+from safe_dist._model.codes import CODES, JOB_CODES, UNKNOWN, Code
 from safe_dist._report import manual
 from safe_dist._report.calls import one_line, side_by_side
 from safe_dist._report.files import as_json
 
 
-def _explain_code(code: str, options: Namespace) -> int:
-    page = manual.PAGES[code]
-    data = {"code": code, "severity": page.severity, "summary": page.summary}
-    answer(manual.as_text(page), data, as_json=options.json)
+def _explain_code(code: Code, options: Namespace) -> int:
+    data = {"code": code.name, "severity": code.severity, "summary": code.summary}
+    answer(manual.as_text(code), data, as_json=options.json)
     return OK
 
 
 def _explain_logs(options: Namespace) -> int:
+    # Only a log needs the decoding libraries, so the other commands start without them.
+    from safe_dist._logs import LogError, read_logs
+
     try:
         reading = read_logs(options.what)
     except LogError as error:
@@ -54,23 +55,28 @@ def _explain_run(options: Namespace) -> int:
     return FAULT if account.findings else CANNOT_TELL if lead.code == UNKNOWN else OK
 
 
+def _is_code(argument: str) -> bool:
+    """A file or folder may well be called `timeout` or `none`, and then it is what is meant."""
+    return argument in CODES and (CODES[argument] in JOB_CODES or not os.path.exists(argument))
+
+
 def _is_log(argument: str) -> bool:
     if argument == "-":
         return True
     if os.path.exists(argument):
         return not (os.path.isdir(argument) or search.is_ours(Path(argument)))
-    if argument in manual.PAGES:
+    if argument in CODES:
         raise InputError(f"give the code {argument} alone")
     if selection.means_the_default(argument):
         return False
-    if close := difflib.get_close_matches(argument.lower(), manual.PAGES, n=1, cutoff=0.7):
+    if close := difflib.get_close_matches(argument.lower(), CODES, n=1, cutoff=0.7):
         raise InputError(f"{argument} is no file, folder or code; did you mean {close[0]}?")
     hint = "" if os.path.splitext(argument)[1] else f"; {selection.where_else()}"
     raise InputError(f"{argument} does not exist{hint}")
 
 
 def explain(options: Namespace) -> int:
-    is_code = len(options.what) == 1 and options.what[0] in manual.PAGES
+    is_code = len(options.what) == 1 and _is_code(options.what[0])
     logs = [] if is_code else list(filter(_is_log, options.what))
     if not (is_code or logs):
         return _explain_run(options)
@@ -78,4 +84,4 @@ def explain(options: Namespace) -> int:
         raise InputError(f"{logs[0]} would be read as a log; explain logs and reports separately")
     if options.calls or options.run is not None:
         raise InputError("--calls and --run need traces or journals, not a log or a code")
-    return _explain_code(options.what[0], options) if is_code else _explain_logs(options)
+    return _explain_code(CODES[options.what[0]], options) if is_code else _explain_logs(options)

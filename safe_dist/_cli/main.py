@@ -9,7 +9,7 @@ from safe_dist._cli.explain import explain
 from safe_dist._cli.status import status
 from safe_dist._cli.terminal import BAD_INPUT, InputError, complain
 from safe_dist._cli.timeline import DEFAULT_PAGE, timeline
-from safe_dist._report.manual import PAGES
+from safe_dist._model.codes import CODES
 from safe_dist._version import VERSION
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         metavar="DIR|LOG|CODE",
         help=f"folders of reports or journals ({_BY_DEFAULT}); log files, or - for standard "
-        f"input; or one of {', '.join(PAGES)}",
+        f"input; or one of {', '.join(CODES)}",
     )
     explaining.add_argument(
         "--calls", action="store_true", help="also show the ranks' last calls side by side"

@@ -119,6 +119,7 @@ def _lost(job: Job, failed: list[Waiter], store_host_lost: int | None) -> Diagno
     )
 
 
+_CODES = {DEAD: "rank-lost", TERMINATED: "rank-lost", CRASHED: "rank-crashed"}
 _VERBS = {
     DEAD: "died",
     CRASHED: "crashed",
@@ -191,9 +192,7 @@ def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) ->
         lambda snapshot: (snapshot.error, lines_of(left_at(snapshot) or Site())),
     )
     return Diagnosis(
-        {DEAD: "rank-lost", TERMINATED: "rank-lost", CRASHED: "rank-crashed"}.get(
-            state, "rank-exited"
-        ),
+        _CODES.get(state, "rank-exited"),
         tuple(culprits),
         f"{what}, leaving {name_ranks(waiting)} in {call_name(call)}{at(call.site)}",
         position_in(group, call),

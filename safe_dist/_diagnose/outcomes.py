@@ -19,14 +19,12 @@ from safe_dist._diagnose.phrases import (
 from safe_dist._diagnose.remains import Remains
 from safe_dist._diagnose.stalls import doing
 from safe_dist._model.calls import Site
+from safe_dist._model.codes import NO_FAULT, UNKNOWN
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
-
-NO_FAULT = "none"
-UNKNOWN = "unknown"
 
 
 def _waited(waiter: Waiter) -> str:

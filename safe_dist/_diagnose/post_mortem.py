@@ -8,9 +8,9 @@ from safe_dist._diagnose.call_sites import call_site_mismatch
 from safe_dist._diagnose.clock import Timing, follow
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.non_finite import non_finite
-from safe_dist._diagnose.outcomes import NO_FAULT, UNKNOWN
 from safe_dist._diagnose.phrases import lines_of
 from safe_dist._diagnose.remains import Remains
+from safe_dist._model.codes import NO_FAULT, UNKNOWN
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import Snapshot

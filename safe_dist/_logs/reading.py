@@ -3,9 +3,10 @@
 import textwrap
 from dataclasses import dataclass, field
 
+from safe_dist._model.codes import NO_FAULT
+
 _WIDTH = 100
 _LABEL_WIDTH = 14
-NOTHING_FOUND = "none"
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Reading:
 
     @property
     def found(self) -> bool:
-        return self.code != NOTHING_FOUND
+        return self.code != NO_FAULT
 
     def text(self) -> str:
         lines = [self.summary, ""]

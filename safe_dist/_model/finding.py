@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from safe_dist._model.calls import Frame
+from safe_dist._model.codes import CODES, ERROR, WARNING
 
-WARNINGS = ("call-site-mismatch", "replica-drift", "non-finite")
+WARNINGS = tuple(name for name, code in CODES.items() if code.severity == WARNING)
 
 
 class Entry(NamedTuple):
@@ -27,7 +28,8 @@ class Diagnosis(NamedTuple):
 
     @property
     def severity(self) -> str:
-        return "warning" if self.code in WARNINGS else "error"
+        # A rank that runs a later release can send a code that this one lacks.
+        return CODES[self.code].severity if self.code in CODES else ERROR
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,20 @@
 
 import textwrap
 
-from safe_dist._report.manual_pages import ALL, Page
+from safe_dist._model.codes import CODES, EXPLAIN_CODES, JOB_CODES, Code
 
-PAGES = {page.code: page for page in ALL}
 _WIDTH = 100
 _INTRODUCTION = """\
-<!-- Made from safe_dist/_report/manual_pages.py by `python tests/cli/test_cli_manual.py`. -->
+<!-- Made from safe_dist/_model/codes.py by `python tests/cli/test_cli_manual.py`. -->
 
 # Findings
 
 Every report begins with a code, and `safe-dist explain CODE` prints that code's entry from this
 page. An error stops the job, unless `on_error` says otherwise. After a warning the job goes on.
+"""
+_EXPLAIN_ONLY = """
+Only `safe-dist explain` gives the following, as the `code` of its JSON, for a [log](logs.md) or a
+[saved run](cli.md#explain). A note is no finding.
 """
 
 
@@ -27,24 +30,28 @@ def _wrap(text: str, first: str = "", rest: str = "") -> str:
     )
 
 
-def _body(page: Page, indent: str, emphasis: str) -> str:
-    causes = (_wrap(cause, f"{indent}- ", f"{indent}  ") for cause in page.causes)
+def _body(code: Code, indent: str, emphasis: str) -> str:
+    causes = (_wrap(cause, f"{indent}- ", f"{indent}  ") for cause in code.causes)
     return "\n\n".join(
         [
-            _wrap(page.meaning, indent, indent),
+            _wrap(code.meaning, indent, indent),
             f"{indent}{emphasis}Usual causes:{emphasis}",
             "\n".join(causes),
-            _wrap(f"{emphasis}Fix:{emphasis} {page.fix}", indent, indent),
+            _wrap(f"{emphasis}Fix:{emphasis} {code.fix}", indent, indent),
         ]
     )
 
 
-def as_text(page: Page) -> str:
-    return f"{page.severity}[{page.code}]: {page.summary}\n\n{_body(page, '  ', '')}"
+def as_text(code: Code) -> str:
+    return f"{code.severity}[{code.name}]: {code.summary}\n\n{_body(code, '  ', '')}"
+
+
+def _index(codes: tuple[Code, ...]) -> str:
+    rows = (f"| [`{c.name}`](#{c.name}) | {c.severity} | {c.summary} |" for c in codes)
+    return "\n".join(["| Code | Severity | Means |", "|---|---|---|", *rows])
 
 
 def as_markdown() -> str:
-    index = ["| Code | Severity | Means |", "|---|---|---|"]
-    index += [f"| [`{p.code}`](#{p.code}) | {p.severity} | {p.summary} |" for p in ALL]
-    sections = (f"## {page.code}\n\n{_body(page, '', '**')}\n" for page in ALL)
-    return "\n".join([_INTRODUCTION, *index, "", *sections])
+    indexes = _index(JOB_CODES), _EXPLAIN_ONLY, _index(EXPLAIN_CODES)
+    sections = (f"## {name}\n\n{_body(code, '', '**')}\n" for name, code in CODES.items())
+    return "\n".join([_INTRODUCTION, *indexes, "", *sections])

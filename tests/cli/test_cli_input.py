@@ -37,6 +37,7 @@ def test_no_command_imports_torch(cli):
         done = command("-X", "importtime", "-m", "safe_dist", *line.split(), input=TIMEOUT)
         imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
         assert done.stdout and "safe_dist._cli.main" in imported and "torch" not in imported
+        assert ("xopen" in imported) == ("charset_normalizer" in imported) == (line == "explain -")
 
 
 def test_help_and_version(cli):

@@ -1,8 +1,13 @@
 """Run as a script, this rewrites docs/findings.md."""
 
-import re
+import ast
+import importlib
+from operator import attrgetter
 from pathlib import Path
 
+import pytest
+
+from safe_dist._model.codes import CODES
 from safe_dist._report import manual
 
 ROOT = Path(__file__).parents[2]
@@ -13,18 +18,61 @@ def test_the_document_is_up_to_date():
     assert DOCUMENT.read_text() == manual.as_markdown(), f"run: python {__file__}"
 
 
-def test_the_manual_has_exactly_the_codes_that_the_rules_give():
-    source = "".join(path.read_text() for path in (ROOT / "safe_dist/_diagnose").glob("*.py"))
-    given = re.findall(r'(?:Diagnosis\(\s*|^CODE = |^MISMATCH = )"([a-z-]+)"', source, re.MULTILINE)
-    assert set(given) <= manual.PAGES.keys()
-    assert [code for code in manual.PAGES if f'"{code}"' not in source] == []
+def code_expressions(tree):
+    """Yields whatever the source gives a diagnosis or a reading as its code."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call):
+            called = ast.unparse(node.func).rpartition(".")[2]
+            if called in ("Diagnosis", "Reading"):
+                yield from node.args[:1]
+            if called in ("Diagnosis", "Reading", "_replace", "replace"):
+                yield from (keyword.value for keyword in node.keywords if keyword.arg == "code")
+        elif isinstance(node, ast.Assign):
+            (target, *_), value = node.targets, node.value
+            for place, given in (
+                zip(target.elts, value.elts, strict=True)
+                if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
+                else [(target, value)]
+            ):
+                if isinstance(place, ast.Attribute) and place.attr == "code":
+                    yield given
+
+
+def possible_values(node, module):
+    match node:
+        case ast.Constant(value):
+            return {value}
+        case ast.IfExp(_, one, other):
+            return possible_values(one, module) | possible_values(other, module)
+        case ast.Attribute(_, "code"):
+            return set()  # It is copied from an object whose own code is checked.
+        case ast.Name() | ast.Attribute():
+            return {attrgetter(ast.unparse(node))(importlib.import_module(module))}
+        case ast.Call(ast.Attribute(ast.Name(table), "get"), [_, default]):
+            values = getattr(importlib.import_module(module), table).values()
+            return {*values, *possible_values(default, module)}
+    pytest.fail(f"{module} makes a code that this test cannot follow: {ast.unparse(node)}")
+
+
+def test_the_table_has_exactly_the_codes_that_can_be_printed():
+    given = set()
+    for path in [*ROOT.glob("safe_dist/_diagnose/*.py"), *ROOT.glob("safe_dist/_logs/**/*.py")]:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for node in code_expressions(ast.parse(path.read_text())):
+            given |= possible_values(node, module)
+    assert given == CODES.keys()
 
 
 def test_every_code_has_its_entry(cli):
-    for code, page in manual.PAGES.items():
-        answer = cli("explain", code)
-        assert answer.status == 0 and page.meaning in answer.words and page.fix in answer.words
+    for name, code in CODES.items():
+        answer = cli("explain", name)
+        assert answer.status == 0 and code.meaning in answer.words and code.fix in answer.words
     assert cli("--json", "explain", "non-finite").json["severity"] == "warning"
+
+
+def test_a_log_named_like_a_code_is_still_read(cli):
+    Path("timeout").write_text("epoch 1 done\n")
+    assert cli("--json", "explain", "timeout").json["found"] is False
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Evidence in, a reading out. Each rule knows one kind of failure; the first cause wins."""
 
+from safe_dist._model.codes import NO_FAULT
+
 from ..evidence import Evidence
 from ..phrases import shorten
-from ..reading import NOTHING_FOUND, Reading
+from ..reading import Reading
 from . import crashes, deaths, mismatches, startup, timeouts, transport
 from .case import Case
 
@@ -70,7 +72,7 @@ def _own_finding(case: Case) -> Reading | None:
 
 def _nothing_found(evidence: Evidence) -> Reading:
     reading = Reading(
-        NOTHING_FOUND,
+        NO_FAULT,
         "no known distributed failure in this log",
         unknown=["whether the job was healthy: a hang prints nothing until its timeout expires"],
         next_steps=[

@@ -1,24 +1,29 @@
-"""What each finding's code means. docs/findings.md is made from this."""
+"""This is the one table of finding codes. Severities, the manual and docs/findings.md come from it.
+
+Every training process imports this module, so it holds only constants.
+"""
 
 from typing import NamedTuple
 
-from safe_dist._model.finding import Diagnosis
+ERROR = "error"
+WARNING = "warning"
+NOTE = "note"
+
+NO_FAULT = "none"
+UNKNOWN = "unknown"
 
 
-class Page(NamedTuple):
-    code: str
+class Code(NamedTuple):
+    name: str
     summary: str
     meaning: str
     causes: tuple[str, ...]
     fix: str
-
-    @property
-    def severity(self) -> str:
-        return Diagnosis(self.code, (), "").severity
+    severity: str = ERROR
 
 
-ALL = (
-    Page(
+JOB_CODES = (
+    Code(
         "collective-mismatch",
         "ranks made incompatible calls at one position of one group",
         "A backend pairs collectives by their order in the group. At one position the ranks "
@@ -36,7 +41,7 @@ ALL = (
         "`safe_dist.any_rank()`, put one rank's work under `@safe_dist.on_rank_zero`, and pad "
         "tensors to one size. `safe-dist explain --calls` shows the calls that led up to it.",
     ),
-    Page(
+    Code(
         "group-mismatch",
         "ranks did not create their process groups alike",
         "torch numbers groups in the order of their creation. Ranks gave one number to groups "
@@ -48,7 +53,7 @@ ALL = (
         "Call `new_group` for every group on every rank, in one order, and keep the one that you "
         "need; or pass `use_local_synchronization=True`.",
     ),
-    Page(
+    Code(
         "deadlock",
         "ranks wait for each other in a cycle",
         "Each of these ranks is blocked in a call that needs another of them to go first. It is "
@@ -62,7 +67,7 @@ ALL = (
         "Make the calls on all groups in one order on every rank. Let one side send while the "
         "other receives, or use `batch_isend_irecv`.",
     ),
-    Page(
+    Code(
         "rank-exited",
         "a call needs a rank that has left",
         "The culprit reached the end of its script, called `sys.exit` or destroyed the process "
@@ -76,7 +81,7 @@ ALL = (
         "Leave together, with `if safe_dist.any_rank(stop): break`. Give every rank the same "
         "number of batches, and use `model.module` for work on one rank.",
     ),
-    Page(
+    Code(
         "rank-crashed",
         "a call needs a rank that ended with an exception",
         "The report shows the culprit's exception and its line. That is the first cause: the "
@@ -85,7 +90,7 @@ ALL = (
         "Fix the exception. If it is expected, catch it and act together with "
         "`safe_dist.any_rank(failed)`.",
     ),
-    Page(
+    Code(
         "rank-lost",
         "a rank died, was signalled, or cannot be heard from",
         "A rank that a call needs ended without running Python's exit code, or got SIGTERM while "
@@ -100,7 +105,7 @@ ALL = (
         "Read that rank's own log, the launcher's summary and `dmesg` on its machine. There, "
         "`safe-dist explain` shows its last calls, and `safe-dist status` shows it if it lives.",
     ),
-    Page(
+    Code(
         "rank-stalled",
         "a live rank keeps the others waiting and makes no progress",
         "A call has waited for `timeout`, or a section's allowance, while the ranks that it needs "
@@ -116,7 +121,7 @@ ALL = (
         "Fix what the rank is stuck on. If it is only slow, call `safe_dist.progress()` in its "
         "loop, or put the work in `with safe_dist.section(name, timeout=...)`.",
     ),
-    Page(
+    Code(
         "transport-stalled",
         "every rank made the call, and it does not finish",
         "The calls match and no rank is missing, yet the call has not finished within `timeout`. "
@@ -128,7 +133,7 @@ ALL = (
         "Check `dmesg`, `nvidia-smi` and the output of `NCCL_DEBUG=INFO`, and any custom kernel "
         "or hook that runs before the call.",
     ),
-    Page(
+    Code(
         "wait-limit",
         "a call reached a limit that ignores progress",
         "The call waited for its own `timeout=`, or for `max_wait`; the awaited ranks may have "
@@ -140,7 +145,7 @@ ALL = (
         ),
         "Raise the limit, or even out the work before the call.",
     ),
-    Page(
+    Code(
         "rendezvous-incomplete",
         "some ranks never arrived at init",
         "The timeout ran out before `WORLD_SIZE` processes had met. The culprits are the absent "
@@ -152,7 +157,7 @@ ALL = (
         "Read the absent ranks' own logs, and launch exactly `WORLD_SIZE` processes with one "
         "address.",
     ),
-    Page(
+    Code(
         "launch-mismatch",
         "the processes were launched in ways that cannot work together",
         "At `init` the processes disagree on `WORLD_SIZE` or the backend, two have one `RANK`, "
@@ -167,7 +172,7 @@ ALL = (
         "Give every process the same `WORLD_SIZE` and backend and its own `RANK`, and every job "
         "its own port. For gloo, set `GLOO_SOCKET_IFNAME` to the interface between the machines.",
     ),
-    Page(
+    Code(
         "gpu-conflict",
         "NCCL ranks would share a GPU",
         "NCCL needs a GPU for each rank. Either a machine has more ranks than visible GPUs, which "
@@ -179,7 +184,7 @@ ALL = (
         "Launch one rank for each GPU, and call "
         '`torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))` before using it.',
     ),
-    Page(
+    Code(
         "model-mismatch",
         "the ranks built different models",
         "`safe_dist.check_model`, which also runs before every DDP wrap, found a parameter or "
@@ -193,7 +198,7 @@ ALL = (
         "Build the model from one configuration, in a fixed order, on every rank. "
         "`safe_dist.check_same(config)` shows where the configurations differ.",
     ),
-    Page(
+    Code(
         "value-mismatch",
         "a value given to check_same differs between ranks",
         "The report lists the values that differ, and which ranks hold each. A key that some "
@@ -201,7 +206,7 @@ ALL = (
         ("Each rank works the value out from its own clock, random state or share of the data.",),
         "Work it out once, in a function decorated with `@safe_dist.on_rank_zero`.",
     ),
-    Page(
+    Code(
         "guard-violation",
         "a function under on_rank_zero tried to communicate",
         "One rank runs the function while the others wait for its result, so they would never "
@@ -213,7 +218,7 @@ ALL = (
         "Move the call out of the guarded function, and inside it compute from this rank's data "
         "alone.",
     ),
-    Page(
+    Code(
         "call-site-mismatch",
         "matching calls from different lines were combined",
         "The calls agree in every argument, so nothing hangs. But one line of yours stands at "
@@ -225,8 +230,9 @@ ALL = (
             "Metrics reduced in an order that depends on each rank's data.",
         ),
         "Make every rank issue these calls in the same order.",
+        severity=WARNING,
     ),
-    Page(
+    Code(
         "replica-drift",
         "a DDP model is trained with no gradient sync",
         "100 optimizer steps in a row changed a DDP model's parameters with no forward pass "
@@ -238,8 +244,9 @@ ALL = (
             "A custom step method, which bypasses the wrapper's `forward`.",
         ),
         "Call the wrapper itself in the training loop, and move any custom step into `forward`.",
+        severity=WARNING,
     ),
-    Page(
+    Code(
         "non-finite",
         "a NaN or Inf entered a reduction",
         "Only under `check_finite`. The report names the first such call and the ranks that put "
@@ -251,5 +258,170 @@ ALL = (
         ),
         "Inspect that batch and the loss. To skip such a step on every rank, use "
         "`if safe_dist.any_rank(not loss.isfinite()): continue`.",
+        severity=WARNING,
     ),
 )
+"""A watched job reports these, and `safe-dist explain` also finds some in logs and saved runs."""
+
+EXPLAIN_CODES = (
+    Code(
+        "timeout",
+        "a log shows a wait that ran out, and not its cause",
+        "A call or a wait on the store reached torch's limit, or torch's NCCL watchdog was itself "
+        "stuck. A timeout names the rank that waited, which is seldom the one at fault.",
+        (
+            "Another rank was slow, stuck, or on another path through the script.",
+            "The calls differed in something that the log leaves out, such as the dtype.",
+            "A GPU or a link stalled.",
+        ),
+        "Pass the logs of all machines together. If they do not tell, rerun with `SAFE_DIST=1`, "
+        "which names the awaited rank and its line.",
+    ),
+    Code(
+        "out-of-step",
+        "a log shows ranks that timed out at different call numbers",
+        "Ranks of one group gave up at different positions, so the trouble began no later than "
+        "the lowest. Being behind does not make a rank the cause, so none is blamed.",
+        (
+            "A skipped or extra call on some ranks, which paired unequal calls.",
+            "A GPU or a link that stalled after some ranks had finished the call.",
+        ),
+        "Look at what the smaller side did and the rest did not. A rerun with `SAFE_DIST=1` stops "
+        "at the first unequal call and shows each rank's line.",
+    ),
+    Code(
+        "ddp-gradients",
+        "a log shows that DDP could not sync a step's gradients",
+        "DDP expects one gradient for each parameter in each step. Either a step began while the "
+        "last one still lacked some, or one parameter got its gradient twice.",
+        (
+            "Parameters that play no part in the loss, or a skipped `backward()`.",
+            "Reentrant activation checkpointing, or a parameter used outside `forward`.",
+        ),
+        "Freeze the unused parameters or pass `find_unused_parameters=True`. For a gradient that "
+        "comes twice, checkpoint with `use_reentrant=False` or pass `static_graph=True`.",
+    ),
+    Code(
+        "gpu-out-of-memory",
+        "a log shows that a rank ran out of GPU memory",
+        "An allocation on the GPU failed. Timeouts and closed connections on the other ranks "
+        "follow from that.",
+        (
+            "A batch that is too large, or one unusually long sample.",
+            "Another process on that GPU, or ranks that all load a checkpoint onto the first GPU.",
+        ),
+        "See in `nvidia-smi` who holds the memory. If it is this job, lower the batch size or the "
+        "longest input.",
+    ),
+    Code(
+        "host-out-of-memory",
+        "a log shows that a process was killed for lack of RAM",
+        "The kernel, SLURM or Kubernetes reported an out-of-memory kill. That is the machine's or "
+        "the container's memory, not the GPU's.",
+        (
+            "Every rank and DataLoader worker holds its own copy of the data or a checkpoint.",
+            "A cache that keeps growing, or a memory request that is too small.",
+        ),
+        "Ask for more host memory, or use fewer DataLoader workers and smaller caches.",
+    ),
+    Code(
+        "rank-killed",
+        "a log shows that a signal ended a rank",
+        "The launcher saw a process end by SIGKILL, SIGSEGV, SIGBUS or the like before any "
+        "timeout. Such a process prints no exception of its own.",
+        (
+            "SIGKILL: the out-of-memory killer, a scheduler or a user.",
+            "SIGSEGV: a crash in native code.",
+            "SIGBUS: a full `/dev/shm`, or a mapped file that shrank.",
+        ),
+        "After SIGKILL, read `dmesg -T` on that machine. After a native crash, rerun with "
+        "`PYTHONFAULTHANDLER=1` to get the Python line.",
+    ),
+    Code(
+        "stopped-from-outside",
+        "a log shows that the job was cancelled or interrupted",
+        "The job was told to stop, and no rank is seen to fail before that. The log does not show "
+        "whether it was working or hung at the time.",
+        (
+            "SLURM's time limit, a preemption or a failed machine.",
+            "Ctrl-C, or a terminal that closed.",
+        ),
+        "Read the scheduler's record of the job, and resume from a checkpoint. If it had stopped "
+        "making progress, rerun with `SAFE_DIST=1`.",
+    ),
+    Code(
+        "address-in-use",
+        "a log shows that the job's store could not listen on its port",
+        "Rank 0 or its launcher serves the store on `MASTER_PORT`, and that port was taken.",
+        (
+            "Another job on the machine, or a process left over from an earlier run.",
+            "Two processes that both take themselves for rank 0.",
+        ),
+        "Find the holder with `ss -ltnp`, or choose another `--master-port`. On one machine, "
+        "`torchrun --standalone` picks a free one.",
+    ),
+    Code(
+        "connection-lost",
+        "a log shows ranks that lost a peer or the store, and not why",
+        "A connection closed, or a communicator had been aborted. The ranks that say so only "
+        "noticed it: the first failure is not in this log.",
+        (
+            "A peer crashed, was killed, or ran out of batches and finished.",
+            "The store's host, which is rank 0 or its launcher, ended first.",
+            "Less often, the network failed.",
+        ),
+        "Pass the logs of all machines together, and look for an out-of-memory kill in their "
+        "`dmesg`.",
+    ),
+    Code(
+        "nccl-error",
+        "a log shows an error from NCCL, with no earlier cause",
+        "NCCL has a few error names for many faults. Where the log also holds a `NCCL WARN` or "
+        "`Last error` line, the reading quotes it and says what it points to.",
+        (
+            "Too little shared memory, locked memory or GPU memory for NCCL's buffers.",
+            "A network interface that the peers cannot reach, a failed link, or a dead peer.",
+            "A driver that is too old.",
+        ),
+        "Follow the reading's `next` line. If it names no cause, rerun with `NCCL_DEBUG=INFO` and "
+        "read the first `NCCL WARN` line.",
+    ),
+    Code(
+        "already-diagnosed",
+        "a log holds an error that safe_dist itself reported",
+        "The job ran with safe_dist, whose report knows more than torch's messages do. The reading "
+        "repeats its headline, and names its file if the log does.",
+        ("Those of the code in the quoted headline.",),
+        "Search the log for `safe-dist: error[` and read the lines under it, or run "
+        "`safe-dist explain` on the report folder.",
+    ),
+    Code(
+        UNKNOWN,
+        "a saved run shows trouble that its files do not explain",
+        "There was a long wait, a failed call or an old difference between the ranks, and the "
+        "files at hand do not show its cause. No rank is blamed, and the exit status is 3.",
+        (
+            "The files of the awaited ranks are on another machine, cut short or out of date.",
+            "The ranks first differed further back than the records go.",
+        ),
+        "Gather every machine's journals and reports after the job has ended, and explain them "
+        "together.",
+        severity=NOTE,
+    ),
+    Code(
+        NO_FAULT,
+        "a log or a saved run shows no fault",
+        "The log holds no failure that the reader knows, or the saved calls match and no wait "
+        "counts as a stall. That is no proof of health: a hang prints nothing until its timeout.",
+        (
+            "The job was healthy, or slow but working, when it ended.",
+            "The log is only stdout, or is not from the machine that failed.",
+        ),
+        "Pass stderr from all machines. If the job hangs in silence, run it with `SAFE_DIST=1` "
+        "and look at it with `safe-dist status`.",
+        severity=NOTE,
+    ),
+)
+"""Only `safe-dist explain` gives these."""
+
+CODES = {code.name: code for code in (*JOB_CODES, *EXPLAIN_CODES)}
