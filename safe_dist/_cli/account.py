@@ -8,7 +8,7 @@ from safe_dist._diagnose import post_mortem
 from safe_dist._diagnose.divergence import DIFFERENT_CALLS, Divergence, divergences
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.phrases import plural
-from safe_dist._diagnose.remains import Remains
+from safe_dist._diagnose.saved_run import SavedRun
 from safe_dist._model.codes import NO_FAULT, UNKNOWN
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Finding
@@ -46,44 +46,44 @@ def _render(diagnosis: Diagnosis) -> Finding:
 def _reports(run: Run) -> list[Finding]:
     # What the watchdog saved rests on more than the files do: it could ask the ranks.
     reports = sorted(run.findings, key=lambda finding: finding.severity != "error")
-    if not run.remains.snapshots:
+    if not run.saved.snapshots:
         return reports
     if reports and reports[0].severity == "error":
         lost = reports[0].culprits if reports[0].code == "rank-lost" else ()
-        older = post_mortem.older_trouble(run.remains, lost)
+        older = post_mortem.older_trouble(run.saved, lost)
         return [*reports, _render(older)] if older else reports
-    saved = {finding.code for finding in reports}
-    reports += [_render(d) for d in post_mortem.warnings(run.remains) if d.code not in saved]
-    verdict = _render(post_mortem.diagnose(run.remains))
+    known = {finding.code for finding in reports}
+    reports += [_render(d) for d in post_mortem.warnings(run.saved) if d.code not in known]
+    verdict = _render(post_mortem.diagnose(run.saved))
     if verdict.code == NO_FAULT:
         return reports or [verdict]
     return [*reports, verdict] if verdict.code == UNKNOWN else [verdict, *reports]
 
 
-def _ending(remains: Remains) -> str:
-    if remains.live:
+def _ending(saved: SavedRun) -> str:
+    if saved.live:
         return "the job is still running"
-    journals = [w.snapshot for w in remains.witnesses.values() if w.is_journal]
+    journals = [w.snapshot for w in saved.rank_files.values() if w.is_journal]
     verbs = {TERMINATED: "got SIGTERM", RUNNING: "ended without a word, as under SIGKILL"}
     ranks = {state: [s.rank for s in journals if s.state == state] for state in verbs}
     return "; ".join(f"{name_ranks(ranks[s])} {verb}" for s, verb in verbs.items() if ranks[s])
 
 
-def _gaps(remains: Remains) -> list[str]:
+def _gaps(saved: SavedRun) -> list[str]:
     notes = []
-    if remains.absent:
+    if saved.absent:
         notes.append(
-            f"the evidence from {name_ranks(remains.absent)} is missing, which is no sign of "
+            f"the evidence from {name_ranks(saved.absent)} is missing, which is no sign of "
             "blame: each machine keeps its own files, and an orderly exit removes the journal"
         )
-    if remains.outdated:
-        notes.append(f"the last moments of {name_ranks(remains.outdated)} are missing")
-    if cut := [rank for rank, witness in remains.witnesses.items() if witness.cut_short]:
+    if saved.outdated:
+        notes.append(f"the last moments of {name_ranks(saved.outdated)} are missing")
+    if cut := [rank for rank, rank_file in saved.rank_files.items() if rank_file.cut_short]:
         notes.append(f"some calls of {name_ranks(cut)} are missing: the file is cut short")
-    if remains.quiet:
-        lead = spell(min(remains.lead[rank] for rank in remains.quiet))
-        notes.append(f"the records of {name_ranks(remains.quiet)} end {lead} before the rest")
-    clocks = remains.clocks.values()
+    if saved.quiet:
+        lead = spell(min(saved.lead[rank] for rank in saved.quiet))
+        notes.append(f"the records of {name_ranks(saved.quiet)} end {lead} before the rest")
+    clocks = saved.clocks.values()
     if len({clock.reference for clock in clocks}) > 1:
         notes.append("some machines share no finished collective, so their clocks may disagree")
     if (skew := max((abs(clock.ahead) for clock in clocks), default=0)) > _SKEW_WORTH_A_NOTE:
@@ -92,15 +92,15 @@ def _gaps(remains: Remains) -> list[str]:
 
 
 def account_of(run: Run) -> Account:
-    witnesses = run.remains.witnesses.values()
-    journals = sum(witness.is_journal for witness in witnesses)
+    rank_files = run.saved.rank_files.values()
+    journals = sum(rank_file.is_journal for rank_file in rank_files)
     counts = (
         (len(run.findings), "saved finding"),
-        (len(witnesses) - journals, "trace"),
+        (len(rank_files) - journals, "trace"),
         (journals, "journal"),
     )
     read = ", ".join(plural(count, noun) for count, noun in counts if count)
-    notes = [f"run {run.name}, read from {read}", _ending(run.remains), *_gaps(run.remains)]
+    notes = [f"run {run.name}, read from {read}", _ending(run.saved), *_gaps(run.saved)]
     notes += run.problems[:_PROBLEMS_SHOWN]
     if len(run.problems) > _PROBLEMS_SHOWN:
         notes.append(f"cannot read {len(run.problems) - _PROBLEMS_SHOWN} more of the files")

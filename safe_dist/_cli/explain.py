@@ -38,7 +38,7 @@ def _explain_run(options: Namespace) -> int:
     account = account_of(run)
     parts = [report.text for report in account.reports]
     if options.calls:
-        job = Job(run.remains.at_the_end())
+        job = Job(run.saved.at_the_end())
         parts.append(side_by_side(job, account.marks(job)))
     parts.append("\n".join(f"note: {one_line(note)}" for note in account.notes + other_runs))
     lead = account.reports[0]
@@ -48,7 +48,7 @@ def _explain_run(options: Namespace) -> int:
         "summary": lead.summary,
         "culprits": lead.culprits,
         "run": run.name,
-        "missing": sorted(run.remains.unknown),
+        "missing": sorted(run.saved.unknown),
         "findings": [as_json(finding) for finding in account.findings],
     }
     answer("\n\n".join(parts), data, as_json=options.json)

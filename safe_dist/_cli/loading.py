@@ -10,7 +10,7 @@ from pathlib import Path
 from safe_dist._cli.search import FINDING, JOURNAL
 from safe_dist._diagnose import Assessment
 from safe_dist._diagnose.job import SILENT_AFTER
-from safe_dist._diagnose.remains import Remains, Witness, last_seen_at
+from safe_dist._diagnose.saved_run import RankFile, SavedRun, last_seen_at
 from safe_dist._journal import layout
 from safe_dist._journal.reader import JournalFile
 from safe_dist._model.codec import UnreadableError, decode_snapshot
@@ -30,7 +30,7 @@ _LARGEST_WORLD = 1 << 22
 class Run:
     name: str
     findings: list[Finding]
-    remains: Remains
+    saved: SavedRun
     problems: list[str]
 
 
@@ -48,24 +48,24 @@ def _as_seen_now(snapshot: Snapshot, path: Path) -> Snapshot:
     )
 
 
-def _read_journal(path: Path, per_group: int, focus: Mapping[str, int]) -> Witness:
+def _read_journal(path: Path, per_group: int, focus: Mapping[str, int]) -> RankFile:
     with contextlib.closing(JournalFile(path)) as file:
         # Asked first: a rank that ends in between must not look dead with its old state.
         lives = bool(file.owner_lives())
         cut_short = path.stat().st_size < layout.SIZE
         snapshot = file.reader().snapshot(per_group, focus)
-    return Witness(_as_seen_now(snapshot, path) if lives else snapshot, True, lives, cut_short)
+    return RankFile(_as_seen_now(snapshot, path) if lives else snapshot, True, lives, cut_short)
 
 
-def _read_rank(path: Path, per_group: int, focus: Mapping[str, int]) -> Witness:
+def _read_rank(path: Path, per_group: int, focus: Mapping[str, int]) -> RankFile:
     if path.match(JOURNAL):
-        witness = _read_journal(path, per_group, focus)
+        rank_file = _read_journal(path, per_group, focus)
     else:
         text = path.read_bytes()
-        witness = Witness(decode_snapshot(text), cut_short=not text.endswith(b"\n"))
-    if not 0 <= witness.snapshot.rank < witness.snapshot.world <= _LARGEST_WORLD:
+        rank_file = RankFile(decode_snapshot(text), cut_short=not text.endswith(b"\n"))
+    if not 0 <= rank_file.snapshot.rank < rank_file.snapshot.world <= _LARGEST_WORLD:
         raise UnreadableError("its rank does not fit its number of ranks")
-    return witness
+    return rank_file
 
 
 def _with_all_marks(snapshot: Snapshot, path: Path) -> Snapshot:
@@ -79,23 +79,23 @@ def _with_all_marks(snapshot: Snapshot, path: Path) -> Snapshot:
     return snapshot._replace(groups=tuple(groups))
 
 
-def _look_back(witnesses: dict[Path, Witness], per_group: int) -> None:
+def _look_back(rank_files: dict[Path, RankFile], per_group: int) -> None:
     """Reads the journals again if the ranks first differed before the calls at hand."""
-    journals = [path for path, witness in witnesses.items() if witness.is_journal]
-    snapshots = {path: witness.snapshot for path, witness in witnesses.items()}
+    journals = [path for path, rank_file in rank_files.items() if rank_file.is_journal]
+    snapshots = {path: rank_file.snapshot for path, rank_file in rank_files.items()}
     if not journals or not Assessment(snapshots.values()).look_back():
         return
     # A live rank can remove its journal at any moment.
     with contextlib.suppress(OSError, UnreadableError):
         snapshots |= {path: _with_all_marks(snapshots[path], path) for path in journals}
         focus = Assessment(snapshots.values()).look_back()
-        witnesses |= {path: _read_rank(path, per_group, focus) for path in journals}
+        rank_files |= {path: _read_rank(path, per_group, focus) for path in journals}
 
 
 def load_run(name: str, paths: list[Path], most_calls: int = _CALLS_PER_GROUP[1]) -> Run:
     per_group = min(max(_CALLS_IN_ALL // len(paths), _CALLS_PER_GROUP[0]), most_calls)
     findings: dict[tuple[str, str], Finding] = {}
-    witnesses: dict[Path, Witness] = {}
+    rank_files: dict[Path, RankFile] = {}
     problems = []
     # By length first, so that finding-10 follows finding-9.
     for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
@@ -105,8 +105,8 @@ def load_run(name: str, paths: list[Path], most_calls: int = _CALLS_PER_GROUP[1]
                 # Every machine saves its own copy.
                 findings.setdefault((finding.code, finding.summary), finding)
             else:
-                witnesses[path] = _read_rank(path, per_group, {})
+                rank_files[path] = _read_rank(path, per_group, {})
         except (OSError, UnreadableError) as error:
             problems.append(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
-    _look_back(witnesses, per_group)
-    return Run(name, list(findings.values()), Remains(witnesses.values()), problems)
+    _look_back(rank_files, per_group)
+    return Run(name, list(findings.values()), SavedRun(rank_files.values()), problems)

@@ -69,7 +69,7 @@ def choose_run(arguments: Sequence[str], wanted: str | None) -> tuple[Run, list[
     run = load_run(name, list(paths.values()))
     others = [other for other in runs if other != name]
     notes = [f"other runs, for --run: {_listed(others)}"] if others else []
-    if not (run.findings or run.remains.snapshots):
+    if not (run.findings or run.saved.snapshots):
         raise InputError("; ".join([*run.problems[:3], *notes]))
     if any(other > name and other[0].isdigit() for other in local.keys() - runs.keys()):
         notes.append(f"a later run has journals in {layout.folder()}: give no path to read them")

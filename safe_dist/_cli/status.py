@@ -36,8 +36,8 @@ def status(options: Namespace) -> int:
     for name, paths in search.by_run(search.local_journals(folder)).items():
         if not (alive := sum(map(_lives, paths))):
             ended += 1
-        elif (run := load_run(name, paths, _RECENT_CALLS)).remains.live:
-            text, data = describe_job(Job(run.remains.at_the_end()))
+        elif (run := load_run(name, paths, _RECENT_CALLS)).saved.live:
+            text, data = describe_job(Job(run.saved.at_the_end()))
             texts.append(text)
             runs.append(data)
             notes += run.problems

@@ -36,11 +36,11 @@ def _page(data: object) -> str:
 
 def timeline(options: Namespace) -> int:
     run, other_runs = selection.choose_run(options.what, options.run)
-    if not run.remains.snapshots:
+    if not run.saved.snapshots:
         raise InputError("; ".join([f"run {run.name} has no trace to draw", *run.problems[:3]]))
     account = account_of(run)
-    marks = account.marks(Job(run.remains.at_the_end()))
-    drawing = lay_out(run.remains, marks, set(account.reports[0].culprits))
+    marks = account.marks(Job(run.saved.at_the_end()))
+    drawing = lay_out(run.saved, marks, set(account.reports[0].culprits))
     notes = list(account.notes)
     if drawing.left_out:
         notes.append(f"left out: {plural(drawing.left_out, 'older call')}")

@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from safe_dist._diagnose import stories
+from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
 from safe_dist._diagnose.groups import CREATION_FIX, CREATION_WHY
 from safe_dist._diagnose.job import Job, Need, Waiter
 from safe_dist._diagnose.phrases import call_name, first, minority, waiter_entries, waiter_sides
-from safe_dist._diagnose.stories import Story
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
@@ -96,22 +95,22 @@ def cycle(job: Job, *, despite_threads: bool = False) -> list[Waiter]:
     return core(waiter for rank in sorted(_stuck(blocked)) for waiter in blocked[rank])
 
 
-def _plain_story(waiters: list[Waiter]) -> Story:
+def _plain_cause(waiters: list[Waiter]) -> Cause:
     names = {waiter.wait.record.operation.name for waiter in waiters}
     if names <= {"send", "recv"}:
         if len({waiter.wait.record.operation.tag for waiter in waiters}) > 1 and len(names) > 1:
-            return Story("a send matches only a recv with its tag", "use one tag on both sides")
-        return Story(
+            return Cause("a send matches only a recv with its tag", "use one tag on both sides")
+        return Cause(
             "each of these calls blocks until the other side makes the matching one, and "
             "no rank goes first",
             "let one side send first and the other receive first, or use batch_isend_irecv",
         )
     if names & {"send", "recv"}:
-        return Story(
+        return Cause(
             "a send or recv has no counterpart, because its peer went on to a collective",
             "give every send one recv, before the next collective on both ranks",
         )
-    return Story(
+    return Cause(
         "the ranks use their groups in different orders, or one passed the wrong group",
         "make the calls on all groups in one order on every rank, and check each group= argument",
     )
@@ -122,22 +121,22 @@ def report_cycle(job: Job, waiters: list[Waiter], context: str) -> Diagnosis:
     calls = {waiter.rank: waiter.wait.record for waiter in waiters}
     creating = any(record.operation.name == "new_group" for record in calls.values())
     if creating:
-        story = Story(CREATION_WHY, CREATION_FIX)
+        cause = Cause(CREATION_WHY, CREATION_FIX)
     else:
-        story = stories.tell(stories.Scene(job, calls)) or _plain_story(waiters)
+        cause = likely_cause(Conflict(job, calls)) or _plain_cause(waiters)
     places = [
         f"{name_ranks(side)} in {call_name(call := first(side).wait.record)}{at(call.site)}"
         for side in parties[:3]
     ]
     return Diagnosis(
         "group-mismatch" if creating else "deadlock",
-        story.culprits or (minority(parties) if len(parties) == 2 else ()),
+        cause.culprits or (minority(parties) if len(parties) == 2 else ()),
         f"{name_ranks(calls)} wait for each other: {', '.join(places)}"
         + (", ..." if len(parties) > 3 else ""),
         context,
-        waiter_entries(job, waiters) + story.entries,
-        story.why,
-        story.fix,
+        waiter_entries(job, waiters) + cause.entries,
+        cause.why,
+        cause.fix,
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from safe_dist._diagnose import stories
+from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
 from safe_dist._diagnose.job import SILENT_AFTER, Job, Need, Waiter
 from safe_dist._diagnose.phrases import (
     call_name,
@@ -15,7 +15,6 @@ from safe_dist._diagnose.phrases import (
     waiter_entries,
     who,
 )
-from safe_dist._diagnose.stories import Story
 from safe_dist._model.calls import Site
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
@@ -25,7 +24,7 @@ from safe_dist._model.snapshot import CRASHED, DEAD, DESTROYED, EXITED, TERMINAT
 TOGETHER = 0.25
 """Ranks that got SIGTERM within this many seconds were ended as a job, by nobody's fault."""
 _SETTLED = 0.4
-_FIRST_CAUSES = (DEAD, CRASHED, TERMINATED, DESTROYED, EXITED)
+_BY_PRECEDENCE = (DEAD, CRASHED, TERMINATED, DESTROYED, EXITED)
 
 
 def _state(job: Job, need: Need, rank: int) -> str | None:
@@ -70,7 +69,7 @@ def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
             by_need.setdefault(waiter.need, []).append(waiter)
     # A rank whose own call failed left because of somebody else.
     victims = {w.rank for waiters in by_need.values() for w in waiters if w.wait.failed}
-    causes: dict[str, dict[int, list[Need]]] = {}
+    left: dict[str, dict[int, list[Need]]] = {}
     echoes: dict[int, list[Need]] = {}
     for need, waiters in by_need.items():
         for rank, state in _departed(job, need, waiters):
@@ -78,15 +77,15 @@ def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
                 if any(w.wait.age > 2 * SILENT_AFTER and not w.wait.failed for w in waiters):
                     echoes.setdefault(rank, []).append(need)
             elif state != TERMINATED or not _ended_as_a_job(job, rank):
-                causes.setdefault(state, {}).setdefault(rank, []).append(need)
+                left.setdefault(state, {}).setdefault(rank, []).append(need)
 
     def affected(culprits: dict[int, list[Need]]) -> list[Waiter]:
         needs = dict.fromkeys(need for found in culprits.values() for need in found)
         return [w for need in needs for w in by_need[need] if w.rank not in culprits]
 
-    for state in _FIRST_CAUSES:
-        if state in causes and (waiters := affected(causes[state])):
-            return _report(job, state, sorted(causes[state]), waiters)
+    for state in _BY_PRECEDENCE:
+        if state in left and (waiters := affected(left[state])):
+            return _report(job, state, sorted(left[state]), waiters)
     failed = [w for waiters in by_need.values() for w in waiters if w.wait.failed]
     if lost := _lost(job, failed, store_host_lost):
         return lost
@@ -127,26 +126,26 @@ _VERBS = {
     DESTROYED: "destroyed the process group",
     EXITED: "exited",
 }
-_LEFT_EARLY = Story(
+_LEFT_EARLY = Cause(
     "likely an early stop, a return or a swallowed error that happened on some ranks only",
     "leave together, for example `if safe_dist.any_rank(stop): break`, and let errors propagate",
 )
-_INTERRUPTED = Story(
+_INTERRUPTED = Cause(
     "that rank got Ctrl-C (SIGINT); a rank that is inside a call cannot act on its own",
     "nothing, if you meant to stop the job; if it had hung, the lines above show where",
 )
-_STORIES = {
-    DEAD: Story(
+_CAUSES = {
+    DEAD: Cause(
         "the process ended without running Python's exit code: likely the out-of-memory killer, "
         "a crash in native code, a kill signal or os._exit()",
         "see the launcher's summary for the signal, and `dmesg` on that machine for a memory kill",
     ),
-    CRASHED: Story(
+    CRASHED: Cause(
         "the exception above is the first cause; the other ranks' errors only follow from it",
         "fix that exception; if it is expected, catch it and act together with "
         "safe_dist.any_rank(failed)",
     ),
-    TERMINATED: Story(
+    TERMINATED: Cause(
         "something outside the job sent the signal to that rank: likely a scheduler or a user",
         "see the launcher's and the scheduler's logs on that machine",
     ),
@@ -173,15 +172,15 @@ def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) ->
         return Entry(heading, frames)
 
     example = job.ranks[culprits[0]]
-    story = stories.tell(stories.Scene(job, {w.rank: w.wait.record for w in waiters}, culprits))
+    cause = likely_cause(Conflict(job, {w.rank: w.wait.record for w in waiters}, culprits))
     unused_parameter = state == CRASHED and example.training.without_gradient
     if example.error == "KeyboardInterrupt":
-        story = _INTERRUPTED
-    elif story is None or not (state in (DESTROYED, EXITED) or unused_parameter):
-        story = _STORIES[state]
+        cause = _INTERRUPTED
+    elif cause is None or not (state in (DESTROYED, EXITED) or unused_parameter):
+        cause = _CAUSES[state]
     elif state != CRASHED:
-        story = story._replace(
-            why=f"{story.why}; or else {_LEFT_EARLY.why.removeprefix('likely ')}"
+        cause = cause._replace(
+            why=f"{cause.why}; or else {_LEFT_EARLY.why.removeprefix('likely ')}"
         )
     what = f"{name_ranks(culprits)} {_VERBS[state]}{at(left_at(example))}"
     if state == CRASHED:
@@ -196,7 +195,7 @@ def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) ->
         tuple(culprits),
         f"{what}, leaving {name_ranks(waiting)} in {call_name(call)}{at(call.site)}",
         position_in(group, call),
-        entries(parties, entry) + waiter_entries(job, waiters) + story.entries,
-        story.why,
-        story.fix,
+        entries(parties, entry) + waiter_entries(job, waiters) + cause.entries,
+        cause.why,
+        cause.fix,
     )

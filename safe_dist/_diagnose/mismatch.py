@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from safe_dist._diagnose import stories
 from safe_dist._diagnose.call_sites import first_difference
+from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
 from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.phrases import (
     arguments,
@@ -17,7 +17,6 @@ from safe_dist._diagnose.phrases import (
     tensor,
     whereabouts,
 )
-from safe_dist._diagnose.stories import Story
 from safe_dist._model.calls import Operation, Record
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.ranks import name_ranks
@@ -128,46 +127,46 @@ def _context(group: Group, calls: _Calls) -> str:
     return f"{text}; {ranks} ranks agreed up to #{position - 1}"
 
 
-def _plain_story(one: Record, other: Record) -> Story:
+def _plain_cause(one: Record, other: Record) -> Cause:
     mine, theirs = one.operation, other.operation
     if mine.terms()[0] != theirs.terms()[0] or lines_of(one.site) != lines_of(other.site):
-        return Story(
+        return Cause(
             "the ranks took different paths through the code: likely a condition, an early "
             "return or a caught exception that holds on some ranks only",
             "make every rank reach the same collectives in the same order; decide together with "
             "safe_dist.any_rank(), or guard one rank's work with @safe_dist.on_rank_zero",
         )
     if one.site.via.startswith(("ddp", "fsdp")):
-        return Story(
+        return Cause(
             "likely the ranks' models differ, or the ranks are at different points of a step",
             "build the same model on every rank, and run the same layers in the same order",
         )
     if mine.dtype != theirs.dtype:
-        return Story(
+        return Cause(
             f"the tensor is {mine.dtype} on one side and {theirs.dtype} on the other; likely it "
             "is made from data, or from a Python number, whose type varies",
             "give the tensor one dtype on every rank before the call, with dtype= or .to()",
         )
     if mine.root != theirs.root:
-        return Story(
+        return Cause(
             "the ranks name different roots; likely one is computed from the rank's own number",
             "pass the same global rank as src or dst on every rank",
         )
     if (mine.numel, mine.parts) != (theirs.numel, theirs.parts):
-        return Story(
+        return Cause(
             "the tensor's size differs between ranks; likely it depends on each rank's data",
             "pad the tensor to one size on every rank, or use all_gather_object",
         )
-    return Story("the ranks ask for different reductions", "pass the same op on every rank")
+    return Cause("the ranks ask for different reductions", "pass the same op on every rank")
 
 
 def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Diagnosis:
-    story = stories.tell(stories.Scene(job, calls))
+    cause = likely_cause(Conflict(job, calls))
     odd, usual = parties[0], parties[-1]
-    if story and len(odd) == len(usual) and set(story.culprits) == set(usual):
+    if cause and len(odd) == len(usual) and set(cause.culprits) == set(usual):
         odd, usual = usual, odd
     one, other = first(odd), first(usual)
-    story = story or _plain_story(one, other)
+    cause = cause or _plain_cause(one, other)
     name: Callable[[Record], str] = call_name
     if name(one) == name(other):
         name = _with_arguments
@@ -180,14 +179,14 @@ def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Dia
     ]
     return Diagnosis(
         CODE,
-        story.culprits or minority(parties),
+        cause.culprits or minority(parties),
         f"{name_ranks(odd)} called {name(one)} where {name_ranks(usual)} called {name(other)}",
         _context(group, calls),
         call_entries(job, calls)
         + whereabouts(job, absent, lambda _: "not seen to reach this call")[:2]
-        + (story.entries or first_difference(job, group, min(odd), min(usual), one.position)),
-        story.why,
-        story.fix,
+        + (cause.entries or first_difference(job, group, min(odd), min(usual), one.position)),
+        cause.why,
+        cause.fix,
         undecided=len(parties[-1]) <= len(parties[-2]) + len(coming) and bool(coming),
     )
 

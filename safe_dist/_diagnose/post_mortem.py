@@ -3,13 +3,13 @@
 import math
 from collections.abc import Collection
 
-from safe_dist._diagnose import Assessment, Conditions, outcomes, stalls
+from safe_dist._diagnose import Assessment, Conditions, stalls, verdicts
 from safe_dist._diagnose.call_sites import call_site_mismatch
 from safe_dist._diagnose.clock import Timing, follow
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.non_finite import non_finite
 from safe_dist._diagnose.phrases import lines_of
-from safe_dist._diagnose.remains import Remains
+from safe_dist._diagnose.saved_run import SavedRun
 from safe_dist._model.codes import NO_FAULT, UNKNOWN
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.ranks import name_ranks
@@ -23,44 +23,44 @@ _LONGEST_STEP = 120.0
 _TIMED = ("rank-stalled", "transport-stalled", UNKNOWN)
 
 
-def diagnose(remains: Remains) -> Diagnosis:
+def diagnose(saved: SavedRun) -> Diagnosis:
     """Its code can also be `NO_FAULT` or `UNKNOWN`."""
-    late, _ = _judge(remains, remains.at_the_end())
-    if not remains.quiet:
+    late, _ = _judge(saved, saved.at_the_end())
+    if not saved.quiet:
         return late
-    early, waited = _judge(remains, remains.before_losing(remains.quiet))
-    silence = max(remains.lead[rank] for rank in remains.quiet)
+    early, waited = _judge(saved, saved.before_losing(saved.quiet))
+    silence = max(saved.lead[rank] for rank in saved.quiet)
     outweighed = early.code in _TIMED and waited < silence and late.code != NO_FAULT
     return late if early.code == NO_FAULT or outweighed else early
 
 
-def older_trouble(remains: Remains, lost: Collection[int]) -> Diagnosis | None:
+def older_trouble(saved: SavedRun, lost: Collection[int]) -> Diagnosis | None:
     """A rank that is killed just before the rest is reported lost, even in a job that hung."""
-    if not lost or not remains.snapshots.keys() >= set(lost):
+    if not lost or not saved.snapshots.keys() >= set(lost):
         return None
-    found, _ = _judge(remains, remains.before_losing(lost))
+    found, _ = _judge(saved, saved.before_losing(lost))
     is_news = found.code not in (NO_FAULT, UNKNOWN, "rank-lost") and {*found.culprits} != {*lost}
     context = f"this was so before {name_ranks(lost)} ended; {found.context}"
     return found._replace(context=context) if is_news else None
 
 
-def warnings(remains: Remains) -> list[Diagnosis]:
-    job = Job(remains.snapshots.values())
+def warnings(saved: SavedRun) -> list[Diagnosis]:
+    job = Job(saved.snapshots.values())
     found = non_finite(job), call_site_mismatch(job)
-    return [d._replace(culprits=()) if remains.unknown else d for d in found if d]
+    return [d._replace(culprits=()) if saved.unknown else d for d in found if d]
 
 
-def _judge(remains: Remains, snapshots: list[Snapshot]) -> tuple[Diagnosis, float]:
+def _judge(saved: SavedRun, snapshots: list[Snapshot]) -> tuple[Diagnosis, float]:
     # Cut off, the rules put a rank that is seen to be stuck before one that is not seen at all.
     assessment = Assessment(snapshots, Conditions(max_wait=math.inf, cut_off=True))
     job, timings = assessment.job, assessment.timings
     waited = max((timing.quiet for timing in timings), default=0.0)
     error = assessment.error()
     if error and not _rests_on_silence(job, error):
-        return _without_guesses(remains, error), waited
-    verdict = _unproven(remains, job, timings)
+        return _without_guesses(saved, error), waited
+    verdict = _unproven(saved, job, timings)
     if verdict.code == NO_FAULT:
-        verdict = outcomes.differed_earlier(job, assessment.look_back()) or verdict
+        verdict = verdicts.differed_earlier(job, assessment.look_back()) or verdict
     return verdict, waited
 
 
@@ -71,54 +71,54 @@ def _rests_on_silence(job: Job, error: Diagnosis) -> bool:
     return error.code == "rank-lost" and not seen_to_go
 
 
-def _without_guesses(remains: Remains, error: Diagnosis) -> Diagnosis:
+def _without_guesses(saved: SavedRun, error: Diagnosis) -> Diagnosis:
     """The ranks without a file might have outvoted the others."""
     voted = error.undecided or error.code in ("deadlock", "group-mismatch")
-    if voted and remains.unknown:
+    if voted and saved.unknown:
         return error._replace(culprits=())
-    return error._replace(culprits=tuple(r for r in error.culprits if r not in remains.unknown))
+    return error._replace(culprits=tuple(r for r in error.culprits if r not in saved.unknown))
 
 
-def _unproven(remains: Remains, job: Job, timings: list[Timing]) -> Diagnosis:
+def _unproven(saved: SavedRun, job: Job, timings: list[Timing]) -> Diagnosis:
     by_need = {t.waiter.need: t for t in sorted(timings, key=lambda t: t.waiter.wait.age)}
     long = sorted(
         (timing for timing in by_need.values() if timing.waiter.wait.age >= _NOTICEABLE),
         key=lambda t: (bool(t.waiter.need.missing), t.waiter.wait.blocked, t.quiet),
         reverse=True,
     )
-    silent = {rank for rank in remains.quiet if not job.heard(rank)}
+    silent = {rank for rank in saved.quiet if not job.heard(rank)}
     for waiter in job.waiters:
         if waiter.wait.failed and (lost := silent.intersection(waiter.need.involved)):
             same_call = [other for other in job.waiters if other.need is waiter.need]
-            return outcomes.went_quiet(remains, job, sorted(lost), waiter, same_call)
-    verdicts = [_long_wait(remains, job, timing, silent) for timing in long[:64]]
-    verdicts.sort(key=lambda verdict: (verdict.code == NO_FAULT, verdict.code == UNKNOWN))
-    if verdicts and verdicts[0].code != NO_FAULT:
-        return verdicts[0]
+            return verdicts.went_quiet(saved, job, sorted(lost), waiter, same_call)
+    waits = [_long_wait(saved, job, timing, silent) for timing in long[:64]]
+    waits.sort(key=lambda verdict: (verdict.code == NO_FAULT, verdict.code == UNKNOWN))
+    if waits and waits[0].code != NO_FAULT:
+        return waits[0]
     return (
-        outcomes.crashed(job)
-        or outcomes.unexplained_failure(remains)
-        or (verdicts[0] if verdicts else outcomes.nothing_amiss(remains, job, _NOTICEABLE))
+        verdicts.crashed(job)
+        or verdicts.unexplained_failure(saved)
+        or (waits[0] if waits else verdicts.nothing_amiss(saved, job, _NOTICEABLE))
     )
 
 
-def _long_wait(remains: Remains, job: Job, timing: Timing, silent: set[int]) -> Diagnosis:
+def _long_wait(saved: SavedRun, job: Job, timing: Timing, silent: set[int]) -> Diagnosis:
     waiter = timing.waiter
     chain, roots = follow(job, waiter)
     if lost := sorted(silent.intersection(roots)):
-        return outcomes.went_quiet(remains, job, lost, waiter, chain)
-    seen = [rank for rank in roots if rank not in remains.unknown]
+        return verdicts.went_quiet(saved, job, lost, waiter, chain)
+    seen = [rank for rank in roots if rank not in saved.unknown]
     if roots and not seen:
-        return outcomes.no_evidence(job, waiter, chain, roots)
+        return verdicts.no_evidence(job, waiter, chain, roots)
     if gone := [rank for rank in seen if job.ranks[rank].gone]:
         why = f"{name_ranks(gone)} had ended, but likely not as the first cause"
-        return outcomes.undecided(job, waiter, chain, gone, why)
+        return verdicts.undecided(job, waiter, chain, gone, why)
     if excuse := _excuse(job, timing, seen):
-        if not all(remains.same_clock(waiter.rank, rank) for rank in seen):
+        if not all(saved.same_clock(waiter.rank, rank) for rank in seen):
             why = "the machines' clocks cannot be compared, so it may have been working or gone"
-            return outcomes.undecided(job, waiter, chain, seen, why)
-        return outcomes.slow(job, waiter, chain, seen, excuse)
-    stall = _without_guesses(remains, stalls.stall(job, timing, True))
+            return verdicts.undecided(job, waiter, chain, seen, why)
+        return verdicts.slow(job, waiter, chain, seen, excuse)
+    stall = _without_guesses(saved, stalls.stall(job, timing, True))
     if stall.code == "deadlock":
         return stall
     hedge = "; it had not run out, so this may be only a slow step"

@@ -1,6 +1,7 @@
 """Waits that went on for too long, blamed on their first cause."""
 
-from safe_dist._diagnose import deadlock, stories
+from safe_dist._diagnose import deadlock
+from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
 from safe_dist._diagnose.clock import Timing, follow
 from safe_dist._diagnose.job import Job, Waiter
 from safe_dist._diagnose.phrases import (
@@ -14,7 +15,6 @@ from safe_dist._diagnose.phrases import (
     waiter_entries,
     whereabouts,
 )
-from safe_dist._diagnose.stories import Story
 from safe_dist._model.calls import Record
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
@@ -82,7 +82,7 @@ def stall(job: Job, timing: Timing, cut_off: bool) -> Diagnosis:
     if unheard and not (cut_off and len(unheard) < len(roots)):
         return _rank_lost(job, timing, chain, unheard, context, cut_off)
     roots = sorted(set(roots).difference(unheard))
-    story = _stall_story(job, roots, chain)
+    cause = _stall_cause(job, roots, chain)
     return Diagnosis(
         "rank-stalled",
         tuple(roots),
@@ -91,34 +91,34 @@ def stall(job: Job, timing: Timing, cut_off: bool) -> Diagnosis:
         context,
         whereabouts(job, roots, lambda rank: doing(job, rank))
         + waiter_entries(job, chain)
-        + story.entries,
-        story.why,
-        story.fix,
+        + cause.entries,
+        cause.why,
+        cause.fix,
     )
 
 
-def _stall_story(job: Job, roots: list[int], chain: list[Waiter]) -> Story:
+def _stall_cause(job: Job, roots: list[int], chain: list[Waiter]) -> Cause:
     snapshot = job.ranks[roots[0]]
     if snapshot.process == "stopped":
-        return Story("the process was stopped by a signal", "find what sent it SIGSTOP")
+        return Cause("the process was stopped by a signal", "find what sent it SIGSTOP")
     if snapshot.process:
-        return Story(
+        return Cause(
             "no Python thread runs in that process: likely a native call that keeps the GIL",
             "fix the call shown; if it is only slow, put it in "
             "`with safe_dist.section(name, timeout=...)`",
         )
     if any("worker" in stack.owner for stack in snapshot.stacks):
-        return Story(
+        return Cause(
             "the rank is waiting for a batch, and its DataLoader worker is stuck at the line "
             "shown: likely one sample that never loads",
             "fix or skip that sample; DataLoader(timeout=...) turns such a stall into an error",
         )
-    scene = stories.Scene(job, {w.rank: w.wait.record for w in chain}, roots)
-    story = stories.tell(scene)
-    # A rank that is simply stuck is also a batch behind, so only a definite story is told.
-    if story and story.culprits:
-        return story
-    return Story(
+    conflict = Conflict(job, {w.rank: w.wait.record for w in chain}, roots)
+    cause = likely_cause(conflict)
+    # A stuck rank is also a batch behind, so a cause that blames nobody is left out.
+    if cause and cause.culprits:
+        return cause
+    return Cause(
         "the rank is alive but has not reached the call, and shows no sign of progress: likely it "
         "is stuck at the line shown",
         f"fix what it is stuck on; {_IF_SLOW}",

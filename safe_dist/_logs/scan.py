@@ -2,15 +2,15 @@
 
 from . import blocks, tracebacks
 from .evidence import Event, Evidence
+from .patterns import PATTERNS, Pattern
 from .phrases import printable, shorten
 from .prefixes import rank_before, time_before
-from .signs import SIGNS, Sign
 
-_SIGNS_BY_CUE: dict[str, list[Sign]] = {}
-for _sign in SIGNS:
-    _SIGNS_BY_CUE.setdefault(_sign.cue, []).append(_sign)
+_PATTERNS_BY_CUE: dict[str, list[Pattern]] = {}
+for _pattern in PATTERNS:
+    _PATTERNS_BY_CUE.setdefault(_pattern.cue, []).append(_pattern)
 
-CUES = tuple(dict.fromkeys([*_SIGNS_BY_CUE, *tracebacks.CUES, *blocks.CUES]))
+CUES = tuple(dict.fromkeys([*_PATTERNS_BY_CUE, *tracebacks.CUES, *blocks.CUES]))
 
 _QUOTE_LENGTH = 180
 _WATCHDOG = "] Watchdog caught"
@@ -25,7 +25,7 @@ class Scanner:
         self._unfinished = ""
 
     def feed(self, number: int, text: str) -> None:
-        events = self._signs_in(number, text)
+        events = self._events_in(number, text)
         self._tracebacks.feed(number, text, events)
         self._blocks.feed(number, text)
         for event in events + self._rejoined(number, text):
@@ -38,21 +38,21 @@ class Scanner:
         if _WATCHDOG in text:
             self._unfinished = "" if "Timeout(ms)" in text else text
         elif before and "Timeout(ms)" in before + text:
-            return self._signs_in(number, before + text.lstrip())
+            return self._events_in(number, before + text.lstrip())
         return []
 
-    def _signs_in(self, number: int, text: str) -> list[Event]:
+    def _events_in(self, number: int, text: str) -> list[Event]:
         events = []
-        for cue, signs in _SIGNS_BY_CUE.items():
+        for cue, patterns in _PATTERNS_BY_CUE.items():
             if cue not in text:
                 continue
-            for sign in signs:
-                for match in sign.pattern.finditer(text):
+            for pattern in patterns:
+                for match in pattern.regex.finditer(text):
                     start = match.start()
                     facts = {k: printable(v) for k, v in match.groupdict().items() if v}
                     rank = int(facts["rank"]) if "rank" in facts else rank_before(text, start)
                     quote = shorten(printable(match[0]), _QUOTE_LENGTH)
-                    event = Event(sign.kind, self._source, number, facts, quote, rank)
+                    event = Event(pattern.kind, self._source, number, facts, quote, rank)
                     event.time = time_before(text, start)
                     events.append(event)
         return events

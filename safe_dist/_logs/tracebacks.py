@@ -52,8 +52,8 @@ class Tracebacks:
         self._writers: dict[int | str, _Writer] = {}
         self._open_until = -1
 
-    def feed(self, number: int, text: str, signs: list[Event]) -> None:
-        """Give `signs`, the known messages in this line, their place; record other exceptions."""
+    def feed(self, number: int, text: str, known: list[Event]) -> None:
+        """Give `known`, the known messages in this line, their place; record other exceptions."""
         if spawned := _SPAWNED.search(text):
             self._writer(number, text, spawned.start()).spawned = int(spawned[1])
         elif survived := _SURVIVED.search(text):
@@ -74,14 +74,14 @@ class Tracebacks:
                 writer.place = writer.place or Place()
                 writer.harmless = writer.harmless or bool(_LAUNCHER_FILES.search(frame[1]))
                 descend(writer.place, *frame.groups())
-        elif number > self._open_until and not (signs or "]: " in text or "of memory" in text):
+        elif number > self._open_until and not (known or "]: " in text or "of memory" in text):
             return  # The searches below are the costly ones, and could record nothing here.
         elif raised := _EXCEPTION.search(text):
-            self._close(number, text, raised, signs)
+            self._close(number, text, raised, known)
         elif raised := _UNUSUAL_EXCEPTION.search(text):
             is_source_line = text[: raised.start()].endswith(("  ", "except ", "raise "))
             if not is_source_line and self._writer(number, text, raised.start()).place:
-                self._close(number, text, raised, signs)
+                self._close(number, text, raised, known)
 
     def _patience(self) -> int:
         return _MAX_GAP_LINES + 4 * len(self._writers)
@@ -98,18 +98,18 @@ class Tracebacks:
         self._writers[key] = writer
         return writer
 
-    def _close(self, number: int, text: str, raised: re.Match[str], signs: list[Event]) -> None:
+    def _close(self, number: int, text: str, raised: re.Match[str], known: list[Event]) -> None:
         # "Last error:", "Original exception:" and prose ending in such a word close nothing.
         if raised["type"] in ("Error", "Timeout", "Empty") and "." not in raised[0].split(":")[0]:
             return
         writer = self._writer(number, text, raised.start())
         if writer.is_mixed:
             writer.place = Place()
-        for sign in signs:
-            sign.place = sign.place or writer.place
-            sign.spawned = writer.spawned
-        recorded = signs or self._crash(number, text, raised, writer)
-        if not writer.harmless or signs:
+        for event in known:
+            event.place = event.place or writer.place
+            event.spawned = writer.spawned
+        recorded = known or self._crash(number, text, raised, writer)
+        if not writer.harmless or known:
             writer.previous = recorded
         writer.place, writer.spawned, writer.harmless, writer.chained = None, None, False, False
         writer.open_count = max(0, writer.open_count - 1)

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from safe_dist._diagnose.arrivals import latest_arriver
 from safe_dist._diagnose.clock import follow
+from safe_dist._diagnose.clock_skew import latest_arriver
 from safe_dist._diagnose.deadlock import cycle
 from safe_dist._diagnose.job import Job, Need, Waiter
 from safe_dist._diagnose.phrases import call_name, last_seen, plural, position_in

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from safe_dist._diagnose.arrivals import CallKey, keyed_collectives
+from safe_dist._diagnose.clock_skew import CallKey, keyed_collectives
 from safe_dist._diagnose.divergence import Divergence
 from safe_dist._diagnose.phrases import call_name, describe, frames_of, last_seen
-from safe_dist._diagnose.remains import Remains
+from safe_dist._diagnose.saved_run import SavedRun
 from safe_dist._log import printable
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.snapshot import RUNNING, Snapshot
@@ -70,14 +70,14 @@ def _calls(snapshot: Snapshot) -> list[Record]:
 
 
 class _Builder:
-    def __init__(self, remains: Remains, marks: Sequence[Divergence]) -> None:
-        self.remains, self.marks = remains, marks
+    def __init__(self, saved: SavedRun, marks: Sequence[Divergence]) -> None:
+        self.saved, self.marks = saved, marks
         self.kinds: dict[tuple[str, Operation, Site], int] = {}
         self.arrived: dict[CallKey, float] = {}
         self.kept: dict[int, list[Record]] = {}
         self.left_out = 0
-        share = max(_LEAST_PER_LANE, _MOST_BARS // len(remains.snapshots))
-        for rank, snapshot in remains.snapshots.items():
+        share = max(_LEAST_PER_LANE, _MOST_BARS // len(saved.snapshots))
+        for rank, snapshot in saved.snapshots.items():
             calls, marked = _calls(snapshot), self._marked(rank)
             near = [
                 call
@@ -90,19 +90,19 @@ class _Builder:
                 started = call.started - self._ahead(rank)
                 self.arrived[key] = max(started, self.arrived.get(key, started))
         self.origin = min(
-            (calls[0].started if calls else remains.snapshots[rank].taken) - self._ahead(rank)
+            (calls[0].started if calls else saved.snapshots[rank].taken) - self._ahead(rank)
             for rank, calls in self.kept.items()
         )
 
     def _ahead(self, rank: int) -> float:
-        return self.remains.clocks[self.remains.snapshots[rank].host].ahead
+        return self.saved.clocks[self.saved.snapshots[rank].host].ahead
 
     def _marked(self, rank: int) -> dict[str, int]:
         return {mark.group.name: mark.position for mark in self.marks if rank in mark.group.states}
 
     def lane(self, rank: int, blamed: bool) -> Lane:
         snapshot, marked, ahead = (
-            self.remains.snapshots[rank],
+            self.saved.snapshots[rank],
             self._marked(rank),
             self._ahead(rank),
         )
@@ -145,7 +145,7 @@ def _kind(group: str, operation: Operation, site: Site) -> Kind:
     return Kind._make([*words, printable("\n".join(frames))])
 
 
-def lay_out(remains: Remains, marks: Sequence[Divergence], culprits: Collection[int]) -> Timeline:
-    builder = _Builder(remains, marks)
-    lanes = [builder.lane(rank, rank in culprits) for rank in remains.snapshots]
+def lay_out(saved: SavedRun, marks: Sequence[Divergence], culprits: Collection[int]) -> Timeline:
+    builder = _Builder(saved, marks)
+    lanes = [builder.lane(rank, rank in culprits) for rank in saved.snapshots]
     return Timeline([_kind(*kind) for kind in builder.kinds], lanes, builder.left_out)

@@ -4,13 +4,13 @@ import pytest
 from cli_runs import BARRIER, REDUCE, mismatched, rank_of, stalled
 
 from safe_dist._diagnose.post_mortem import diagnose
-from safe_dist._diagnose.remains import Remains, Witness
+from safe_dist._diagnose.saved_run import RankFile, SavedRun
 from safe_dist._model.snapshot import CRASHED, EXITED, RUNNING, TERMINATED
 
 
 def verdict(*ranks):
-    witnesses = (r if isinstance(r, Witness) else Witness(r, is_journal=True) for r in ranks)
-    found = diagnose(Remains(witnesses))
+    rank_files = (r if isinstance(r, RankFile) else RankFile(r, is_journal=True) for r in ranks)
+    found = diagnose(SavedRun(rank_files))
     return found.code, list(found.culprits)
 
 
@@ -101,19 +101,19 @@ def test_missing_ranks_could_turn_a_vote():
 
 
 def test_a_file_that_ends_early_is_not_a_rank_that_did():
-    assert verdict(waiting(0), Witness(rank_of(1, 2), True, cut_short=True)) == ("unknown", [])
-    assert verdict(waiting(0), Witness(rank_of(1, 2), is_journal=False)) == ("unknown", [])
+    assert verdict(waiting(0), RankFile(rank_of(1, 2), True, cut_short=True)) == ("unknown", [])
+    assert verdict(waiting(0), RankFile(rank_of(1, 2), is_journal=False)) == ("unknown", [])
     copied_while_running = rank_of(1, 2, steps=10)
     assert verdict(waiting(0), copied_while_running) == ("unknown", [])
 
 
 def test_the_later_of_two_accounts_counts():
-    old_trace = Witness(rank_of(1, 2, steps=5))
+    old_trace = RankFile(rank_of(1, 2, steps=5))
     assert verdict(*stalled(2, 1), old_trace) == verdict(old_trace, *stalled(2, 1))
     assert verdict(*stalled(2, 1), old_trace) == ("rank-stalled", [1])
 
 
-def test_a_call_after_the_last_pulse_was_progress():
+def test_a_call_after_the_last_heartbeat_was_progress():
     late = rank_of(1, 2, lasts=59, idle=59)
     message = late.history[-1]._replace(position=0, started=late.taken + 1, ended=late.taken + 1)
     assert verdict(waiting(0), late._replace(history=(*late.history, message))) == ("none", [])
@@ -139,6 +139,6 @@ def test_a_difference_older_than_the_records_is_not_called_healthy():
 
 def test_ranks_that_are_gone_or_suspended_are_not_called_working():
     signalled = [rank_of(rank, 3, state=TERMINATED) for rank in (1, 2)]
-    assert verdict(Witness(waiting(0, world=3), True, lives=True), *signalled) == ("unknown", [])
-    stopped = (Witness(waiting(r, 1, silent=60, process="stopped"), True, True) for r in (0, 1))
+    assert verdict(RankFile(waiting(0, world=3), True, lives=True), *signalled) == ("unknown", [])
+    stopped = (RankFile(waiting(r, 1, silent=60, process="stopped"), True, True) for r in (0, 1))
     assert verdict(*stopped) == ("unknown", [])

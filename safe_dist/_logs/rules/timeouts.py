@@ -4,7 +4,7 @@ from ..frames import DDP_CONSTRUCTOR
 from ..phrases import duration, first_few, name_ranks, shorten
 from ..reading import Reading
 from ..waits import describe
-from .attendance import read_attendance
+from .absent_ranks import absent_ranks
 from .case import RERUN, Case, name_processes, ranks_of, where
 from .comparison import compare_calls
 from .transport import add_network_warning
@@ -16,7 +16,7 @@ def nccl_timeout(case: Case) -> Reading | None:
     waits = case.waits
     if not waits:
         return None
-    reading = compare_calls(waits) or read_attendance(case)
+    reading = compare_calls(waits) or absent_ranks(case)
     reading.proven[:0] = first_few(describe(waits))
     if any(wait.size == 1 and wait.event["op"] == "ALLREDUCE" for wait in waits):
         if not all(wait.place and wait.place.activity for wait in waits):

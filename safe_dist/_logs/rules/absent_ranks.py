@@ -16,7 +16,7 @@ _FIND_IT = f"{RERUN}: it names the awaited rank and its line, and lets a slow on
 _MAX_GROUP_SIZE = 1 << 20
 
 
-def read_attendance(case: Case) -> Reading:
+def absent_ranks(case: Case) -> Reading:
     waits = case.waits
     first = max(waits, key=lambda wait: len(wait.event.facts))
     call = first.call(sized=False) if first.is_ordered or len(waits) == 1 else "unfinished calls"

@@ -1,6 +1,6 @@
 """What NCCL and torch's watchdog print."""
 
-from .sign import signs
+from .pattern import patterns
 
 # "[PG 1 Rank 0]", "[PG 0 (default_pg) Rank 0]", "[PG ID 2 PG GUID 5(tp) Rank 0]" or "[Rank 0]".
 _GROUP = (
@@ -15,68 +15,68 @@ _WORK = (
 )
 
 NCCL = [
-    *signs(
+    *patterns(
         "nccl-timeout",
         "imeout",
         rf"\[Rank (?P<member>#)\] (?:Watchdog c|C)aught collective operation timeout:? ?"
         rf"(?:{_WORK})?",
         rf"\[Rank (?P<member>#)\] Work {_WORK} timed out in blocking wait",
     ),
-    *signs("bare-timeout", "imeout", r"(?<!\] )Watchdog caught collective operation timeout: "),
-    *signs("bare-timeout", "imed out", r"RuntimeError: Operation timed out!"),
-    *signs(
+    *patterns("bare-timeout", "imeout", r"(?<!\] )Watchdog caught collective operation timeout: "),
+    *patterns("bare-timeout", "imed out", r"RuntimeError: Operation timed out!"),
+    *patterns(
         "desync",
         "didn't join",
         r"\[(?P<absent>#(?:, #){0,400})\] finished collective .#, but didn't join collective",
     ),
-    *signs(
+    *patterns(
         "nccl-status",
         "ast enqueued",
         _GROUP + r"(?:Exception \(either[^:]{0,60}|Timeout at NCCL work|failure detected by"
         r"[^:]{0,60}): (?P<seq>#)\b",
     ),
-    *signs(
+    *patterns(
         "nccl-status",
         "terminated with",
         _GROUP + r"\w+ \w+ watchdog thread terminated with exception: .{0,80}?SeqNum=(?P<seq>#),",
     ),
-    *signs(
+    *patterns(
         "dump-signal",
         "ast enqueued",
         _GROUP + r"Received a .{0,200}?Last enqueued NCCL work: (?P<enqueued>-?#), "
         r"last completed NCCL work: (?P<completed>-?#)[.,]",
     ),
-    *signs(
+    *patterns(
         "watchdog-stuck",
         "ProcessGroupNCCL",
         _GROUP + r"(?:ProcessGroupNCCL's watchdog got stuck|Heartbeat monitor timed out)",
     ),
-    *signs(
+    *patterns(
         "nccl-error",
         "NCCL error",
         r"NCCL error(?: in: \S{1,300},|:) (?P<what>invalid usage|invalid argument|internal error"
         r"|unhandled \w+ error|remote process exited)",
     ),
-    *signs(
+    *patterns(
         "nccl-error",
         "nccl",
         r"nccl(?P<code>InvalidUsage|InvalidArgument|(?:Internal|System|UnhandledCuda|Remote)Error):",
     ),
-    *signs("nccl-aborted", "Error", r"NCCL communicator was aborted"),
-    *signs("nccl-detail", "NCCL WARN", r"NCCL WARN (?P<text>.{1,200})"),
-    *signs(
+    *patterns("nccl-aborted", "Error", r"NCCL communicator was aborted"),
+    *patterns("nccl-detail", "NCCL WARN", r"NCCL WARN (?P<text>.{1,200})"),
+    *patterns(
         "duplicate-gpu",
         "Duplicate GPU",
         r"Duplicate GPU detected ?: rank (?P<a>#) and rank (?P<b>#) both on CUDA device",
     ),
-    *signs(
+    *patterns(
         "no-nccl-id",
         "nccl",
         r"\[(?P<member>#)\] is setting up NCCL communicator and retr\w+ ncclUniqueId"
         r"(?:.{0,80}? by key '(?P<key>[^']{0,40})'.{0,80}? got \w+: (?P<why>.{0,60}))?",
     ),
-    *signs("group-size", "nranks", r" nranks (?P<size>#) "),
-    *signs(
+    *patterns("group-size", "nranks", r" nranks (?P<size>#) "),
+    *patterns(
         "cuda-error",
         "CUDA error",
         r"(?:terminated with exception:|what\(\): ) (?P<text>CUDA error: .{1,120})",

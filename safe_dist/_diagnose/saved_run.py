@@ -7,7 +7,7 @@ moments: ranks note the signal, and calls fail because a peer died a millisecond
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from safe_dist._diagnose import arrivals
+from safe_dist._diagnose import clock_skew
 from safe_dist._model.snapshot import DEAD, RUNNING, TERMINATED, Snapshot, Wait
 
 _TOGETHER = 3.0
@@ -15,7 +15,7 @@ _TOGETHER = 3.0
 _SLOWER_BEAT_PER_RANK = 1 / 1024
 
 
-class Witness(NamedTuple):
+class RankFile(NamedTuple):
     """One file's account of one rank."""
 
     snapshot: Snapshot
@@ -34,16 +34,16 @@ def last_seen_at(snapshot: Snapshot) -> float:
     return max(snapshot.taken, last_call_time(snapshot)) + snapshot.silent
 
 
-def _best(witnesses: Iterable[Witness]) -> dict[int, Witness]:
+def _best(rank_files: Iterable[RankFile]) -> dict[int, RankFile]:
     """For each rank the latest; among equals a whole one, then a trace, which has more stacks."""
     ranked = sorted(
-        witnesses, key=lambda w: (last_seen_at(w.snapshot), not w.cut_short, not w.is_journal)
+        rank_files, key=lambda w: (last_seen_at(w.snapshot), not w.cut_short, not w.is_journal)
     )
-    return dict(sorted({witness.snapshot.rank: witness for witness in ranked}.items()))
+    return dict(sorted({rank_file.snapshot.rank: rank_file for rank_file in ranked}.items()))
 
 
 def _up_to_date(snapshot: Snapshot) -> Snapshot:
-    """Ages are as old as the last pulse, and the calls made since then were progress."""
+    """Ages are as old as the last heartbeat, and the calls made since then were progress."""
     now = max(snapshot.taken, latest_call := last_call_time(snapshot))
     since = now - snapshot.taken
 
@@ -70,13 +70,13 @@ def _before_the_kill(snapshot: Snapshot, rewind: float = 0.0) -> Snapshot:
     )
 
 
-class Remains:
-    def __init__(self, witnesses: Iterable[Witness]) -> None:
-        self.witnesses = _best(witnesses)
-        self.live = any(witness.lives for witness in self.witnesses.values())
-        self.snapshots = {rank: _up_to_date(w.snapshot) for rank, w in self.witnesses.items()}
+class SavedRun:
+    def __init__(self, rank_files: Iterable[RankFile]) -> None:
+        self.rank_files = _best(rank_files)
+        self.live = any(rank_file.lives for rank_file in self.rank_files.values())
+        self.snapshots = {rank: _up_to_date(w.snapshot) for rank, w in self.rank_files.items()}
         self.world = max((snapshot.world for snapshot in self.snapshots.values()), default=0)
-        self.clocks = arrivals.clocks(self.snapshots.values())
+        self.clocks = clock_skew.clocks(self.snapshots.values())
         self.lead = self._leads()
         """How long before the run's last record each rank's own records end."""
         margin = _TOGETHER + self.world * _SLOWER_BEAT_PER_RANK
@@ -107,11 +107,11 @@ class Remains:
     def _outdated(self, early: set[int]) -> set[int]:
         finished: dict[tuple[str, str], int] = {}
         for snapshot in self.snapshots.values():
-            for (name, members, position, _), _ in arrivals.meetings(snapshot):
+            for (name, members, position, _), _ in clock_skew.synchronizing_calls(snapshot):
                 finished[name, members] = max(position, finished.get((name, members), 0))
         comparable = len({clock.reference for clock in self.clocks.values()}) == 1
         found = set()
-        for rank, (snapshot, is_journal, lives, cut_short) in self.witnesses.items():
+        for rank, (snapshot, is_journal, lives, cut_short) in self.rank_files.items():
             if lives or snapshot.gone:
                 continue
             overtaken = any(s.calls < finished.get((s.name, s.members), 0) for s in snapshot.groups)
@@ -121,10 +121,10 @@ class Remains:
         return found
 
     def _moment(self, rank: int) -> Snapshot:
-        snapshot, witness = self.snapshots[rank], self.witnesses[rank]
+        snapshot, rank_file = self.snapshots[rank], self.rank_files[rank]
         if rank in self.outdated:
             return snapshot._replace(waits=(), stacks=(), silent=max(self.lead[rank], _TOGETHER))
-        if self.live and witness.is_journal and not (witness.lives or snapshot.gone):
+        if self.live and rank_file.is_journal and not (rank_file.lives or snapshot.gone):
             return snapshot._replace(state=DEAD)
         return snapshot
 

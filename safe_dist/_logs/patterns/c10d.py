@@ -1,24 +1,24 @@
 """What gloo, the store, DDP and torch's own checks raise."""
 
-from .sign import RAISED, signs
+from .pattern import RAISED, patterns
 
 GLOO = [
-    *signs(
+    *patterns(
         "gloo-timeout",
         "imed out",
         r"Timed out waiting (?P<ms>#) ?ms for (?:recv|send) operation",
     ),
-    *signs("gloo-timeout", "imeout", r"pair\.cc:#\] (?:Read|Write) timeout"),
-    *signs("bare-timeout", "imeout", r"Application timeout caused pair closure"),
-    *signs("gloo-size", "op.nbytes", r"length <= op\.nbytes\.?(?: (?P<got>#) vs (?P<room>#))?"),
-    *signs(
+    *patterns("gloo-timeout", "imeout", r"pair\.cc:#\] (?:Read|Write) timeout"),
+    *patterns("bare-timeout", "imeout", r"Application timeout caused pair closure"),
+    *patterns("gloo-size", "op.nbytes", r"length <= op\.nbytes\.?(?: (?P<got>#) vs (?P<room>#))?"),
+    *patterns(
         "peer-closed",
         "gloo",
         r"(?:Connection closed by peer|(?:Read error|writev|Socket closed|Socket unexpectedly "
         r"closed))(?: \[(?P<peer>[\w.:%]{1,60})\])?",
     ),
-    *signs("no-mesh", "Error", r"Gloo connectFullMesh failed|Unable to find address for"),
-    *signs(
+    *patterns("no-mesh", "Error", r"Gloo connectFullMesh failed|Unable to find address for"),
+    *patterns(
         "barrier-absent",
         "monitoredBarrier",
         r"Ranks? (?P<absent>#(?:, #){0,400}) failed to pass monitoredBarrier in (?P<ms>#)",
@@ -26,75 +26,75 @@ GLOO = [
 ]
 
 STORE = [
-    *signs(
+    *patterns(
         "address-in-use",
         "Error",
         RAISED + r"(?:.{0,300}?(?:port: |\]:|0\.0\.0\.0:)(?P<port>#))?.{0,200}?"
         r"(?:[Aa]ddress already in use|EADDRINUSE|Only one usage of each socket)",
     ),
-    *signs(
+    *patterns(
         "too-few-joined",
         "imed out",
         r"Timed out after # seconds waiting for clients\. (?P<joined>#)/(?P<size>#) clients",
         r"Timed out initializing process group in store based barrier.{0,120}?"
         r"world_size=(?P<size>#), \w+=(?P<joined>#)",
     ),
-    *signs(
+    *patterns(
         "store-unreachable",
         "imed out",
         r"client socket has timed out after \w+ while trying to connect to "
         r"\((?P<host>[^,]{1,100}), (?P<port>#)\)",
         r"Error: connect\(\) timed out",
     ),
-    *signs(
+    *patterns(
         "store-unreachable",
         "Error",
         RAISED + r"The client socket has failed to connect to any network address of "
         r"\((?P<host>[^,]{1,100}), (?P<port>#)\)",
     ),
-    *signs(
+    *patterns(
         "store-timeout",
         "imeout",
         RAISED + r"(?:Socket Timeout|[Ww]ait timeout|Timeout waiting for key)",
         r"RendezvousTimeoutError(?![\w(])",
     ),
-    *signs(
+    *patterns(
         "store-lost",
         "Error",
         RAISED + r"(?:Connection reset by peer|Broken pipe|[Ff]ailed to recv, got 0 bytes)",
         r"Rendezvous(?:Connection|Closed)Error(?![\w(])",
     ),
-    *signs("exit-barrier", "Error", r"Error waiting on exit barrier"),
+    *patterns("exit-barrier", "Error", r"Error waiting on exit barrier"),
 ]
 
 MISMATCHES = [
-    *signs(
+    *patterns(
         "fingerprint",
         "Error",
         r"(?P<peer>but )?Rank (?P<member>#) is running (?:inconsistent )?collective: "
         r"CollectiveFingerPrint\((?:SequenceNumber=(?P<seq>#),? ?)?OpType=(?P<op>\w{1,40})"
         r"(?:, TensorShape=(?P<shape>\[[\d, ]{0,60}\]))?(?:, TensorDtypes=(?P<dtype>\w{1,20}))?",
     ),
-    *signs(
+    *patterns(
         "ddp-count",
         "Error",
         r"DDP expects same model across all ranks, but Rank (?P<member>#) has (?P<own>#) params, "
         r"while rank (?P<other>#) has inconsistent (?P<theirs>-?#) params",
     ),
-    *signs(
+    *patterns(
         "ddp-shape",
         "Error",
         r"(?:params|replicas\[0\])\[(?P<index>#)\] in this process with .{0,100}? appears not to "
         r"match (?P<aspect>sizes|strides)",
     ),
-    *signs("ddp-unused", "Error", r"Expected to have finished reduction in the prior iteration"),
-    *signs(
+    *patterns("ddp-unused", "Error", r"Expected to have finished reduction in the prior iteration"),
+    *patterns(
         "ddp-unused-list",
         "receive grad",
         r"did not receive grad for rank #: (?P<which>\S.{0,100})",
     ),
-    *signs("ddp-twice", "Error", r"Expected to mark a variable ready only once"),
+    *patterns("ddp-twice", "Error", r"Expected to mark a variable ready only once"),
 ]
 
 # torch's own source line is often all that an excerpt or an interleaving leaves of a traceback.
-CALLS = signs("call", "work = ", r"work = (?:default_pg|pg|group)\.(?P<op>\w{1,40})\(")
+CALLS = patterns("call", "work = ", r"work = (?:default_pg|pg|group)\.(?P<op>\w{1,40})\(")

@@ -7,8 +7,8 @@ Every repetition is bounded or confined to a token, so no line takes long.
 from .c10d import CALLS, GLOO, MISMATCHES, STORE
 from .launchers import LAUNCHERS
 from .nccl import NCCL
-from .sign import Sign
+from .pattern import Pattern
 
-__all__ = ["SIGNS", "Sign"]
+__all__ = ["PATTERNS", "Pattern"]
 
-SIGNS = (*NCCL, *GLOO, *STORE, *MISMATCHES, *LAUNCHERS, *CALLS)
+PATTERNS = (*NCCL, *GLOO, *STORE, *MISMATCHES, *LAUNCHERS, *CALLS)

@@ -40,7 +40,7 @@ def keyed_collectives(snapshot: Snapshot) -> Iterator[tuple[CallKey, Record]]:
             yield (call.group, members[call.group], call.position, call.operation.terms()[0]), call
 
 
-def meetings(snapshot: Snapshot) -> Iterator[tuple[CallKey, Record]]:
+def synchronizing_calls(snapshot: Snapshot) -> Iterator[tuple[CallKey, Record]]:
     """The finished calls that could not finish before every member had begun them."""
     for key, call in keyed_collectives(snapshot):
         if call.ended and key[3] in _NEEDS_EVERYONE and call.operation.numel != 0:
@@ -64,7 +64,7 @@ def clocks(snapshots: Iterable[Snapshot]) -> dict[str, Clock]:
     spans: dict[str, _Spans] = {}
     for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.rank):
         own = spans.setdefault(snapshot.host, {})
-        for key, call in meetings(snapshot):
+        for key, call in synchronizing_calls(snapshot):
             started, ended = own.get(key, (call.started, call.ended))
             own[key] = max(started, call.started), min(ended, call.ended)
     found = {}
@@ -85,7 +85,7 @@ def latest_arriver(job: Job) -> Lateness | None:
     """For ranks that share a clock."""
     starts: dict[CallKey, list[tuple[float, int]]] = defaultdict(list)
     for rank, snapshot in job.ranks.items():
-        for key, call in meetings(snapshot):
+        for key, call in synchronizing_calls(snapshot):
             starts[key].append((call.started, rank))
     seconds: dict[int, float] = defaultdict(float)
     calls: Counter[int] = Counter()

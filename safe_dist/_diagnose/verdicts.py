@@ -16,7 +16,7 @@ from safe_dist._diagnose.phrases import (
     whereabouts,
     who,
 )
-from safe_dist._diagnose.remains import Remains
+from safe_dist._diagnose.saved_run import SavedRun
 from safe_dist._diagnose.stalls import doing
 from safe_dist._model.calls import Site
 from safe_dist._model.codes import NO_FAULT, UNKNOWN
@@ -40,9 +40,9 @@ def _position(waiter: Waiter) -> str:
 
 
 def went_quiet(
-    remains: Remains, job: Job, lost: list[int], waiter: Waiter, chain: list[Waiter]
+    saved: SavedRun, job: Job, lost: list[int], waiter: Waiter, chain: list[Waiter]
 ) -> Diagnosis:
-    signalled = all(remains.snapshots[rank].state == TERMINATED for rank in lost)
+    signalled = all(saved.snapshots[rank].state == TERMINATED for rank in lost)
     what = "got SIGTERM" if signalled else "went quiet"
 
     def entry(ranks: list[int], snapshot: Snapshot) -> Entry:
@@ -60,7 +60,7 @@ def went_quiet(
     return Diagnosis(
         "rank-lost",
         tuple(lost),
-        f"{name_ranks(lost)} {what} {spell(min(remains.lead[rank] for rank in lost))} before the "
+        f"{name_ranks(lost)} {what} {spell(min(saved.lead[rank] for rank in lost))} before the "
         f"rest, leaving {name_ranks(left)} in {call_name(record)}{at(record.site)}",
         _position(waiter),
         entries(parties, entry) + waiter_entries(job, (w for w in chain if w.rank not in lost)),
@@ -136,16 +136,16 @@ def crashed(job: Job) -> Diagnosis | None:
     )
 
 
-def unexplained_failure(remains: Remains) -> Diagnosis | None:
+def unexplained_failure(saved: SavedRun) -> Diagnosis | None:
     """Killing a whole job fails calls too, so it counts only if the ranks did not end alike."""
-    snapshots = remains.snapshots.values()
+    snapshots = saved.snapshots.values()
     failed = {s.rank: wait.record for s in snapshots for wait in s.waits if wait.failed}
-    if not failed or not (remains.unknown or len({s.state for s in snapshots}) > 1):
+    if not failed or not (saved.unknown or len({s.state for s in snapshots}) > 1):
         return None
     record = failed[min(failed)]
     unsignalled = [s.rank for s in snapshots if s.state == RUNNING and s.rank not in failed]
     why = "a call fails when a peer or a link goes, which is also how a killed job ends"
-    if unsignalled and not remains.live:
+    if unsignalled and not saved.live:
         why += f"; {name_ranks(unsignalled)} left no word of a signal or an exit"
     return Diagnosis(
         UNKNOWN,
@@ -171,10 +171,10 @@ def differed_earlier(job: Job, focus: Mapping[str, int]) -> Diagnosis | None:
     return None
 
 
-def nothing_amiss(remains: Remains, job: Job, noticeable: float) -> Diagnosis:
-    known = [rank for rank in job.ranks if rank not in remains.unknown]
+def nothing_amiss(saved: SavedRun, job: Job, noticeable: float) -> Diagnosis:
+    known = [rank for rank in job.ranks if rank not in saved.unknown]
     running = [rank for rank in known if not job.ranks[rank].gone]
-    summary = "no sign of a fault" + (f" on {name_ranks(known)}" if remains.unknown else "")
+    summary = "no sign of a fault" + (f" on {name_ranks(known)}" if saved.unknown else "")
     if not running:
         return Diagnosis(NO_FAULT, (), f"{summary}: the calls match, and the ranks ran to an end")
     if not any(map(job.heard, running)):

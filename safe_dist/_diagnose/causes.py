@@ -18,15 +18,15 @@ _TRAINING_CALLS = ("ddp-buffers", "ddp-forward", "ddp-backward", "fsdp", "fsdp-b
 _GUARD = "with @safe_dist.on_rank_zero and call it on every rank"
 
 
-class Story(NamedTuple):
+class Cause(NamedTuple):
     why: str
     fix: str
     culprits: tuple[int, ...] = ()
-    """Whom the story blames, where a vote cannot tell."""
+    """Whom the cause blames, where a vote cannot tell."""
     entries: tuple[Entry, ...] = ()
 
 
-class Scene:
+class Conflict:
     """The ranks in a conflict, each with the call that it made, if it made one."""
 
     def __init__(self, job: Job, calls: dict[int, Record], others: Iterable[int] = ()) -> None:
@@ -59,13 +59,13 @@ def _work(record_frames: tuple[tuple[str, int], ...]) -> str:
     return "move that work into a function, decorate it"
 
 
-def _exception_in_flight(scene: Scene) -> Story | None:
-    odd = scene.some(lambda rank: rank in scene.calls and scene.job.ranks[rank].handling)
-    if not odd or (handled := scene.job.ranks[odd[0]].handling) is None:
+def _exception_in_flight(conflict: Conflict) -> Cause | None:
+    odd = conflict.some(lambda rank: rank in conflict.calls and conflict.job.ranks[rank].handling)
+    if not odd or (handled := conflict.job.ranks[odd[0]].handling) is None:
         return None
-    return Story(
+    return Cause(
         f"{name_ranks(odd)} made its call from an except or finally block, and "
-        f"{name_ranks(scene.without(odd))} had no exception: likely that exception is the first "
+        f"{name_ranks(conflict.without(odd))} had no exception: likely that exception is the first "
         "cause",
         "fix that exception, and keep collectives out of except and finally blocks; if it is "
         "expected, catch it and act together with safe_dist.any_rank(failed)",
@@ -74,15 +74,15 @@ def _exception_in_flight(scene: Scene) -> Story | None:
     )
 
 
-def _parameter_without_gradient(scene: Scene) -> Story | None:
-    if not (odd := scene.some(lambda rank: scene.training(rank).without_gradient)):
+def _parameter_without_gradient(conflict: Conflict) -> Cause | None:
+    if not (odd := conflict.some(lambda rank: conflict.training(rank).without_gradient)):
         return None
-    training = scene.training(odd[0])
+    training = conflict.training(odd[0])
     names = training.without_gradient
     listed = ", ".join(names[:4]) + (" and more" if len(names) > 4 else "")
     forward = training.last_forward
     heading = f"first difference: this forward pass of {name_ranks(odd)} left out {listed}"
-    return Story(
+    return Cause(
         f"{listed} got no gradient on {name_ranks(odd)}, so DDP never finished that step's "
         "gradient sync there",
         "use every parameter in every step on every rank, or pass find_unused_parameters=True "
@@ -92,25 +92,25 @@ def _parameter_without_gradient(scene: Scene) -> Story | None:
     )
 
 
-def _forward_without_backward(scene: Scene) -> Story | None:
-    skipped = {r: {f.number: f for f in scene.training(r).unanswered} for r in scene.ranks}
+def _forward_without_backward(conflict: Conflict) -> Cause | None:
+    skipped = {r: {f.number: f for f in conflict.training(r).unanswered} for r in conflict.ranks}
     # Only the latest are kept, so older ones say nothing about a rank whose list has moved on.
     known_from = max((min(found) for found in skipped.values() if len(found) >= 8), default=0)
-    reached = max(scene.training(rank).forwards for rank in scene.ranks)
+    reached = max(conflict.training(rank).forwards for rank in conflict.ranks)
     if len({len(found) for found in skipped.values()}) == 1 and not known_from:
         return None
     for number in sorted({n for found in skipped.values() for n in found if n >= known_from}):
-        odd = tuple(rank for rank in scene.ranks if number in skipped[rank])
-        rest = scene.without(odd)
-        if not rest or all(scene.training(rank).forwards < number for rank in rest):
+        odd = tuple(rank for rank in conflict.ranks if number in skipped[rank])
+        rest = conflict.without(odd)
+        if not rest or all(conflict.training(rank).forwards < number for rank in rest):
             continue
         forward = skipped[odd[0]][number]
-        if number == scene.training(odd[0]).forwards and set(odd) & set(
-            scene.calling_from(*_TRAINING_CALLS)
+        if number == conflict.training(odd[0]).forwards and set(odd) & set(
+            conflict.calling_from(*_TRAINING_CALLS)
         ):
             continue  # Its backward pass may be yet to come.
         ago = f", {plural(reached - number, 'forward pass', 'forward passes')} ago"
-        return Story(
+        return Cause(
             f"{name_ranks(odd)} ran DDP forward pass #{number}{at(forward.site)} and no backward "
             f"for it{ago if reached > number else ''}; likely a batch was skipped, and DDP has "
             "been one gradient sync short there since",
@@ -119,7 +119,8 @@ def _forward_without_backward(scene: Scene) -> Story | None:
             odd,
             (
                 Entry(
-                    f"first difference: {who(scene.job, odd)} made no backward after this forward",
+                    f"first difference: {who(conflict.job, odd)} made no backward after this "
+                    "forward",
                     frames_of(forward.site),
                 ),
             ),
@@ -127,12 +128,12 @@ def _forward_without_backward(scene: Scene) -> Story | None:
     return None
 
 
-def _ddp_built_on_some(scene: Scene) -> Story | None:
-    if not (odd := scene.calling_from("ddp-init")):
+def _ddp_built_on_some(conflict: Conflict) -> Cause | None:
+    if not (odd := conflict.calling_from("ddp-init")):
         return None
-    rest = scene.without(odd)
-    again = " again" if scene.training(odd[0]).wraps > 1 else ""
-    return Story(
+    rest = conflict.without(odd)
+    again = " again" if conflict.training(odd[0]).wraps > 1 else ""
+    return Cause(
         f"{name_ranks(odd)} built DistributedDataParallel{again}, which communicates, and "
         f"{name_ranks(rest)} had not done so",
         "wrap the model on every rank, or use the plain module (model.module) for work on one rank",
@@ -140,17 +141,17 @@ def _ddp_built_on_some(scene: Scene) -> Story | None:
     )
 
 
-def _state_dict_on_some(scene: Scene) -> Story | None:
-    if odd := scene.calling_from("full-tensor"):
-        return Story(
+def _state_dict_on_some(conflict: Conflict) -> Cause | None:
+    if odd := conflict.calling_from("full-tensor"):
+        return Cause(
             f"full_tensor() gathers a sharded tensor from every rank, and only {name_ranks(odd)} "
             "asked for it",
             "call full_tensor() on every rank; print or save the result on rank 0 alone",
             odd,
         )
-    if not (odd := scene.calling_from("state-dict")):
+    if not (odd := conflict.calling_from("state-dict")):
         return None
-    return Story(
+    return Cause(
         f"a sharded model's state_dict gathers from every rank, and only {name_ranks(odd)} "
         "asked for it",
         "call state_dict() (or the checkpoint function) on every rank; "
@@ -159,28 +160,28 @@ def _state_dict_on_some(scene: Scene) -> Story | None:
     )
 
 
-def _evaluation_on_some(scene: Scene) -> Story | None:
+def _evaluation_on_some(conflict: Conflict) -> Cause | None:
     # Only the first of several passes in a row communicates, so their number says nothing.
-    latest = {r: f for r in scene.ranks if (f := scene.training(r).last_evaluation)}
+    latest = {r: f for r in conflict.ranks if (f := conflict.training(r).last_evaluation)}
     newest = max((found.number for found in latest.values()), default=0)
-    odd = scene.some(lambda rank: rank in latest and latest[rank].number == newest)
-    if not odd or not any(call.site.via in _TRAINING_CALLS for call in scene.calls.values()):
+    odd = conflict.some(lambda rank: rank in latest and latest[rank].number == newest)
+    if not odd or not any(call.site.via in _TRAINING_CALLS for call in conflict.calls.values()):
         return None
     forward = latest[odd[0]]
     # Others that evaluate at this very line have only not come to it yet.
     if any(lines_of(f.site) == lines_of(forward.site) for r, f in latest.items() if r not in odd):
         return None
-    call = scene.calls.get(odd[0])
+    call = conflict.calls.get(odd[0])
     fix = f"{_work(lines_of(forward.site))} {_GUARD}, or evaluate with model.module"
     if call and lines_of(call.site) == lines_of(forward.site):
         why = "a forward pass through DistributedDataParallel communicates, and only "
-        return Story(f"{why}{name_ranks(odd)} made this one", fix, odd)
+        return Cause(f"{why}{name_ranks(odd)} made this one", fix, odd)
     # DDP syncs buffers in the forward pass after one with gradients, and in no other.
-    earlier = {r.site.via for r in scene.job.ranks[odd[0]].history}
-    if "ddp-buffers" not in earlier and not scene.calling_from("ddp-buffers", "ddp-forward"):
+    earlier = {r.site.via for r in conflict.job.ranks[odd[0]].history}
+    if "ddp-buffers" not in earlier and not conflict.calling_from("ddp-buffers", "ddp-forward"):
         return None
-    heading = f"first difference: {who(scene.job, odd)} ran this forward pass without gradients"
-    return Story(
+    heading = f"first difference: {who(conflict.job, odd)} ran this forward pass without gradients"
+    return Cause(
         f"likely the forward pass through DistributedDataParallel that only {name_ranks(odd)} "
         f"made{at(forward.site)}: it communicates, and it changes what the next one sends",
         fix,
@@ -189,33 +190,33 @@ def _evaluation_on_some(scene: Scene) -> Story | None:
     )
 
 
-def _under_a_rank_test(scene: Scene) -> Story | None:
+def _under_a_rank_test(conflict: Conflict) -> Cause | None:
     def test_of(rank: int) -> str:
-        frames = scene.calls[rank].site.frames if rank in scene.calls else ()
+        frames = conflict.calls[rank].site.frames if rank in conflict.calls else ()
         return next((frame.rank_test for frame in frames if frame.rank_test), "")
 
-    any_message = any(call.operation.is_message for call in scene.calls.values())
-    if any_message or not (odd := scene.some(test_of)):
+    any_message = any(call.operation.is_message for call in conflict.calls.values())
+    if any_message or not (odd := conflict.some(test_of)):
         return None
-    call, rest = scene.calls[odd[0]], scene.without(odd)
-    group = scene.job.group_of(odd[0], call.group)
+    call, rest = conflict.calls[odd[0]], conflict.without(odd)
+    group = conflict.job.group_of(odd[0], call.group)
     if group is None or rest[0] not in group.members:
         return None
-    return Story(
+    return Cause(
         f"{call_name(call)}{at(call.site)} depends on `if {test_of(odd[0])}`, so likely "
         f"{name_ranks(rest)} never came to it; every rank of the group has to",
         "move the call out of that branch, and keep only the work that needs no peer inside it",
     )
 
 
-def _sync_skipped(scene: Scene) -> Story | None:
-    if not (syncing := scene.calling_from("ddp-backward")):
+def _sync_skipped(conflict: Conflict) -> Cause | None:
+    if not (syncing := conflict.calling_from("ddp-backward")):
         return None
-    call, rest = scene.calls[syncing[0]], scene.without(syncing)
-    other = scene.calls.get(rest[0]) or scene.training(rest[0])
+    call, rest = conflict.calls[syncing[0]], conflict.without(syncing)
+    other = conflict.calls.get(rest[0]) or conflict.training(rest[0])
     if other.forwards != call.forwards or other.steps <= call.steps:
         return None
-    return Story(
+    return Cause(
         f"{name_ranks(rest)} finished the step of DDP forward pass #{call.forwards}, which "
         f"{name_ranks(syncing)} could not, so likely their numbers of gradient syncs differ: "
         "no_sync() or gradient accumulation on different steps",
@@ -224,14 +225,14 @@ def _sync_skipped(scene: Scene) -> Story | None:
     )
 
 
-def _unequal_batches(scene: Scene) -> Story | None:
-    if not (ahead := scene.calling_from(*_TRAINING_CALLS)):
+def _unequal_batches(conflict: Conflict) -> Cause | None:
+    if not (ahead := conflict.calling_from(*_TRAINING_CALLS)):
         return None
-    rest = scene.without(ahead)
-    mine, theirs = scene.forwards(ahead[0]), scene.forwards(rest[0])
-    call = scene.calls[ahead[0]]
+    rest = conflict.without(ahead)
+    mine, theirs = conflict.forwards(ahead[0]), conflict.forwards(rest[0])
+    call = conflict.calls[ahead[0]]
     if call.site.via.startswith("fsdp"):
-        return Story(
+        return Cause(
             f"every pass through an FSDP model communicates, and {name_ranks(ahead)} made one "
             f"that {name_ranks(rest)} did not: likely unequal numbers of batches, or an "
             "evaluation on some ranks only",
@@ -240,7 +241,7 @@ def _unequal_batches(scene: Scene) -> Story | None:
         )
     if mine <= theirs:
         return None
-    return Story(
+    return Cause(
         f"likely unequal numbers of batches: {name_ranks(ahead)} reached DDP forward pass "
         f"#{mine} while {name_ranks(rest)} stopped after #{theirs}, and every step communicates",
         "give every rank the same number of batches (DistributedSampler, drop_last), stop "
@@ -248,11 +249,11 @@ def _unequal_batches(scene: Scene) -> Story | None:
     )
 
 
-def _longer_loop(scene: Scene) -> Story | None:
+def _longer_loop(conflict: Conflict) -> Cause | None:
     def repeats(rank: int, like: Record) -> int:
         """How often the rank made that call in a row, last time."""
-        call, lines, count = scene.calls.get(rank), lines_of(like.site), 0
-        for record in reversed(scene.job.ranks[rank].history):
+        call, lines, count = conflict.calls.get(rank), lines_of(like.site), 0
+        for record in reversed(conflict.job.ranks[rank].history):
             if record.group != like.group or (call and record.position > call.position):
                 continue
             if lines_of(record.site) != lines and count:
@@ -260,15 +261,15 @@ def _longer_loop(scene: Scene) -> Story | None:
             count += lines_of(record.site) == lines
         return count
 
-    examples = {lines_of(call.site): rank for rank, call in scene.calls.items()}
+    examples = {lines_of(call.site): rank for rank, call in conflict.calls.items()}
     for lines, rank in list(examples.items())[:4]:
-        call = scene.calls[rank]
-        here = {r for r, other in scene.calls.items() if lines_of(other.site) == lines}
-        if call.site.via or call.operation.is_message or not (rest := scene.without(here)):
+        call = conflict.calls[rank]
+        here = {r for r, other in conflict.calls.items() if lines_of(other.site) == lines}
+        if call.site.via or call.operation.is_message or not (rest := conflict.without(here)):
             continue
         mine, theirs = repeats(rank, call), repeats(rest[0], call)
         if mine > theirs > 0 and not (call.site.api.endswith(("object", "list")) and mine <= 2):
-            return Story(
+            return Cause(
                 f"likely a loop that ran more often on {name_ranks(here)}: it called "
                 f"{call.operation.name}{at(call.site)} {mine} times in a row, and "
                 f"{name_ranks(rest)} {plural(theirs, 'time')}",
@@ -278,7 +279,7 @@ def _longer_loop(scene: Scene) -> Story | None:
     return None
 
 
-_STORIES = (
+_RULES = (
     _parameter_without_gradient,
     _exception_in_flight,
     _ddp_built_on_some,
@@ -292,7 +293,7 @@ _STORIES = (
 )
 
 
-def tell(scene: Scene) -> Story | None:
-    if len(scene.ranks) < 2:
+def likely_cause(conflict: Conflict) -> Cause | None:
+    if len(conflict.ranks) < 2:
         return None
-    return next(filter(None, (story(scene) for story in _STORIES)), None)
+    return next(filter(None, (rule(conflict) for rule in _RULES)), None)
