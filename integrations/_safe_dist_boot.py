@@ -1,10 +1,12 @@
-"""What `safe_dist.pth` runs in every interpreter: it notes which imports to act on, and no more.
+"""`safe_dist.pth` runs this in every interpreter. It notes which imports to act on, and no more.
 
 Every Python program pays for this file, so it imports only what the interpreter has already loaded.
 """
 
 import os
 import sys
+
+from _safe_dist_shared import debug, say, switch, switch_complaint
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,26 +17,15 @@ if TYPE_CHECKING:
 
     Action = Callable[[Any], None]
 
-_YES = ("1", "true", "yes", "y", "on")
-_NO = ("0", "false", "no", "n", "off")
-
-
-def switch() -> "bool | None":
-    """What `SAFE_DIST` says, if anything."""
-    word = os.environ.get("SAFE_DIST", "").strip().lower()
-    return True if word in _YES else False if word in _NO else None
-
-
-def say(text: str) -> None:
-    if sys.stderr:
-        sys.stderr.write(f"safe-dist: {text}\n")
+_C10D = "torch.distributed.distributed_c10d"
 
 
 class _Loader:
-    """Stands in for a module's own loader until the module has run."""
+    """This loader stands in for a module's own loader until the module has run."""
 
     def __init__(self, spec: "ModuleSpec", action: "Action") -> None:
-        self._spec, self._action = spec, action
+        self._spec = spec
+        self._action = action
         self._loader: Any = spec.loader
 
     def __getattr__(self, name: str) -> "Any":
@@ -47,10 +38,11 @@ class _Loader:
             self._action(module)
         except Exception as error:
             say(f"{module.__name__} cannot be adapted ({error!r}); going on without")
+            debug(f"{module.__name__} was left as it is", error)
 
 
 class _AfterImport:
-    """A finder that finds nothing of its own."""
+    """This finder finds nothing of its own. It runs an action after each module that it knows."""
 
     def __init__(self, actions: "dict[str, Action]") -> None:
         self._actions = actions
@@ -73,38 +65,61 @@ class _AfterImport:
             self._finding.discard(name)
 
 
-def _install_at_first_group(c10d: "Any") -> None:
-    """Launchers import torch too, but make no group, and so never load safe_dist."""
+def _before_first_group(c10d: "Any", action: "Callable[[], None]") -> None:
+    """Launchers import torch too, but make no group, and so never get to the action."""
     import functools
 
-    original, due = c10d.init_process_group, True
+    original = c10d.init_process_group
+    due = True
 
     @functools.wraps(original)
     def init_process_group(*args: "Any", **kwargs: "Any") -> "Any":
         nonlocal due
         if due:
-            try:
-                from safe_dist import install
-            except Exception as error:
-                say(f"not watching this job: safe_dist cannot be imported ({error!r})")
-            else:
-                install()  # It patches `original` in place.
+            action()
             due = False
         return original(*args, **kwargs)
 
     c10d.init_process_group = init_process_group
 
 
-def _adapt_accelerate_config(config_args: "Any") -> None:
-    from safe_dist_accelerate import _config_file
+def _install() -> None:
+    try:
+        from safe_dist import install
+    except Exception as error:
+        say(f"not watching this job: safe_dist cannot be imported ({error!r})")
+        debug("standing down", error)
+    else:
+        debug("SAFE_DIST is on, so the first group will be watched")
+        install()  # It patches torch's function in place, so the call under way is covered.
 
-    _config_file.adapt(config_args)
+
+def _complain_of_the_switch(c10d: "Any") -> None:
+    import inspect
+
+    function = inspect.unwrap(c10d.init_process_group)
+    unpatched = function.__code__
+
+    def complain() -> None:
+        # Where the script has started safe_dist, that gives the notice itself.
+        if function.__code__ is unpatched and (complaint := switch_complaint()):
+            debug("standing down: SAFE_DIST is not a switch")
+            if os.environ.get("LOCAL_RANK", os.environ.get("RANK", "0")) == "0":
+                say(complaint)
+
+    _before_first_group(c10d, complain)
+
+
+def _adapt_accelerate_config(config_args: "Any") -> None:
+    from safe_dist_accelerate._config_file import adapt
+
+    adapt(config_args)
 
 
 def _adapt_accelerate_state(state: "Any") -> None:
-    from safe_dist_accelerate import _state
+    from safe_dist_accelerate._state import adapt
 
-    _state.adapt(state.PartialState)
+    adapt(state.PartialState)
 
 
 def _is_accelerates_command() -> bool:
@@ -118,14 +133,18 @@ def start() -> None:
     # In a virtual environment Python can read a .pth file twice.
     if any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
         return
-    wanted, accelerates_command = switch(), _is_accelerates_command()
+    wanted = switch()
+    accelerates_command = _is_accelerates_command()
     # Even when switched off, Accelerate's command must not refuse a config for its block.
     if wanted is False and not accelerates_command:
+        debug("standing down: SAFE_DIST is off")
         return
     actions: dict[str, Action] = {
         "accelerate.commands.config.config_args": _adapt_accelerate_config
     }
     if wanted and not accelerates_command:
-        actions["torch.distributed.distributed_c10d"] = _install_at_first_group
+        actions[_C10D] = lambda c10d: _before_first_group(c10d, _install)
         actions["accelerate.state"] = _adapt_accelerate_state
+    elif switch_complaint():
+        actions[_C10D] = _complain_of_the_switch
     sys.meta_path.insert(0, _AfterImport(actions))

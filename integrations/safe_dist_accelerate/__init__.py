@@ -1,20 +1,24 @@
-"""safe_dist for Accelerate: a `safe_dist:` block in its config file, or one call of `install`."""
+"""This package adapts safe_dist to Accelerate, through its config file or a call of `install`."""
+
+from _safe_dist_shared import debug as _debug
+from _safe_dist_shared import switch as _switch
 
 __all__ = ["install"]
 
 
 def install(**settings: object) -> None:
-    """`safe_dist.install`, and Accelerate's main-process work as sections.
+    """This does what `safe_dist.install` does, and makes Accelerate's main-process work sections.
 
     Call it before `Accelerator()` or `notebook_launcher`. Called later, it attaches to the group.
     """
-    # Not at the top: this package is first imported from inside Accelerate's own import.
+    # Not at the top: every import of Accelerate imports this package, before Accelerate is whole.
     from accelerate import PartialState
 
     import safe_dist
-    from _safe_dist_boot import switch
-    from safe_dist_accelerate import _state
+    from safe_dist_accelerate._state import adapt
 
     safe_dist.install(**settings)
-    if switch() is not False:
-        _state.adapt(PartialState)
+    if _switch() is False:
+        _debug("Accelerate is left as it is: SAFE_DIST is off")
+    else:
+        adapt(PartialState)

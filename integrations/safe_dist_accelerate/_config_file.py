@@ -1,27 +1,22 @@
-"""Lets Accelerate's config file hold a `safe_dist` block, which Accelerate itself would refuse."""
+"""This module lets Accelerate's config file hold a `safe_dist` block, which it would refuse."""
 
 import functools
 import json
 import sys
-from typing import IO, Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 _KEY = "safe_dist"
 _ATTRIBUTE = "_safe_dist_block"
 
 
 class _Block(NamedTuple):
-    """Not a bare dict, whose keys `accelerate launch` would copy into its own arguments."""
+    """The block is wrapped, since `accelerate launch` copies a dict's keys into its arguments."""
 
     value: object
 
 
-def _open_past_bom(file: str, mode: str = "r", **options: Any) -> IO[Any]:
-    if mode == "r" and options.get("encoding") == "utf-8":
-        options["encoding"] = "utf-8-sig"
-    return open(file, mode, **options)
-
-
-def _parse_yaml(text: str) -> Any:
+def _parse_yaml(data: bytes) -> Any:
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -33,33 +28,41 @@ def _parse_yaml(text: str) -> Any:
         return node.value if as_typed else loader.construct_yaml_int(node)
 
     Loader.add_constructor("tag:yaml.org,2002:int", integer)
-    return yaml.load(text, Loader)
+    return yaml.load(data, Loader)
 
 
-def _read_block(file: str) -> _Block | None:
-    with open(file, encoding="utf-8-sig") as stream:
-        text = stream.read()
-    if _KEY not in text:
+def _block_in(values: dict[str, Any]) -> _Block | None:
+    if _KEY not in values:
         return None
-    config = json.loads(text) if file.endswith(".json") else _parse_yaml(text)
-    if _KEY not in config:
-        return None
-    return _Block(True if config[_KEY] is None else config[_KEY])
+    return _Block(True if values[_KEY] is None else values[_KEY])
+
+
+def _build(config_args: Any, values: dict[str, Any], file: str) -> Any:
+    """Accelerate's own JSON reader refuses the byte-order mark that Windows editors write."""
+    local = values.get("compute_environment", "LOCAL_MACHINE") == "LOCAL_MACHINE"
+    kind = config_args.ClusterConfig if local else config_args.SageMakerConfig
+    fields = kind.process_config(dict(values))
+    if unknown := sorted(fields.keys() - kind.__dataclass_fields__.keys()):
+        raise ValueError(f"The config file at {file} had unknown keys ({unknown})")
+    return kind(**fields)
 
 
 def _prepare_launch(launcher: dict[str, Any], block: _Block | None, file: str) -> None:
-    from safe_dist_accelerate import _launch
+    # Not at the top: a program that only imports Accelerate should not load safe_dist.
+    from safe_dist_accelerate._launch import hand_to_workers, noticing_a_lone_process
 
     if block:
-        _launch.hand_to_workers(block.value, file)
+        hand_to_workers(block.value, file)
     if (simple := launcher.get("simple_launcher")) and not hasattr(simple, "__wrapped__"):
-        launcher["simple_launcher"] = _launch.noticing_a_lone_process(simple)
+        launcher["simple_launcher"] = noticing_a_lone_process(simple)
 
 
 def adapt(config_args: Any) -> None:
-    """Must run before any other module imports `load_config_from_file` by name."""
-    base, load = config_args.BaseConfig, config_args.load_config_from_file
-    process, to_dict = base.process_config, base.to_dict
+    """This must run before any other module imports `load_config_from_file` by name."""
+    load = config_args.load_config_from_file
+    base = config_args.BaseConfig
+    process = base.process_config
+    to_dict = base.to_dict
 
     @functools.wraps(process)
     def process_without_block(config_dict: dict[str, Any]) -> Any:
@@ -75,9 +78,14 @@ def adapt(config_args: Any) -> None:
 
     @functools.wraps(load)
     def load_with_block(config_file: str | None) -> Any:
-        config = load(config_file)
         file = config_args.default_config_file if config_file is None else config_file
-        if block := _read_block(file):
+        if file.endswith(".json") and Path(file).is_file():
+            values = json.loads(Path(file).read_bytes())
+            config = _build(config_args, values, file)
+        else:
+            config = load(config_file)
+            values = _parse_yaml(Path(file).read_bytes())
+        if block := _block_in(values):
             setattr(config, _ATTRIBUTE, block)
         # Reading a config changes nothing; launching with it does. Under `python -m` the
         # launcher is never imported, so its call is the one place to recognise it.
@@ -89,4 +97,3 @@ def adapt(config_args: Any) -> None:
     base.process_config = staticmethod(process_without_block)
     base.to_dict = to_dict_with_block
     config_args.load_config_from_file = load_with_block
-    config_args.open = _open_past_bom  # `json` refuses the mark that Windows editors write.

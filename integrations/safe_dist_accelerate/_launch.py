@@ -1,4 +1,4 @@
-"""In `accelerate launch`: checks the block, and hands it to the workers as variables."""
+"""In `accelerate launch`, this module checks the block and hands it to the workers as variables."""
 
 import functools
 import os
@@ -7,13 +7,9 @@ from datetime import timedelta
 from typing import Any
 
 import safe_dist
-from _safe_dist_boot import say, switch
+from _safe_dist_shared import debug, parse_switch, say, switch, switch_complaint
 
 _SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
-_WORDS = {
-    **dict.fromkeys(("1", "true", "yes", "y", "on"), True),
-    **dict.fromkeys(("0", "false", "no", "n", "off"), False),
-}
 
 
 def processes_launched() -> int:
@@ -22,10 +18,10 @@ def processes_launched() -> int:
 
 
 def _keys(block: object) -> dict[str, object] | None:
-    """None for a block that says no."""
+    """The result is None for a block that says no."""
     if isinstance(block, dict):
         return {str(name): value for name, value in block.items()}
-    wanted = _WORDS.get(str(block).strip().lower())
+    wanted = parse_switch(block)
     if wanted is None:
         raise ValueError(
             f"safe-dist: safe_dist is {block!r}, but must be true, false or a block of settings "
@@ -51,7 +47,11 @@ def hand_to_workers(block: object, file: str) -> None:
     except ValueError as error:
         raise SystemExit(f"{error}\n  in the safe_dist block of {file}") from None
     if switch() is False:
+        debug(f"standing down: SAFE_DIST is off, which beats {file}")
         return
+    if complaint := switch_complaint():
+        say(complaint)  # The workers will not see the word.
+    debug(f"{file} turns safe_dist {'off' if keys is None else 'on'} for the workers")
     if keys is None:
         os.environ.pop("SAFE_DIST", None)
         return
@@ -66,7 +66,8 @@ def hand_to_workers(block: object, file: str) -> None:
 def noticing_a_lone_process(simple_launcher: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(simple_launcher)
     def launch(args: Any) -> None:
-        asked, machines = int(args.num_processes or 1), int(args.num_machines or 1)
+        asked = int(args.num_processes or 1)
+        machines = int(args.num_machines or 1)
         by_mpi = getattr(args, "mpirun_hostfile", None) or processes_launched() > 1
         if switch() and asked > machines and not by_mpi:
             say(

@@ -1,4 +1,4 @@
-"""In a worker: makes one process's work a section, and notices processes that never met."""
+"""In a worker, this module makes one process's work a section and notices processes left apart."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import safe_dist
-from _safe_dist_boot import say
+from _safe_dist_shared import debug, say
 from safe_dist_accelerate._launch import processes_launched
 
 _Function = Callable[..., Any]
@@ -74,9 +74,11 @@ def _check_distributed(shared_state: dict[str, Any]) -> None:
 @functools.cache
 def adapt(partial_state: Any) -> None:
     """`Accelerator` and `AcceleratorState` both hand these calls to `PartialState`."""
-    for names, wrap in ((_TURNS, _turn_in_section), (_DECORATORS, _decorate_with_section)):
-        for name in names:
-            setattr(partial_state, name, wrap(getattr(partial_state, name)))
+    debug("Accelerate's main-process work now runs in sections")
+    for name in _TURNS:
+        setattr(partial_state, name, _turn_in_section(getattr(partial_state, name)))
+    for name in _DECORATORS:
+        setattr(partial_state, name, _decorate_with_section(getattr(partial_state, name)))
     original = partial_state.__init__
 
     @functools.wraps(original)

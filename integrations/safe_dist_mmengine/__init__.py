@@ -1,4 +1,4 @@
-"""safe_dist for MMEngine. In a config:
+"""This package adapts safe_dist to MMEngine. A config needs two lines:
 
 custom_imports = dict(imports=["safe_dist_mmengine"])
 custom_hooks = [dict(type="SafeDistHook", timeout="10m")]

@@ -1,4 +1,4 @@
-"""The hook: holds the settings, and tells safe_dist where the runner is."""
+"""The hook holds the settings, and tells safe_dist where the runner is."""
 
 from typing import Any
 
@@ -7,13 +7,13 @@ from mmengine.registry import HOOKS
 from mmengine.runner import FlexibleRunner
 
 import safe_dist
-from safe_dist_mmengine import _sections
 from safe_dist_mmengine._relay import relay
+from safe_dist_mmengine._sections import cover_checkpoints, cover_metrics
 from safe_dist_mmengine._start import notice, start
 
 
 class SafeDistHook(Hook):
-    """Watches the runner's job. The keywords are safe_dist's settings, such as `timeout="10m"`."""
+    """This hook watches the runner's job. Its keywords are safe_dist's settings, like `timeout`."""
 
     priority = "HIGHEST"  # So that a report is up to date when another hook is the one that hangs.
 
@@ -27,16 +27,16 @@ class SafeDistHook(Hook):
         if start(self._settings, runner.work_dir) or self._late:
             self._late = False
             _say_what_was_missed(runner)
-        _sections.cover_checkpoints(runner)
+        cover_checkpoints(runner)
 
     def after_run(self, runner: Any) -> None:
         safe_dist.progress("")
 
     def before_val(self, runner: Any) -> None:
-        _sections.cover_metrics(runner.val_loop)
+        cover_metrics(runner.val_loop)
 
     def before_test(self, runner: Any) -> None:
-        _sections.cover_metrics(runner.test_loop)
+        cover_metrics(runner.test_loop)
 
     def _before_epoch(self, runner: Any, mode: str = "train") -> None:
         safe_dist.progress(_phase(runner, mode))
@@ -51,7 +51,7 @@ class SafeDistHook(Hook):
 
 
 def _phase(runner: Any, mode: str) -> str:
-    """Numbered as in MMEngine's log, where an evaluation belongs to the epoch that it follows."""
+    """Epochs count as in MMEngine's log, where an evaluation belongs to the one that it follows."""
     epoch = runner.epoch + (mode == "train")
     return f"{mode}, epoch {epoch}" if epoch else mode
 

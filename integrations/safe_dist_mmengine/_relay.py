@@ -1,12 +1,19 @@
-"""Copies safe_dist's notices and findings into the runner's log."""
+"""The relay copies safe_dist's notices and findings into the runner's log."""
 
 import logging
 import sys
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
+
+from _safe_dist_shared import debug
 
 _FOR_A_BUSY_HANDLER = 0.5
+
+
+class _Line(NamedTuple):
+    level: int
+    text: str
 
 
 def _is_console(handler: logging.Handler) -> bool:
@@ -14,11 +21,13 @@ def _is_console(handler: logging.Handler) -> bool:
     return isinstance(handler, logging.StreamHandler) and handler.stream in consoles
 
 
-def _deliver(logger: logging.Logger, level: int, text: str) -> None:
+def _deliver(logger: logging.Logger, line: _Line) -> None:
     # The text is the message, with no arguments: MMEngine drops a warning whose message repeats.
-    record = logger.makeRecord(logger.name, level, "safe_dist", 0, text, (), None, "report")
+    record = logger.makeRecord(
+        logger.name, line.level, "safe_dist", 0, line.text, (), None, "report"
+    )
     for handler in logger.handlers:
-        if level < handler.level or _is_console(handler):  # safe_dist has printed it already.
+        if line.level < handler.level or _is_console(handler):  # safe_dist has printed it.
             continue
         # This is the watchdog's thread, and a stuck thread may hold the handler's lock.
         lock: Any = handler.lock
@@ -29,25 +38,30 @@ def _deliver(logger: logging.Logger, level: int, text: str) -> None:
                 handler.handle(record)
             finally:
                 lock.release()
+        else:
+            debug(f"a busy handler of the runner's log missed a line: {handler!r}")
 
 
 class _Relay(logging.Handler):
+    """Any thread may log, so the handler's own lock guards the lines that are held."""
+
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(logging.INFO)  # The debug log is not for the runner's.
         self.attachments = 0
-        """How often safe_dist has said that it joined a group that was already there."""
+        """This counts how often safe_dist has said that it joined an existing group."""
         self._runner: weakref.ref[Any] | None = None
         self._logger: logging.Logger | None = None
-        self._held: deque[tuple[int, str]] = deque(maxlen=100)
+        self._held: deque[_Line] = deque(maxlen=100)
 
     def follow(self, runner: Any) -> None:
-        self._runner, self._logger = weakref.ref(runner), None
+        self._runner = weakref.ref(runner)
+        self._logger = None
         self.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage()
         self.attachments += text.startswith("safe-dist: attached")
-        self._held.append((record.levelno, text))
+        self._held.append(_Line(record.levelno, text))
         self.flush()
 
     def flush(self) -> None:
@@ -57,7 +71,7 @@ class _Relay(logging.Handler):
             if self._logger is None and self._runner:
                 self._logger = getattr(self._runner(), "logger", None)
             while self._logger and self._held:
-                _deliver(self._logger, *self._held.popleft())
+                _deliver(self._logger, self._held.popleft())
         finally:
             self.release()
 

@@ -1,4 +1,4 @@
-"""Reads the hook's settings ahead of the runner, which builds its hooks only after the group."""
+"""A runner builds its hooks only after the group, so this module reads their settings first."""
 
 import copy
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 from mmengine.registry import HOOKS, RUNNERS
 from mmengine.runner import FlexibleRunner, Runner
 
+from _safe_dist_shared import debug
 from safe_dist_mmengine._hook import SafeDistHook
 from safe_dist_mmengine._relay import relay
 from safe_dist_mmengine._start import notice, start
@@ -18,7 +19,7 @@ _MMENGINES_KEYS = ("type", "priority", "_scope_")
 
 
 def _class_of(hook: object) -> object:
-    """Imports nothing, so that other hooks' modules are loaded when they always were."""
+    """This imports nothing, so that other hooks' modules are loaded when they always were."""
     if not isinstance(hook, dict):
         return type(hook)
     kind = dict.get(hook, "type")  # A ConfigDict's own `get` resolves lazy imports.
@@ -49,6 +50,8 @@ def _start_early(runner_class: Any) -> None:
         call = signature.bind(self, *args, **kwargs)
         call.apply_defaults()
         hooks = list(_our_hooks(call.arguments))
+        if not hooks:
+            debug("standing down: the runner has no SafeDistHook")
         for hook in hooks:
             relay.follow(self)
             if start(_settings_of(hook), call.arguments["work_dir"]):
@@ -84,7 +87,7 @@ def _with_hook(cfg: Any) -> Any:
 
 
 class SafeDistRunner(Runner):
-    """A `runner_type` for where MMEngine ignores `custom_imports`. It adds the hook if need be."""
+    """This `runner_type` adds the hook if need be, where MMEngine ignores `custom_imports`."""
 
     @classmethod
     def from_cfg(cls, cfg: Any) -> Any:
@@ -92,7 +95,7 @@ class SafeDistRunner(Runner):
 
 
 class SafeDistFlexibleRunner(FlexibleRunner):
-    """`SafeDistRunner`, for a config that is written for `FlexibleRunner`."""
+    """This is `SafeDistRunner` for a config that is written for `FlexibleRunner`."""
 
     @classmethod
     def from_cfg(cls, cfg: Any) -> Any:

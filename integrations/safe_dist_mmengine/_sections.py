@@ -1,4 +1,4 @@
-"""Marks what rank 0 does alone, and MMEngine has no pair of hook points around, as sections."""
+"""This module makes sections of rank 0's lone work, where no hook points surround it."""
 
 import inspect
 from collections.abc import Callable

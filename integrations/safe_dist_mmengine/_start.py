@@ -1,4 +1,4 @@
-"""Starts safe_dist for a runner, and says what a late start missed."""
+"""This module starts safe_dist for a runner, and tells whether that came late."""
 
 import logging
 import os
@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import safe_dist
-from _safe_dist_boot import say
+from _safe_dist_shared import debug, say
 from safe_dist_mmengine._relay import relay
 
 
 def start(settings: Mapping[str, Any], work_dir: str | None = None) -> bool:
-    """Returns whether it came too late for the group. Only rank 0 can tell."""
+    """The result is whether the start came too late for the group. Only rank 0 can tell."""
     logging.getLogger("safe_dist").addHandler(relay)
     chosen = settings.get("report_dir") or os.environ.get("SAFE_DIST_REPORT_DIR", "").strip()
     if work_dir is not None and not chosen:
         settings = {**settings, "report_dir": os.path.abspath(f"{work_dir}/safe_dist_reports")}
+    debug("SafeDistHook asks for the job to be watched")
     before = relay.attachments
     safe_dist.install(**settings)
     return relay.attachments > before

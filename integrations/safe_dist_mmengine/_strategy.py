@@ -1,4 +1,4 @@
-"""Brings the model check forward for FlexibleRunner, which broadcasts the weights ahead of DDP."""
+"""FlexibleRunner broadcasts the weights ahead of DDP, so this module checks the model earlier."""
 
 import functools
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import safe_dist
-from _safe_dist_boot import switch
+from _safe_dist_shared import debug, switch
 
 
 class _ParametersOf(torch.nn.Module):
@@ -40,3 +40,5 @@ def check_model_in_time(runner: Any) -> None:
     usual = kind.__name__ == "DDPStrategy" and hasattr(kind, "_init_model_weights")
     if usual and switch() is not False:
         _check_before_broadcast(kind)
+    else:
+        debug(f"no early model check: the strategy is {kind.__name__}, or SAFE_DIST is off")

@@ -111,9 +111,34 @@ def test_a_wrong_block_is_refused_by_the_launcher(save, block, complaint):
         workers_variables(save(f"{HEAD}safe_dist: {block}\n"))
 
 
-def test_accelerate_still_refuses_other_unknown_keys(save):
-    with pytest.raises(ValueError, match="unknown keys"):
-        workers_variables(save(HEAD + BLOCK + "timeout: 10m\n"))
+def test_a_word_that_is_no_switch_gets_a_notice_and_the_block_decides(save, capsys):
+    assert workers_settings(save(HEAD + BLOCK), SAFE_DIST="disabled") == MEANT
+    assert capsys.readouterr().err.count("SAFE_DIST='disabled'") == 1
+
+
+def test_other_unknown_keys_and_missing_files_are_still_refused(save):
+    for file in (save(HEAD + BLOCK + "hue: 1\n"), save('{"hue": 1, ' + JSON[1:], "config.json")):
+        with pytest.raises(ValueError, match=rf"{file} had unknown keys \(\['hue'\]\)"):
+            workers_variables(file)
+        with pytest.raises(FileNotFoundError, match="does not exist"):
+            workers_variables(file.replace("config.", "absent."))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"distributed_type": "NO", "fp16": True},
+        {
+            "compute_environment": "AMAZON_SAGEMAKER",
+            "distributed_type": "DATA_PARALLEL",
+            "ec2_instance_type": "large",
+            "iam_role_name": "role",
+        },
+    ],
+)
+def test_json_gives_the_config_that_accelerates_own_reader_gives(save, values):
+    file = save(json.dumps(values), "config.json")
+    assert launch.load_config_from_file(file) == launch.load_config_from_file.__wrapped__(file)
 
 
 def test_reading_a_config_without_launching_changes_no_variable(save):

@@ -10,7 +10,11 @@ from pathlib import Path
 import pytest
 from jobs import clean_environment
 
+import safe_dist
+from _safe_dist_shared import parse_switch
+
 ROOT = Path(__file__).parents[2]
+STARTUP = ["_safe_dist_boot", "_safe_dist_shared"]
 OURS = "sorted(m for m in sys.modules if 'safe_dist' in m)"
 FINDERS = "sum(type(f).__module__ == '_safe_dist_boot' for f in sys.meta_path)"
 
@@ -52,7 +56,7 @@ def bare(wheel, tmp_path):
     return tmp_path / "bin" / "python", packages
 
 
-def test_the_wheel_carries_the_adapters_and_the_line_loads_one_module(bare):
+def test_the_wheel_carries_the_adapters_and_the_line_loads_only_its_own_modules(bare):
     executable, packages = bare
     for package in ("safe_dist", "safe_dist_mmengine", "safe_dist_accelerate"):
         assert (packages / package / "py.typed").exists()
@@ -60,7 +64,7 @@ def test_the_wheel_carries_the_adapters_and_the_line_loads_one_module(bare):
         assert python(f"print({FINDERS})", executable, SAFE_DIST=switch) == str(finders)
     loaded = set(python("print(*sys.modules)", executable, SAFE_DIST="1").split())
     (packages / "safe_dist.pth").unlink()
-    assert loaded - set(python("print(*sys.modules)", executable).split()) == {"_safe_dist_boot"}
+    assert sorted(loaded - set(python("print(*sys.modules)", executable).split())) == STARTUP
 
 
 def test_a_damaged_installation_does_not_disturb_the_interpreter(bare):
@@ -69,6 +73,7 @@ def test_a_damaged_installation_does_not_disturb_the_interpreter(bare):
     for damage in (lambda: boot.write_text("def half a file"), boot.unlink):
         damage()
         assert python("print('fine')", executable, SAFE_DIST="1") == "fine"
+        assert "_safe_dist_boot" in python("", executable, SAFE_DIST_DEBUG="1")
 
 
 def test_an_accelerate_that_cannot_be_adapted_still_imports(bare):
@@ -78,6 +83,25 @@ def test_an_accelerate_that_cannot_be_adapted_still_imports(bare):
     code = "import accelerate.state as m; print(m.changed, type(m.__spec__.loader).__name__)"
     output = python(code, executable, SAFE_DIST="1")
     assert output.startswith("True SourceFileLoader\nsafe-dist: accelerate.state cannot be adapted")
+    logged = "import logging; logging.basicConfig(level='DEBUG'); sys.stderr = None; " + code
+    output = python(logged, executable, SAFE_DIST="1")
+    assert "DEBUG:safe_dist:" in output
+    assert "has no attribute 'PartialState'" in output.partition("Traceback")[2]
+
+
+def test_standing_down_shows_only_in_the_debug_log(bare):
+    executable, _ = bare
+    assert python("", executable, SAFE_DIST="0") == python("", executable, SAFE_DIST="hm") == ""
+    assert "standing down" in python("", executable, SAFE_DIST="0", SAFE_DIST_DEBUG="1")
+
+
+def test_the_line_and_the_settings_know_the_same_switch_words():
+    for word in ("1", "true", "Yes", "y", " on", "0", "FALSE", "no", "n", "off", "t", "enabled"):
+        try:
+            meant = safe_dist.Settings(strict=word).strict
+        except ValueError:
+            meant = None
+        assert parse_switch(word) is meant
 
 
 def test_a_launcher_never_loads_safe_dist_and_a_wrong_variable_fails_before_connecting():
@@ -90,5 +114,5 @@ except ValueError as error:
     print(error)
 """
     loaded, complaint = python(code, SAFE_DIST="1", SAFE_DIST_TIMEOUT="soon").splitlines()
-    assert loaded == "['_safe_dist_boot']"
+    assert loaded == str(STARTUP)
     assert "SAFE_DIST_TIMEOUT='soon' is not a duration" in complaint
