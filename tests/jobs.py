@@ -10,6 +10,7 @@ import json
 import marshal
 import os
 import re
+import runpy
 import secrets
 import socket
 import subprocess
@@ -132,17 +133,17 @@ _SERVERS_LOCK = threading.Lock()  # A test may start jobs from several threads.
 
 
 @functools.cache
-def _server(modules):
-    """Connects to the server that has imported these modules, in this order."""
+def _server(modules, switch):
+    """Connects to the server that began under `SAFE_DIST=switch` and imported these modules."""
     if modules:
-        return _fork_from(_server(modules[:-1]), modules[-1])
+        return _fork_from(_server(modules[:-1], switch), modules[-1])
     ours, theirs = _socket_pair()
     with theirs:
         first = subprocess.Popen(
             [sys.executable, RANK_MAIN, "--serve", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            env=clean_environment(),
+            env=clean_environment() | ({"SAFE_DIST": switch} if switch else {}),
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # Ctrl-C must not end the keepers before they have cleaned up.
         )
@@ -157,14 +158,14 @@ class Processes:
     When the block ends, so has every process that they started, in whatever session.
     """
 
-    def __init__(self, folder, modules):
+    def __init__(self, folder, modules, switch=None):
         self.folder = folder
         self.logs = []
         self.pids = []
         """These are for reading. Only `signal` knows whether a number is still the job's."""
         self._final_statuses = None
         with _SERVERS_LOCK:
-            self._keeper = _fork_from(_server(modules))
+            self._keeper = _fork_from(_server(modules, switch))
         self._keeper.settimeout(120)  # The first answer waits for the server's imports.
 
     def __enter__(self):
@@ -242,13 +243,24 @@ class Job(Processes):
     `body(rank, *args)` runs after `safe_dist.init("gloo", **settings)`; with `start="stock"` after
     torch's own init, which gets only `timeout`; and with `start=None` after neither.
     `hosts` names each rank's network namespace. `preload` names modules that are imported once for
-    all the jobs that name them, and so before `env` is set.
+    all the jobs that name them, and so before `env` is set. `switch` is the `SAFE_DIST` that the
+    interpreter's start-up line sees.
     """
 
     def __init__(
-        self, body, ranks=2, *, args=(), start="safe", env=None, hosts=None, preload=(), **settings
+        self,
+        body,
+        ranks=2,
+        *,
+        args=(),
+        start="safe",
+        env=None,
+        hosts=None,
+        preload=(),
+        switch=None,
+        **settings,
     ):
-        super().__init__(prepare(body, ranks, args, start, settings), (*WARM, *preload))
+        super().__init__(prepare(body, ranks, args, start, settings), (*WARM, *preload), switch)
         port = str(free_port())
         for rank in range(ranks):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
@@ -298,6 +310,18 @@ def compare(body, ranks=2, *, during=None, limit=40, **options):
 
     with ThreadPoolExecutor(2) as pool:
         return Comparison(*pool.map(one, ["stock", "safe"]))
+
+
+def _script(rank, script, *arguments):
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.path.dirname(script))
+    runpy.run_path(script, run_name="__main__")
+    sys.exit()  # The script, and not the harness, writes any result.
+
+
+def run_script(script, *arguments, limit=120, **options):
+    """Runs a file on forked ranks, where a test needs no real launcher."""
+    return run(_script, args=[str(script), *arguments], start=None, limit=limit, **options)
 
 
 def run_command(command, *, env=None, folder=None, limit=120, warm=False, namespace=None):

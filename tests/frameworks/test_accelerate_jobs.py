@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from jobs import free_port, run, run_command, scratch_folder
+from jobs import free_port, run, run_command, run_script, scratch_folder
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("accelerate"), reason="needs Accelerate"
@@ -23,6 +23,12 @@ def launch(*arguments, command=COMMAND, config=EXAMPLE / "config.yaml", **env):
     options = ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     options += [f"--config_file={config}"] if config else []
     return run_command([*command, *options, *arguments], env=ON_CPUS | env)
+
+
+def as_workers(script, *arguments):
+    """Forks ranks that have the variables which the launcher makes of the example's config."""
+    env = ON_CPUS | {"SAFE_DIST_TIMEOUT": "600", "LOCAL_WORLD_SIZE": "2"}
+    return run_script(script, *arguments, env=env, switch="1", preload=["accelerate"])
 
 
 @pytest.mark.patient
@@ -49,14 +55,16 @@ def test_the_example_gives_the_same_weights_from_the_default_file_and_switched_o
 )
 @pytest.mark.patient
 def test_rank_0_alone_prepares_again(rank_1, code, words):
-    outcome = launch(Path(__file__).with_name("prepare_again.py"), rank_1)
+    start = launch if rank_1 == "exits" else as_workers
+    outcome = start(Path(__file__).with_name("prepare_again.py"), rank_1)
     outcome.stopped(code, None, "Accelerate's prepare", "prepare_again.py:13", *words)
 
 
 @pytest.mark.parametrize("script", ["test_script", "test_ops", "test_sync"])
 @pytest.mark.patient
 def test_accelerates_own_scripts_raise_no_finding(script):
-    outcome = launch("-m", f"accelerate.test_utils.scripts.{script}").healthy()
+    package = Path(importlib.util.find_spec("accelerate").origin).parent
+    outcome = as_workers(package / "test_utils" / "scripts" / f"{script}.py").healthy()
     assert WATCHING + "10m" in outcome.output
 
 

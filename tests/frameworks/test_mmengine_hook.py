@@ -1,15 +1,20 @@
-"""MMEngine on two gloo ranks. Its imports are in the ranks, where their order is the user's."""
+"""MMEngine on two gloo ranks. The adapter is imported in the ranks, at the user's moment."""
 
+import functools
 import importlib.util
+import logging
 from pathlib import Path
 
+import jobs
 import pytest
-from jobs import run, run_command, torchrun
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("mmengine"), reason="needs MMEngine")
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mmengine" / "train.py"
 WATCHING = "safe-dist: watching this job: world size 2, backend gloo, timeout "
+PRELOAD = ["mmengine.runner"]
+
+run = functools.partial(jobs.run, preload=PRELOAD)
 
 
 def runners_log(outcome):
@@ -21,7 +26,10 @@ def train_val_and_test(rank, flexible, watched):
     import models
 
     text = parts.BASE + parts.FLEXIBLE * flexible + parts.two_lines(timeout="7m") * watched
+    text += 'log_level = "DEBUG"\n'
     runner = parts.build(rank, text)
+    logging.getLogger("safe_dist").setLevel(logging.DEBUG)
+    logging.getLogger("safe_dist").debug("a line of the debug log")
     runner.train()
     return models.digest(runner.model), runner.val(), runner.test(), runner.model.broadcast_buffers
 
@@ -35,6 +43,7 @@ def test_two_lines_watch_from_the_start_and_change_no_result(flexible):
     assert "safe-dist" not in stock.output
     assert watched.output.count("safe-dist:") == watched.output.count(WATCHING + "7m") == 1
     assert runners_log(watched).count(WATCHING + "7m") == 1
+    assert "a line of the debug log" not in runners_log(watched)
 
 
 def test_uneven_evaluation_slow_metrics_and_a_slow_checkpoint_finish():
@@ -155,6 +164,6 @@ def test_a_wrong_key_fails_before_any_rank_connects():
 
 @pytest.mark.patient
 def test_the_example_runs():
-    outcome = run_command([*torchrun(2), EXAMPLE]).healthy()
+    outcome = jobs.run_script(EXAMPLE, preload=PRELOAD).healthy()
     assert WATCHING + "10m" in outcome.output
     assert "line/error" in runners_log(outcome)

@@ -1,18 +1,16 @@
 """The demo, run as the docs say, and the recipes."""
 
 import re
-import runpy
-import sys
 from pathlib import Path
 
 import pytest
-from jobs import run, run_command, torchrun
+from jobs import run_command, run_script, torchrun
 
 ROOT = Path(__file__).parents[2]
 
 
 def run_example(name, *arguments):
-    return run_command([*torchrun(2), ROOT / "examples" / name, *arguments])
+    return run_command([*torchrun(2), ROOT / "examples" / name, *arguments], warm=True)
 
 
 @pytest.mark.patient
@@ -23,12 +21,6 @@ def test_the_demo_gives_the_report_that_the_readme_shows():
     for line in re.findall(r"demo\.py:\d+", finding["text"]):
         assert line in readme
     assert "epoch 2: accuracy 9" in run_example("demo.py", "--mended").healthy().output
-
-
-def run_recipe(rank, recipe):
-    folder = ROOT / "examples" / "recipes"
-    sys.path.insert(0, str(folder))
-    runpy.run_path(str(folder / f"{recipe}.py"), run_name="__main__")
 
 
 @pytest.mark.parametrize(
@@ -42,5 +34,6 @@ def run_recipe(rank, recipe):
     ],
 )
 def test_a_recipe_leaves_the_ranks_agreeing(recipe, pattern, count):
-    said = re.findall(pattern, run(run_recipe, start=None, args=[recipe]).healthy().output)
+    outcome = run_script(ROOT / "examples" / "recipes" / f"{recipe}.py").healthy()
+    said = re.findall(pattern, outcome.output)
     assert (len(said), len(set(said))) == (count, 1)
