@@ -1,11 +1,12 @@
 """Calls that match in every argument, yet come from different lines."""
 
 from safe_dist._diagnose.job import Group, Job
-from safe_dist._diagnose.phrases import call_entries, first, frames_of, lines_of, minority, sides
+from safe_dist._diagnose.phrases import call_entries, frames_of, lines_of
 from safe_dist._model.calls import Record, Site
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
+from safe_dist._model.vote import first, minority, sides
 
 
 def _alternatives(one: Site, other: Site) -> bool:

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
 from safe_dist._diagnose.groups import CREATION_FIX, CREATION_WHY
 from safe_dist._diagnose.job import Job, Need, Waiter
-from safe_dist._diagnose.phrases import call_name, first, minority, waiter_entries, waiter_sides
+from safe_dist._diagnose.phrases import call_name, waiter_entries, waiter_sides
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
+from safe_dist._model.vote import first, minority
 
 _STEADY = 0.4
 _FROM_ROOT = ("broadcast", "scatter")

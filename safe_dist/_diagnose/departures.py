@@ -11,7 +11,6 @@ from safe_dist._diagnose.phrases import (
     frames_of,
     lines_of,
     position_in,
-    sides,
     waiter_entries,
     who,
 )
@@ -20,6 +19,7 @@ from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import CRASHED, DEAD, DESTROYED, EXITED, TERMINATED, Snapshot
+from safe_dist._model.vote import sides
 
 TOGETHER = 0.25
 """Ranks that got SIGTERM within this many seconds were ended as a job, by nobody's fault."""

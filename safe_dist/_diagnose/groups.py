@@ -3,9 +3,10 @@
 from collections import defaultdict
 
 from safe_dist._diagnose.job import Group, Job
-from safe_dist._diagnose.phrases import entries, frames_of, minority, sides, who
+from safe_dist._diagnose.phrases import entries, frames_of, who
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.ranks import list_ranks, name_ranks
+from safe_dist._model.vote import minority, sides
 
 CREATION_WHY = (
     "torch numbers groups in the order of their creation, so every rank must make every "

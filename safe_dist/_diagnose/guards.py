@@ -1,10 +1,11 @@
 """Reports for what a guard refuses."""
 
-from safe_dist._diagnose.phrases import call_name, describe, first, frames_of, minority, sides
+from safe_dist._diagnose.phrases import call_name, describe, frames_of
 from safe_dist._model.calls import Record, Site
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
+from safe_dist._model.vote import first, minority, sides
 
 _KEYS_SHOWN = 5
 

@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
-from safe_dist._diagnose.phrases import entries, first, have, minority, plural, sides
+from safe_dist._diagnose.phrases import entries, have, plural
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.rank_info import Presence, RankInfo
 from safe_dist._model.ranks import name_ranks, pack, unpack
+from safe_dist._model.vote import first, minority, sides
 
 MISMATCH = "launch-mismatch"
 _HOSTS_SHOWN = 8

@@ -10,16 +10,14 @@ from safe_dist._diagnose.phrases import (
     arguments,
     call_entries,
     call_name,
-    first,
     lines_of,
-    minority,
-    sides,
     tensor,
     whereabouts,
 )
 from safe_dist._model.calls import Operation, Record
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.ranks import name_ranks
+from safe_dist._model.vote import first, minority, sides
 
 CODE = "collective-mismatch"
 _Calls = dict[int, Record]

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from safe_dist._diagnose.phrases import first, frames_of, minority, numbers, sides
+from safe_dist._diagnose.phrases import frames_of, numbers
 from safe_dist._model.calls import Site
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.ranks import name_ranks
+from safe_dist._model.vote import first, minority, sides
 
 _LINES_SHOWN = 6
 

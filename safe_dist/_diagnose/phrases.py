@@ -1,7 +1,6 @@
 """The words that reports share."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -12,6 +11,7 @@ from safe_dist._model.finding import Entry
 from safe_dist._model.places import place
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import Snapshot
+from safe_dist._model.vote import first, sides
 
 _T = TypeVar("_T")
 _SIDES_SHOWN = 4
@@ -36,10 +36,6 @@ _SAME_CALL = re.compile(r"i?(send|recv)$|all_gather_(single|into)|reduce_scatter
 
 def plural(count: int, noun: str, nouns: str = "") -> str:
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
-
-
-def be(ranks: Sequence[object]) -> str:
-    return "is" if len(ranks) == 1 else "are"
 
 
 def have(ranks: Sequence[object]) -> str:
@@ -116,25 +112,6 @@ def who(job: Job, ranks: Sequence[int]) -> str:
     if snapshot and snapshot.note:
         details.append(snapshot.note)
     return name_ranks(ranks) + (f" ({'; '.join(details)})" if details else "")
-
-
-def sides(items: Iterable[tuple[int, _T]], key: Callable[[_T], Hashable]) -> list[dict[int, _T]]:
-    """Ranks that agree, together; the smallest side first."""
-    by_key: dict[Hashable, dict[int, _T]] = defaultdict(dict)
-    for rank, item in items:
-        by_key[key(item)][rank] = item
-    return sorted(by_key.values(), key=lambda side: (len(side), min(side)))
-
-
-def first(side: dict[int, _T]) -> _T:
-    return side[min(side)]
-
-
-def minority(parties: Sequence[dict[int, _T]]) -> tuple[int, ...]:
-    """Everyone outside the largest side, if there is a largest."""
-    if len(parties) < 2 or len(parties[-1]) == len(parties[-2]):
-        return ()
-    return tuple(sorted(rank for party in parties[:-1] for rank in party))
 
 
 def entries(

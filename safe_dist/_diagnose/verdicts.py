@@ -11,7 +11,6 @@ from safe_dist._diagnose.phrases import (
     last_seen,
     lines_of,
     position_in,
-    sides,
     waiter_entries,
     whereabouts,
     who,
@@ -25,6 +24,7 @@ from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
+from safe_dist._model.vote import sides
 
 
 def _waited(waiter: Waiter) -> str:

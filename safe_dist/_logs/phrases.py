@@ -1,14 +1,12 @@
 """Ranks, durations and quotations as they appear in a reading."""
 
 import re
-from collections.abc import Iterable
 
 # Real escapes, and colour codes as `cat -v` and syslog spell them.
 _ESCAPE = re.compile(
     r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\r\n]{0,500}(?:\x07|\x1b\\)|[()][0-B])"
 )
 _SPELLED_ESCAPE = re.compile(r"(?:\^\[|#033)\[[0-9;]{0,40}[mKA]")
-_MAX_RUNS = 6
 _MAX_LISTED = 4
 _OPERATIONS = {
     "allreduce": "all_reduce",
@@ -43,30 +41,9 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3].rstrip() + "..."
 
 
-def name_ranks(ranks: Iterable[int | None], nobody: str = "a process") -> str:
-    """As in "rank 3" or "ranks 0-2, 5"; scattered thousands are cut short and counted."""
-    known = sorted({rank for rank in ranks if rank is not None})
-    if len(known) < 2:
-        return f"rank {known[0]}" if known else nobody
-    runs = [[known[0], known[0]]]
-    for rank in known[1:]:
-        if rank == runs[-1][1] + 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    shown = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in runs[:_MAX_RUNS])
-    return f"ranks {shown}" + (f", ... ({len(known)} in all)" if len(runs) > _MAX_RUNS else "")
-
-
 def first_few(statements: list[str]) -> list[str]:
     hidden = len(statements) - _MAX_LISTED
     return statements if hidden <= 1 else [*statements[:_MAX_LISTED], f"and {hidden} more"]
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.3g} s"
-    return f"{seconds / 60:.0f} min" if seconds <= 7200 else f"{seconds / 3600:.3g} h"
 
 
 def operation(logged: str) -> str:

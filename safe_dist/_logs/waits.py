@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from safe_dist._model.durations import spell
+from safe_dist._model.ranks import name_ranks
+
 from .evidence import Event, Evidence, Place
-from .phrases import duration, name_ranks, operation
+from .phrases import operation
 
 DEFAULT_GROUP = "the default group"
 # Ranks may pass different sizes to the other operations.
@@ -57,7 +60,7 @@ class Wait:
 
     def waited(self) -> str:
         milliseconds = self.event.number("ms")
-        return f"waited {duration(milliseconds / 1000)}" if milliseconds else "timed out"
+        return f"waited {spell(milliseconds / 1000)}" if milliseconds else "timed out"
 
     def call(self, sized: bool = True) -> str:
         text = operation(self.event["op"]) + (f" #{self.seq}" if self.seq is not None else "")
@@ -72,7 +75,7 @@ class Wait:
 def who(waits: list[Wait]) -> str:
     if any(wait.rank is None for wait in waits):
         return "group " + name_ranks(wait.member for wait in waits)
-    return name_ranks(wait.rank for wait in waits)
+    return name_ranks(wait.rank for wait in waits if wait.rank is not None)
 
 
 def describe(waits: list[Wait]) -> list[str]:

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 _LARGEST_GROUP = 1 << 22
 _RUNS_SHOWN = 8
+_WIDTH = 56
 
 
 def _runs(ranks: Sequence[int]) -> list[range]:
@@ -37,15 +38,17 @@ def unpack(text: str) -> tuple[int, ...]:
 def list_ranks(ranks: Iterable[int]) -> str:
     """`0-3, 7`, cut short where it would fill a line."""
     runs = _runs(sorted(ranks))
-    words = []
+    words: list[str] = []
     for run in runs[:_RUNS_SHOWN]:
+        if sum(map(len, words)) > _WIDTH:
+            break
         if len(run) == 1:
             words.append(str(run[0]))
         elif run.step == 1:
             words.append(f"{run[0]}-{run[-1]}")
         else:
             words.append(f"{run[0]}, {run[1]}, ..., {run[-1]}")
-    hidden = sum(map(len, runs[_RUNS_SHOWN:]))
+    hidden = sum(map(len, runs[len(words) :]))
     return ", ".join(words) + (f" and {hidden} more" if hidden else "")
 
 

@@ -6,11 +6,12 @@ from itertools import zip_longest
 
 from safe_dist._diagnose.divergence import Divergence
 from safe_dist._diagnose.job import Group, Job
-from safe_dist._diagnose.phrases import arguments, sides
+from safe_dist._diagnose.phrases import arguments
 from safe_dist._log import printable
 from safe_dist._model.calls import Record
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
+from safe_dist._model.vote import sides
 
 _BEFORE, _AFTER = 7, 3
 _COLUMNS_SHOWN = _GROUPS_SHOWN = 4

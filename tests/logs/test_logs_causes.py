@@ -179,7 +179,7 @@ def test_a_kill_after_the_timeout_is_clean_up(read):
 
 def test_the_clock_shows_which_failure_came_first(read):
     reading = read(watchdog(0), torchrun(8, 1, time="09:00:00"))
-    assert reading.summary == "rank 8 exited with code 1, 10 min before a peer timed out"
+    assert reading.summary == "rank 8 exited with code 1, 10m before a peer timed out"
     assert (reading.culprits, reading.victims) == ({8}, {0})
 
 

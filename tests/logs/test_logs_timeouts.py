@@ -19,6 +19,10 @@ def test_unequal_operations_blame_the_minority(read):
     assert (reading.culprits, reading.victims) == ({0}, {1, 2, 3})
 
 
+def test_the_largest_side_wins_as_in_a_watched_job(read):
+    assert read(watchdog(0, size=8) + watchdog(1, size=9) + watchdogs([2, 3])).culprits == {0, 1}
+
+
 def test_a_tie_blames_nobody(read):
     reading = read(watchdog(0, size=8) + watchdog(1, size=9))
     assert (reading.code, reading.culprits) == ("collective-mismatch", set())
@@ -80,7 +84,7 @@ def test_runs_on_different_days_are_not_compared(read):
 @pytest.mark.parametrize("fields", ["OpType=ALLREDUCE", "OpType=ALLREDUCE, TensorShape=[[4, 2]]"])
 def test_everybody_waited(read, fields):
     reading = read("".join(old_watchdog(rank, fields) for rank in range(4)))
-    assert reading.summary.startswith("ranks 0-3 all waited 30 min in all_reduce")
+    assert reading.summary.startswith("ranks 0-3 all waited 30m in all_reduce")
     assert not reading.culprits and not reading.victims
 
 
@@ -169,7 +173,7 @@ def test_an_exception_after_the_timeout_is_an_echo(read):
 def test_a_gloo_waiter_under_spawn(read):
     log = "-- Process 2 terminated with the following error:\n"
     reading = read(log + traceback(GLOO_TIMEOUT, inner=ALL_REDUCE))
-    assert reading.summary.startswith("process 2 waited 60 s in all_reduce")
+    assert reading.summary.startswith("process 2 waited 1m in all_reduce")
     assert (reading.culprits, reading.victims) == (set(), {2})
 
 

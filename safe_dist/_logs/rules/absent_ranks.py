@@ -4,8 +4,9 @@ Silence is weak evidence. A launcher ends every rank as soon as one aborts, so a
 waiting too may never print its timeout, and a log may cover only one machine.
 """
 
+from safe_dist._model.ranks import name_ranks
+
 from ..frames import DDP_CONSTRUCTOR
-from ..phrases import name_ranks
 from ..reading import Reading
 from ..waits import DEFAULT_GROUP, Wait, group_of, who
 from .case import ALL_LOGS, RERUN, Case

@@ -1,8 +1,10 @@
 """What every rule needs to know: who waited, who lost a peer, and what came first."""
 
+from safe_dist._model.durations import spell
+from safe_dist._model.ranks import list_ranks, name_ranks
+
 from ..evidence import Event, Evidence
 from ..exits import own_exits
-from ..phrases import duration, name_ranks
 from ..reading import Reading
 from ..waits import describe, nccl_waits
 
@@ -16,11 +18,11 @@ _FALSE_STARTS = ("store-unreachable", "too-few-joined", "no-mesh")
 
 
 def name_processes(events: list[Event]) -> str:
-    if all(event.rank is None for event in events):
-        spawned = [event.spawned for event in events if event.spawned is not None]
-        if spawned:
-            return name_ranks(spawned).replace("ranks", "processes").replace("rank", "process")
-    return name_ranks(event.rank for event in events)
+    if ranks := [event.rank for event in events if event.rank is not None]:
+        return name_ranks(ranks)
+    if spawned := ranks_of(events):
+        return f"{'process' if len(spawned) == 1 else 'processes'} {list_ranks(spawned)}"
+    return "a process"
 
 
 def ranks_of(events: list[Event]) -> set[int]:
@@ -87,7 +89,7 @@ class Case:
         reading.bystanders += describe(waits)[:2]
         if stalled:
             limit = stalled[0].number("ms")
-            waited = f"waited {duration(limit / 1000)}" if limit else "timed out"
+            waited = f"waited {spell(limit / 1000)}" if limit else "timed out"
             reading.bystanders.append(f"{name_processes(stalled)} {waited}{where(stalled)}")
         if lost and not waits:
             reading.bystanders.append(f"{name_processes(lost)} lost a peer{where(lost)}")

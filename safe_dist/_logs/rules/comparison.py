@@ -3,11 +3,13 @@
 from collections.abc import Callable, Hashable
 from itertools import pairwise
 
-from ..phrases import name_ranks
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.vote import minority
+
 from ..reading import Reading
 from ..waits import Wait, who
 from .case import ALL_LOGS, RERUN
-from .mismatches import DIVERGED, SHOW_BOTH_SIDES, UNEQUAL_SIZES, odd_ones
+from .mismatches import DIVERGED, SHOW_BOTH_SIDES, UNEQUAL_SIZES
 
 
 def split(waits: list[Wait], key: Callable[[Wait], Hashable]) -> list[list[Wait]]:
@@ -34,7 +36,10 @@ def is_one_group(waits: list[Wait]) -> bool:
     if len({wait.member for wait in waits}) < len(waits):
         return False
     pairs = sorted((wait.member, wait.rank) for wait in waits if wait.rank is not None)
-    strides = {(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(pairs)}
+    strides = {
+        (next_rank - rank) / (next_member - member)
+        for (member, rank), (next_member, next_rank) in pairwise(pairs)
+    }
     # Any two ranks lie on some stride, so one other than 1 takes three to show.
     return strides <= {1} or (len(strides) == 1 and len(pairs) > 2)
 
@@ -70,7 +75,7 @@ def _unequal_calls(waits: list[Wait]) -> Reading | None:
                 "these calls were meant to pair up, though the log can't prove it"
             )
         reading.likely.append(UNEQUAL_SIZES if same_operation else DIVERGED)
-        reading.culprits = odd_ones([{w.rank for w in s if w.rank is not None} for s in sides])
+        reading.culprits = set(minority({w.rank for w in s if w.rank is not None} for s in sides))
         if reading.culprits:
             reading.likely.append(f"the fault is with the minority, {name_ranks(reading.culprits)}")
             reading.victims = {wait.rank for wait in usual if wait.rank is not None}

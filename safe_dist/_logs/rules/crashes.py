@@ -2,8 +2,10 @@
 
 import re
 
+from safe_dist._model.ranks import name_ranks
+
 from ..evidence import Event
-from ..phrases import name_ranks, shorten
+from ..phrases import shorten
 from ..reading import Reading
 from .case import Case, name_processes, ranks_of, where
 

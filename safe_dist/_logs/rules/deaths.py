@@ -1,7 +1,9 @@
 """Processes that ended without an exception: killed, cancelled, or failed out of sight."""
 
+from safe_dist._model.durations import spell
+
 from ..exits import Exit, signal_name
-from ..phrases import duration, first_few
+from ..phrases import first_few
 from ..reading import Reading
 from .case import ALL_LOGS, RERUN, Case, ranks_of, where
 
@@ -117,7 +119,7 @@ def failed_first(case: Case) -> Reading | None:
     reading.summary = f"{first.who()} {first.how()}, and the others' errors likely follow from that"
     timed_out = next((event.time for event in case.timeouts if event.time), None)
     if timed_out and first.event.time and timed_out > first.event.time:
-        gap = duration(timed_out - first.event.time)
+        gap = spell(timed_out - first.event.time)
         reading.summary = f"{first.who()} {first.how()}, {gap} before a peer timed out"
         reading.proven[0] += f", {gap} before the first timeout"
     reading.likely.append(

@@ -1,7 +1,10 @@
 """Disagreements between ranks that torch or gloo noticed themselves."""
 
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.vote import minority
+
 from ..evidence import Event
-from ..phrases import first_few, name_ranks, operation
+from ..phrases import first_few, operation
 from ..reading import Reading
 from .case import RERUN, Case, name_processes, ranks_of, where
 
@@ -16,13 +19,6 @@ UNEQUAL_SIZES = (
 SHOW_BOTH_SIDES = f"{RERUN}: it stops at the first unequal call and shows each rank's line"
 # No model has this many parameter tensors, so such a count is another collective's data.
 _ABSURD_COUNT = 1_000_000
-
-
-def odd_ones(sides: list[set[int]]) -> set[int]:
-    """The ranks outside a clear majority; with a tie, nobody can be blamed."""
-    everyone = set().union(*sides)
-    largest = max(sides, key=len)
-    return everyone - largest if 2 * len(largest) > len(everyone) else set()
 
 
 def _call(event: Event) -> str:
@@ -59,7 +55,7 @@ def fingerprints(case: Case) -> Reading | None:
         reading.summary = f"{calls[0]} where {calls[1]}"
         # Each rank names only one peer, so a vote needs everybody's own word.
         if not in_subgroup and not trusted:
-            reading.culprits = odd_ones(list(sides.values()))
+            reading.culprits = set(minority(sides.values()))
     else:
         reading.unknown.append("what the peers called, and which side is wrong")
     if len(trusted) < len(heard):

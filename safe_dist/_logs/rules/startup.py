@@ -1,7 +1,9 @@
 """Failures to form the job: devices, ports and the rendezvous."""
 
+from safe_dist._model.ranks import name_ranks
+
 from ..frames import INIT
-from ..phrases import name_ranks, operation
+from ..phrases import operation
 from ..reading import Reading
 from .case import ALL_LOGS, RERUN, Case, name_processes, ranks_of, where
 

@@ -1,7 +1,11 @@
 """Timeouts with no earlier cause in the log."""
 
+from safe_dist._model.durations import spell
+from safe_dist._model.ranks import name_ranks
+
+from ..evidence import Event
 from ..frames import DDP_CONSTRUCTOR
-from ..phrases import duration, first_few, name_ranks, shorten
+from ..phrases import first_few, shorten
 from ..reading import Reading
 from ..waits import describe
 from .absent_ranks import absent_ranks
@@ -35,10 +39,10 @@ def gloo_timeout(case: Case) -> Reading | None:
     if not events:
         return None
     who, limit = name_processes(events), events[0].number("ms")
-    waited = f"waited {duration(limit / 1000)}" if limit else "timed out"
-    places: dict[str, list[int | None]] = {}
+    waited = f"waited {spell(limit / 1000)}" if limit else "timed out"
+    places: dict[str, list[Event]] = {}
     for event in events:
-        places.setdefault(where([event]), []).append(event.process)
+        places.setdefault(where([event]), []).append(event)
     activity = events[0].place.activity if events[0].place and len(places) == 1 else ""
     reading = Reading(
         "timeout",
@@ -57,7 +61,7 @@ def gloo_timeout(case: Case) -> Reading | None:
     )
     if len(places) > 1 and all(places) and reading.victims:
         reading.summary = f"{who} {waited} in gloo at different places, likely for each other"
-        reading.proven = first_few([f"{name_ranks(r)} {waited}{p}" for p, r in places.items()])
+        reading.proven = first_few([f"{name_processes(e)} {waited}{p}" for p, e in places.items()])
         reading.likely = ["the ranks took different paths, and their calls do not match"]
         reading.bystanders, reading.victims = [], set()
     elif len(reading.victims) > 1 and reading.victims == set(range(len(reading.victims))):
@@ -94,7 +98,7 @@ def monitored_barrier(case: Case) -> Reading | None:
     if event is None:
         return None
     absent = {int(rank) for rank in event["absent"].split(",")}
-    limit = duration(int(event["ms"]) / 1000)
+    limit = spell(int(event["ms"]) / 1000)
     # Rank 0 of the group does the counting, so any other writer reveals a subgroup.
     in_subgroup = event.rank not in (None, 0)
     who = ("group " if in_subgroup else "") + name_ranks(absent)

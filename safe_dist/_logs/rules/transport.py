@@ -2,7 +2,9 @@
 
 import re
 
-from ..phrases import name_ranks, shorten
+from safe_dist._model.ranks import name_ranks
+
+from ..phrases import shorten
 from ..reading import Reading
 from .case import ALL_LOGS, RERUN, Case, name_processes, ranks_of, where
 
