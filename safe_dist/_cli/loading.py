@@ -22,7 +22,8 @@ from safe_dist._native import process
 from safe_dist._report.files import load_finding
 
 _CALLS_IN_ALL = 200_000
-_CALLS_PER_GROUP = (64, 2000)
+_FEWEST_PER_GROUP = 64
+_MOST_PER_GROUP = 2000
 _LARGEST_WORLD = 1 << 22
 
 
@@ -54,7 +55,12 @@ def _read_journal(path: Path, per_group: int, focus: Mapping[str, int]) -> RankF
         lives = bool(file.owner_lives())
         cut_short = path.stat().st_size < layout.SIZE
         snapshot = file.reader().snapshot(per_group, focus)
-    return RankFile(_as_seen_now(snapshot, path) if lives else snapshot, True, lives, cut_short)
+    return RankFile(
+        _as_seen_now(snapshot, path) if lives else snapshot,
+        is_journal=True,
+        lives=lives,
+        cut_short=cut_short,
+    )
 
 
 def _read_rank(path: Path, per_group: int, focus: Mapping[str, int]) -> RankFile:
@@ -92,8 +98,8 @@ def _look_back(rank_files: dict[Path, RankFile], per_group: int) -> None:
         rank_files |= {path: _read_rank(path, per_group, focus) for path in journals}
 
 
-def load_run(name: str, paths: list[Path], most_calls: int = _CALLS_PER_GROUP[1]) -> Run:
-    per_group = min(max(_CALLS_IN_ALL // len(paths), _CALLS_PER_GROUP[0]), most_calls)
+def load_run(name: str, paths: list[Path], most_calls: int = _MOST_PER_GROUP) -> Run:
+    per_group = min(max(_CALLS_IN_ALL // len(paths), _FEWEST_PER_GROUP), most_calls)
     findings: dict[tuple[str, str], Finding] = {}
     rank_files: dict[Path, RankFile] = {}
     problems = []

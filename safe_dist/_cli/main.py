@@ -12,7 +12,8 @@ from safe_dist._cli.timeline import DEFAULT_PAGE, timeline
 from safe_dist._model.codes import CODES
 from safe_dist._version import VERSION
 
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
 _STATUSES = (
     "exit status: 0 done, and no fault found; 1 explain found a fault; 2 bad arguments or input; "
     "3 the evidence cannot tell, or status saw no job"

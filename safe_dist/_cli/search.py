@@ -12,7 +12,9 @@ from safe_dist._model.codec import UnreadableError, decode_snapshot
 from safe_dist._report.files import load_finding
 from safe_dist._settings import resolve
 
-FINDING, TRACE, JOURNAL = "finding*.json", "trace-*.jsonl", f"{layout.PREFIX}*.journal"
+FINDING = "finding*.json"
+TRACE = "trace-*.jsonl"
+JOURNAL = f"{layout.PREFIX}*.journal"
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 

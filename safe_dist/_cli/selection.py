@@ -19,7 +19,8 @@ def _listed(runs: Sequence[str]) -> str:
 
 
 def where_else() -> str:
-    count, folder = len(search.local_journals()), layout.folder()
+    count = len(search.local_journals())
+    folder = layout.folder()
     if not count:
         return (
             "a report folder is made only when there is something to report or keep_trace is "
@@ -64,7 +65,8 @@ def choose_run(arguments: Sequence[str], wanted: str | None) -> tuple[Run, list[
     if wanted is not None and len(names) != 1:
         problem = "several runs are" if names else "no run is"
         raise InputError(f"{problem} named like {wanted!r}; there are {_listed(names or [*runs])}")
-    name, local = names[-1], search.by_run(search.local_journals())
+    name = names[-1]
+    local = search.by_run(search.local_journals())
     paths = {path.resolve(): path for path in (*local.get(name, ()), *runs[name])}
     run = load_run(name, list(paths.values()))
     others = [other for other in runs if other != name]

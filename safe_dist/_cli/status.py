@@ -32,7 +32,11 @@ def status(options: Namespace) -> int:
     folder = Path(options.folder) if options.folder else layout.folder()
     if not os.path.isdir(folder):
         raise InputError(f"{folder} is not a folder; give the job's temporary folder, its TMPDIR")
-    texts, runs, notes, ended, starting = [], [], [], 0, 0
+    texts = []
+    runs = []
+    notes = []
+    ended = 0
+    starting = 0
     for name, paths in search.by_run(search.local_journals(folder)).items():
         if not (alive := sum(map(_lives, paths))):
             ended += 1

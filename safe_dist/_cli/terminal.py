@@ -8,7 +8,10 @@ from collections.abc import Mapping
 
 from safe_dist._log import printable
 
-OK, FAULT, BAD_INPUT, CANNOT_TELL = 0, 1, 2, 3
+OK = 0
+FAULT = 1
+BAD_INPUT = 2
+CANNOT_TELL = 3
 JSON_FORMAT = 1
 
 _STYLES = (

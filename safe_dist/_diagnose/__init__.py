@@ -26,14 +26,14 @@ class Assessment:
 
     def error(self) -> Diagnosis | None:
         """The first cause: each rule's fault would set off the rules after it."""
-        job, (max_wait, cut_off, store_host) = self.job, self.conditions
+        job = self.job
         return (
             groups.group_mismatch(job)
             or groups.gpu_conflict(job)
             or mismatch.collective_mismatch(job)
-            or departures.departure(job, store_host)
+            or departures.departure(job, self.conditions.store_host)
             or deadlock.deadlock(job)
-            or stalls.overdue(job, self.timings, max_wait, cut_off)
+            or stalls.overdue(job, self.timings, self.conditions.max_wait, self.conditions.cut_off)
         )
 
     def diagnosis(self, reported: Collection[str] = ()) -> Diagnosis | None:

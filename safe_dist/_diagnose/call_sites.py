@@ -42,7 +42,8 @@ def _displaced(mine: dict[int, Record], theirs: dict[int, Record]) -> list[tuple
 
 def first_difference(job: Job, group: Group, one: int, other: int, end: int) -> tuple[Entry, ...]:
     """Where two ranks' calls began to come from different lines, if that was before `end`."""
-    mine, theirs = job.collectives(group, one), job.collectives(group, other)
+    mine = job.collectives(group, one)
+    theirs = job.collectives(group, other)
     start = min((min(pair) for pair in _displaced(mine, theirs)), default=end)
     if start >= end:
         return ()
@@ -67,10 +68,11 @@ def call_site_mismatch(job: Job) -> Diagnosis | None:
         kinds = {(s.calls, s.site_sum): rank for rank, s in group.states.items()}
         reference, *others = kinds.values()
         for other in others[:16]:
-            mine, theirs = calls[reference], calls[other]
+            mine = calls[reference]
+            theirs = calls[other]
             for here, there in _displaced(mine, theirs):
                 if all(_carries_user_data(c[p]) for c in (mine, theirs) for p in (here, there)):
-                    return _report(job, group, calls, mine[here], min(here, there))
+                    return _report(job, group, calls, shared=mine[here], position=min(here, there))
     return None
 
 
@@ -79,23 +81,26 @@ def _report(
 ) -> Diagnosis:
     records = {rank: found[position] for rank, found in calls.items() if position in found}
     parties = sides(records.items(), lambda record: lines_of(record.site))
-    odd, usual = parties[0], parties[-1]
+    odd = parties[0]
+    usual = parties[-1]
     # Frames that both share are a helper's, and say nothing about what was mixed.
     pairs = zip(first(odd).site.frames, first(usual).site.frames, strict=False)
-    depth = next((i for i, (a, b) in enumerate(pairs) if a[1:3] != b[1:3]), 0)
+    depth = next(
+        (i for i, (a, b) in enumerate(pairs) if (a.line, a.function) != (b.line, b.function)), 0
+    )
 
     def origin(record: Record) -> str:
         return at(record.site._replace(frames=record.site.frames[depth:]))
 
     return Diagnosis(
         "call-site-mismatch",
-        minority(parties),
-        f"{name_ranks(odd)}'s {shared.operation.name}{origin(first(odd))} was combined with "
-        f"{name_ranks(usual)}'s{origin(first(usual))}",
-        f"collective #{position} of {group}; the arguments match, so the job goes on",
-        call_entries(job, records),
-        f"the call{origin(shared)} comes at different positions on different ranks, so likely "
+        culprits=minority(parties),
+        summary=f"{name_ranks(odd)}'s {shared.operation.name}{origin(first(odd))} was combined "
+        f"with {name_ranks(usual)}'s{origin(first(usual))}",
+        context=f"collective #{position} of {group}; the arguments match, so the job goes on",
+        entries=call_entries(job, records),
+        why=f"the call{origin(shared)} comes at different positions on different ranks, so likely "
         "unrelated values were mixed and the results are wrong",
-        "make every rank issue these calls in the same order; look for a condition or a loop "
+        fix="make every rank issue these calls in the same order; look for a condition or a loop "
         "over keys that differs between ranks",
     )

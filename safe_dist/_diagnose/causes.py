@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.phrases import call_name, frames_of, lines_of, plural, who
-from safe_dist._model.calls import Record
+from safe_dist._model.calls import Record, Site
 from safe_dist._model.finding import Entry
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
@@ -30,7 +30,8 @@ class Conflict:
     """The ranks in a conflict, each with the call that it made, if it made one."""
 
     def __init__(self, job: Job, calls: dict[int, Record], others: Iterable[int] = ()) -> None:
-        self.job, self.calls = job, calls
+        self.job = job
+        self.calls = calls
         self.ranks = sorted(rank for rank in {*calls, *others} if rank in job.ranks)
 
     def training(self, rank: int) -> Training:
@@ -52,10 +53,11 @@ class Conflict:
         return self.calls[rank].forwards if rank in self.calls else self.training(rank).forwards
 
 
-def _work(record_frames: tuple[tuple[str, int], ...]) -> str:
-    """The user's function to put under the guard, if it has one of its own."""
-    if len(record_frames) > 1 and record_frames[0][0] not in ("main", "<module>", "forward"):
-        return f"decorate {record_frames[0][0]}()"
+def _work(site: Site) -> str:
+    """The advice names the user's function if the work has one of its own."""
+    frames = frames_of(site)
+    if len(frames) > 1 and frames[0].function not in ("main", "<module>", "forward"):
+        return f"decorate {frames[0].function}()"
     return "move that work into a function, decorate it"
 
 
@@ -69,8 +71,12 @@ def _exception_in_flight(conflict: Conflict) -> Cause | None:
         "cause",
         "fix that exception, and keep collectives out of except and finally blocks; if it is "
         "expected, catch it and act together with safe_dist.any_rank(failed)",
-        odd,
-        (Entry(f"first difference: rank {odd[0]} raised {handled.text}", frames_of(handled.site)),),
+        culprits=odd,
+        entries=(
+            Entry(
+                f"first difference: rank {odd[0]} raised {handled.text}", frames_of(handled.site)
+            ),
+        ),
     )
 
 
@@ -87,8 +93,8 @@ def _parameter_without_gradient(conflict: Conflict) -> Cause | None:
         "gradient sync there",
         "use every parameter in every step on every rank, or pass find_unused_parameters=True "
         "to DistributedDataParallel",
-        odd,
-        (Entry(heading, frames_of(forward.site)),) if forward else (),
+        culprits=odd,
+        entries=(Entry(heading, frames_of(forward.site)),) if forward else (),
     )
 
 
@@ -116,8 +122,8 @@ def _forward_without_backward(conflict: Conflict) -> Cause | None:
             "been one gradient sync short there since",
             "skip a batch on every rank or on none: `if safe_dist.any_rank(bad): continue` "
             "before backward()",
-            odd,
-            (
+            culprits=odd,
+            entries=(
                 Entry(
                     f"first difference: {who(conflict.job, odd)} made no backward after this "
                     "forward",
@@ -137,7 +143,7 @@ def _ddp_built_on_some(conflict: Conflict) -> Cause | None:
         f"{name_ranks(odd)} built DistributedDataParallel{again}, which communicates, and "
         f"{name_ranks(rest)} had not done so",
         "wrap the model on every rank, or use the plain module (model.module) for work on one rank",
-        odd if again else (),
+        culprits=odd if again else (),
     )
 
 
@@ -147,7 +153,7 @@ def _state_dict_on_some(conflict: Conflict) -> Cause | None:
             f"full_tensor() gathers a sharded tensor from every rank, and only {name_ranks(odd)} "
             "asked for it",
             "call full_tensor() on every rank; print or save the result on rank 0 alone",
-            odd,
+            culprits=odd,
         )
     if not (odd := conflict.calling_from("state-dict")):
         return None
@@ -156,7 +162,7 @@ def _state_dict_on_some(conflict: Conflict) -> Cause | None:
         "asked for it",
         "call state_dict() (or the checkpoint function) on every rank; "
         "write the file on rank 0 alone",
-        odd,
+        culprits=odd,
     )
 
 
@@ -172,10 +178,10 @@ def _evaluation_on_some(conflict: Conflict) -> Cause | None:
     if any(lines_of(f.site) == lines_of(forward.site) for r, f in latest.items() if r not in odd):
         return None
     call = conflict.calls.get(odd[0])
-    fix = f"{_work(lines_of(forward.site))} {_GUARD}, or evaluate with model.module"
+    fix = f"{_work(forward.site)} {_GUARD}, or evaluate with model.module"
     if call and lines_of(call.site) == lines_of(forward.site):
         why = "a forward pass through DistributedDataParallel communicates, and only "
-        return Cause(f"{why}{name_ranks(odd)} made this one", fix, odd)
+        return Cause(f"{why}{name_ranks(odd)} made this one", fix, culprits=odd)
     # DDP syncs buffers in the forward pass after one with gradients, and in no other.
     earlier = {r.site.via for r in conflict.job.ranks[odd[0]].history}
     if "ddp-buffers" not in earlier and not conflict.calling_from("ddp-buffers", "ddp-forward"):
@@ -185,8 +191,8 @@ def _evaluation_on_some(conflict: Conflict) -> Cause | None:
         f"likely the forward pass through DistributedDataParallel that only {name_ranks(odd)} "
         f"made{at(forward.site)}: it communicates, and it changes what the next one sends",
         fix,
-        odd,
-        (Entry(heading, frames_of(forward.site)),),
+        culprits=odd,
+        entries=(Entry(heading, frames_of(forward.site)),),
     )
 
 
@@ -198,7 +204,8 @@ def _under_a_rank_test(conflict: Conflict) -> Cause | None:
     any_message = any(call.operation.is_message for call in conflict.calls.values())
     if any_message or not (odd := conflict.some(test_of)):
         return None
-    call, rest = conflict.calls[odd[0]], conflict.without(odd)
+    call = conflict.calls[odd[0]]
+    rest = conflict.without(odd)
     group = conflict.job.group_of(odd[0], call.group)
     if group is None or rest[0] not in group.members:
         return None
@@ -212,7 +219,8 @@ def _under_a_rank_test(conflict: Conflict) -> Cause | None:
 def _sync_skipped(conflict: Conflict) -> Cause | None:
     if not (syncing := conflict.calling_from("ddp-backward")):
         return None
-    call, rest = conflict.calls[syncing[0]], conflict.without(syncing)
+    call = conflict.calls[syncing[0]]
+    rest = conflict.without(syncing)
     other = conflict.calls.get(rest[0]) or conflict.training(rest[0])
     if other.forwards != call.forwards or other.steps <= call.steps:
         return None
@@ -229,7 +237,8 @@ def _unequal_batches(conflict: Conflict) -> Cause | None:
     if not (ahead := conflict.calling_from(*_TRAINING_CALLS)):
         return None
     rest = conflict.without(ahead)
-    mine, theirs = conflict.forwards(ahead[0]), conflict.forwards(rest[0])
+    mine = conflict.forwards(ahead[0])
+    theirs = conflict.forwards(rest[0])
     call = conflict.calls[ahead[0]]
     if call.site.via.startswith("fsdp"):
         return Cause(
@@ -252,7 +261,9 @@ def _unequal_batches(conflict: Conflict) -> Cause | None:
 def _longer_loop(conflict: Conflict) -> Cause | None:
     def repeats(rank: int, like: Record) -> int:
         """How often the rank made that call in a row, last time."""
-        call, lines, count = conflict.calls.get(rank), lines_of(like.site), 0
+        call = conflict.calls.get(rank)
+        lines = lines_of(like.site)
+        count = 0
         for record in reversed(conflict.job.ranks[rank].history):
             if record.group != like.group or (call and record.position > call.position):
                 continue
@@ -267,7 +278,8 @@ def _longer_loop(conflict: Conflict) -> Cause | None:
         here = {r for r, other in conflict.calls.items() if lines_of(other.site) == lines}
         if call.site.via or call.operation.is_message or not (rest := conflict.without(here)):
             continue
-        mine, theirs = repeats(rank, call), repeats(rest[0], call)
+        mine = repeats(rank, call)
+        theirs = repeats(rest[0], call)
         if mine > theirs > 0 and not (call.site.api.endswith(("object", "list")) and mine <= 2):
             return Cause(
                 f"likely a loop that ran more often on {name_ranks(here)}: it called "

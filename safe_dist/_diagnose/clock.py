@@ -56,8 +56,10 @@ def timings(job: Job) -> list[Timing]:
 
 def follow(job: Job, start: Waiter) -> tuple[list[Waiter], list[int]]:
     """The waits that this one leads to, and the awaited ranks that wait for nobody."""
-    chain, roots = [], set()
-    frontier, seen, visited = [start.need], {start.need}, set()
+    roots = set()
+    frontier = [start.need]
+    seen = {start.need}
+    visited = set()
     while frontier:
         need = frontier.pop()
         for rank in need.ranks:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
 from safe_dist._diagnose.groups import CREATION_FIX, CREATION_WHY
@@ -17,23 +18,29 @@ _FROM_ROOT = ("broadcast", "scatter")
 _TO_ROOT = ("reduce", "gather")
 
 
-def _least_needed(waiter: Waiter) -> tuple[object, tuple[int, ...], bool]:
-    """A key, the ranks without which the call cannot finish, and whether any one will do.
+class _Needed(NamedTuple):
+    """A call cannot finish without these ranks. Waiters that need the same ones share a key."""
 
-    A rooted call can finish on some ranks before the others have begun it.
-    """
-    need, operation = waiter.need, waiter.wait.record.operation
+    key: object
+    ranks: tuple[int, ...] = ()
+    any_one: bool = False
+
+
+def _least_needed(waiter: Waiter) -> _Needed:
+    """A rooted call can finish on some ranks before the others have begun it."""
+    need = waiter.need
+    operation = waiter.wait.record.operation
     if not need.certain:
-        return None, (), False
+        return _Needed(None)
     if operation.name in _FROM_ROOT + _TO_ROOT and operation.root != waiter.rank:
         absent = operation.root not in need.group.states or (
             need.group.states[operation.root].calls < waiter.wait.record.position
         )
-        return (need, "root"), (operation.root,) * absent, False
+        return _Needed((need, "root"), (operation.root,) * absent)
     if operation.name == "broadcast":
         alone = len(need.missing) == len(need.involved) - 1
-        return (need, "any"), need.missing if alone else (), True
-    return need, need.missing, need.any_one
+        return _Needed((need, "any"), need.missing if alone else (), any_one=True)
+    return _Needed(need, need.missing, need.any_one)
 
 
 def _stuck(blocked: dict[int, list[Waiter]]) -> set[int]:
@@ -131,13 +138,13 @@ def report_cycle(job: Job, waiters: list[Waiter], context: str) -> Diagnosis:
     ]
     return Diagnosis(
         "group-mismatch" if creating else "deadlock",
-        cause.culprits or (minority(parties) if len(parties) == 2 else ()),
-        f"{name_ranks(calls)} wait for each other: {', '.join(places)}"
+        culprits=cause.culprits or (minority(parties) if len(parties) == 2 else ()),
+        summary=f"{name_ranks(calls)} wait for each other: {', '.join(places)}"
         + (", ..." if len(parties) > 3 else ""),
-        context,
-        waiter_entries(job, waiters) + cause.entries,
-        cause.why,
-        cause.fix,
+        context=context,
+        entries=waiter_entries(job, waiters) + cause.entries,
+        why=cause.why,
+        fix=cause.fix,
     )
 
 

@@ -106,14 +106,14 @@ def _lost(job: Job, failed: list[Waiter], store_host_lost: int | None) -> Diagno
     call = failed[0].wait.record
     return Diagnosis(
         "rank-lost",
-        tuple(silent) if store_host_lost is None or len(silent) == 1 else (),
-        f"{name_ranks(silent)} stopped answering, and {call_name(call)} failed on "
+        culprits=tuple(silent) if store_host_lost is None or len(silent) == 1 else (),
+        summary=f"{name_ranks(silent)} stopped answering, and {call_name(call)} failed on "
         f"{name_ranks(waiter.rank for waiter in failed)}",
-        position_in(failed[0].need.group, call),
-        (Entry(f"{who(job, silent)}: silent"), *waiter_entries(job, failed)),
-        "likely the process was killed or aborted (out of memory, a crash in native code, unequal "
-        "tensor sizes on gloo), or its machine or link went down",
-        "read that rank's own log and its machine's kernel log; `safe-dist explain` on that "
+        context=position_in(failed[0].need.group, call),
+        entries=(Entry(f"{who(job, silent)}: silent"), *waiter_entries(job, failed)),
+        why="likely the process was killed or aborted (out of memory, a crash in native code, "
+        "unequal tensor sizes on gloo), or its machine or link went down",
+        fix="read that rank's own log and its machine's kernel log; `safe-dist explain` on that "
         "machine shows its last calls",
     )
 
@@ -155,7 +155,8 @@ _CAUSES = {
 
 
 def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) -> Diagnosis:
-    call, group = waiters[0].wait.record, waiters[0].need.group
+    call = waiters[0].wait.record
+    group = waiters[0].need.group
 
     def left_at(snapshot: Snapshot) -> Site | None:
         own = group.states.get(snapshot.rank)
@@ -192,10 +193,10 @@ def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) ->
     )
     return Diagnosis(
         _CODES.get(state, "rank-exited"),
-        tuple(culprits),
-        f"{what}, leaving {name_ranks(waiting)} in {call_name(call)}{at(call.site)}",
-        position_in(group, call),
-        entries(parties, entry) + waiter_entries(job, waiters) + cause.entries,
-        cause.why,
-        cause.fix,
+        culprits=tuple(culprits),
+        summary=f"{what}, leaving {name_ranks(waiting)} in {call_name(call)}{at(call.site)}",
+        context=position_in(group, call),
+        entries=entries(parties, entry) + waiter_entries(job, waiters) + cause.entries,
+        why=cause.why,
+        fix=cause.fix,
     )

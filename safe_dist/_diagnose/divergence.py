@@ -1,12 +1,10 @@
 """The first position in each group at which the ranks part, for the views that mark it."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
 from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.mismatch import compatible
 from safe_dist._diagnose.phrases import lines_of
-from safe_dist._model.calls import Record
 
 DIFFERENT_CALLS = "the calls differ"
 DIFFERENT_LINES = "the same call comes from different lines"
@@ -22,14 +20,10 @@ class Divergence(NamedTuple):
 
 
 def _first_in(job: Job, group: Group, by_line: bool) -> Divergence | None:
-    positions: dict[int, dict[int, Record]] = defaultdict(dict)
-    for rank in group.states:
-        for position, record in job.collectives(group, rank).items():
-            positions[position][rank] = record
     reached = min((s.calls for rank, s in group.states.items() if job.heard(rank)), default=0)
     waits = [w for w in job.waiters if w.need.group is group and w.wait.record.position]
     waited = {w.wait.record.position for w in waits if not w.wait.record.operation.is_message}
-    for position, calls in sorted(positions.items()):
+    for position, calls in sorted(job.by_position(group).items()):
         if not compatible(group.members, {rank: call.operation for rank, call in calls.items()}):
             return Divergence(group, position, DIFFERENT_CALLS)
         # The root of a call naturally has a line of its own.

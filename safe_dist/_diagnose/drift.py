@@ -11,11 +11,12 @@ DRIFT_STEPS = 100
 def replica_drift(rank: int, parameter: str, site: Site) -> Diagnosis:
     return Diagnosis(
         "replica-drift",
-        (),
-        f"{DRIFT_STEPS} optimizer steps{at(site)} changed {parameter} with no gradient sync",
-        "each rank is training its own copy of the model; the job goes on",
-        (Entry(f"rank {rank}: optimizer step", frames_of(site)),),
-        "the model is wrapped in DistributedDataParallel, but no forward pass went through the "
+        culprits=(),
+        summary=f"{DRIFT_STEPS} optimizer steps{at(site)} changed {parameter} with no gradient "
+        "sync",
+        context="each rank is training its own copy of the model; the job goes on",
+        entries=(Entry(f"rank {rank}: optimizer step", frames_of(site)),),
+        why="the model is wrapped in DistributedDataParallel, but no forward pass went through the "
         "wrapper: likely the script calls model.module, or the model from before the wrap",
-        "call the wrapper itself in the training loop, and move any custom step into forward",
+        fix="call the wrapper itself in the training loop, and move any custom step into forward",
     )

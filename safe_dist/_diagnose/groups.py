@@ -55,16 +55,17 @@ def _report(job: Job, number: int, versions: list[Group], elsewhere: list[int]) 
         site = group.states[ranks[0]].created if group else None
         return Entry(f"{who(job, ranks)}: new_group made {listed(group)}", frames_of(site))
 
-    one, other = parties[0], parties[-1]
+    one = parties[0]
+    other = parties[-1]
     return Diagnosis(
         "group-mismatch",
-        minority(parties),
-        f"{name_ranks(one)} created {listed(one[min(one)])} where {name_ranks(other)} "
+        culprits=minority(parties),
+        summary=f"{name_ranks(one)} created {listed(one[min(one)])} where {name_ranks(other)} "
         f"created {listed(other[min(other)])}",
-        f"new_group call #{number} on each of these ranks",
-        entries(parties, entry),
-        CREATION_WHY,
-        CREATION_FIX,
+        context=f"new_group call #{number} on each of these ranks",
+        entries=entries(parties, entry),
+        why=CREATION_WHY,
+        fix=CREATION_FIX,
     )
 
 
@@ -77,11 +78,11 @@ def gpu_conflict(job: Job) -> Diagnosis | None:
         call = next(w.wait.record for w in job.waiters if w.need.group is group)
         return Diagnosis(
             "gpu-conflict",
-            tuple(sorted(rank for side in users if len(side) > 1 for rank in side)),
-            f"{name_ranks(ranks)} use the same GPU, and NCCL needs one for each rank",
-            f"{users[-1][ranks[0]]} on {job.ranks[ranks[0]].host}, in {group}",
-            (Entry(f"{name_ranks(ranks)}: {call.operation.name}", frames_of(call.site)),),
-            "likely the script never chooses a device, so every rank uses the first",
-            'call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before using the GPU',
+            culprits=tuple(sorted(rank for side in users if len(side) > 1 for rank in side)),
+            summary=f"{name_ranks(ranks)} use the same GPU, and NCCL needs one for each rank",
+            context=f"{users[-1][ranks[0]]} on {job.ranks[ranks[0]].host}, in {group}",
+            entries=(Entry(f"{name_ranks(ranks)}: {call.operation.name}", frames_of(call.site)),),
+            why="likely the script never chooses a device, so every rank uses the first",
+            fix='call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before using the GPU',
         )
     return None

@@ -15,7 +15,8 @@ SILENT_AFTER = 1.5
 
 class Group:
     def __init__(self, first: GroupState) -> None:
-        self.name, self.label = first.name, first.label
+        self.name = first.name
+        self.label = first.label
         self.members = unpack(first.members)
         self.states: dict[int, GroupState] = {}
         self.broken = False
@@ -90,6 +91,14 @@ class Job:
             if record.group == group.name and record.position and not record.operation.is_message
         }
 
+    def by_position(self, group: Group) -> dict[int, dict[int, Record]]:
+        """Each position of the group gets the calls that the ranks made there."""
+        positions: dict[int, dict[int, Record]] = defaultdict(dict)
+        for rank in group.states:
+            for position, record in self.collectives(group, rank).items():
+                positions[position][rank] = record
+        return positions
+
     @cached_property
     def active(self) -> list[Waiter]:
         """The waits that keep a living rank from finishing."""
@@ -97,7 +106,8 @@ class Job:
 
         def in_doubt(waiter: Waiter) -> bool:
             """A device's counters can lag for good. A truly stuck call soon holds up everyone."""
-            wait, need = waiter.wait, waiter.need
+            wait = waiter.wait
+            need = waiter.need
             if wait.opaque:
                 return not (need.missing or wait.blocked)
             alone = wait.record.operation.is_message or queued[need.group] < len(need.involved)
@@ -143,15 +153,19 @@ class Job:
             state = group.states.get(by)
             return dict(state.messages).get(channel(direction, peer, tag), 0) if state else 0
 
-        name, peer, tag = record.operation.name, record.operation.peer, record.operation.tag
+        name = record.operation.name
+        peer = record.operation.peer
+        tag = record.operation.tag
         if peer == NONE:
             peers = tuple(member for member in group.members if member != rank)
             matched = any(issued(p, "send", rank) > issued(rank, "recv", p) for p in peers)
         elif name == "recv":
-            peers, matched = (peer,), issued(peer, "send", rank) >= max(record.position, 1)
+            peers = (peer,)
+            matched = issued(peer, "send", rank) >= max(record.position, 1)
         else:
             posted = issued(peer, "recv", rank) + issued(peer, "recv", NONE)
-            peers, matched = (peer,), posted >= max(record.position, 1)
+            peers = (peer,)
+            matched = posted >= max(record.position, 1)
         need = Need(group, peers, () if matched else peers)
         need.any_one = peer == NONE
         counterpart = channel("send" if name == "recv" else "recv", rank, tag)

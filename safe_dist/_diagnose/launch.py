@@ -22,16 +22,18 @@ def _disagreement(
     infos: list[RankInfo], name: str, value: Callable[[RankInfo], str], why: str, fix: str
 ) -> Diagnosis:
     parties = _sides(infos, value)
-    odd, usual = parties[0], parties[-1]
+    odd = parties[0]
+    usual = parties[-1]
     return Diagnosis(
         MISMATCH,
-        minority(parties),
-        f"{name_ranks(odd)} {have(list(odd))} {name}={value(first(odd))} where "
+        culprits=minority(parties),
+        summary=f"{name_ranks(odd)} {have(list(odd))} {name}={value(first(odd))} where "
         f"{name_ranks(usual)} {have(list(usual))} {name}={value(first(usual))}",
-        "",
-        entries(parties, lambda r, h: Entry(f"{name_ranks(r)} ({h.host}): {name}={value(h)}")),
-        why,
-        fix,
+        entries=entries(
+            parties, lambda r, h: Entry(f"{name_ranks(r)} ({h.host}): {name}={value(h)}")
+        ),
+        why=why,
+        fix=fix,
     )
 
 
@@ -51,27 +53,28 @@ def conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
             infos,
             "WORLD_SIZE",
             lambda info: str(info.world),
-            "likely the machines were launched with different --nnodes or --nproc-per-node",
-            "give every process the same WORLD_SIZE: the number of processes in the whole job",
+            why="likely the machines were launched with different --nnodes or --nproc-per-node",
+            fix="give every process the same WORLD_SIZE: the number of processes in the whole job",
         )
     if twice := [rank for rank, n in Counter(h.rank for h in infos).items() if n > 1]:
         rivals = [info for info in infos if info.rank == twice[0]]
         return Diagnosis(
             MISMATCH,
-            tuple(sorted(twice)),
-            f"{len(rivals)} processes have RANK={twice[0]}",
-            "",
-            tuple(Entry(f"RANK={h.rank}: {h.host}, pid {h.pid}") for h in rivals[:_HOSTS_SHOWN]),
-            "likely two machines have one --node-rank, or RANK was set from LOCAL_RANK",
-            f"give each process its own RANK, from 0 to {infos[0].world - 1}",
+            culprits=tuple(sorted(twice)),
+            summary=f"{len(rivals)} processes have RANK={twice[0]}",
+            entries=tuple(
+                Entry(f"RANK={h.rank}: {h.host}, pid {h.pid}") for h in rivals[:_HOSTS_SHOWN]
+            ),
+            why="likely two machines have one --node-rank, or RANK was set from LOCAL_RANK",
+            fix=f"give each process its own RANK, from 0 to {infos[0].world - 1}",
         )
     if _backends_clash(infos):
         return _disagreement(
             infos,
             "backend",
             lambda info: info.backend,
-            "likely the backend depends on torch.cuda.is_available(), and one machine has no GPU",
-            "pass the same backend to init on every rank",
+            why="likely the backend depends on torch.cuda.is_available(), and one machine has no GPU",
+            fix="pass the same backend to init on every rank",
         )
     return (too_few_gpus(infos) or loopback(infos, proven=True)) if complete else None
 
@@ -96,12 +99,14 @@ def too_few_gpus(infos: list[RankInfo]) -> Diagnosis | None:
         )
         return Diagnosis(
             "gpu-conflict",
-            ranks,
-            f"{host} has {plural(len(local), 'rank')} and {plural(len(gpus), 'visible GPU')}",
-            "",
-            (Entry(f"{name_ranks(ranks)}: can see {', '.join(sorted(gpus)[:4]) or 'no GPU'}"),),
-            "NCCL needs a GPU of its own for every rank",
-            fix,
+            culprits=ranks,
+            summary=f"{host} has {plural(len(local), 'rank')} and "
+            f"{plural(len(gpus), 'visible GPU')}",
+            entries=(
+                Entry(f"{name_ranks(ranks)}: can see {', '.join(sorted(gpus)[:4]) or 'no GPU'}"),
+            ),
+            why="NCCL needs a GPU of its own for every rank",
+            fix=fix,
         )
     return None
 
@@ -114,22 +119,21 @@ def loopback(infos: list[RankInfo], *, proven: bool) -> Diagnosis | None:
         return None
     return Diagnosis(
         MISMATCH,
-        tuple(sorted(info.rank for info in local)),
-        f"gloo on {name_ranks(h.rank for h in local)} gives its peers a loopback address",
-        "",
-        _hosts(presence(local)),
-        "gloo uses the address that the machine's own name resolves to, unless "
+        culprits=tuple(sorted(info.rank for info in local)),
+        summary=f"gloo on {name_ranks(h.rank for h in local)} gives its peers a loopback address",
+        entries=_hosts(presence(local)),
+        why="gloo uses the address that the machine's own name resolves to, unless "
         "GLOO_SOCKET_IFNAME names an interface",
-        "set GLOO_SOCKET_IFNAME to the interface that reaches the other machines, such as eth0",
+        fix="set GLOO_SOCKET_IFNAME to the interface that reaches the other machines, such as eth0",
     )
 
 
 def stray(info: RankInfo) -> Diagnosis:
     return Diagnosis(
         MISMATCH,
-        (info.rank,),
-        f"the job at this address is complete without this process, which has RANK={info.rank} "
-        f"and WORLD_SIZE={info.world}",
+        culprits=(info.rank,),
+        summary="the job at this address is complete without this process, which has "
+        f"RANK={info.rank} and WORLD_SIZE={info.world}",
         why="another process has this RANK, the others have a smaller WORLD_SIZE, or another job "
         "uses this MASTER_PORT",
         fix="check RANK and WORLD_SIZE on every machine, and give each job its own MASTER_PORT",
@@ -169,13 +173,15 @@ def incomplete(me: RankInfo, present: Presence, waited: float, address: str = ""
     missing = absent(me, present)
     return Diagnosis(
         "rendezvous-incomplete",
-        tuple(missing),
-        f"{name_ranks(missing)} never came; waited {spell(waited)} for WORLD_SIZE={me.world}",
-        address and f"nothing listens at {address}, where rank 0 should serve the store",
-        (Entry(f"{name_ranks(missing)}: absent"), *_hosts(present or presence([me]))),
-        "likely a process crashed before init or was never launched, WORLD_SIZE is too large, or "
-        "MASTER_ADDR or MASTER_PORT differs there",
-        "read the absent ranks' own logs, and launch exactly WORLD_SIZE processes with one address",
+        culprits=tuple(missing),
+        summary=f"{name_ranks(missing)} never came; waited {spell(waited)} for "
+        f"WORLD_SIZE={me.world}",
+        context=address and f"nothing listens at {address}, where rank 0 should serve the store",
+        entries=(Entry(f"{name_ranks(missing)}: absent"), *_hosts(present or presence([me]))),
+        why="likely a process crashed before init or was never launched, WORLD_SIZE is too large, "
+        "or MASTER_ADDR or MASTER_PORT differs there",
+        fix="read the absent ranks' own logs, and launch exactly WORLD_SIZE processes with one "
+        "address",
     )
 
 

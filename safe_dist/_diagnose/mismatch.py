@@ -1,7 +1,8 @@
 """Incompatible calls at one position of one group."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import NamedTuple
 
 from safe_dist._diagnose.call_sites import first_difference
 from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
@@ -23,31 +24,36 @@ CODE = "collective-mismatch"
 _Calls = dict[int, Record]
 
 
+class _Piece(NamedTuple):
+    """An all-to-all's source and target gave different counts for this piece."""
+
+    source: int
+    target: int
+    sent: int
+    expected: int
+
+
 def _in_step(group: Group) -> bool:
     states = group.states.values()
     return len({(s.calls, s.digest) for s in states}) == 1 and not sum(s.balance for s in states)
 
 
-def _by_position(job: Job, group: Group) -> dict[int, _Calls]:
-    positions: dict[int, _Calls] = defaultdict(dict)
-    for rank in group.states:
-        for position, record in job.collectives(group, rank).items():
-            positions[position][rank] = record
-    return positions
+def _comparable(operations: Collection[Operation]) -> Callable[[Operation], Hashable]:
+    """A rank may be unable to read a call's reduce op, and then no rank's is compared."""
+    if all(operation.reduce for operation in operations):
+        return Operation.terms
+    return lambda operation: operation._replace(reduce="").terms()
 
 
 def _parties(calls: _Calls) -> list[_Calls]:
-    if len({record.operation for record in calls.values()}) == 1:
+    operations = {record.operation for record in calls.values()}
+    if len(operations) == 1:
         return [calls]
-    reduce_ops = {record.operation.reduce for record in calls.values()}
-    compared = slice(-1 if "" in reduce_ops else None)
-    return sides(calls.items(), lambda record: record.operation.terms()[compared])
+    terms = _comparable(operations)
+    return sides(calls.items(), lambda record: terms(record.operation))
 
 
-def unequal_pieces(
-    members: tuple[int, ...], operations: dict[int, Operation]
-) -> Iterator[tuple[int, int, int, int]]:
-    """An all-to-all's sources and targets that disagree, with the count that each gave."""
+def _unequal_pieces(members: tuple[int, ...], operations: dict[int, Operation]) -> Iterator[_Piece]:
     size = len(members)
     known = [
         (index, rank, operations[rank])
@@ -58,34 +64,31 @@ def unequal_pieces(
     for i, source, sent in known:
         for j, target, expected in known:
             if sent.sends[j] != expected.receives[i]:
-                yield source, target, sent.sends[j], expected.receives[i]
+                yield _Piece(source, target, sent=sent.sends[j], expected=expected.receives[i])
 
 
 def compatible(members: tuple[int, ...], operations: dict[int, Operation]) -> bool:
-    terms = {operation.terms() for operation in operations.values()}
-    if any(not reduce for *_, reduce in terms):
-        terms = {(*rest[:5], "") for rest in terms}
-    return len(terms) <= 1 and not any(unequal_pieces(members, operations))
+    distinct = set(operations.values())
+    alike = len(distinct) <= 1 or len(set(map(_comparable(distinct), distinct))) == 1
+    has_pieces = any(operation.sends for operation in distinct)
+    return alike and not (has_pieces and any(_unequal_pieces(members, operations)))
 
 
 def collective_mismatch(job: Job) -> Diagnosis | None:
-    found: list[tuple[float, Callable[..., Diagnosis], Group, _Calls, list[_Calls]]] = []
+    found: dict[Group, _Calls] = {}
     for group in job.groups.values():
         if group.broken or _in_step(group):
             continue
-        for _, calls in sorted(_by_position(job, group).items()):
-            if len(parties := _parties(calls)) > 1:
-                found.append((first(calls).started, _report, group, calls, parties))
-                break
-            if first(calls).operation.sends and any(
-                unequal_pieces(group.members, {r: c.operation for r, c in calls.items()})
-            ):
-                found.append((first(calls).started, _report_pieces, group, calls, parties))
+        for _, calls in sorted(job.by_position(group).items()):
+            if not compatible(group.members, {r: c.operation for r, c in calls.items()}):
+                found[group] = calls
                 break
     if not found:
         return _message_mismatch(job)
-    _, report, group, calls, parties = min(found, key=lambda candidate: candidate[0])
-    return report(job, group, calls, parties)
+    group = min(found, key=lambda group: first(found[group]).started)
+    if len(parties := _parties(found[group])) > 1:
+        return _report(job, group, found[group], parties)
+    return _report_pieces(job, group, found[group])
 
 
 def look_back(job: Job) -> dict[str, int]:
@@ -98,7 +101,7 @@ def look_back(job: Job) -> dict[str, int]:
         for state in group.states.values():
             for position, digest in {**dict(state.marks), state.calls: state.digest}.items():
                 digests[position].append(digest)
-        positions = _by_position(job, group)
+        positions = job.by_position(group)
         for position, calls in positions.items():
             digests[position - 1].extend(record.before for record in calls.values())
         differ = min((p for p, seen in digests.items() if len(set(seen)) > 1), default=None)
@@ -126,8 +129,9 @@ def _context(group: Group, calls: _Calls) -> str:
 
 
 def _plain_cause(one: Record, other: Record) -> Cause:
-    mine, theirs = one.operation, other.operation
-    if mine.terms()[0] != theirs.terms()[0] or lines_of(one.site) != lines_of(other.site):
+    mine = one.operation
+    theirs = other.operation
+    if mine.family != theirs.family or lines_of(one.site) != lines_of(other.site):
         return Cause(
             "the ranks took different paths through the code: likely a condition, an early "
             "return or a caught exception that holds on some ranks only",
@@ -160,14 +164,17 @@ def _plain_cause(one: Record, other: Record) -> Cause:
 
 def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Diagnosis:
     cause = likely_cause(Conflict(job, calls))
-    odd, usual = parties[0], parties[-1]
+    odd = parties[0]
+    usual = parties[-1]
     if cause and len(odd) == len(usual) and set(cause.culprits) == set(usual):
         odd, usual = usual, odd
-    one, other = first(odd), first(usual)
+    one = first(odd)
+    other = first(usual)
     cause = cause or _plain_cause(one, other)
-    name: Callable[[Record], str] = call_name
-    if name(one) == name(other):
-        name = _with_arguments
+    names = call_name(one), call_name(other)
+    if call_name(one) == call_name(other):
+        names = arguments(one.operation), arguments(other.operation)
+    odd_call, usual_call = names
     absent = [rank for rank in group.members if rank not in calls]
     coming = [
         rank
@@ -177,35 +184,35 @@ def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Dia
     ]
     return Diagnosis(
         CODE,
-        cause.culprits or minority(parties),
-        f"{name_ranks(odd)} called {name(one)} where {name_ranks(usual)} called {name(other)}",
-        _context(group, calls),
-        call_entries(job, calls)
+        culprits=cause.culprits or minority(parties),
+        summary=f"{name_ranks(odd)} called {odd_call} where {name_ranks(usual)} called "
+        f"{usual_call}",
+        context=_context(group, calls),
+        entries=call_entries(job, calls)
         + whereabouts(job, absent, lambda _: "not seen to reach this call")[:2]
-        + (cause.entries or first_difference(job, group, min(odd), min(usual), one.position)),
-        cause.why,
-        cause.fix,
+        + (
+            cause.entries
+            or first_difference(job, group, one=min(odd), other=min(usual), end=one.position)
+        ),
+        why=cause.why,
+        fix=cause.fix,
         undecided=len(parties[-1]) <= len(parties[-2]) + len(coming) and bool(coming),
     )
 
 
-def _with_arguments(record: Record) -> str:
-    return arguments(record.operation)
-
-
-def _report_pieces(job: Job, group: Group, calls: _Calls, _: list[_Calls]) -> Diagnosis:
-    pieces = list(unequal_pieces(group.members, {r: c.operation for r, c in calls.items()}))
+def _report_pieces(job: Job, group: Group, calls: _Calls) -> Diagnosis:
+    pieces = list(_unequal_pieces(group.members, {r: c.operation for r, c in calls.items()}))
     source, target, sent, expected = pieces[0]
-    in_all = set.intersection(*({s, t} for s, t, _, _ in pieces))
+    in_all = set.intersection(*({piece.source, piece.target} for piece in pieces))
     return Diagnosis(
         CODE,
-        tuple(in_all) if len(in_all) == 1 else (),
-        f"in all_to_all, rank {source} sends {sent} elements to rank {target}, "
+        culprits=tuple(in_all) if len(in_all) == 1 else (),
+        summary=f"in all_to_all, rank {source} sends {sent} elements to rank {target}, "
         f"which expects {expected}",
-        _context(group, calls),
-        call_entries(job, {rank: calls[rank] for rank in (source, target)}),
-        "each rank's output splits must be the input splits that the others chose for it",
-        "exchange the counts first, with an all_to_all_single of one number per rank",
+        context=_context(group, calls),
+        entries=call_entries(job, {rank: calls[rank] for rank in (source, target)}),
+        why="each rank's output splits must be the input splits that the others chose for it",
+        fix="exchange the counts first, with an all_to_all_single of one number per rank",
         undecided=len(calls) < len(group.members),
     )
 
@@ -219,7 +226,8 @@ def _message_mismatch(job: Job) -> Diagnosis | None:
                 key = record.group, rank, record.operation.peer, record.operation.tag
                 sends[key, record.position] = record
     for target, wait, need in job.waiters:
-        recv, source = wait.record, wait.record.operation.peer
+        recv = wait.record
+        source = wait.record.operation.peer
         if recv.operation.name != "recv" or not need.certain:
             continue
         send = sends.get(((recv.group, source, target, recv.operation.tag), recv.position))
@@ -231,12 +239,13 @@ def _message_mismatch(job: Job) -> Diagnosis | None:
         if spare < 0 or (spare and wait.on_device):
             return Diagnosis(
                 CODE,
-                (),
-                f"rank {source} sent {tensor(send.operation)} where rank {target} expected "
+                culprits=(),
+                summary=f"rank {source} sent {tensor(send.operation)} where rank {target} expected "
                 f"{tensor(recv.operation)}",
-                f"message #{recv.position} from rank {source} to rank {target} in {need.group}",
-                call_entries(job, {source: send, target: recv}),
-                "a message must have the size of the tensor that receives it",
-                "send the shape first, or use send_object_list",
+                context=f"message #{recv.position} from rank {source} to rank {target} in "
+                f"{need.group}",
+                entries=call_entries(job, {source: send, target: recv}),
+                why="a message must have the size of the tensor that receives it",
+                fix="send the shape first, or use send_object_list",
             )
     return None

@@ -21,14 +21,14 @@ def non_finite(job: Job) -> Diagnosis | None:
     everyone = len(calls) == len(group.members)
     return Diagnosis(
         "non-finite",
-        () if everyone else tuple(sorted(calls)),
-        f"{name_ranks(calls)} put a NaN or Inf into {call.operation.name}{at(call.site)}",
-        f"{position_in(group, call)}, after {call.steps} optimizer steps; the job goes on",
-        call_entries(job, calls),
-        "it arose on every rank at once: likely the model diverged"
+        culprits=() if everyone else tuple(sorted(calls)),
+        summary=f"{name_ranks(calls)} put a NaN or Inf into {call.operation.name}{at(call.site)}",
+        context=f"{position_in(group, call)}, after {call.steps} optimizer steps; the job goes on",
+        entries=call_entries(job, calls),
+        why="it arose on every rank at once: likely the model diverged"
         if everyone
         else "it arose there, likely from that rank's batch, and the reduction spreads it to all",
-        "inspect that batch and the loss; to skip such a step on every rank, use "
+        fix="inspect that batch and the loss; to skip such a step on every rank, use "
         "`if safe_dist.any_rank(not loss.isfinite()): continue`",
         undecided=any(state.calls < position for state in group.states.values()),
     )

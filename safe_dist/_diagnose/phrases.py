@@ -57,7 +57,8 @@ def lines_of(site: Site) -> tuple[tuple[str, int], ...]:
 
 def tensor(operation: Operation) -> str:
     if operation.sends:
-        sends, receives = numbers(operation.sends), numbers(operation.receives)
+        sends = numbers(operation.sends)
+        receives = numbers(operation.receives)
         return f"{operation.dtype}, sending {sends} and expecting {receives} elements"
     if operation.parts:
         return f"{operation.dtype} in parts of {numbers(operation.parts)}"
@@ -86,7 +87,8 @@ def call_name(record: Record) -> str:
 
 
 def describe(record: Record) -> str:
-    site, words = record.site, [arguments(record.operation)]
+    site = record.site
+    words = [arguments(record.operation)]
     if site.via in VIA:
         words.append(VIA[site.via])
     elif site.api and site.api != record.operation.name and not _SAME_CALL.match(site.api):
@@ -143,7 +145,8 @@ def waiter_sides(waiters: Iterable[Waiter]) -> list[dict[int, Waiter]]:
 
 def waiter_entries(job: Job, waiters: Iterable[Waiter]) -> tuple[Entry, ...]:
     def entry(ranks: list[int], waiter: Waiter) -> Entry:
-        wait, need = waiter.wait, waiter.need
+        wait = waiter.wait
+        need = waiter.need
         words = [describe(wait.record)]
         if need.group.label != "default":
             words.append(f"on {need.group}")

@@ -53,7 +53,8 @@ def warnings(saved: SavedRun) -> list[Diagnosis]:
 def _judge(saved: SavedRun, snapshots: list[Snapshot]) -> tuple[Diagnosis, float]:
     # Cut off, the rules put a rank that is seen to be stuck before one that is not seen at all.
     assessment = Assessment(snapshots, Conditions(max_wait=math.inf, cut_off=True))
-    job, timings = assessment.job, assessment.timings
+    job = assessment.job
+    timings = assessment.timings
     waited = max((timing.quiet for timing in timings), default=0.0)
     error = assessment.error()
     if error and not _rests_on_silence(job, error):
@@ -118,7 +119,7 @@ def _long_wait(saved: SavedRun, job: Job, timing: Timing, silent: set[int]) -> D
             why = "the machines' clocks cannot be compared, so it may have been working or gone"
             return verdicts.undecided(job, waiter, chain, seen, why)
         return verdicts.slow(job, waiter, chain, seen, excuse)
-    stall = _without_guesses(saved, stalls.stall(job, timing, True))
+    stall = _without_guesses(saved, stalls.stall(job, timing, cut_off=True))
     if stall.code == "deadlock":
         return stall
     hedge = "; it had not run out, so this may be only a slow step"
@@ -127,7 +128,8 @@ def _long_wait(saved: SavedRun, job: Job, timing: Timing, silent: set[int]) -> D
 
 def _excuse(job: Job, timing: Timing, awaited: list[int]) -> str:
     """Why a wait that is within its limit should not be called a stall."""
-    wait, snapshots = timing.waiter.wait, [job.ranks[rank] for rank in awaited]
+    wait = timing.waiter.wait
+    snapshots = [job.ranks[rank] for rank in awaited]
     if any(snapshot.paused for snapshot in snapshots):
         return "a debugger held the awaited rank"
     if any(snapshot.section for snapshot in snapshots):

@@ -97,7 +97,8 @@ class SavedRun:
         return len({self.clocks[host].reference for host in hosts}) == 1
 
     def _leads(self) -> dict[int, float]:
-        seen, ends = {}, dict[str, float]()
+        seen = {}
+        ends = dict[str, float]()
         for rank, snapshot in self.snapshots.items():
             reference, ahead = self.clocks[snapshot.host]
             seen[rank] = reference, (when := snapshot.taken + snapshot.silent - ahead)
@@ -107,21 +108,24 @@ class SavedRun:
     def _outdated(self, early: set[int]) -> set[int]:
         finished: dict[tuple[str, str], int] = {}
         for snapshot in self.snapshots.values():
-            for (name, members, position, _), _ in clock_skew.synchronizing_calls(snapshot):
-                finished[name, members] = max(position, finished.get((name, members), 0))
+            for key, _ in clock_skew.synchronizing_calls(snapshot):
+                group = key.group, key.members
+                finished[group] = max(key.position, finished.get(group, 0))
         comparable = len({clock.reference for clock in self.clocks.values()}) == 1
         found = set()
-        for rank, (snapshot, is_journal, lives, cut_short) in self.rank_files.items():
-            if lives or snapshot.gone:
+        for rank, file in self.rank_files.items():
+            snapshot = file.snapshot
+            if file.lives or snapshot.gone:
                 continue
             overtaken = any(s.calls < finished.get((s.name, s.members), 0) for s in snapshot.groups)
-            unsure = overtaken or cut_short or not is_journal
+            unsure = overtaken or file.cut_short or not file.is_journal
             if (rank in early and unsure) or (overtaken and not comparable):
                 found.add(rank)
         return found
 
     def _moment(self, rank: int) -> Snapshot:
-        snapshot, rank_file = self.snapshots[rank], self.rank_files[rank]
+        snapshot = self.snapshots[rank]
+        rank_file = self.rank_files[rank]
         if rank in self.outdated:
             return snapshot._replace(waits=(), stacks=(), silent=max(self.lead[rank], _TOGETHER))
         if self.live and rank_file.is_journal and not (rank_file.lives or snapshot.gone):

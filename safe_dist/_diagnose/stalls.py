@@ -80,20 +80,20 @@ def stall(job: Job, timing: Timing, cut_off: bool) -> Diagnosis:
     ]
     # Without the store every remote rank is silent, so one that is seen to be stuck comes first.
     if unheard and not (cut_off and len(unheard) < len(roots)):
-        return _rank_lost(job, timing, chain, unheard, context, cut_off)
+        return _rank_lost(job, timing, chain, lost=unheard, context=context, cut_off=cut_off)
     roots = sorted(set(roots).difference(unheard))
     cause = _stall_cause(job, roots, chain)
     return Diagnosis(
         "rank-stalled",
-        tuple(roots),
-        f"{name_ranks(roots)} {have(roots)} made no progress for {spell(timing.quiet)}"
+        culprits=tuple(roots),
+        summary=f"{name_ranks(roots)} {have(roots)} made no progress for {spell(timing.quiet)}"
         f"{last_seen(job.ranks[roots[0]])}, leaving {_waiting(waiter)}",
-        context,
-        whereabouts(job, roots, lambda rank: doing(job, rank))
+        context=context,
+        entries=whereabouts(job, roots, lambda rank: doing(job, rank))
         + waiter_entries(job, chain)
         + cause.entries,
-        cause.why,
-        cause.fix,
+        why=cause.why,
+        fix=cause.fix,
     )
 
 
@@ -136,13 +136,14 @@ def _rank_lost(
         )
     return Diagnosis(
         "rank-lost",
-        () if cut_off and len(lost) > 1 else tuple(lost),
-        f"nothing was heard from {name_ranks(lost)} for {spell(timing.quiet)}, leaving "
+        culprits=() if cut_off and len(lost) > 1 else tuple(lost),
+        summary=f"nothing was heard from {name_ranks(lost)} for {spell(timing.quiet)}, leaving "
         f"{_waiting(timing.waiter)}",
-        context,
-        whereabouts(job, lost, lambda rank: doing(job, rank)) + waiter_entries(job, chain),
-        why,
-        "check those machines and the network; `safe-dist status` there shows what each rank does",
+        context=context,
+        entries=whereabouts(job, lost, lambda rank: doing(job, rank)) + waiter_entries(job, chain),
+        why=why,
+        fix="check those machines and the network; `safe-dist status` there shows what each rank "
+        "does",
     )
 
 
@@ -156,15 +157,15 @@ def _transport_stalled(job: Job, timing: Timing, chain: list[Waiter], context: s
     ]
     return Diagnosis(
         "transport-stalled",
-        (),
-        f"every rank made its side of {call_name(record)}{at(record.site)}, and it has not "
+        culprits=(),
+        summary=f"every rank made its side of {call_name(record)}{at(record.site)}, and it has not "
         f"finished in {spell(timing.quiet)}",
-        context,
-        (*waiter_entries(job, chain), *callbacks[:1]),
-        "the calls match and no rank is missing, so the fault lies below them: likely a stuck "
+        context=context,
+        entries=(*waiter_entries(job, chain), *callbacks[:1]),
+        why="the calls match and no rank is missing, so the fault lies below them: likely a stuck "
         "kernel or callback queued earlier, or a failed link",
-        "check the network and the GPUs (`dmesg`, `nvidia-smi`, NCCL_DEBUG=INFO), and any custom "
-        "kernel or hook that runs before this call",
+        fix="check the network and the GPUs (`dmesg`, `nvidia-smi`, NCCL_DEBUG=INFO), and any "
+        "custom kernel or hook that runs before this call",
     )
 
 
@@ -174,13 +175,13 @@ def _wait_limit(job: Job, waiter: Waiter, limit: str) -> Diagnosis:
     awaited = roots or waiter.need.missing
     return Diagnosis(
         "wait-limit",
-        tuple(roots),
-        f"{call_name(record)}{at(record.site)} on rank {waiter.rank} reached {limit}"
+        culprits=tuple(roots),
+        summary=f"{call_name(record)}{at(record.site)} on rank {waiter.rank} reached {limit}"
         + (f", waiting for {name_ranks(awaited)}" if awaited else ""),
-        position_in(waiter.need.group, record),
-        whereabouts(job, roots, lambda rank: doing(job, rank)) + waiter_entries(job, chain),
-        "this limit counts the whole wait, whether or not the other ranks make progress",
-        "raise the limit, or even out the work before this call",
+        context=position_in(waiter.need.group, record),
+        entries=whereabouts(job, roots, lambda rank: doing(job, rank)) + waiter_entries(job, chain),
+        why="this limit counts the whole wait, whether or not the other ranks make progress",
+        fix="raise the limit, or even out the work before this call",
     )
 
 
@@ -207,10 +208,11 @@ def long_wait(job: Job, timing: Timing) -> str:
 def timed_locally(rank: int, record: Record, limit: float) -> Diagnosis:
     return Diagnosis(
         "wait-limit",
-        (),
-        f"{call_name(record)}{at(record.site)} on rank {rank} has not finished in {spell(limit)}",
-        "safe_dist had stopped watching, so nothing is known about the other ranks",
-        (Entry(f"rank {rank}: {describe(record)}", frames_of(record.site)),),
-        "a rank that this call needs is slow, stuck or gone",
-        "see the earlier safe-dist line that says why it stopped watching",
+        culprits=(),
+        summary=f"{call_name(record)}{at(record.site)} on rank {rank} has not finished in "
+        f"{spell(limit)}",
+        context="safe_dist had stopped watching, so nothing is known about the other ranks",
+        entries=(Entry(f"rank {rank}: {describe(record)}", frames_of(record.site)),),
+        why="a rank that this call needs is slow, stuck or gone",
+        fix="see the earlier safe-dist line that says why it stopped watching",
     )

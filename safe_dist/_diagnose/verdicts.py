@@ -56,32 +56,34 @@ def went_quiet(
         ((rank, job.ranks[rank]) for rank in lost),
         lambda snapshot: tuple(lines_of(call.site) for call in snapshot.history[-1:]),
     )
-    record, left = waiter.wait.record, set(waiter.need.waiters).difference(lost) or {waiter.rank}
+    record = waiter.wait.record
+    left = set(waiter.need.waiters).difference(lost) or {waiter.rank}
     return Diagnosis(
         "rank-lost",
-        tuple(lost),
-        f"{name_ranks(lost)} {what} {spell(min(saved.lead[rank] for rank in lost))} before the "
-        f"rest, leaving {name_ranks(left)} in {call_name(record)}{at(record.site)}",
-        _position(waiter),
-        entries(parties, entry) + waiter_entries(job, (w for w in chain if w.rank not in lost)),
-        "likely a scheduler or a user sent the signal there first"
+        culprits=tuple(lost),
+        summary=f"{name_ranks(lost)} {what} {spell(min(saved.lead[rank] for rank in lost))} before "
+        f"the rest, leaving {name_ranks(left)} in {call_name(record)}{at(record.site)}",
+        context=_position(waiter),
+        entries=entries(parties, entry)
+        + waiter_entries(job, (w for w in chain if w.rank not in lost)),
+        why="likely a scheduler or a user sent the signal there first"
         if signalled
         else "its journal stops there: likely the process was killed (out of memory, a crash in "
         "native code), was frozen or kept the GIL, or its machine went down",
-        "read that rank's own log, the launcher's, and `dmesg` on its machine",
+        fix="read that rank's own log, the launcher's, and `dmesg` on its machine",
     )
 
 
 def no_evidence(job: Job, waiter: Waiter, chain: list[Waiter], unseen: list[int]) -> Diagnosis:
     return Diagnosis(
         UNKNOWN,
-        (),
-        f"{_waited(waiter)}; the evidence from {name_ranks(unseen)} is missing",
-        _position(waiter),
-        waiter_entries(job, chain),
-        "the ranks at hand were only waiting; the others may have been slow, stuck or gone, or "
+        culprits=(),
+        summary=f"{_waited(waiter)}; the evidence from {name_ranks(unseen)} is missing",
+        context=_position(waiter),
+        entries=waiter_entries(job, chain),
+        why="the ranks at hand were only waiting; the others may have been slow, stuck or gone, or "
         "in this same call",
-        "gather the journals and reports of the other machines, and explain them together",
+        fix="gather the journals and reports of the other machines, and explain them together",
     )
 
 
@@ -90,12 +92,12 @@ def undecided(
 ) -> Diagnosis:
     return Diagnosis(
         UNKNOWN,
-        (),
-        f"{_waited(waiter)} for {name_ranks(ranks)}, and the evidence does not show why",
-        _position(waiter),
-        waiter_entries(job, chain),
-        why,
-        "see in the awaited ranks' own logs when and how they ended",
+        culprits=(),
+        summary=f"{_waited(waiter)} for {name_ranks(ranks)}, and the evidence does not show why",
+        context=_position(waiter),
+        entries=waiter_entries(job, chain),
+        why=why,
+        fix="see in the awaited ranks' own logs when and how they ended",
     )
 
 
@@ -106,11 +108,11 @@ def slow(job: Job, waiter: Waiter, chain: list[Waiter], ranks: list[int], why: s
         summary += f" for {name_ranks(ranks)} ({doing(job, example)})"
     return Diagnosis(
         NO_FAULT,
-        (),
-        summary,
-        _position(waiter),
-        whereabouts(job, ranks, lambda rank: doing(job, rank)) + waiter_entries(job, chain),
-        why,
+        culprits=(),
+        summary=summary,
+        context=_position(waiter),
+        entries=whereabouts(job, ranks, lambda rank: doing(job, rank)) + waiter_entries(job, chain),
+        why=why,
     )
 
 
@@ -127,11 +129,13 @@ def crashed(job: Job) -> Diagnosis | None:
     example = job.ranks[min(parties[0])]
     return Diagnosis(
         "rank-crashed",
-        () if len(ranks) == len(job.ranks) else tuple(sorted(ranks)),
-        f"{name_ranks(parties[0])} crashed{at(example.left_at)} with "
+        culprits=() if len(ranks) == len(job.ranks) else tuple(sorted(ranks)),
+        summary=f"{name_ranks(parties[0])} crashed{at(example.left_at)} with "
         + example.error.partition("\n")[0][:120],
-        "no call is seen to have been waiting for it",
-        entries(parties, lambda r, s: Entry(f"{who(job, r)}: {s.error}", frames_of(s.left_at))),
+        context="no call is seen to have been waiting for it",
+        entries=entries(
+            parties, lambda r, s: Entry(f"{who(job, r)}: {s.error}", frames_of(s.left_at))
+        ),
         fix="fix that exception",
     )
 
@@ -149,9 +153,9 @@ def unexplained_failure(saved: SavedRun) -> Diagnosis | None:
         why += f"; {name_ranks(unsignalled)} left no word of a signal or an exit"
     return Diagnosis(
         UNKNOWN,
-        (),
-        f"{call_name(record)}{at(record.site)} failed on {name_ranks(failed)}, and the evidence "
-        "does not show what came first",
+        culprits=(),
+        summary=f"{call_name(record)}{at(record.site)} failed on {name_ranks(failed)}, and the "
+        "evidence does not show what came first",
         why=why,
         fix="see in the launcher's log which rank ended first",
     )
@@ -163,9 +167,9 @@ def differed_earlier(job: Job, focus: Mapping[str, int]) -> Diagnosis | None:
         if group.name in focus and len({state.digest for state in group.states.values()}) > 1:
             return Diagnosis(
                 UNKNOWN,
-                (),
-                f"the ranks' calls on {group} likely differed at or before #{focus[group.name]}, "
-                "further back than the records go",
+                culprits=(),
+                summary=f"the ranks' calls on {group} likely differed at or before "
+                f"#{focus[group.name]}, further back than the records go",
                 fix="rerun the job: the watchdog reports a mismatch when it happens",
             )
     return None
@@ -176,22 +180,30 @@ def nothing_amiss(saved: SavedRun, job: Job, noticeable: float) -> Diagnosis:
     running = [rank for rank in known if not job.ranks[rank].gone]
     summary = "no sign of a fault" + (f" on {name_ranks(known)}" if saved.unknown else "")
     if not running:
-        return Diagnosis(NO_FAULT, (), f"{summary}: the calls match, and the ranks ran to an end")
+        return Diagnosis(
+            NO_FAULT,
+            culprits=(),
+            summary=f"{summary}: the calls match, and the ranks ran to an end",
+        )
     if not any(map(job.heard, running)):
         return Diagnosis(
             UNKNOWN,
-            (),
-            f"nothing is heard from {name_ranks(running)}",
+            culprits=(),
+            summary=f"nothing is heard from {name_ranks(running)}",
             entries=whereabouts(job, running, lambda rank: doing(job, rank)),
             why="the job is suspended, or every rank is in a native call that keeps the GIL",
         )
     idle = min(job.ranks[rank].idle + job.ranks[rank].silent for rank in running)
     if idle < noticeable:
-        return Diagnosis(NO_FAULT, (), f"{summary}: the calls match, and the job was progressing")
+        return Diagnosis(
+            NO_FAULT,
+            culprits=(),
+            summary=f"{summary}: the calls match, and the job was progressing",
+        )
     return Diagnosis(
         NO_FAULT,
-        (),
-        f"no call was kept waiting, but {name_ranks(running)} showed no progress for "
+        culprits=(),
+        summary=f"no call was kept waiting, but {name_ranks(running)} showed no progress for "
         f"{spell(idle)}{last_seen(job.ranks[running[0]])}",
         entries=whereabouts(job, running, lambda rank: doing(job, rank)),
         why="the ranks were in step; their own code was slow, or stuck on every one of them",

@@ -34,7 +34,8 @@ class Scanner:
 
     def _rejoined(self, number: int, text: str) -> list[Event]:
         """A watchdog line copied from a terminal is broken where the window ended."""
-        before, self._unfinished = self._unfinished, ""
+        before = self._unfinished
+        self._unfinished = ""
         if _WATCHDOG in text:
             self._unfinished = "" if "Timeout(ms)" in text else text
         elif before and "Timeout(ms)" in before + text:
@@ -52,7 +53,9 @@ class Scanner:
                     facts = {k: printable(v) for k, v in match.groupdict().items() if v}
                     rank = int(facts["rank"]) if "rank" in facts else rank_before(text, start)
                     quote = shorten(printable(match[0]), _QUOTE_LENGTH)
-                    event = Event(pattern.kind, self._source, number, facts, quote, rank)
+                    event = Event(
+                        pattern.kind, self._source, number, facts=facts, quote=quote, rank=rank
+                    )
                     event.time = time_before(text, start)
                     events.append(event)
         return events

@@ -111,7 +111,10 @@ class Tracebacks:
         recorded = known or self._crash(number, text, raised, writer)
         if not writer.harmless or known:
             writer.previous = recorded
-        writer.place, writer.spawned, writer.harmless, writer.chained = None, None, False, False
+        writer.place = None
+        writer.spawned = None
+        writer.harmless = False
+        writer.chained = False
         writer.open_count = max(0, writer.open_count - 1)
         writer.is_mixed = writer.open_count > 0
 
@@ -137,7 +140,16 @@ class Tracebacks:
         quote = shorten(f"{raised['type']}: {message}" if message else raised["type"], 240)
         kind = "interrupt" if raised["type"] == "KeyboardInterrupt" else "crash"
         facts = {"text": quote, "uncaught": "yes" if uncaught or spawned is not None else ""}
-        event = Event(kind, self._source, number, facts, quote, rank, spawned, place=writer.place)
+        event = Event(
+            kind,
+            self._source,
+            number,
+            facts=facts,
+            quote=quote,
+            rank=rank,
+            spawned=spawned,
+            place=writer.place,
+        )
         kept = self._evidence.add(event)
         # An exception that is logged all run long matters where it was seen last.
         if kept.source == self._source:

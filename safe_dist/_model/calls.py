@@ -56,10 +56,13 @@ class Operation(NamedTuple):
     def is_message(self) -> bool:
         return self.name in ("send", "recv")
 
+    @property
+    def family(self) -> str:
+        return _FAMILIES.get(self.name, self.name)
+
     def terms(self) -> tuple[str, int, str, int, tuple[int, ...], str]:
-        """What every rank must agree on. The reduce op is last: it can be unreadable."""
-        family = _FAMILIES.get(self.name, self.name)
-        return family, self.numel, self.dtype, self.root, self.parts, self.reduce
+        """Every rank must agree on these. Digests hash the repr, so this stays a plain tuple."""
+        return self.family, self.numel, self.dtype, self.root, self.parts, self.reduce
 
 
 class Record(NamedTuple):

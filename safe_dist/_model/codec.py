@@ -45,7 +45,8 @@ def _reader(kind: Any) -> _Reader:
         return _number
     if kind in (int, str, bool):
         return _exactly(kind)
-    a_list, arguments = _exactly(list), typing.get_args(kind)
+    a_list = _exactly(list)
+    arguments = typing.get_args(kind)
     if typing.get_origin(kind) in (types.UnionType, typing.Union):
         present = _reader(arguments[0])
         return lambda value: None if value is None else present(value)
@@ -95,10 +96,15 @@ def encode_snapshot(snapshot: Snapshot) -> str:
     rows = [
         dumps(
             (
-                *record[:2],
+                record.group,
+                record.position,
                 operations.setdefault(record.operation, len(operations)),
                 sites.setdefault(record.site, len(sites)),
-                *record[4:],
+                record.started,
+                record.ended,
+                record.before,
+                record.steps,
+                record.forwards,
             )
         )
         for record in reversed(snapshot.history)
@@ -130,18 +136,17 @@ def decode_snapshot(text: str | bytes) -> Snapshot:
     history = []
     for row in rows:
         try:
-            group_name, position, operation, site, started, ended, *counts = parse(row)
-            history.append(
-                Record(
-                    str(group_name),
-                    int(position),
-                    operations[operation],
-                    sites[site],
-                    _number(started),
-                    _number(ended),
-                    *map(int, counts[:3]),
-                )
+            name, position, operation, site, started, ended, *counts = parse(row)
+            record = Record(
+                group=str(name),
+                position=int(position),
+                operation=operations[operation],
+                site=sites[site],
+                started=_number(started),
+                ended=_number(ended),
+                **dict(zip(("before", "steps", "forwards"), map(int, counts), strict=False)),
             )
         except (IndexError, TypeError, ValueError, OverflowError):
             break
+        history.append(record)
     return snapshot._replace(history=tuple(reversed(history))) if history else snapshot

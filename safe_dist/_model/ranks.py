@@ -9,14 +9,16 @@ _WIDTH = 56
 
 
 def _runs(ranks: Sequence[int]) -> list[range]:
-    runs, start = [], 0
+    runs = []
+    start = 0
     while start < len(ranks):
         end = start + 1
         step = ranks[end] - ranks[start] if end < len(ranks) else 1
         while step > 0 and end < len(ranks) and ranks[end] - ranks[end - 1] == step:
             end += 1
         if step != 1 and end - start < 4:
-            end, step = start + 1, 1
+            end = start + 1
+            step = 1
         runs.append(range(ranks[start], ranks[end - 1] + 1, step))
         start = end
     return runs

@@ -13,7 +13,8 @@ from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import sides
 
-_BEFORE, _AFTER = 7, 3
+_BEFORE = 7
+_AFTER = 3
 _COLUMNS_SHOWN = _GROUPS_SHOWN = 4
 _WIDTH = 108
 MARK = ">"
@@ -34,7 +35,8 @@ def _table(labels: Sequence[str], columns: dict[int, tuple[str, ...]]) -> list[s
     shown = sorted([*parties[: _COLUMNS_SHOWN - 1], parties[-1]] if hidden else parties, key=min)
     cells = [(name_ranks(side), *side[min(side)]) for side in shown]
     widths = [min(max(map(len, column)), _WIDTH // len(cells)) for column in cells]
-    margin, lines = max(map(len, labels)), []
+    margin = max(map(len, labels))
+    lines = []
     for label, *row in zip(("", *labels), *cells, strict=True):
         wrapped = [
             textwrap.wrap(cell, width, subsequent_indent="  ", break_on_hyphens=False)

@@ -25,8 +25,7 @@ def _write(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
         draft.replace(path)
     finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        draft.unlink(missing_ok=True)
 
 
 def as_json(finding: Finding) -> dict[str, object]:
@@ -68,7 +67,13 @@ def load_finding(path: Path) -> Finding:
         code, severity, summary, text = (
             str(data[k]) for k in ("code", "severity", "summary", "text")
         )
-        return Finding(code, severity, [int(rank) for rank in data["culprits"]], summary, text)
+        return Finding(
+            code=code,
+            severity=severity,
+            culprits=[int(rank) for rank in data["culprits"]],
+            summary=summary,
+            text=text,
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise UnreadableError(f"damaged finding: {error}") from None
 

@@ -17,7 +17,8 @@ def _lane_events(lane: Lane, kinds: list[Kind]) -> Iterator[_Event]:
     for bar in lane.bars:
         track = next((i for i, end in enumerate(busy_until) if end <= bar.start), len(busy_until))
         busy_until[track : track + 1] = [bar.start + bar.length]
-        kind, place = kinds[bar.kind], {"pid": process, "tid": track + 1, "ts": bar.start}
+        kind = kinds[bar.kind]
+        place = {"pid": process, "tid": track + 1, "ts": bar.start}
         details = {
             "call": kind.description,
             "group": kind.group,

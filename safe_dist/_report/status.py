@@ -4,9 +4,9 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from safe_dist._diagnose.clock import follow
-from safe_dist._diagnose.clock_skew import latest_arriver
 from safe_dist._diagnose.deadlock import cycle
 from safe_dist._diagnose.job import Job, Need, Waiter
+from safe_dist._diagnose.lateness import latest_arriver
 from safe_dist._diagnose.phrases import call_name, last_seen, plural, position_in
 from safe_dist._diagnose.stalls import doing
 from safe_dist._model.durations import spell
@@ -42,8 +42,10 @@ def _longest_wait(job: Job, rank: int) -> Waiter | None:
 
 
 def _rank_status(job: Job, rank: int) -> RankStatus:
-    snapshot, waiter = job.ranks[rank], _longest_wait(job, rank)
-    state, where = snapshot.state, last_seen(snapshot).strip()
+    snapshot = job.ranks[rank]
+    waiter = _longest_wait(job, rank)
+    state = snapshot.state
+    where = last_seen(snapshot).strip()
     if snapshot.gone:
         where = at(snapshot.left_at).strip()
     elif snapshot.process or snapshot.paused:
@@ -56,17 +58,19 @@ def _rank_status(job: Job, rank: int) -> RankStatus:
         where = f"last call: {call_name(snapshot.history[-1])}{at(snapshot.history[-1].site)}"
     waiter = waiter if state == "waiting" else None
     return RankStatus(
-        rank,
-        snapshot.pid,
-        state,
-        where,
-        round(waiter.wait.age, 3) if waiter else 0.0,
-        [other for other in waiter.need.missing if other in job.ranks] if waiter else [],
-        round(snapshot.idle + snapshot.silent, 3),
-        max([snapshot.training.steps, *(call.steps for call in snapshot.history[-1:])]),
-        snapshot.training.batches,
-        sum(group.calls + sum(n for _, n in group.messages) for group in snapshot.groups),
-        snapshot.note,
+        rank=rank,
+        pid=snapshot.pid,
+        state=state,
+        where=where,
+        waited=round(waiter.wait.age, 3) if waiter else 0.0,
+        waiting_for=[other for other in waiter.need.missing if other in job.ranks]
+        if waiter
+        else [],
+        idle=round(snapshot.idle + snapshot.silent, 3),
+        steps=max([snapshot.training.steps, *(call.steps for call in snapshot.history[-1:])]),
+        batches=snapshot.training.batches,
+        calls=sum(group.calls + sum(n for _, n in group.messages) for group in snapshot.groups),
+        note=snapshot.note,
     )
 
 
@@ -86,7 +90,7 @@ def _most_awaited(job: Job) -> tuple[int | None, str]:
         most = max(weights.values())
         ranks = [rank for rank in weights if weights[rank] == most]
         text = f"{name_ranks(ranks)}, now holding up {name_ranks(waiting[ranks[0]])}"
-        return ranks[0] if len(ranks) == 1 else None, f"{text} for {spell(most[1])}"
+        return ranks[0] if len(ranks) == 1 else None, f"{text} for {spell(longest[ranks[0]])}"
     if ring := {waiter.rank for waiter in cycle(job, despite_threads=True)}:
         return None, f"none; {name_ranks(ring)} wait for each other"
     late = latest_arriver(job)

@@ -46,4 +46,10 @@ def render(diagnosis: Diagnosis, saved: str = "") -> Finding:
     if saved:
         lines.append(f"  saved: {saved}")
     text = printable("\n".join(lines))
-    return Finding(diagnosis.code, diagnosis.severity, list(diagnosis.culprits), summary, text)
+    return Finding(
+        code=diagnosis.code,
+        severity=diagnosis.severity,
+        culprits=list(diagnosis.culprits),
+        summary=summary,
+        text=text,
+    )

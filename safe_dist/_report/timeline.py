@@ -17,7 +17,8 @@ _MOST_BARS = 200_000
 _LEAST_PER_LANE = 32
 _AROUND_A_MARK = 16
 _FRAMES_SHOWN = 6
-UNFINISHED, MARKED = 1, 2
+UNFINISHED = 1
+MARKED = 2
 
 
 class Kind(NamedTuple):
@@ -71,14 +72,16 @@ def _calls(snapshot: Snapshot) -> list[Record]:
 
 class _Builder:
     def __init__(self, saved: SavedRun, marks: Sequence[Divergence]) -> None:
-        self.saved, self.marks = saved, marks
+        self.saved = saved
+        self.marks = marks
         self.kinds: dict[tuple[str, Operation, Site], int] = {}
         self.arrived: dict[CallKey, float] = {}
         self.kept: dict[int, list[Record]] = {}
         self.left_out = 0
         share = max(_LEAST_PER_LANE, _MOST_BARS // len(saved.snapshots))
         for rank, snapshot in saved.snapshots.items():
-            calls, marked = _calls(snapshot), self._marked(rank)
+            calls = _calls(snapshot)
+            marked = self._marked(rank)
             near = [
                 call
                 for call in calls[:-share]
@@ -101,11 +104,9 @@ class _Builder:
         return {mark.group.name: mark.position for mark in self.marks if rank in mark.group.states}
 
     def lane(self, rank: int, blamed: bool) -> Lane:
-        snapshot, marked, ahead = (
-            self.saved.snapshots[rank],
-            self._marked(rank),
-            self._ahead(rank),
-        )
+        snapshot = self.saved.snapshots[rank]
+        marked = self._marked(rank)
+        ahead = self._ahead(rank)
         members = {state.name: state.members for state in snapshot.groups}
         labels = {state.name: state.label or state.name for state in snapshot.groups}
         waited = {(wait.record.group, wait.record.started) for wait in snapshot.waits}
@@ -115,23 +116,23 @@ class _Builder:
             # gloo never says that a message has gone if nobody waits for it.
             pending = not call.ended and (not is_message or (call.group, call.started) in waited)
             length = max(0.0, (snapshot.taken if pending else call.ended) - call.started)
-            key = call.group, members.get(call.group, ""), call.position, call.operation.terms()[0]
+            key = CallKey.of(call, members.get(call.group, ""))
             started = call.started - ahead
             waiting = min(max(0.0, self.arrived.get(key, started) - started), length)
             kind = labels.get(call.group, call.group), call.operation, call.site
             is_marked = not is_message and marked.get(call.group) == call.position
             bars.append(
                 Bar(
-                    _microseconds(started - self.origin),
-                    _microseconds(waiting),
-                    _microseconds(length),
-                    self.kinds.setdefault(kind, len(self.kinds)),
-                    call.position,
-                    UNFINISHED * pending | MARKED * is_marked,
+                    start=_microseconds(started - self.origin),
+                    waiting=_microseconds(waiting),
+                    length=_microseconds(length),
+                    kind=self.kinds.setdefault(kind, len(self.kinds)),
+                    position=call.position,
+                    flags=UNFINISHED * pending | MARKED * is_marked,
                 )
             )
         end = _microseconds(snapshot.taken - ahead - self.origin)
-        return Lane(rank, _about(snapshot), blamed, end, bars)
+        return Lane(rank=rank, about=_about(snapshot), blamed=blamed, end=end, bars=bars)
 
 
 def _microseconds(seconds: float) -> int:
@@ -141,8 +142,12 @@ def _microseconds(seconds: float) -> int:
 def _kind(group: str, operation: Operation, site: Site) -> Kind:
     call = Record(group, 0, operation, site)
     frames = (line.strip() for line in frame_lines(frames_of(site)[:_FRAMES_SHOWN]))
-    words = map(one_line, (call_name(call), describe(call), group))
-    return Kind._make([*words, printable("\n".join(frames))])
+    return Kind(
+        name=one_line(call_name(call)),
+        description=one_line(describe(call)),
+        group=one_line(group),
+        site=printable("\n".join(frames)),
+    )
 
 
 def lay_out(saved: SavedRun, marks: Sequence[Divergence], culprits: Collection[int]) -> Timeline:

@@ -34,7 +34,8 @@ def absent_ranks(case: Case) -> Reading:
     silent = set() if "nccl-timeout" in case.evidence.overflowed else set(range(size)) - present
 
     if never_called := never_called - present:
-        reading.code, reading.culprits = "rank-stalled", never_called
+        reading.code = "rank-stalled"
+        reading.culprits = never_called
         absent = name_ranks(never_called)
         reading.summary = f"{absent} never issued the call: {who(waits)} {waited}"
         reading.proven.append(f"by torch's count, {absent} had not issued that call")
@@ -46,11 +47,11 @@ def absent_ranks(case: Case) -> Reading:
         reading.unknown.append("the peers; and call numbers of sends and receives do not compare")
         reading.victims = set()
     elif not silent and len(present) > 1:
-        _everybody_waited(reading, waits, first, waited, len(present))
+        _everybody_waited(reading, waits, first, waited=waited, count=len(present))
         return reading
     # An excerpt of a line or two lacks most ranks, so its gaps need the launcher's word.
     elif silent and len(silent) <= len(present) and (len(present) > 2 or _is_counted(case, first)):
-        _few_are_silent(reading, waits, first, waited, silent)
+        _few_are_silent(reading, waits, first, waited=waited, silent=silent)
     else:
         _few_waited(reading, case, first, waited)
     if reading.victims:

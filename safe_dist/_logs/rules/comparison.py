@@ -64,7 +64,8 @@ def _unequal_calls(waits: list[Wait]) -> Reading | None:
             sides = split([wait for wait in peers if wait.size is not None], lambda wait: wait.size)
         if len(sides) < 2:
             continue
-        odd, usual = sides[0], sides[-1]
+        odd = sides[0]
+        usual = sides[-1]
         claim = f"{who(odd)} called {odd[0].call()} where {who(usual)} called {usual[0].call()}"
         reading = Reading("collective-mismatch", claim, next_steps=[SHOW_BOTH_SIDES])
         if peers[0].seq is not None and all(wait.group_is_certain for wait in peers):

@@ -88,10 +88,12 @@ def _reading(case: Case, crashes: list[Event], certain: bool) -> Reading:
     first = crashes[0]
     same = [crash for crash in crashes if _gist(crash) == _gist(first)]
     others = [crash for crash in crashes if _gist(crash) != _gist(first)]
-    who, culprits = name_processes(same), ranks_of(same)
+    who = name_processes(same)
+    culprits = ranks_of(same)
     failed = [exit for exit in case.exits if not exit.signal]
     if not culprits and len(failed) == 1 and first.count == 1 and not case.symptoms:
-        who, culprits = failed[0].who(), ranks_of([failed[0].event])
+        who = failed[0].who()
+        culprits = ranks_of([failed[0].event])
 
     out_of_memory = _OUT_OF_MEMORY.search(first["text"])
     what = "ran out of GPU memory" if out_of_memory else f"raised {shorten(first['text'], 90)}"

@@ -69,7 +69,8 @@ def gloo_sizes(case: Case) -> Reading | None:
     events = case.causes("gloo-size")
     if not events:
         return None
-    got, room = events[0].number("got"), events[0].number("room")
+    got = events[0].number("got")
+    room = events[0].number("room")
     sizes = f": {got:,} bytes arrived where {room:,} were expected" if got and room else ""
     reading = Reading(
         "collective-mismatch",
@@ -104,8 +105,10 @@ def ddp_models(case: Case) -> Reading | None:
         reading.likely.append("a layer's size comes from each rank's data, such as a vocabulary")
         reading.next_steps.append("print that parameter's name and shape on every rank")
         return reading
-    own, theirs = int(first["own"]), int(first["theirs"])
-    rank, other = f"rank {first['member']}", f"rank {first['other']}"
+    own = int(first["own"])
+    theirs = int(first["theirs"])
+    rank = f"rank {first['member']}"
+    other = f"rank {first['other']}"
     reading.proven.append(f"{rank} has {own} parameters, and received {theirs} as {other}'s count")
     if place := where(events):
         reading.proven.append(f"that was{place}")

@@ -119,7 +119,8 @@ def rendezvous(case: Case) -> Reading | None:
         reading.likely.append("a rank elsewhere was still working (saving, evaluating) or failed")
         reading.next_steps += ["end the script with a barrier", ALL_LOGS]
     elif event := evidence.first("too-few-joined"):
-        joined, size = int(event["joined"]), int(event["size"])
+        joined = int(event["joined"])
+        size = int(event["size"])
         reading.summary = f"{joined} processes joined where {size} were expected"
         if joined < size:
             reading.summary = f"only {joined} of {size} processes joined the group"

@@ -38,7 +38,8 @@ def gloo_timeout(case: Case) -> Reading | None:
     events = case.evidence.of("gloo-timeout")
     if not events:
         return None
-    who, limit = name_processes(events), events[0].number("ms")
+    who = name_processes(events)
+    limit = events[0].number("ms")
     waited = f"waited {spell(limit / 1000)}" if limit else "timed out"
     places: dict[str, list[Event]] = {}
     for event in events:
@@ -63,10 +64,12 @@ def gloo_timeout(case: Case) -> Reading | None:
         reading.summary = f"{who} {waited} in gloo at different places, likely for each other"
         reading.proven = first_few([f"{name_processes(e)} {waited}{p}" for p, e in places.items()])
         reading.likely = ["the ranks took different paths, and their calls do not match"]
-        reading.bystanders, reading.victims = [], set()
+        reading.bystanders = []
+        reading.victims = set()
     elif len(reading.victims) > 1 and reading.victims == set(range(len(reading.victims))):
         reading.likely.append("or, if these are all the ranks, unequal calls or the network")
-        reading.bystanders, reading.victims = [], set()
+        reading.bystanders = []
+        reading.victims = set()
     elif alive := case.stopped_by_launcher() - ranks_of(case.symptoms):
         reading.proven.append(f"torchrun found {name_ranks(alive)} alive, with no error")
         reading.unknown = [f"whether {name_ranks(alive)} held the job up, or waited as well"]
