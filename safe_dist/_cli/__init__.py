@@ -1,1 +1,1 @@
-"""The `safe-dist` command. Nothing here imports torch."""
+"""This package is the `safe-dist` command. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""All that can be said about one run: its findings, and how far the evidence goes."""
+"""An account gives one run's findings, and says how far the evidence goes."""
 
 import dataclasses
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _SKEW_WORTH_A_NOTE = 1.0
 
 class Account(NamedTuple):
     reports: list[Finding]
-    """The weightiest first. The last may have the code `NO_FAULT` or `UNKNOWN`."""
+    """The weightiest comes first. The last may have the code `NO_FAULT` or `UNKNOWN`."""
     notes: list[str]
 
     @property

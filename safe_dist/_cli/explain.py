@@ -1,4 +1,4 @@
-"""`safe-dist explain`: a code's manual entry, a log's reading, or a run's diagnosis."""
+"""`safe-dist explain` prints a code's manual entry, a log's reading, or a run's diagnosis."""
 
 import difflib
 import os

@@ -1,4 +1,4 @@
-"""Reads the files of one run. One that cannot be read becomes a note, not a failure."""
+"""This module reads one run's files. A file that cannot be read becomes a note, not a failure."""
 
 import contextlib
 import time
@@ -36,7 +36,7 @@ class Run:
 
 
 def _as_seen_now(snapshot: Snapshot, path: Path) -> Snapshot:
-    """For a rank that is alive on this machine, whose clock is therefore this one."""
+    """The rank must be alive on this machine, so that its clock is this one."""
     silent = time.time() - last_seen_at(snapshot)
     if snapshot.gone or silent < SILENT_AFTER + beat_for(snapshot.world):
         return snapshot
@@ -75,7 +75,7 @@ def _read_rank(path: Path, per_group: int, focus: Mapping[str, int]) -> RankFile
 
 
 def _with_all_marks(snapshot: Snapshot, path: Path) -> Snapshot:
-    """A published snapshot has only the latest, where the live watchdog would ask for all."""
+    """A published snapshot has only the latest marks; the live watchdog would ask for all."""
     marks: dict[str, list[tuple[int, int]]] = defaultdict(list)
     with contextlib.closing(JournalFile(path)) as file:
         for _, call, _, digest in file.reader().select(layout.RECORDS, {}):
@@ -86,7 +86,7 @@ def _with_all_marks(snapshot: Snapshot, path: Path) -> Snapshot:
 
 
 def _look_back(rank_files: dict[Path, RankFile], per_group: int) -> None:
-    """Reads the journals again if the ranks first differed before the calls at hand."""
+    """The journals are read again if the ranks first differed before the calls at hand."""
     journals = [path for path, rank_file in rank_files.items() if rank_file.is_journal]
     snapshots = {path: rank_file.snapshot for path, rank_file in rank_files.items()}
     if not journals or not Assessment(snapshots.values()).look_back():

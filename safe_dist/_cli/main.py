@@ -1,4 +1,4 @@
-"""The arguments of `safe-dist`."""
+"""This module parses the arguments of `safe-dist` and runs the chosen command."""
 
 import argparse
 import os

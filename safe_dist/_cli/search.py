@@ -1,4 +1,4 @@
-"""Finds the files that jobs left, and sorts them into runs without reading them whole."""
+"""This module finds the files that jobs left, and sorts them into runs by their first lines."""
 
 import contextlib
 import os
@@ -65,7 +65,7 @@ def _age_order(run: str, paths: list[Path]) -> tuple[str, float]:
 
 
 def by_run(paths: Iterable[Path]) -> dict[str, list[Path]]:
-    """The oldest run first."""
+    """The oldest run comes first."""
     stated = {path: _stated_run(path) for path in {p.resolve(): p for p in paths}.values()}
     in_folder: dict[Path, set[str]] = {}
     for path, run in stated.items():

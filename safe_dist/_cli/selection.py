@@ -1,4 +1,4 @@
-"""Which run the user means."""
+"""This module decides which run the user means."""
 
 import os
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def means_the_default(argument: str) -> bool:
 
 
 def _files(arguments: Sequence[str]) -> tuple[list[Path], str]:
-    """And the places that were searched."""
+    """The files come with the names of the places that were searched."""
     default = search.default_report_dir()
     if all(means_the_default(a) and not default.exists() for a in arguments):
         saved = search.files_under(default) if default.is_dir() else ()
@@ -54,7 +54,7 @@ def _files(arguments: Sequence[str]) -> tuple[list[Path], str]:
 
 
 def choose_run(arguments: Sequence[str], wanted: str | None) -> tuple[Run, list[str]]:
-    """The latest, unless part of a name is given. Also returns notes on the other runs."""
+    """The latest run is chosen, unless part of a name is given. The notes name the others."""
     files, places = _files(arguments)
     if not (runs := search.by_run(files)):
         raise InputError(

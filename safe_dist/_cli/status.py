@@ -1,4 +1,4 @@
-"""`safe-dist status`: reads the journals of live ranks, which neither notice nor take part."""
+"""`safe-dist status` reads the journals of live ranks, which neither notice nor take part."""
 
 import contextlib
 import os

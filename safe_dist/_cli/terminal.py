@@ -1,4 +1,4 @@
-"""What the commands print, and the statuses that they end with."""
+"""This module prints the commands' answers and names their exit statuses."""
 
 import json
 import os

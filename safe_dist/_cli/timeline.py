@@ -1,4 +1,4 @@
-"""`safe-dist timeline`: one HTML page that needs nothing else, or a trace for Perfetto."""
+"""`safe-dist timeline` writes one HTML page that needs nothing else, or a trace for Perfetto."""
 
 import base64
 import hashlib

@@ -1,4 +1,4 @@
-"""Snapshots in, findings out. Pure: no torch, clock, thread or file."""
+"""These rules turn snapshots into findings. They use no torch, clock, thread or file."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class Conditions(NamedTuple):
     cut_off: bool = False
     """The store is out of reach, so a remote rank's silence says nothing about that rank."""
     store_host: int | None = None
-    """The rank that hosts the store, if its connection was closed without a goodbye."""
+    """This rank hosts the store, whose connection was closed without a goodbye."""
 
 
 class Assessment:
@@ -25,7 +25,7 @@ class Assessment:
         self.timings = clock.timings(self.job)
 
     def error(self) -> Diagnosis | None:
-        """The first cause: each rule's fault would set off the rules after it."""
+        """The rules go in order of cause: each one's fault would set off those after it."""
         job = self.job
         return (
             groups.group_mismatch(job)
@@ -37,7 +37,7 @@ class Assessment:
         )
 
     def diagnosis(self, reported: Collection[str] = ()) -> Diagnosis | None:
-        """The most serious thing whose code has not been reported yet."""
+        """This returns the most serious finding whose code has not been reported yet."""
         if (error := self.error()) is not None:
             return None if error.code in reported else error
         warnings = (non_finite(self.job), call_sites.call_site_mismatch(self.job))
@@ -53,7 +53,7 @@ class Assessment:
         return stalls.long_wait(self.job, timing)
 
     def cycle_notice(self) -> str | None:
-        """A cycle that another thread might yet break."""
+        """A cycle that another thread might yet break gets a notice instead of an error."""
         if not (waiters := deadlock.cycle(self.job, despite_threads=True)):
             return None
         threads = [(w.rank, name) for w in waiters for name in self.job.ranks[w.rank].threads]

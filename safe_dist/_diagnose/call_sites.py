@@ -1,4 +1,4 @@
-"""Calls that match in every argument, yet come from different lines."""
+"""This rule finds calls that match in every argument, yet come from different lines."""
 
 from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.phrases import call_entries, frames_of, lines_of
@@ -10,7 +10,7 @@ from safe_dist._model.vote import first, minority, sides
 
 
 def _alternatives(one: Site, other: Site) -> bool:
-    """Whether the two lie in different arms of one branch: one collective, written twice."""
+    """Sites in different arms of one branch are one collective, written twice."""
     return any(
         dict(theirs.arms).get(line, arm) != arm
         for mine in one.frames
@@ -34,14 +34,14 @@ def _apart(one: Record, other: Record) -> bool:
 
 
 def _displaced(mine: dict[int, Record], theirs: dict[int, Record]) -> list[tuple[int, int]]:
-    """Pairs of positions at which one site stands on my rank and on theirs, and not on both."""
+    """Each pair holds one site's position on my rank and its other position on theirs."""
     apart = [p for p in sorted(mine.keys() & theirs.keys()) if _apart(mine[p], theirs[p])]
     elsewhere = {lines_of(theirs[p].site): p for p in reversed(apart)}
     return [(p, q) for p in apart if (q := elsewhere.get(lines_of(mine[p].site))) is not None]
 
 
 def first_difference(job: Job, group: Group, one: int, other: int, end: int) -> tuple[Entry, ...]:
-    """Where two ranks' calls began to come from different lines, if that was before `end`."""
+    """The entries show where two ranks' lines began to differ, if that was before `end`."""
     mine = job.collectives(group, one)
     theirs = job.collectives(group, other)
     start = min((min(pair) for pair in _displaced(mine, theirs)), default=end)

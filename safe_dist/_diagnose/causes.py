@@ -1,4 +1,4 @@
-"""The common ways in which ranks fall out of step, recognised from what each of them did.
+"""These rules recognise the common ways in which ranks fall out of step.
 
 A hang often shows well after its fault, so these look back as well as at the calls in conflict.
 """
@@ -22,12 +22,12 @@ class Cause(NamedTuple):
     why: str
     fix: str
     culprits: tuple[int, ...] = ()
-    """Whom the cause blames, where a vote cannot tell."""
+    """The cause blames these ranks, where a vote cannot tell."""
     entries: tuple[Entry, ...] = ()
 
 
 class Conflict:
-    """The ranks in a conflict, each with the call that it made, if it made one."""
+    """A conflict holds the ranks that disagree, each with the call that it made, if any."""
 
     def __init__(self, job: Job, calls: dict[int, Record], others: Iterable[int] = ()) -> None:
         self.job = job
@@ -38,7 +38,7 @@ class Conflict:
         return self.job.ranks[rank].training
 
     def some(self, test: Callable[[int], object]) -> tuple[int, ...]:
-        """The ranks that pass the test, unless all do."""
+        """This returns the ranks that pass the test, or none if all do."""
         found = tuple(rank for rank in self.ranks if test(rank))
         return found if len(found) < len(self.ranks) else ()
 
@@ -260,7 +260,7 @@ def _unequal_batches(conflict: Conflict) -> Cause | None:
 
 def _longer_loop(conflict: Conflict) -> Cause | None:
     def repeats(rank: int, like: Record) -> int:
-        """How often the rank made that call in a row, last time."""
+        """This counts how often the rank last made that call in a row."""
         call = conflict.calls.get(rank)
         lines = lines_of(like.site)
         count = 0

@@ -1,4 +1,4 @@
-"""How long each call has waited without progress by the ranks that it needs."""
+"""This module times how long each call has waited without progress by the ranks that it needs."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,12 +10,12 @@ from safe_dist._diagnose.job import Job, Need, Waiter
 class Timing(NamedTuple):
     waiter: Waiter
     quiet: float
-    """For how long nobody that the call needs, directly or through other calls, has progressed."""
+    """No rank that the call needs, directly or through other calls, has progressed for so long."""
     limit: float
 
 
 def _inherit(job: Job, ranked: Iterable[tuple[float, int]]) -> dict[Need, float]:
-    """Gives each need the first of these values among the ranks that it leads to."""
+    """Each need gets the first of these values among the ranks that it leads to."""
     needed_by: dict[int, list[Need]] = defaultdict(list)
     waiting: dict[Need, list[int]] = defaultdict(list)
     for waiter in job.active:
@@ -55,7 +55,7 @@ def timings(job: Job) -> list[Timing]:
 
 
 def follow(job: Job, start: Waiter) -> tuple[list[Waiter], list[int]]:
-    """The waits that this one leads to, and the awaited ranks that wait for nobody."""
+    """This returns the waits that `start` leads to, and the awaited ranks that wait for nobody."""
     roots = set()
     frontier = [start.need]
     seen = {start.need}

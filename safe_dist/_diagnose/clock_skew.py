@@ -1,4 +1,4 @@
-"""What the times of finished collectives tell: how the clocks differ, and who comes last."""
+"""This module works out how the machines' clocks differ, from the collectives that they shared."""
 
 from collections.abc import Iterable, Iterator
 from statistics import median
@@ -45,7 +45,7 @@ def keyed_collectives(snapshot: Snapshot) -> Iterator[tuple[CallKey, Record]]:
 
 
 def synchronizing_calls(snapshot: Snapshot) -> Iterator[tuple[CallKey, Record]]:
-    """The finished calls that could not finish before every member had begun them."""
+    """These finished calls could not finish before every member had begun them."""
     for key, call in keyed_collectives(snapshot):
         if call.ended and key.family in _NEEDS_EVERYONE and call.operation.numel != 0:
             yield key, call
@@ -64,7 +64,7 @@ def _ahead(own: dict[CallKey, _Span], known: dict[CallKey, _Span]) -> float | No
 
 
 def clocks(snapshots: Iterable[Snapshot]) -> dict[str, Clock]:
-    """By host. The ranks leave a collective together, whatever their clocks say."""
+    """Each host gets its skew. The ranks leave a collective together, whatever their clocks say."""
     spans: dict[str, dict[CallKey, _Span]] = {}
     for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.rank):
         own = spans.setdefault(snapshot.host, {})

@@ -1,4 +1,4 @@
-"""Ranks that wait for each other."""
+"""This rule finds ranks that wait for each other."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -44,7 +44,7 @@ def _least_needed(waiter: Waiter) -> _Needed:
 
 
 def _stuck(blocked: dict[int, list[Waiter]]) -> set[int]:
-    """Of the blocked ranks, those that stay so even if every other rank does all it should."""
+    """A blocked rank is stuck if it stays so even when every other rank does all it should."""
     stuck = set(blocked)
     ready: list[int] = []
     holdouts: dict[object, int] = {}
@@ -70,7 +70,7 @@ def _stuck(blocked: dict[int, list[Waiter]]) -> set[int]:
 
 
 def core(waiters: Iterable[Waiter]) -> list[Waiter]:
-    """Leaves out the ranks that only queue behind a cycle."""
+    """The core leaves out the ranks that only queue behind a cycle."""
     by_rank: dict[int, list[Waiter]] = defaultdict(list)
     users: dict[Need, int] = defaultdict(int)
     for waiter in waiters:

@@ -1,4 +1,4 @@
-"""Unfinished calls that need a rank that has left."""
+"""This rule finds unfinished calls that need a rank that has left."""
 
 from collections.abc import Iterator
 
@@ -28,7 +28,7 @@ _BY_PRECEDENCE = (DEAD, CRASHED, TERMINATED, DESTROYED, EXITED)
 
 
 def _state(job: Job, need: Need, rank: int) -> str | None:
-    """How the rank left, as far as this call is concerned."""
+    """This says how the rank left, as far as this call is concerned."""
     if (snapshot := job.ranks.get(rank)) is None:
         return None
     if snapshot.gone:

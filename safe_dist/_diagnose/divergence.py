@@ -1,4 +1,4 @@
-"""The first position in each group at which the ranks part, for the views that mark it."""
+"""This module finds where in each group the ranks first part, for the views that mark it."""
 
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ def _first_in(job: Job, group: Group, by_line: bool) -> Divergence | None:
 
 
 def divergences(job: Job, code: str) -> list[Divergence]:
-    """The weightiest first. Calls from different lines are usual, unless `code` says otherwise."""
+    """The weightiest comes first. Different lines are usual, and count only if `code` says so."""
     groups = (group for group in job.groups.values() if not group.broken)
     found = filter(None, (_first_in(job, group, code == "call-site-mismatch") for group in groups))
     return sorted(found, key=lambda divergence: _BY_WEIGHT.index(divergence.kind))

@@ -1,4 +1,4 @@
-"""Replicas that train apart because nothing syncs their gradients."""
+"""This module words the warning for replicas that train apart with no gradient sync."""
 
 from safe_dist._diagnose.phrases import frames_of
 from safe_dist._model.calls import Site

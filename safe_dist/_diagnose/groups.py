@@ -1,4 +1,4 @@
-"""Groups that the ranks did not set up alike."""
+"""These rules find groups that the ranks did not set up alike."""
 
 from collections import defaultdict
 

@@ -1,4 +1,4 @@
-"""Reports for what a guard refuses."""
+"""This module words the reports for what a guard refuses."""
 
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ def violation(rank: int, guarded: str, record: Record) -> Diagnosis:
 
 
 def refused_call(rank: int, record: Record) -> Diagnosis:
-    """Under `strict`, when the full report did not come in time."""
+    """`strict` raises this when the full report did not come in time."""
     return Diagnosis(
         "collective-mismatch",
         culprits=(),
@@ -47,7 +47,7 @@ def refused_call(rank: int, record: Record) -> Diagnosis:
 
 
 def value_mismatch(values: dict[int, dict[str, tuple[int, str]]], site: Site) -> Diagnosis:
-    """Each rank's values by name, each as a digest and as text."""
+    """`values` holds each rank's values by name, each as a digest and as text."""
     names = dict.fromkeys(name for known in values.values() for name in known)
     differing = {}
     for name in names:

@@ -1,4 +1,4 @@
-"""The ranks' snapshots, indexed for the questions that the rules ask."""
+"""A job indexes the ranks' snapshots for the questions that the rules ask."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from safe_dist._model.ranks import name_ranks, unpack
 from safe_dist._model.snapshot import GroupState, Snapshot, Wait
 
 SILENT_AFTER = 1.5
-"""Seconds without a word after which a snapshot no longer says what its rank is doing."""
+"""A snapshot that is this many seconds old no longer says what its rank is doing."""
 
 
 class Group:
@@ -28,13 +28,13 @@ class Group:
 
 
 class Need:
-    """Whom a call is waiting for. The ranks in one collective share one of these."""
+    """A need says whom a call is waiting for. The ranks in one collective share one."""
 
     def __init__(self, group: Group, involved: tuple[int, ...], missing: tuple[int, ...]) -> None:
         self.group = group
         self.involved = involved
         self.missing = missing
-        """Those of the ranks involved that have not made their side of the call."""
+        """These involved ranks have not made their side of the call."""
         self.any_one = False
         """One of the missing ranks would be enough."""
         self.certain = True
@@ -73,18 +73,18 @@ class Job:
         return None
 
     def heard(self, rank: int) -> bool:
-        """Whether the rank's snapshot is current."""
+        """A rank is heard if its snapshot is current."""
         snapshot = self.ranks.get(rank)
         return snapshot is not None and (snapshot.gone or snapshot.silent < SILENT_AFTER)
 
     def records(self, rank: int) -> Iterator[Record]:
-        """The rank's known calls. An unfinished one can come twice."""
+        """This yields the rank's known calls. An unfinished one can come twice."""
         snapshot = self.ranks[rank]
         yield from snapshot.history
         yield from (wait.record for wait in snapshot.waits)
 
     def collectives(self, group: Group, rank: int) -> dict[int, Record]:
-        """By position."""
+        """The keys are positions in the group."""
         return {
             record.position: record
             for record in self.records(rank)
@@ -101,7 +101,7 @@ class Job:
 
     @cached_property
     def active(self) -> list[Waiter]:
-        """The waits that keep a living rank from finishing."""
+        """These waits keep a living rank from finishing."""
         queued = Counter(group for group, _ in {(w.need.group, w.rank) for w in self.waiters})
 
         def in_doubt(waiter: Waiter) -> bool:

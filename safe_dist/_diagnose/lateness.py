@@ -10,13 +10,13 @@ from safe_dist._diagnose.job import Job
 class Lateness(NamedTuple):
     rank: int
     seconds: float
-    """By which it trailed the last but one, summed over the calls."""
+    """The rank trailed the last but one by this much, summed over the calls."""
     calls: int
     out_of: int
 
 
 def latest_arriver(job: Job) -> Lateness | None:
-    """For ranks that share a clock."""
+    """The ranks must share a clock."""
     starts: dict[CallKey, list[tuple[float, int]]] = defaultdict(list)
     for rank, snapshot in job.ranks.items():
         for key, call in synchronizing_calls(snapshot):

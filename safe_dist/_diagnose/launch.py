@@ -1,4 +1,4 @@
-"""Launches that cannot work, judged from how each process introduced itself."""
+"""These rules find launches that cannot work, from the rank info of each process."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
@@ -73,7 +73,8 @@ def conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
             infos,
             "backend",
             lambda info: info.backend,
-            why="likely the backend depends on torch.cuda.is_available(), and one machine has no GPU",
+            why="likely the backend depends on torch.cuda.is_available(), and one machine has no "
+            "GPU",
             fix="pass the same backend to init on every rank",
         )
     return (too_few_gpus(infos) or loopback(infos, proven=True)) if complete else None

@@ -1,4 +1,4 @@
-"""Incompatible calls at one position of one group."""
+"""This rule finds incompatible calls at one position of one group."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -92,7 +92,7 @@ def collective_mismatch(job: Job) -> Diagnosis | None:
 
 
 def look_back(job: Job) -> dict[str, int]:
-    """For each group whose ranks first differed before the calls at hand: from where to look."""
+    """Each group whose ranks differed before the calls at hand gets a position to look from."""
     focus = {}
     for group in job.groups.values():
         if group.broken or _in_step(group):
@@ -218,7 +218,7 @@ def _report_pieces(job: Job, group: Group, calls: _Calls) -> Diagnosis:
 
 
 def _message_mismatch(job: Job) -> Diagnosis | None:
-    """A message that does not fit its buffer. A shorter one is legal on gloo."""
+    """A message must fit its buffer. A shorter one is legal on gloo."""
     sends = {}
     for rank in job.ranks:
         for record in job.records(rank):

@@ -1,4 +1,4 @@
-"""Compares the ranks' models the way DDP pairs their tensors: by position."""
+"""This rule compares the ranks' models the way DDP pairs their tensors: by position."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Tensor(NamedTuple):
     name: str
     kind: str
     shape: tuple[int, ...] | None
-    """None in a lazy module that has not run yet."""
+    """The shape is None in a lazy module that has not run yet."""
     dtype: str
     requires_grad: bool
 
@@ -59,7 +59,7 @@ def _shape(tensor: Tensor) -> str:
 
 
 def differences(model: Model, usual: Model) -> list[Difference]:
-    """Each difference's kind and description. Other names with equal metadata are none."""
+    """Tensors that line up and differ only in name count as equal."""
     mine, theirs = ({tensor.name: tensor for tensor in m} for m in (model, usual))
     aligned = len(model) == len(usual) and all(
         a == b._replace(name=a.name) for a, b in zip(model, usual, strict=True)

@@ -1,4 +1,4 @@
-"""Where a NaN or Inf first entered a reduction."""
+"""This rule finds where a NaN or Inf first entered a reduction."""
 
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.phrases import call_entries, position_in

@@ -1,4 +1,4 @@
-"""The words that reports share."""
+"""This module holds the words that reports share."""
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -51,7 +51,7 @@ def frames_of(site: Site | None) -> tuple[Frame, ...]:
 
 
 def lines_of(site: Site) -> tuple[tuple[str, int], ...]:
-    """What makes two sites the same, on machines that keep the code in different folders."""
+    """These identify a site, even on machines that keep the code in different folders."""
     return tuple((frame.function, frame.line) for frame in site.inner + site.frames)
 
 
@@ -79,7 +79,7 @@ def arguments(operation: Operation) -> str:
 
 
 def call_name(record: Record) -> str:
-    """The name that the user knows the call by."""
+    """The user knows the call by this name."""
     api = record.site.api
     if record.operation.name == "check_model" and record.site.via == "ddp-init":
         return "DistributedDataParallel()"
@@ -119,7 +119,7 @@ def who(job: Job, ranks: Sequence[int]) -> str:
 def entries(
     parties: Sequence[dict[int, _T]], entry: Callable[[list[int], _T], Entry]
 ) -> tuple[Entry, ...]:
-    """An entry for each side, within one screen: the smallest sides and the largest."""
+    """The smallest sides and the largest get an entry each, so that all fit one screen."""
     hidden = parties[_SIDES_SHOWN - 1 : -1]
     shown = [*parties[: _SIDES_SHOWN - 1], parties[-1]] if hidden else parties
     result = [entry(sorted(side), first(side)) for side in shown]
@@ -160,7 +160,7 @@ def waiter_entries(job: Job, waiters: Iterable[Waiter]) -> tuple[Entry, ...]:
 
 
 def whereabouts(job: Job, ranks: Iterable[int], heading: Callable[[int], str]) -> tuple[Entry, ...]:
-    """Entries that show the ranks' stacks, and those of the threads and workers they wait for."""
+    """The entries show the ranks' stacks, and those of the threads and workers they wait for."""
 
     def stacks(rank: int) -> Hashable:
         found = job.ranks[rank].stacks if rank in job.ranks else ()

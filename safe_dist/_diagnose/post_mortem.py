@@ -1,4 +1,4 @@
-"""The watchdog's diagnosis, made afterwards, when files may be missing and no clock ran out."""
+"""This module diagnoses a run afterwards, when files may be missing and no clock ran out."""
 
 import math
 from collections.abc import Collection
@@ -24,7 +24,7 @@ _TIMED = ("rank-stalled", "transport-stalled", UNKNOWN)
 
 
 def diagnose(saved: SavedRun) -> Diagnosis:
-    """Its code can also be `NO_FAULT` or `UNKNOWN`."""
+    """The diagnosis can also have the code `NO_FAULT` or `UNKNOWN`."""
     late, _ = _judge(saved, saved.at_the_end())
     if not saved.quiet:
         return late
@@ -127,7 +127,7 @@ def _long_wait(saved: SavedRun, job: Job, timing: Timing, silent: set[int]) -> D
 
 
 def _excuse(job: Job, timing: Timing, awaited: list[int]) -> str:
-    """Why a wait that is within its limit should not be called a stall."""
+    """An excuse says why a wait that is within its limit should not be called a stall."""
     wait = timing.waiter.wait
     snapshots = [job.ranks[rank] for rank in awaited]
     if any(snapshot.paused for snapshot in snapshots):

@@ -1,4 +1,4 @@
-"""The files that a run left, turned into snapshots of one moment, which is what the rules expect.
+"""A saved run turns a run's files into snapshots of one moment, which the rules expect.
 
 Each file ends at a time of its own, on its own machine's clock. A kill also rewrites the last
 moments: ranks note the signal, and calls fail because a peer died a millisecond sooner.
@@ -16,7 +16,7 @@ _SLOWER_BEAT_PER_RANK = 1 / 1024
 
 
 class RankFile(NamedTuple):
-    """One file's account of one rank."""
+    """A rank file is one trace's or journal's account of one rank."""
 
     snapshot: Snapshot
     is_journal: bool = False
@@ -30,12 +30,12 @@ def last_call_time(snapshot: Snapshot) -> float:
 
 
 def last_seen_at(snapshot: Snapshot) -> float:
-    """A neighbour that found the process silent saw it later than it saw itself."""
+    """A local rank that found the process silent saw it later than it saw itself."""
     return max(snapshot.taken, last_call_time(snapshot)) + snapshot.silent
 
 
 def _best(rank_files: Iterable[RankFile]) -> dict[int, RankFile]:
-    """For each rank the latest; among equals a whole one, then a trace, which has more stacks."""
+    """A rank's latest file wins; among equals a whole one, then a trace, which has more stacks."""
     ranked = sorted(
         rank_files, key=lambda w: (last_seen_at(w.snapshot), not w.cut_short, not w.is_journal)
     )
@@ -78,17 +78,17 @@ class SavedRun:
         self.world = max((snapshot.world for snapshot in self.snapshots.values()), default=0)
         self.clocks = clock_skew.clocks(self.snapshots.values())
         self.lead = self._leads()
-        """How long before the run's last record each rank's own records end."""
+        """Each rank's own records end this long before the run's last record."""
         margin = _TOGETHER + self.world * _SLOWER_BEAT_PER_RANK
         early = {rank for rank, lead in self.lead.items() if lead > margin}
         self.outdated = self._outdated(early)
-        """Ranks that may have gone on after their file ends."""
+        """These ranks may have gone on after their file ends."""
         self.quiet = {
             rank
             for rank in early - self.outdated
             if self.snapshots[rank].state in (RUNNING, TERMINATED) and not self.live
         }
-        """Ranks that fell silent well before the rest."""
+        """These ranks fell silent well before the rest."""
         self.absent = set(range(self.world)) - self.snapshots.keys()
         self.unknown = self.absent | self.outdated
 

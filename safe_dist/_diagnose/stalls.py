@@ -1,4 +1,4 @@
-"""Waits that went on for too long, blamed on their first cause."""
+"""These rules blame a wait that went on for too long on its first cause."""
 
 from safe_dist._diagnose import deadlock
 from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
@@ -186,7 +186,7 @@ def _wait_limit(job: Job, waiter: Waiter, limit: str) -> Diagnosis:
 
 
 def long_wait(job: Job, timing: Timing) -> str:
-    """A notice, not a finding."""
+    """This is the text of a notice, not a finding."""
     waiter = timing.waiter
     _, roots = follow(job, waiter)
     awaited = roots or list(waiter.need.missing)

@@ -1,4 +1,4 @@
-"""What can be said of a run afterwards that the live watchdog never has to say."""
+"""These verdicts are given only on a saved run; the live watchdog never needs them."""
 
 from collections.abc import Mapping
 
@@ -117,7 +117,7 @@ def slow(job: Job, waiter: Waiter, chain: list[Waiter], ranks: list[int], why: s
 
 
 def crashed(job: Job) -> Diagnosis | None:
-    """Exceptions that left no call waiting. One that follows a failed call is an echo."""
+    """These exceptions left no call waiting. One that follows a failed call is an echo."""
     ranks = {
         rank: snapshot
         for rank, snapshot in job.ranks.items()

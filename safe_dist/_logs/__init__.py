@@ -17,9 +17,9 @@ __all__ = ["LogError", "Reading", "read_logs"]
 
 
 def read_logs(sources: Sequence[str]) -> Reading:
-    """Read the logs of one job, given as paths or "-" for standard input.
+    """This reads the logs of one job, given as paths or "-" for standard input.
 
-    Raises LogError if one is unreadable or binary, or if all are empty. One empty file among
+    It raises LogError if one is unreadable or binary, or if all are empty. One empty file among
     several is no error: most ranks print nothing.
     """
     if not sources:

@@ -1,4 +1,4 @@
-"""The messages that span lines: torchrun's summary, NCCL's last error, a collective's stack."""
+"""This module reads messages that span lines: torchrun's summary, NCCL's last error, a stack."""
 
 import re
 
@@ -63,7 +63,7 @@ class Blocks:
         self._last_error_column = text.rfind("Last error:") if is_last_error else None
 
     def _recorded_stack(self, number: int, text: str) -> None:
-        """Flight Recorder's stack of the call that timed out, innermost frame first."""
+        """Flight Recorder prints the stack of the call that timed out, innermost frame first."""
         start = text.find("Stack trace of the failed collective:")
         if start >= 0:
             call = Event("call-site", self._source, number, {}, rank=rank_before(text, start))

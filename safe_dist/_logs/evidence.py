@@ -1,4 +1,4 @@
-"""What the logs said, as plain events of bounded number."""
+"""The evidence is what the logs said, as a bounded number of plain events."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ _MAX_EVENTS = 4096
 
 @dataclass(slots=True)
 class Place:
-    """Where a traceback was: torch's frames as a phrase, and the innermost one of the user's."""
+    """A place holds a traceback's torch frames as a phrase, and its innermost user frame."""
 
     activity: str = ""
     frame: str = ""
@@ -40,11 +40,11 @@ class Event:
 
     @property
     def process(self) -> int | None:
-        """The best guess at the global rank; spawn's index is that on a single machine."""
+        """This is the best guess at the global rank; spawn's index is that on a single machine."""
         return self.spawned if self.rank is None else self.rank
 
     def precedes(self, other: "Event") -> bool:
-        """Whether this is known to come first. The order of files says nothing."""
+        """The answer is true only if the order is known. The order of files says nothing."""
         if self.time is not None and other.time is not None and self.time != other.time:
             return self.time < other.time
         return self.source == other.source and self.line <= other.line
@@ -57,7 +57,7 @@ class Evidence:
     _events: dict[str, dict[object, Event]] = field(default_factory=dict)
 
     def add(self, event: Event) -> Event:
-        """Record the event, or count it against its twin, which is then returned."""
+        """An event that has a twin is counted against it, and the twin is returned."""
         events = self._events.setdefault(event.kind, {})
         key = (event.rank, event.spawned, *event.facts.values())
         if twin := events.get(key):

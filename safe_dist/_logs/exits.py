@@ -1,4 +1,4 @@
-"""How processes ended, according to their launchers."""
+"""This module tells how processes ended, according to their launchers."""
 
 from dataclasses import dataclass
 
@@ -55,7 +55,7 @@ class Exit:
 
 
 def own_exits(evidence: Evidence) -> list[Exit]:
-    """Failed processes, less those that their launcher ended while cleaning up."""
+    """A process that its launcher ended while cleaning up did not fail by itself."""
     # A SLURM task is often torchrun, whose own report says more.
     events = evidence.of("exit") or evidence.of("task-exit")
     summarised = {event["pid"] for event in events if event["summary"]}

@@ -1,4 +1,4 @@
-"""Folds a stack into a Place."""
+"""This module folds a stack into a Place."""
 
 import re
 
@@ -13,7 +13,7 @@ _BUFFER_SYNCS = ("_sync_buffers", "_sync_module_buffers", "_sync_params")
 
 
 def descend(place: Place, path: str, line: str, function: str) -> None:
-    """Take in the next frame, outermost first."""
+    """The frames must come outermost first."""
     path = path.replace("\\", "/")
     if not _LIBRARY.search(path):
         place.frame = printable(f"{path.rpartition('/')[2][-60:]}:{line} in {function}")

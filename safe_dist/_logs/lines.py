@@ -1,4 +1,4 @@
-"""Picks the few lines worth parsing out of blocks of text, in constant memory.
+"""This module picks the few lines worth parsing out of blocks of text, in constant memory.
 
 Nearly all of a log is training output. Searching a whole block for each cue runs at C speed,
 so Python sees only the lines that hold a cue and the few that follow one.
@@ -19,7 +19,7 @@ _JSON_TEXT_KEYS = ("log", "message", "textPayload", "MESSAGE")
 
 
 def lines_of_interest(blocks: Iterable[str], cues: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """Yield (line number, text). A very long line comes as overlapping windows round its cues."""
+    """Each line comes with its number. A very long one comes as windows round its cues."""
     number = following = 0
     for block, limit in _whole_lines(blocks):
         hits = iter(_find_all(block, cues, limit))
@@ -49,7 +49,7 @@ def lines_of_interest(blocks: Iterable[str], cues: Sequence[str]) -> Iterator[tu
 
 
 def _whole_lines(blocks: Iterable[str]) -> Iterator[tuple[str, int | None]]:
-    """Re-cut the blocks at line ends, so that no message or escape straddles two.
+    """The blocks are cut again at line ends, so that no message or escape straddles two.
 
     A line too long to hold is cut with an overlap. Cues beyond the limit that comes with such a
     block are left to the next one, where their message is whole.
@@ -85,7 +85,7 @@ def _window(block: str, hit: int) -> tuple[int, int]:
 
 
 def _unwrapped(line: str) -> list[str]:
-    """The text inside a JSON record, as Docker and log collectors store it."""
+    """Docker and log collectors store the text inside a JSON record."""
     if not line.startswith('{"'):
         return [line]
     try:

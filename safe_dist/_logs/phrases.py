@@ -1,4 +1,4 @@
-"""Ranks, durations and quotations as they appear in a reading."""
+"""This module makes a log's text and operation names fit to appear in a reading."""
 
 import re
 
@@ -47,6 +47,6 @@ def first_few(statements: list[str]) -> list[str]:
 
 
 def operation(logged: str) -> str:
-    """The name that the user called, for the one that torch logs."""
+    """torch logs an operation under another name than the one that the user called."""
     name = logged.lower().strip("_")
     return _OPERATIONS.get(name, name)

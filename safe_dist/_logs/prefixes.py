@@ -1,4 +1,4 @@
-"""Who wrote a line and when, from what torch and the launchers put in front of it."""
+"""The prefixes that torch and the launchers add tell who wrote a line, and when."""
 
 import re
 
@@ -12,7 +12,7 @@ _DAYS_BEFORE_MONTH = (0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334)
 
 
 def rank_before(text: str, position: int) -> int | None:
-    """The global rank in the nearest "[rankN]:", which torch prints from 2.2 on."""
+    """torch prints the global rank as "[rankN]:" from 2.2 on, and the nearest one counts."""
     start = text.rfind("[rank", 0, position)
     match = _RANK.match(text, start) if start >= 0 else None
     # The C++ runtime prints "what():" bare, so a prefix before it belongs to another's line.
@@ -22,12 +22,12 @@ def rank_before(text: str, position: int) -> int | None:
 
 
 def label_before(text: str, position: int) -> str:
-    """A launcher's tag. It tells writers apart, but is no rank: a task may be a whole machine."""
+    """A launcher's tag tells writers apart, but is no rank: a task may be a whole machine."""
     return "".join(_LABEL.findall(text[: min(position, 300)]))
 
 
 def time_before(text: str, position: int) -> int | None:
-    """Seconds into the year, from torch's own stamps; those of log collectors use other zones."""
+    """The time is in seconds into the year, by torch's stamps; log collectors use other zones."""
     stamps = _GLOG_TIME.findall(text, max(0, position - 200), position)
     stamps = stamps or _SUMMARY_TIME.findall(text, 0, position)
     if not stamps:

@@ -1,4 +1,4 @@
-"""The conclusion drawn from a log, as text and as JSON."""
+"""A reading is the conclusion drawn from a log, as text and as JSON."""
 
 import textwrap
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Turns the lines of one log into events."""
+"""A scanner turns the lines of one log into events."""
 
 from . import blocks, tracebacks
 from .evidence import Event, Evidence

@@ -1,4 +1,4 @@
-"""Follows Python tracebacks, several at a time, since ranks print theirs at once."""
+"""This module follows Python tracebacks, several at a time, since ranks print theirs at once."""
 
 import re
 from dataclasses import dataclass, field
@@ -53,7 +53,7 @@ class Tracebacks:
         self._open_until = -1
 
     def feed(self, number: int, text: str, known: list[Event]) -> None:
-        """Give `known`, the known messages in this line, their place; record other exceptions."""
+        """The line's `known` messages get their place, and any other exception is recorded."""
         if spawned := _SPAWNED.search(text):
             self._writer(number, text, spawned.start()).spawned = int(spawned[1])
         elif survived := _SURVIVED.search(text):

@@ -1,4 +1,4 @@
-"""Who timed out in which call: one Wait for the several lines that each rank prints."""
+"""A Wait says who timed out in which call, from the several lines that each rank prints."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class Wait:
 
     @property
     def rank(self) -> int | None:
-        """The global rank; a bare "[Rank N]" is taken as one unless a subgroup is named."""
+        """The rank is global; a bare "[Rank N]" is taken as such unless a subgroup is named."""
         if self.event.rank is not None:
             return self.event.rank
         return self.member if self.group in ("", DEFAULT_GROUP) else None
@@ -44,7 +44,7 @@ class Wait:
 
     @property
     def size(self) -> int | None:
-        """The element count, where all ranks have to agree on it."""
+        """The element count is given only where all ranks have to agree on it."""
         return self.event.number("size") if self.event["op"] in _EQUAL_SIZES else None
 
     @property
@@ -79,7 +79,7 @@ def who(waits: list[Wait]) -> str:
 
 
 def describe(waits: list[Wait]) -> list[str]:
-    """One statement for each distinct call, the most common first."""
+    """Each distinct call gets one statement, and the most common comes first."""
     calls: dict[str, list[Wait]] = {}
     for wait in waits:
         calls.setdefault(f"{wait.waited()} in {wait.call()}{wait.of_group()}", []).append(wait)
@@ -93,7 +93,7 @@ def describe(waits: list[Wait]) -> list[str]:
 
 
 def group_of(status: Event) -> tuple[str, bool]:
-    """A group's name, and whether that name means the same group on every rank."""
+    """This returns a group's name, and whether that name means the same group on every rank."""
     number = status["guid"] or status["pg"]
     if status["name"] == "default_pg" or number == "0":
         return DEFAULT_GROUP, True
@@ -102,7 +102,7 @@ def group_of(status: Event) -> tuple[str, bool]:
 
 
 def nccl_waits(evidence: Evidence) -> list[Wait]:
-    """The first timeout of each rank in each group. Later ones were queued behind it."""
+    """Only a rank's first timeout in each group counts. Later ones were queued behind it."""
     groups = {
         (status.rank, status["member"], status["seq"]): group_of(status)
         for status in evidence.of("nccl-status")

@@ -1,1 +1,1 @@
-"""Plain data that every other part shares. Imports nothing but the standard library."""
+"""This package holds the plain data that all parts share. It imports only the standard library."""

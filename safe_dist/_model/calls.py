@@ -1,4 +1,4 @@
-"""One traced call: what it was, and where it was made.
+"""These records say what a traced call was, and where it was made.
 
 These tuples are stored by position. Add fields at the end, with a default, and remove none.
 """
@@ -6,7 +6,7 @@ These tuples are stored by position. Add fields at the end, with a default, and 
 from typing import NamedTuple
 
 NONE = -1
-"""A count, root or peer that does not apply. As the peer of a `recv`: any rank."""
+"""This marks a count, root or peer that does not apply. As the peer of a `recv` it is any rank."""
 
 # Different spellings of one exchange, which the backends match with each other.
 _FAMILIES = {"all_gather_into_tensor": "all_gather", "reduce_scatter_tensor": "reduce_scatter"}
@@ -18,22 +18,22 @@ class Frame(NamedTuple):
     function: str
     text: str = ""
     arms: tuple[tuple[int, int], ...] = ()
-    """For each branching statement around the line: its own line, and which arm this is."""
+    """Each pair holds the line of a branching statement around this one, and which arm this is."""
     rank_test: str = ""
-    """The condition of the innermost branch around the line that singles out a rank."""
+    """This is the condition of the innermost enclosing branch that singles out a rank."""
 
 
 class Site(NamedTuple):
     frames: tuple[Frame, ...] = ()
-    """The user's frames, innermost first."""
+    """These are the user's frames, innermost first."""
     via: str = ""
-    """Which part of torch made the call, such as `ddp-backward`."""
+    """This part of torch made the call, such as `ddp-backward`."""
     api: str = ""
-    """The public function that was called, such as `all_gather_object`."""
+    """This public function was called, such as `all_gather_object`."""
     framework: str = ""
-    """Such as `Accelerate's gather`."""
+    """This framework function made the call, such as `Accelerate's gather`."""
     inner: tuple[Frame, ...] = ()
-    """The framework's innermost frames."""
+    """These are the framework's innermost frames."""
 
 
 class Operation(NamedTuple):
@@ -44,10 +44,10 @@ class Operation(NamedTuple):
     root: int = NONE
     reduce: str = ""
     parts: tuple[int, ...] = ()
-    """Element counts, where they are not all one: the same on every rank."""
+    """These element counts are given where they vary. Every rank must give the same list."""
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
-    """With `sends`, an all-to-all's element counts by group rank."""
+    """`sends` and `receives` hold an all-to-all's element counts by group rank."""
     peer: int = NONE
     tag: int = 0
     nbytes: int = 0
@@ -68,7 +68,7 @@ class Operation(NamedTuple):
 class Record(NamedTuple):
     group: str
     position: int
-    """From 1 among the group's collectives, or among messages of one direction, peer and tag.
+    """It counts from 1 among a group's collectives, or messages of one direction, peer and tag.
 
     0 is the group's creation, or a message that was not counted.
     """
@@ -76,13 +76,13 @@ class Record(NamedTuple):
     site: Site
     started: float = 0.0
     ended: float = 0.0
-    """Seconds since the epoch, on that rank's clock; 0 until the call is known to be over."""
+    """Times are seconds since the epoch on the rank's clock. This is 0 until the end is seen."""
     before: int = 0
-    """The group's digest before this call."""
+    """The group had this digest before the call."""
     steps: int = 0
     forwards: int = 0
 
 
 def channel(direction: str, peer: int, tag: int) -> str:
-    """Names a stream of messages that are matched in order."""
+    """A channel is a stream of messages that are matched in order."""
     return f"{direction}:{peer}:{tag}"

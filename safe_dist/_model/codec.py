@@ -1,4 +1,4 @@
-"""The model as JSON. Whatever is read back is checked: a store or a file can hold anything."""
+"""This module stores the model as JSON. It checks what it reads, since a file can hold anything."""
 
 import json
 import math
@@ -21,7 +21,7 @@ dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class UnreadableError(ValueError):
-    """Data that is not what safe_dist writes."""
+    """The data is not what safe_dist writes."""
 
 
 def _exactly(kind: type) -> _Reader:
@@ -87,7 +87,7 @@ def decode_or_none(kind: type[_T], text: str | bytes | None) -> _T | None:
 
 
 def encode_snapshot(snapshot: Snapshot) -> str:
-    """One line for the rank and its tables, then one per call, newest first.
+    """The first line holds the rank and its tables, and each later one a call, newest first.
 
     A file that was cut short therefore loses only its oldest calls.
     """

@@ -1,4 +1,4 @@
-"""Rolling digests, by which ranks compare all their calls so far in a few bytes."""
+"""Rolling digests let ranks compare all their calls so far in a few bytes."""
 
 import hashlib
 
@@ -9,7 +9,7 @@ MARK_EVERY = 128
 
 
 def fingerprint(value: object) -> int:
-    """Unlike `hash`, the same in every process."""
+    """Unlike `hash`, this gives the same number in every process."""
     digest = hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=7).digest()
     return int.from_bytes(digest, "big")
 
@@ -19,7 +19,7 @@ def roll(digest: int, call: int) -> int:
 
 
 def balance(me: int, sends: tuple[int, ...], receives: tuple[int, ...]) -> int:
-    """A number that sums to zero over a group if every all-to-all piece is expected as sent."""
+    """The balances of a group sum to zero if every all-to-all piece is expected as sent."""
     sent = sum(count * _weight(me, peer) for peer, count in enumerate(sends))
     return sent - sum(count * _weight(peer, me) for peer, count in enumerate(receives))
 

@@ -1,4 +1,4 @@
-"""Durations as people write and read them."""
+"""This module reads and words durations as people write them."""
 
 import math
 import re

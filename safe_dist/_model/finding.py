@@ -1,4 +1,4 @@
-"""A diagnosis, as the ranks share it, and a finding, as the user gets it."""
+"""The ranks share a diagnosis, and the user gets it as a finding."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,15 +34,15 @@ class Diagnosis(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that safe_dist found wrong with a job."""
+    """A finding is something that safe_dist found wrong with a job."""
 
     code: str
-    """Stable, such as `collective-mismatch`; `safe-dist explain CODE` prints its manual entry."""
+    """The code is stable, such as `deadlock`; `safe-dist explain CODE` prints its manual entry."""
     severity: str
-    """`error` or `warning`."""
+    """The severity is `error` or `warning`."""
     culprits: list[int]
-    """Global ranks; empty where the evidence singles out none."""
+    """These are global ranks. The list is empty where the evidence singles out none."""
     summary: str
-    """The headline."""
+    """This is the report's headline."""
     text: str
-    """The whole report, as printed."""
+    """This is the whole report, as printed."""

@@ -1,4 +1,4 @@
-"""Sets of ranks as short text, so that a group of thousands costs a few bytes."""
+"""This module words sets of ranks, and packs them so that thousands cost a few bytes."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -25,7 +25,7 @@ def _runs(ranks: Sequence[int]) -> list[range]:
 
 
 def pack(ranks: Sequence[int]) -> str:
-    """Keeps the order, which is the order of group ranks."""
+    """The text keeps the order, which is the order of group ranks."""
     return ",".join(f"{run.start}:{run.stop}:{run.step}" for run in _runs(ranks))
 
 
@@ -38,7 +38,7 @@ def unpack(text: str) -> tuple[int, ...]:
 
 
 def list_ranks(ranks: Iterable[int]) -> str:
-    """`0-3, 7`, cut short where it would fill a line."""
+    """The list reads like `0-3, 7`, and is cut short where it would fill a line."""
     runs = _runs(sorted(ranks))
     words: list[str] = []
     for run in runs[:_RUNS_SHOWN]:

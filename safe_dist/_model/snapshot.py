@@ -1,4 +1,4 @@
-"""What one rank knows about itself at one moment.
+"""A snapshot is what one rank knows about itself at one moment.
 
 These tuples are stored by position. Add fields at the end, with a default, and remove none.
 Ages are seconds on the rank's own clock, so the ranks' clocks need not agree.
@@ -14,11 +14,11 @@ DESTROYED = "destroyed"
 CRASHED = "crashed"
 TERMINATED = "terminated"
 DEAD = "dead"
-"""Found dead by a neighbour on its machine, with no word of its own."""
+"""Another rank on its machine found it dead, with no word of its own."""
 
 
 class Wait(NamedTuple):
-    """A call that was issued and is not known to have succeeded."""
+    """A wait is a call that was issued and is not known to have succeeded."""
 
     record: Record
     age: float = 0.0
@@ -26,7 +26,7 @@ class Wait(NamedTuple):
     """A thread is seen to be stopped until the call finishes."""
     failed: bool = False
     limit: float = 0.0
-    """The per-call timeout, if any."""
+    """This is the call's own timeout, if it has one."""
     excused: bool = False
     """Its caller expects that it may fail, or nobody waits for it yet."""
     on_device: bool = False
@@ -39,7 +39,7 @@ class Wait(NamedTuple):
 class GroupState(NamedTuple):
     name: str
     members: str
-    """Packed: see `ranks.pack`."""
+    """The members are packed by `ranks.pack`."""
     calls: int = 0
     digest: int = 0
     timeout: float = 1800.0
@@ -47,15 +47,15 @@ class GroupState(NamedTuple):
     site_sum: int = 0
     balance: int = 0
     marks: tuple[tuple[int, int], ...] = ()
-    """Positions and their digests."""
+    """Each pair holds a position and its digest."""
     messages: tuple[tuple[str, int], ...] = ()
-    """How many were issued, by channel."""
+    """Each pair holds a channel and how many messages were issued on it."""
     uncounted: bool = False
     """There are too many channels to count them all."""
     created: Site | None = None
     destroyed: Site | None = None
     connected: bool = True
-    """False for a group that its backend sets up at the first call, until then."""
+    """A group that its backend sets up at the first call is not connected until then."""
     broken: bool = False
     """A call failed as its caller allowed it to, so positions no longer mean anything."""
     gpu: str = ""
@@ -63,10 +63,10 @@ class GroupState(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """A DDP forward pass worth remembering."""
+    """This records a DDP forward pass that a report may need."""
 
     number: int
-    """Among the passes with gradients; for one without, how many of those came before it."""
+    """It counts the passes with gradients; one without them gets the count so far."""
     site: Site
     steps: int = 0
 
@@ -77,10 +77,10 @@ class Training(NamedTuple):
     forwards: int = 0
     wraps: int = 0
     evaluations: int = 0
-    """DDP forward passes with gradients off."""
+    """This counts the DDP forward passes with gradients off."""
     last_evaluation: Forward | None = None
     unanswered: tuple[Forward, ...] = ()
-    """The latest forward passes that no backward pass followed."""
+    """No backward pass followed these forward passes. Only the latest are kept."""
     without_gradient: tuple[str, ...] = ()
     last_forward: Forward | None = None
 
@@ -89,11 +89,11 @@ class Stack(NamedTuple):
     owner: str
     frames: tuple[Frame, ...]
     inside: str = ""
-    """The library function that the innermost user frame is in."""
+    """The innermost user frame is in this library function."""
 
 
 class Handled(NamedTuple):
-    """An exception, and where it was raised."""
+    """This records an exception, and where it was raised."""
 
     text: str
     site: Site
@@ -111,13 +111,13 @@ class Snapshot(NamedTuple):
     waits: tuple[Wait, ...] = ()
     groups_made: int = 0
     idle: float = 0.0
-    """Time since the last sign of progress."""
+    """This much time has passed since the last sign of progress."""
     note: str = ""
     section: str = ""
     allowance: float = 0.0
     paused: bool = False
     threads: tuple[str, ...] = ()
-    """Threads that are not blocked in a call and might yet make one."""
+    """These threads are not blocked in a call and might yet make one."""
     stacks: tuple[Stack, ...] = ()
     left_at: Site | None = None
     error: str = ""
@@ -125,13 +125,13 @@ class Snapshot(NamedTuple):
     history: tuple[Record, ...] = ()
     non_finite: Record | None = None
     disagrees: bool = False
-    """Its digest differs from a neighbour's."""
+    """Its digest differs from a ring peer's."""
     answered: str = ""
-    """The last request for details that it answered."""
+    """This is the last request for details that the rank answered."""
     silent: float = 0.0
-    """Added by a reader: for how long the rank has published nothing."""
+    """A reader adds for how long the rank has published nothing."""
     process: str = ""
-    """Added by a reader on the same machine, for a silent rank: `alive` or `stopped`."""
+    """A reader on the same machine adds whether a silent rank is `alive` or `stopped`."""
     stack_file: int = -1
     handling: Handled | None = None
     """The main thread is in its `except` or `finally` block."""

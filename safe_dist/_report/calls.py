@@ -1,4 +1,4 @@
-"""The ranks' last calls, side by side. Ranks that made the same calls share a column."""
+"""This module shows the ranks' last calls side by side. Ranks that agree share a column."""
 
 import textwrap
 from collections.abc import Sequence
@@ -93,7 +93,7 @@ def _messages(job: Job) -> list[str]:
 
 
 def side_by_side(job: Job, marks: Sequence[Divergence]) -> str:
-    """The groups with a difference, then the busiest."""
+    """The groups with a difference come first, and then the busiest."""
     chosen: dict[Group, Divergence | None] = {mark.group: mark for mark in marks}
     for group in sorted(
         job.groups.values(), key=lambda g: -max(s.calls for s in g.states.values())

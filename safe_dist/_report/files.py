@@ -1,4 +1,4 @@
-"""Findings and traces on disk."""
+"""This module saves and loads findings and traces."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ FINDING_FORMAT = 1
 
 
 def _write(path: Path, text: str) -> None:
-    """Whole or not at all: ranks on several machines can write the same file."""
+    """The file appears whole or not at all, since ranks on several machines can write it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -39,7 +39,7 @@ def _shown(path: Path) -> str:
 
 
 def save_finding(diagnosis: Diagnosis, folder: Path, number: int) -> Finding:
-    """Falls back to the temporary folder, and then to the text alone."""
+    """The finding falls back to the temporary folder, and then to its text alone."""
     problem = ""
     places: tuple[Callable[[], Path], ...] = (
         lambda: folder,

@@ -1,4 +1,4 @@
-"""The manual of findings, for the terminal and as docs/findings.md."""
+"""This module lays out the manual of findings, for the terminal and as docs/findings.md."""
 
 import textwrap
 

@@ -1,4 +1,4 @@
-"""A timeline in Chrome's Trace Event format, which Perfetto opens."""
+"""This module writes a timeline in Chrome's Trace Event format, which Perfetto opens."""
 
 from collections.abc import Iterator
 from typing import Any

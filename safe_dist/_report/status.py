@@ -1,4 +1,4 @@
-"""A live job as `safe-dist status` shows it, from the ranks on one machine."""
+"""This module describes a live job for `safe-dist status`, from the ranks on one machine."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from safe_dist._model.ranks import list_ranks, name_ranks
 from safe_dist._report.calls import one_line
 
 _WORTH_NAMING = 0.1
-"""Seconds. Some rank is always last, by a little."""
+"""Some rank is always last, so a delay of fewer seconds than this is not named."""
 _NOT_YET_A_WAIT = 0.25
 _ELSEWHERE = "its peers on other machines, or the link"
 
@@ -75,7 +75,7 @@ def _rank_status(job: Job, rank: int) -> RankStatus:
 
 
 def _most_awaited(job: Job) -> tuple[int | None, str]:
-    """Now, followed through other ranks' waits; or else over the recent calls."""
+    """The current waits decide, followed through other ranks; failing that, the recent calls."""
     waiting: dict[int, set[int]] = defaultdict(set)
     longest: dict[int, float] = defaultdict(float)
     roots: dict[Need, list[int]] = {}
@@ -114,7 +114,7 @@ def _activity(job: Job, status: RankStatus) -> str:
 
 
 def describe_job(job: Job) -> tuple[str, dict[str, Any]]:
-    """As text and as JSON."""
+    """The description comes as text and as JSON."""
     example = next(iter(job.ranks.values()))
     statuses = [_rank_status(job, rank) for rank in sorted(job.ranks)]
     rows: list[tuple[str, ...]] = [("rank", "pid", "steps", "batches", "calls", "state")]

@@ -1,4 +1,4 @@
-"""A diagnosis as the user reads it."""
+"""This module lays out a diagnosis as the user reads it."""
 
 import textwrap
 

@@ -1,4 +1,4 @@
-"""A run as lanes of bars on one clock: the data of the timeline page and of the Perfetto trace."""
+"""A timeline holds a run as lanes of bars on one clock, for the HTML page and for Perfetto."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ MARKED = 2
 
 
 class Kind(NamedTuple):
-    """What repeated calls have in common."""
+    """A kind is what repeated calls have in common."""
 
     name: str
     description: str
@@ -35,7 +35,7 @@ class Bar(NamedTuple):
 
     start: int
     waiting: int
-    """Until the last rank on record had begun the call."""
+    """The call waited this long until the last rank on record had begun it."""
     length: int
     kind: int
     position: int
@@ -54,7 +54,7 @@ class Timeline(NamedTuple):
     kinds: list[Kind]
     lanes: list[Lane]
     left_out: int
-    """How many older calls."""
+    """This many older calls are not drawn."""
 
 
 def _about(snapshot: Snapshot) -> str:

@@ -1,4 +1,4 @@
-"""The one-line messages that mean something, as torch 1.8 to 2.13 and its launchers word them.
+"""These patterns match one-line messages, as torch 1.8 to 2.13 and its launchers word them.
 
 Patterns are searched for, never anchored, so a prefix or a progress bar in front does no harm.
 Every repetition is bounded or confined to a token, so no line takes long.

@@ -1,4 +1,4 @@
-"""What gloo, the store, DDP and torch's own checks raise."""
+"""These patterns match what gloo, the store, DDP and torch's own checks raise."""
 
 from .pattern import RAISED, patterns
 

@@ -1,4 +1,4 @@
-"""What launchers, schedulers, the kernel and safe_dist itself print."""
+"""These patterns match what launchers, schedulers, the kernel and safe_dist itself print."""
 
 from .pattern import patterns
 

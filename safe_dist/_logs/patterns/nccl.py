@@ -1,4 +1,4 @@
-"""What NCCL and torch's watchdog print."""
+"""These patterns match what NCCL and torch's watchdog print."""
 
 from .pattern import patterns
 

@@ -1,4 +1,4 @@
-"""One kind of message, and how to recognise it."""
+"""A pattern recognises one kind of message."""
 
 import re
 from typing import NamedTuple

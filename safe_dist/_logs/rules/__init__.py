@@ -1,4 +1,4 @@
-"""Evidence in, a reading out. Each rule knows one kind of failure; the first cause wins."""
+"""These rules turn evidence into a reading. Each knows one failure; the first cause wins."""
 
 from safe_dist._model.codes import NO_FAULT
 

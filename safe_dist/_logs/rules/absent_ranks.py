@@ -1,4 +1,4 @@
-"""Timeouts in one call: who was in it, and who was not.
+"""This rule tells which ranks were in a call that timed out, and which were absent.
 
 Silence is weak evidence. A launcher ends every rank as soon as one aborts, so a rank that was
 waiting too may never print its timeout, and a log may cover only one machine.

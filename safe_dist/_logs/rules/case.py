@@ -1,4 +1,4 @@
-"""What every rule needs to know: who waited, who lost a peer, and what came first."""
+"""A case holds what every rule needs to know: who waited, who lost a peer, and what came first."""
 
 from safe_dist._model.durations import spell
 from safe_dist._model.ranks import list_ranks, name_ranks
@@ -30,7 +30,7 @@ def ranks_of(events: list[Event]) -> set[int]:
 
 
 def where(events: list[Event]) -> str:
-    """The first known place, ready to follow a clause."""
+    """This words the first known place so that it can follow a clause."""
     return next((f" {event.place}" for event in events if event.place and str(event.place)), "")
 
 
@@ -47,7 +47,7 @@ class Case:
         self._first_timeouts = _first_of_each_source(self.timeouts)
 
     def after_timeout(self, event: Event) -> bool:
-        """Whether a timeout that was already logged may have produced this event.
+        """A timeout that was already logged may have produced the event.
 
         An aborted collective leaves garbage in its output, and anything can follow from that.
         A rank that is known not to have timed out holds no such garbage.

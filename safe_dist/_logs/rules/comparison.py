@@ -1,4 +1,4 @@
-"""Compares the calls in which ranks timed out: sequence numbers, operations and sizes."""
+"""These rules compare the calls in which ranks timed out, by number, operation and size."""
 
 from collections.abc import Callable, Hashable
 from itertools import pairwise
@@ -13,7 +13,7 @@ from .mismatches import DIVERGED, SHOW_BOTH_SIDES, UNEQUAL_SIZES
 
 
 def split(waits: list[Wait], key: Callable[[Wait], Hashable]) -> list[list[Wait]]:
-    """Waits that agree on `key`, the smallest party first."""
+    """Waits that agree on `key` form one party. The smallest party comes first."""
     parties: dict[Hashable, list[Wait]] = {}
     for wait in waits:
         parties.setdefault(key(wait), []).append(wait)

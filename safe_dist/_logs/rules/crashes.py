@@ -1,4 +1,4 @@
-"""An exception on one rank, which the others then waited for or lost."""
+"""These rules find an exception on one rank, which the others then waited for or lost."""
 
 import re
 
@@ -35,7 +35,7 @@ _ADVICE = (
 
 
 def certain_crash(case: Case) -> Reading | None:
-    """An exception that nothing caught."""
+    """The log shows that nothing caught the exception."""
     crashes = [e for e in case.causes("crash", "cuda-error") if e["uncaught"] or e.kind != "crash"]
     mismatches = case.causes("fingerprint", "gloo-size", "ddp-count", "ddp-shape", "ddp-unused")
     if not crashes or any(mismatch.precedes(crashes[0]) for mismatch in mismatches):
@@ -54,7 +54,7 @@ def certain_crash(case: Case) -> Reading | None:
 
 
 def probable_crash(case: Case) -> Reading | None:
-    """An exception with no sign of whether it was caught, just before a process failed."""
+    """The exception came just before a process failed, with no sign of whether it was caught."""
     failures = [exit.event for exit in case.exits if not exit.signal]
     endings = _first_per_source([*failures, *case.symptoms])
     crashes = []

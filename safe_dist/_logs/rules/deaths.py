@@ -1,4 +1,4 @@
-"""Processes that ended without an exception: killed, cancelled, or failed out of sight."""
+"""These rules find processes that were killed, were cancelled, or failed out of sight."""
 
 from safe_dist._model.durations import spell
 
@@ -98,7 +98,7 @@ def stopped_from_outside(case: Case) -> Reading | None:
 
 
 def failed_first(case: Case) -> Reading | None:
-    """A rank that failed with no error of its own in the log, before the others noticed."""
+    """A rank failed with no error of its own in the log, before the others noticed."""
     if not case.symptoms:
         return None
     hurt = case.waiters | ranks_of(case.symptoms)

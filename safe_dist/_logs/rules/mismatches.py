@@ -1,4 +1,4 @@
-"""Disagreements between ranks that torch or gloo noticed themselves."""
+"""These rules read disagreements between ranks that torch or gloo noticed themselves."""
 
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import minority

@@ -1,4 +1,4 @@
-"""Failures to form the job: devices, ports and the rendezvous."""
+"""These rules read failures to form the job: devices, ports and the rendezvous."""
 
 from safe_dist._model.ranks import name_ranks
 
@@ -50,7 +50,7 @@ def gpu_conflict(case: Case) -> Reading | None:
 
 
 def _has_other_reason(case: Case) -> bool:
-    """Whether NCCL itself said what the invalid usage was."""
+    """NCCL sometimes says itself what the invalid usage was."""
     reasons = ("truncated", "mismatch", "CUDA graph", "not found", "driver")
     details = case.evidence.of("nccl-detail")
     return any(reason in detail["text"] for detail in details for reason in reasons)

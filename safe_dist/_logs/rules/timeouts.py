@@ -1,4 +1,4 @@
-"""Timeouts with no earlier cause in the log."""
+"""These rules read timeouts that have no earlier cause in the log."""
 
 from safe_dist._model.durations import spell
 from safe_dist._model.ranks import name_ranks
@@ -80,7 +80,7 @@ def gloo_timeout(case: Case) -> Reading | None:
 
 
 def bare_timeout(case: Case) -> Reading | None:
-    """A timeout whose message names no rank or call."""
+    """The message of this timeout names no rank or call."""
     events = case.evidence.of("bare-timeout")
     if not events:
         return None

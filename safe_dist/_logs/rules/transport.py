@@ -1,4 +1,4 @@
-"""Errors from NCCL and from closed connections, where no cause is in sight."""
+"""These rules read errors from NCCL and from closed connections that have no cause in sight."""
 
 import re
 
