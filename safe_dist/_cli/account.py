@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from safe_dist._cli.loading import Run
-from safe_dist._diagnose import post_mortem
+from safe_dist._diagnose import post_mortem, verdicts
 from safe_dist._diagnose.divergence import DIFFERENT_CALLS, Divergence, divergences
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.phrases import plural
@@ -28,6 +28,10 @@ class Account(NamedTuple):
     @property
     def findings(self) -> list[Finding]:
         return [report for report in self.reports if report.code not in (NO_FAULT, UNKNOWN)]
+
+    @property
+    def shows_no_fault(self) -> bool:
+        return all(report.code == NO_FAULT for report in self.reports)
 
     def marks(self, job: Job) -> list[Divergence]:
         """In a healthy job some rank is always a call behind, which is no divergence."""
@@ -54,7 +58,10 @@ def _reports(run: Run) -> list[Finding]:
         return [*reports, _render(older)] if older else reports
     known = {finding.code for finding in reports}
     reports += [_render(d) for d in post_mortem.warnings(run.saved) if d.code not in known]
-    verdict = _render(post_mortem.diagnose(run.saved))
+    diagnosis = post_mortem.diagnose(run.saved)
+    if diagnosis.code == NO_FAULT and not run.read_whole:
+        diagnosis = verdicts.partly_read(diagnosis)
+    verdict = _render(diagnosis)
     if verdict.code == NO_FAULT:
         return reports or [verdict]
     return [*reports, verdict] if verdict.code == UNKNOWN else [verdict, *reports]

@@ -9,7 +9,7 @@ from safe_dist._cli import search, selection
 from safe_dist._cli.account import account_of
 from safe_dist._cli.terminal import CANNOT_TELL, FAULT, OK, InputError, answer
 from safe_dist._diagnose.job import Job
-from safe_dist._model.codes import CODES, JOB_CODES, UNKNOWN, Code
+from safe_dist._model.codes import CODES, JOB_CODES, Code
 from safe_dist._report import manual
 from safe_dist._report.calls import one_line, side_by_side
 from safe_dist._report.files import as_json
@@ -52,7 +52,7 @@ def _explain_run(options: Namespace) -> int:
         "findings": [as_json(finding) for finding in account.findings],
     }
     answer("\n\n".join(parts), data, as_json=options.json)
-    return FAULT if account.findings else CANNOT_TELL if lead.code == UNKNOWN else OK
+    return FAULT if account.findings else OK if account.shows_no_fault else CANNOT_TELL
 
 
 def _is_code(argument: str) -> bool:

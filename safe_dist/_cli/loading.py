@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safe_dist._cli.search import FINDING, JOURNAL
+from safe_dist._cli.trust import require_file
 from safe_dist._diagnose import Assessment
 from safe_dist._diagnose.job import SILENT_AFTER
 from safe_dist._diagnose.saved_run import RankFile, SavedRun, last_seen_at
@@ -33,6 +34,10 @@ class Run:
     findings: list[Finding]
     saved: SavedRun
     problems: list[str]
+
+    @property
+    def read_whole(self) -> bool:
+        return not (self.problems or any(f.cut_short for f in self.saved.rank_files.values()))
 
 
 def _as_seen_now(snapshot: Snapshot, path: Path) -> Snapshot:
@@ -68,7 +73,10 @@ def _read_rank(path: Path, per_group: int, focus: Mapping[str, int]) -> RankFile
         rank_file = _read_journal(path, per_group, focus)
     else:
         text = path.read_bytes()
-        rank_file = RankFile(decode_snapshot(text), cut_short=not text.endswith(b"\n"))
+        snapshot = decode_snapshot(text)
+        # Decoding stops at the first damaged call, which loses the older ones as a cut does.
+        whole = text.endswith(b"\n") and len(snapshot.history) >= len(text.strip().splitlines()) - 1
+        rank_file = RankFile(snapshot, cut_short=not whole)
     if not 0 <= rank_file.snapshot.rank < rank_file.snapshot.world <= _LARGEST_WORLD:
         raise UnreadableError("its rank does not fit its number of ranks")
     return rank_file
@@ -106,6 +114,7 @@ def load_run(name: str, paths: list[Path], most_calls: int = _MOST_PER_GROUP) ->
     # By length first, so that finding-10 follows finding-9.
     for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
         try:
+            require_file(path)
             if path.match(FINDING):
                 finding = load_finding(path)
                 # Every machine saves its own copy.

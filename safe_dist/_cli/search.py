@@ -6,9 +6,11 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from safe_dist._cli import trust
 from safe_dist._journal import layout
 from safe_dist._journal.reader import JournalFile
 from safe_dist._model.codec import UnreadableError, decode_snapshot
+from safe_dist._model.snapshot import Snapshot
 from safe_dist._report.files import load_finding
 from safe_dist._settings import resolve
 
@@ -28,32 +30,60 @@ def is_ours(path: Path) -> bool:
 
 
 def files_under(path: Path) -> Iterator[Path]:
+    """A run's folder that cannot be listed is yielded too, so that the run is not passed over."""
     if not path.is_dir():
         yield path
-    for folder, _, names in os.walk(path):
-        # Reading a pipe that happens to have such a name would never end.
-        yield from filter(os.path.isfile, filter(is_ours, (Path(folder, n) for n in sorted(names))))
+        return
+    failures: list[OSError] = []
+    for folder, folders, names in os.walk(path, onerror=failures.append):
+        folders[:] = (name for name in folders if not trust.is_planted(Path(folder, name)))
+        files = (Path(folder, name) for name in sorted(names))
+        yield from (file for file in files if is_ours(file) and not trust.is_planted(file))
+    unlisted = (Path(failure.filename) for failure in failures)
+    yield from (folder for folder in unlisted if _RUN_NAME.fullmatch(folder.name))
 
 
-def local_journals(folder: Path | None = None) -> list[Path]:
-    """Other users' journals cannot be read, and are none of this user's business."""
-    found = sorted((folder or layout.folder()).glob(JOURNAL))
-    return [path for path in found if os.path.isfile(path) and os.access(path, os.R_OK)]
+def local_journals(shared: Path | None = None) -> list[Path]:
+    """The user's journals lie in a private subfolder; the first release kept them at the top."""
+    shared = shared or trust.temporary_folder()
+    private = filter(trust.is_own, shared.glob(f"{layout.PREFIX}*/"))
+    found = (path for folder in (shared, *private) for path in folder.glob(JOURNAL))
+    return sorted(filter(trust.is_own, found))
+
+
+def head_of(path: Path) -> Snapshot | None:
+    """This reads the rank's last state from a trace or a journal, without its calls."""
+    with contextlib.suppress(OSError, UnreadableError):
+        trust.require_file(path)
+        if path.match(TRACE):
+            with path.open("rb") as file:
+                return decode_snapshot(file.readline())
+        if path.match(JOURNAL):
+            with contextlib.closing(JournalFile(path)) as mapped:
+                return decode_snapshot(mapped.reader().published())
+    return None
 
 
 def _stated_run(path: Path) -> str:
-    with contextlib.suppress(OSError, UnreadableError):
-        if path.match(TRACE):
-            with path.open("rb") as file:
-                return decode_snapshot(file.readline()).run
-        if path.match(JOURNAL):
-            with contextlib.closing(JournalFile(path)) as mapped:
-                return decode_snapshot(mapped.reader().published()).run
-        # A finding says where it was saved, which outlasts a copy to another folder.
-        if named := _RUN_NAME.findall(load_finding(path).text.rpartition("\n")[2]):
-            return str(named[-1])
-    named = _RUN_NAME.findall(path.name if path.match(JOURNAL) else path.resolve().parent.name)
+    if head := head_of(path):
+        return head.run
+    if path.match(FINDING):
+        with contextlib.suppress(OSError, UnreadableError):
+            trust.require_file(path)
+            # A finding says where it was saved, which outlasts a copy to another folder.
+            if named := _RUN_NAME.findall(load_finding(path).text.rpartition("\n")[2]):
+                return str(named[-1])
+    named = _RUN_NAME.findall(path.name) or _RUN_NAME.findall(_folder_name(path))
     return str(named[-1]) if named else ""
+
+
+def _folder_name(path: Path) -> str:
+    return os.path.basename(os.path.realpath(path.parent))
+
+
+def distinct(paths: Iterable[Path]) -> list[Path]:
+    # Path.resolve raises on a loop of links.
+    return list({os.path.realpath(path): path for path in paths}.values())
 
 
 def _age_order(run: str, paths: list[Path]) -> tuple[str, float]:
@@ -66,7 +96,7 @@ def _age_order(run: str, paths: list[Path]) -> tuple[str, float]:
 
 def by_run(paths: Iterable[Path]) -> dict[str, list[Path]]:
     """The oldest run comes first."""
-    stated = {path: _stated_run(path) for path in {p.resolve(): p for p in paths}.values()}
+    stated = {path: _stated_run(path) for path in distinct(paths)}
     in_folder: dict[Path, set[str]] = {}
     for path, run in stated.items():
         in_folder.setdefault(path.parent, set()).update(filter(None, [run]))
@@ -75,6 +105,6 @@ def by_run(paths: Iterable[Path]) -> dict[str, list[Path]]:
         if not run:
             # A journal gets its run's name once all ranks have met, so this one is of no run.
             beside = set() if path.match(JOURNAL) else in_folder[path.parent]
-            run = min(beside) if len(beside) == 1 else path.resolve().parent.name
+            run = min(beside) if len(beside) == 1 else _folder_name(path)
         runs.setdefault(run, []).append(path)
     return dict(sorted(runs.items(), key=lambda item: _age_order(*item)))

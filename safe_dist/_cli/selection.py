@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from safe_dist._cli import search
+from safe_dist._cli.helper_runs import job_helped_by
 from safe_dist._cli.loading import Run, load_run
 from safe_dist._cli.terminal import InputError
+from safe_dist._cli.trust import is_planted, temporary_folder
 from safe_dist._diagnose.phrases import plural
-from safe_dist._journal import layout
 
 _RUNS_NAMED = 5
 
@@ -20,7 +21,7 @@ def _listed(runs: Sequence[str]) -> str:
 
 def where_else() -> str:
     count = len(search.local_journals())
-    folder = layout.folder()
+    folder = temporary_folder()
     if not count:
         return (
             "a report folder is made only when there is something to report or keep_trace is "
@@ -41,8 +42,8 @@ def _files(arguments: Sequence[str]) -> tuple[list[Path], str]:
     """The files come with the names of the places that were searched."""
     default = search.default_report_dir()
     if all(means_the_default(a) and not default.exists() for a in arguments):
-        saved = search.files_under(default) if default.is_dir() else ()
-        return [*saved, *search.local_journals()], f"{default} or {layout.folder()}"
+        saved = search.files_under(default) if default.is_dir() and not is_planted(default) else ()
+        return [*saved, *search.local_journals()], f"{default} or {temporary_folder()}"
     for path in map(Path, arguments):
         if not os.path.exists(path):
             raise InputError(f"{path} does not exist; {where_else()}")
@@ -54,7 +55,7 @@ def _files(arguments: Sequence[str]) -> tuple[list[Path], str]:
 
 
 def choose_run(arguments: Sequence[str], wanted: str | None) -> tuple[Run, list[str]]:
-    """The latest run is chosen, unless part of a name is given. The notes name the others."""
+    """The latest job is chosen, unless part of a name is given. The notes name the others."""
     files, places = _files(arguments)
     if not (runs := search.by_run(files)):
         raise InputError(
@@ -65,14 +66,17 @@ def choose_run(arguments: Sequence[str], wanted: str | None) -> tuple[Run, list[
     if wanted is not None and len(names) != 1:
         problem = "several runs are" if names else "no run is"
         raise InputError(f"{problem} named like {wanted!r}; there are {_listed(names or [*runs])}")
-    name = names[-1]
     local = search.by_run(search.local_journals())
-    paths = {path.resolve(): path for path in (*local.get(name, ()), *runs[name])}
-    run = load_run(name, list(paths.values()))
-    others = [other for other in runs if other != name]
-    notes = [f"other runs, for --run: {_listed(others)}"] if others else []
+    paths = {name: search.distinct([*local.get(name, ()), *runs[name]]) for name in names}
+    run = load_run(*paths.popitem())
+    notes = []
+    if job := job_helped_by(run, paths):
+        notes.append(f"the later run {run.name} is likely that of a helper process of this job")
+        run = job
+    if others := [other for other in runs if other != run.name]:
+        notes.append(f"other runs, for --run: {_listed(others)}")
     if not (run.findings or run.saved.snapshots):
         raise InputError("; ".join([*run.problems[:3], *notes]))
-    if any(other > name and other[0].isdigit() for other in local.keys() - runs.keys()):
-        notes.append(f"a later run has journals in {layout.folder()}: give no path to read them")
+    if any(other > run.name and other[0].isdigit() for other in local.keys() - runs.keys()):
+        notes.append(f"a later run has journals in {temporary_folder()}: give no path to read them")
     return run, notes

@@ -8,9 +8,9 @@ from pathlib import Path
 from safe_dist._cli import search
 from safe_dist._cli.loading import load_run
 from safe_dist._cli.terminal import CANNOT_TELL, OK, InputError, answer
+from safe_dist._cli.trust import temporary_folder
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.phrases import plural
-from safe_dist._journal import layout
 from safe_dist._journal.reader import JournalFile
 from safe_dist._model.codec import UnreadableError
 from safe_dist._report.calls import one_line
@@ -29,7 +29,7 @@ def _lives(path: Path) -> bool:
 
 
 def status(options: Namespace) -> int:
-    folder = Path(options.folder) if options.folder else layout.folder()
+    folder = Path(options.folder) if options.folder else temporary_folder()
     if not os.path.isdir(folder):
         raise InputError(f"{folder} is not a folder; give the job's temporary folder, its TMPDIR")
     texts = []

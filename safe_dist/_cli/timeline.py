@@ -9,6 +9,7 @@ from pathlib import Path
 from safe_dist._cli import selection
 from safe_dist._cli.account import account_of
 from safe_dist._cli.terminal import OK, InputError, show
+from safe_dist._cli.trust import is_planted
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.phrases import plural
 from safe_dist._log import printable
@@ -61,6 +62,8 @@ def timeline(options: Namespace) -> int:
     if output == "-":
         print(content, flush=True)
         return OK
+    if not options.output and is_planted(Path(output)):
+        raise InputError(f"{output} in this shared folder is not a file of yours; give -o FILE")
     try:
         Path(output).write_text(content + "\n", encoding="utf-8")
     except OSError as error:

@@ -175,6 +175,16 @@ def differed_earlier(job: Job, focus: Mapping[str, int]) -> Diagnosis | None:
     return None
 
 
+def partly_read(no_fault: Diagnosis) -> Diagnosis:
+    """The fault may be in the very file that could not be read."""
+    return no_fault._replace(
+        code=UNKNOWN,
+        summary="some of this run's files cannot be read whole, so a fault cannot be ruled out",
+        context=f"the rest show this: {no_fault.summary}",
+        fix="copy the files that the notes name again, or read them as the user who ran the job",
+    )
+
+
 def nothing_amiss(saved: SavedRun, job: Job, noticeable: float) -> Diagnosis:
     known = [rank for rank in job.ranks if rank not in saved.unknown]
     running = [rank for rank in known if not job.ranks[rank].gone]

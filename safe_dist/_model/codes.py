@@ -397,9 +397,10 @@ EXPLAIN_CODES = (
     ),
     Code(
         UNKNOWN,
-        "a saved run shows trouble that its files do not explain",
+        "a saved run's files cannot tell what happened",
         "There was a long wait, a failed call or an old difference between the ranks, and the "
-        "files at hand do not show its cause. No rank is blamed, and the exit status is 3.",
+        "files at hand do not show its cause; or some files cannot be read, and the rest show no "
+        "fault. No rank is blamed, and the exit status is 3.",
         (
             "The files of the awaited ranks are on another machine, cut short or out of date.",
             "The ranks first differed further back than the records go.",

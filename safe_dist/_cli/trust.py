@@ -1,0 +1,41 @@
+"""Strangers can put anything in a shared folder. These checks look at it without opening it."""
+
+import os
+import stat
+import sys
+import tempfile
+from pathlib import Path
+
+from safe_dist._model.codec import UnreadableError
+
+_SHARED = stat.S_ISVTX | stat.S_IWOTH
+
+
+def temporary_folder() -> Path:
+    return Path(tempfile.gettempdir())
+
+
+def is_own(path: Path) -> bool:
+    """The path must be this user's plain file or folder, and not a link to one."""
+    try:
+        found = path.lstat()
+    except OSError:
+        return False
+    is_plain = stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode)
+    # Windows gives each user a temporary folder, and has no owner to compare.
+    return is_plain and (sys.platform == "win32" or found.st_uid == os.geteuid())
+
+
+def is_planted(path: Path) -> bool:
+    """A stranger may have put an entry in a shared folder, unless it is the user's own."""
+    if not os.path.lexists(path) or is_own(path):
+        return False
+    folder = path.parent.stat()
+    return folder.st_mode & _SHARED == _SHARED or path.parent.samefile(temporary_folder())
+
+
+def require_file(path: Path) -> None:
+    """Opening a FIFO would block for good."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        reason = "it is not a regular file" if os.access(path, os.R_OK) else "permission denied"
+        raise UnreadableError(reason)
