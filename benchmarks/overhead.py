@@ -19,7 +19,7 @@ from torch import nn
 import safe_dist
 from safe_dist import _runtime
 from safe_dist._compat import dispatcher
-from safe_dist._session import Session
+from safe_dist._runtime.session import Session
 from safe_dist._trace import patches
 
 CONTENDERS = ("stock", "safe_dist", "stock again", "empty kernel", "strict", "DETAIL")

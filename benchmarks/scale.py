@@ -13,8 +13,8 @@ from safe_dist._diagnose import Assessment, Conditions
 from safe_dist._model import codec
 from safe_dist._model.protocol import initial_keys
 from safe_dist._report.text import render
-from safe_dist._watch.board import StoreBoard
-from safe_dist._watch.courier import deliver
+from safe_dist._store.client import TorchClient
+from safe_dist._store.thread import deliver
 from safe_dist._watch.exchange import Exchange
 
 
@@ -41,19 +41,21 @@ class SimulatedRank:
     def __init__(self, details):
         self.exchange = Exchange(details.run, details.rank, details.world, lambda _: None)
         self.details = details
-        self.pulse = details._replace(history=())
-        self.neighbours = self.exchange.neighbours(self.pulse)
+        self.heartbeat = details._replace(history=())
+        self.ring_peers = self.exchange.ring_peers(self.heartbeat)
 
-    def beat(self, board, now):
+    def beat(self, client, now):
         """Returns the seconds spent, those of them in the store, and the keys and bytes moved."""
         exchange, began = self.exchange, time.perf_counter()
         if exchange.request:
             exchange.answer(self.details, now)
-            self.pulse = self.pulse._replace(answered=exchange.answered)
-        text = codec.encode_snapshot(self.pulse._replace(taken=now))
-        batch = exchange.plan(self.pulse, text, self.neighbours, bool(self.pulse.waits), now)
+            self.heartbeat = self.heartbeat._replace(answered=exchange.answered)
+        text = codec.encode_snapshot(self.heartbeat._replace(taken=now))
+        batch = exchange.plan(
+            self.heartbeat, text, self.ring_peers, bool(self.heartbeat.waits), now
+        )
         asked = time.perf_counter()
-        values = deliver(board, batch)
+        values = deliver(client, batch)
         in_store = time.perf_counter() - asked
         exchange.absorb(values, Conditions(), 1e9, now)
         size = sum(map(len, (*values.values(), *batch.puts.values())))
@@ -67,8 +69,10 @@ def time_exchange(world):
     its measured time, and waits while the store serves others.
     """
     server = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
-    board = StoreBoard(dist.TCPStore("127.0.0.1", server.port, None, False, wait_for_workers=False))
-    board.put(dict.fromkeys(initial_keys("run", world), ""))
+    client = TorchClient(
+        dist.TCPStore("127.0.0.1", server.port, None, False, wait_for_workers=False)
+    )
+    client.put(dict.fromkeys(initial_keys("run", world), ""))
     rng = random.Random(world)
     ranks = [SimulatedRank(s) for s in three_d_job(world, 77, "size", history=2, run="run")]
     beat = ranks[0].exchange.beat
@@ -81,7 +85,7 @@ def time_exchange(world):
     while True:
         now, index = heapq.heappop(due)
         rank = ranks[index]
-        spent, in_store, more_keys, more_size = rank.beat(board, now)
+        spent, in_store, more_keys, more_size = rank.beat(client, now)
         start = max(now, store_free)
         store_free, keys, size = start + in_store, keys + more_keys, size + more_size
         if rank.exchange.verdicts:

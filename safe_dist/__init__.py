@@ -19,7 +19,7 @@ if _TYPE_CHECKING:
     from safe_dist._guards.rank_zero import on_rank_zero, rank_zero_first
     from safe_dist._guards.sections import progress, section
     from safe_dist._model.finding import Finding
-    from safe_dist._runtime import init, install, shutdown
+    from safe_dist._runtime.api import init, install, shutdown
     from safe_dist._settings import Settings
 
 __all__ = [
@@ -47,7 +47,7 @@ _HOMES = {
     "_guards.rank_zero": ("on_rank_zero", "rank_zero_first"),
     "_guards.sections": ("progress", "section"),
     "_model.finding": ("Finding",),
-    "_runtime": ("init", "install", "shutdown"),
+    "_runtime.api": ("init", "install", "shutdown"),
     "_settings": ("Settings",),
 }
 
@@ -65,7 +65,7 @@ def __getattr__(name: str) -> _Any:
         distributed = _import_module("torch.distributed")
         if not hasattr(distributed, name):
             raise AttributeError(f"neither safe_dist nor torch.distributed has {name!r}")
-        collectives = _import_module("safe_dist._collectives")
+        collectives = _import_module("safe_dist._runtime.collectives")
         if name not in collectives.NAMES:
             return getattr(distributed, name)
         value = collectives.wrap(name)

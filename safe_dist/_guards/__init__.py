@@ -1,1 +1,1 @@
-"""Launch checks, the model check, rank-zero work and joint decisions."""
+"""This package holds the public guards: sections, rank-zero work and joint checks."""

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from safe_dist._compat import c10d
 from safe_dist._diagnose.guards import value_mismatch
-from safe_dist._guards.meeting import fail, is_alone, is_outside
+from safe_dist._guards.store_collectives import fail, is_alone, is_outside
 from safe_dist._model.digest import fingerprint
 from safe_dist._trace import frames
 

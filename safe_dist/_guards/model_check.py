@@ -14,11 +14,11 @@ from torch.nn.parameter import is_lazy
 
 from safe_dist._compat import c10d, ddp
 from safe_dist._diagnose.models import Model, model_mismatch
-from safe_dist._guards.meeting import Meeting, fail, is_alone, is_outside
+from safe_dist._guards.store_collectives import StoreCollectives, fail, is_alone, is_outside
 from safe_dist._model import codec
 from safe_dist._model.calls import Site
 from safe_dist._model.finding import Diagnosis
-from safe_dist._session import Session
+from safe_dist._runtime.session import Session
 from safe_dist._trace import frames
 
 
@@ -42,7 +42,7 @@ def _describe(module: torch.nn.Module, ignored: set[str], buffers: bool) -> byte
     return f"[{','.join(described)}]".encode()
 
 
-def _compare(meeting: Meeting, model: bytes, site: Site) -> Diagnosis | None:
+def _compare(meeting: StoreCollectives, model: bytes, site: Site) -> Diagnosis | None:
     """Group rank 0 judges. Only when digests differ does one rank of each kind send its model."""
     digest, others = hashlib.sha256(model).hexdigest()[:32], len(meeting.members) - 1
     me = meeting.members[meeting.index]
@@ -85,7 +85,7 @@ def check_model(model: torch.nn.Module, group: Any = None) -> None:
         model, buffers = model.module, ddp.syncs_buffers(model)
     if is_outside(group) or is_alone(group):
         return
-    meeting = Meeting(group, "check_model", c10d.default_timeout(None).total_seconds())
+    meeting = StoreCollectives(group, "check_model", c10d.default_timeout(None).total_seconds())
     with meeting.traced("check_model"):
         verdict = _compare(meeting, _describe(model, ignored, buffers), _here())
     if verdict:
@@ -96,7 +96,9 @@ def before_wrap(session: Session, wrapper: Any, buffers: bool) -> None:
     group = wrapper.process_group
     if not c10d.is_registered(group) or group.size() == 1:
         return
-    meeting = Meeting(group, "ddp", c10d.default_timeout(None).total_seconds(), optional=True)
+    meeting = StoreCollectives(
+        group, "ddp", c10d.default_timeout(None).total_seconds(), optional=True
+    )
     model, site = _describe(wrapper.module, ddp.ignored_names(wrapper), buffers), _here()
 
     def catch_up() -> None:

@@ -15,10 +15,10 @@ import torch
 from safe_dist._compat import c10d, ddp, targets
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._errors import DistributedError, RankZeroError
-from safe_dist._guards.meeting import Meeting, is_alone, is_outside
 from safe_dist._guards.sections import Duration, seconds, section
+from safe_dist._guards.store_collectives import StoreCollectives, is_alone, is_outside
 from safe_dist._model import codec
-from safe_dist._session import Session
+from safe_dist._runtime.session import Session
 from safe_dist._settings import resolve
 from safe_dist._trace.activity import this_thread
 from safe_dist._trace.patching import Function, replace
@@ -36,10 +36,10 @@ class _TakingTurns(threading.local):
 _turns = _TakingTurns()
 
 
-def _meeting(group: Any, kind: str, timeout: Duration | None) -> Meeting:
+def _meeting(group: Any, kind: str, timeout: Duration | None) -> StoreCollectives:
     settings = Session.current.settings if Session.current else resolve({}, os.environ)
     limit = seconds(timeout) or settings.section_timeout.total_seconds()
-    return Meeting(group, kind, max(limit, c10d.default_timeout(None).total_seconds()))
+    return StoreCollectives(group, kind, max(limit, c10d.default_timeout(None).total_seconds()))
 
 
 def _without_sync(local: Function, original: Function) -> Function:
@@ -152,7 +152,7 @@ def on_rank_zero(
     return functools.wraps(function, updated=())(guarded)
 
 
-def _machine_leaders(meeting: Meeting) -> list[int]:
+def _machine_leaders(meeting: StoreCollectives) -> list[int]:
     """For each group rank, the first group rank on its machine."""
     meeting.sign("hosts", socket.gethostname())
     if meeting.index:

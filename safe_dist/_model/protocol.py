@@ -11,5 +11,5 @@ def beat_for(world: int) -> float:
 def initial_keys(run: str, world: int) -> list[str]:
     """These keys exist from the start, because a store waits for one that does not."""
     shared = ("lead", "ask", "verdicts", "bye", "gone")
-    own = (f"{kind}/{rank}" for kind in ("pulse", "detail") for rank in range(world))
+    own = (f"{kind}/{rank}" for kind in ("heartbeat", "detail") for rank in range(world))
     return [f"{run}/{name}" for name in (*shared, *own)]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from safe_dist._compat import c10d
 from safe_dist._model.digest import fingerprint
-from safe_dist._trace.lanes import BACKSTOP, Lane
+from safe_dist._trace.groups import BACKSTOP, GroupTrace
 from safe_dist._trace.patching import Function
 from safe_dist._trace.recorder import Current, Recorder
 
@@ -25,11 +25,11 @@ def new_group(original: Function) -> Function:
     return create
 
 
-def _await_members(recorder: Recorder, lane: Lane, store: Any) -> None:
+def _await_members(recorder: Recorder, trace: GroupTrace, store: Any) -> None:
     """gloo's own wait for them cannot be interrupted, and counts a working rank's time too."""
-    key = f"safe_dist/{lane.name}/{fingerprint(lane.members):x}"
+    key = f"safe_dist/{trace.name}/{fingerprint(trace.members):x}"
     arrived, began = store.add(key, 1), time.monotonic()
-    while arrived < len(lane.members) and recorder.lanes.extend:
+    while arrived < len(trace.members) and recorder.traces.extend:
         if recorder.supervisor.error:
             recorder.supervisor.raise_error()
         time.sleep(min(0.001 + (time.monotonic() - began) / 10, 0.25))
@@ -37,46 +37,46 @@ def _await_members(recorder: Recorder, lane: Lane, store: Any) -> None:
 
 
 def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments) -> Any:
-    lanes, given = recorder.lanes, call.arguments
+    traces, given = recorder.traces, call.arguments
     name, members = str(given["group_name"]), tuple(given["global_ranks_in_group"])
     is_default = not dist.is_initialized()
     if is_default:
         members = tuple(range(given["group_size"]))
         if recorder.store_prefix:
             given["store"] = dist.PrefixStore(recorder.store_prefix, given["store"])
-    # A group that has no lane yet would look like one that this rank numbered differently.
-    lanes.adopt_all()
-    made = int(name) + 1 if name.isdecimal() else lanes.made
+    # A group that has no trace yet would look like one that this rank numbered differently.
+    traces.adopt_all()
+    made = int(name) + 1 if name.isdecimal() else traces.made
     # With a tag, torch may hand back a group that it already has.
     if recorder.rank not in members or given.get("pg_tag"):
         result = original(*call.args, **call.kwargs)
-        lanes.made = made if recorder.rank not in members else lanes.made
+        traces.made = made if recorder.rank not in members else traces.made
         return result
 
-    lane = lanes.open(name, members)
+    trace = traces.open(name, members)
     backends = set(c10d.device_backends(given["backend"]).values())
-    lane.connected = "gloo" in backends or given.get("device_id") is not None
-    lane.created = recorder.sites.find(sys._getframe()).site
-    lane.label = "default" if is_default else str(given.get("group_desc") or "")
+    trace.connected = "gloo" in backends or given.get("device_id") is not None
+    trace.created = recorder.sites.find(sys._getframe()).site
+    trace.label = "default" if is_default else str(given.get("group_desc") or "")
     # DeviceMesh passes on the limit from options that it has used before, which is then ours.
     if given["timeout"] == BACKSTOP:
         given["timeout"] = c10d.default_timeout(given["backend"])
-    lane.torch_timeout = given["timeout"]
-    lane.own_timeout = not is_default and not c10d.is_torchs_default(lane.torch_timeout)
-    lanes.default = lane if is_default else lanes.default
-    lanes.made = made
-    if lanes.extend and backends == {"gloo"} and c10d.gloo_timeout_is_fixed():
-        given["timeout"] = max(BACKSTOP, lane.torch_timeout)
+    trace.torch_timeout = given["timeout"]
+    trace.own_timeout = not is_default and not c10d.is_torchs_default(trace.torch_timeout)
+    traces.default = trace if is_default else traces.default
+    traces.made = made
+    if traces.extend and backends == {"gloo"} and c10d.gloo_timeout_is_fixed():
+        given["timeout"] = max(BACKSTOP, trace.torch_timeout)
     try:
-        if is_default and given["timeout"] is lane.torch_timeout:
+        if is_default and given["timeout"] is trace.torch_timeout:
             result = original(*call.args, **call.kwargs)  # The roll call explains this one.
         else:
-            with recorder.blocking(lane, "new_group", sys._getframe(), counted=False):
+            with recorder.blocking(trace, "new_group", sys._getframe(), counted=False):
                 if backends == {"gloo"} and not is_default:
-                    _await_members(recorder, lane, given["store"])
+                    _await_members(recorder, trace, given["store"])
                 result = original(*call.args, **call.kwargs)
     except BaseException:
-        lane.broken = True
+        trace.broken = True
         raise
-    lanes.bind(lane, result[0], given["backend"])
+    traces.bind(trace, result[0], given["backend"])
     return result

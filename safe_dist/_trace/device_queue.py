@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from safe_dist._compat import nccl
 from safe_dist._compat.nccl import Counters
-from safe_dist._trace.lanes import Lane
+from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.pending import Call
 
 
@@ -16,25 +16,25 @@ class DeviceQueue:
 
     def finished(self, calls: list[Call]) -> list[Call]:
         """`calls` must be listed before this reads the counters."""
-        by_lane: dict[Lane, list[Call]] = defaultdict(list)
+        by_trace: dict[GroupTrace, list[Call]] = defaultdict(list)
         for call in calls:
             if call.sequence is not None and not call.failed:
-                by_lane[call.description.lane].append(call)
-        counters = self._counters() if by_lane else {}
+                by_trace[call.description.trace].append(call)
+        counters = self._counters() if by_trace else {}
         done = []
-        for lane, queued in by_lane.items():
-            current = counters.get(lane.recorder_id or "")
+        for trace, queued in by_trace.items():
+            current = counters.get(trace.recorder_id or "")
             # Where a stuck call could be missed, torch's own timeout stays in charge of the group.
-            lane.completion_known = current is not None and not lane.messages
-            done += queued if current is None else self._done(lane, queued, current)
+            trace.completion_known = current is not None and not trace.messages
+            done += queued if current is None else self._done(trace, queued, current)
         return done
 
-    def _done(self, lane: Lane, queued: list[Call], current: Counters) -> list[Call]:
-        if not lane.messages:
+    def _done(self, trace: GroupTrace, queued: list[Call], current: Counters) -> list[Call]:
+        if not trace.messages:
             return [call for call in queued if (call.sequence or 0) <= current.completed]
         # Messages are numbered apart from collectives, yet share the counters, which then show
         # only whether the queue is empty and whether it moves.
-        key = lane.recorder_id or ""
+        key = trace.recorder_id or ""
         previous, self._completed[key] = self._completed.get(key), current.completed
         if current.enqueued == current.completed:
             return queued

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._model.calls import NONE, Operation
-from safe_dist._trace.lanes import Lane
+from safe_dist._trace.groups import GroupTrace
 
 _Arguments = tuple[Any, ...]
 _Read = Callable[[_Arguments], tuple[Any, Any]]
@@ -107,7 +107,7 @@ def _pieces(splits: tuple[int, ...], shape: tuple[int, ...], size: int) -> tuple
 
 @uncompiled
 def build(
-    name: str, lane: Lane, tensor: Any, extra: Any, reduce: str, other: int, tag: int
+    name: str, trace: GroupTrace, tensor: Any, extra: Any, reduce: str, other: int, tag: int
 ) -> Operation:
     """`other` is the root's or the peer's group rank."""
     if name.endswith("barrier"):
@@ -115,15 +115,15 @@ def build(
     shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
     numel = math.prod(shape)
     operation = Operation(name, numel, f"sparse {dtype}" if tensor.is_sparse else dtype, shape)
-    rank = lane.members[other] if 0 <= other < len(lane.members) else NONE
+    rank = trace.members[other] if 0 <= other < len(trace.members) else NONE
     if operation.is_message:
         # NCCL matches messages in order, whatever their tags.
-        tag = 0 if lane.on_device else tag
+        tag = 0 if trace.on_device else tag
         return operation._replace(peer=rank, tag=tag, nbytes=numel * tensor.dtype.itemsize)
     if name == "all_to_all":
         sends, receives, *output = extra
         if output:
-            size = len(lane.members)
+            size = len(trace.members)
             sends, receives = _pieces(sends, shape, size), _pieces(receives, output[0], size)
         return operation._replace(numel=NONE, sends=sends, receives=receives)
     if name.endswith("_coalesced") and len(extra) == 1:

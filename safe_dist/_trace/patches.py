@@ -158,7 +158,7 @@ def _lengthen_timeouts(original: Function) -> Function:
 
     def lengthen(timeout: Any) -> Any:
         if recorder := Current.recorder:
-            recorder.lanes.lengthen(timeout.total_seconds())
+            recorder.traces.lengthen(timeout.total_seconds())
         return original(timeout)
 
     return lengthen

@@ -10,7 +10,7 @@ from typing import Any
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.digest import balance, fingerprint
 from safe_dist._trace import frames
-from safe_dist._trace.lanes import Head, Lane
+from safe_dist._trace.groups import GroupTrace, Head
 
 _BROKEN_LINK = re.compile(
     r"connection|socket|timed out|wait timeout|gloo.transport|broken pipe|nccl error|ncclUniqueId"
@@ -44,7 +44,6 @@ class Description:
         "functional",
         "hash",
         "is_message",
-        "lane",
         "needs_all",
         "offset",
         "opaque",
@@ -52,21 +51,22 @@ class Description:
         "posted",
         "site",
         "site_hash",
+        "trace",
         "volume",
     )
 
-    def __init__(self, lane: Lane, operation: Operation, site: Site, offset: int) -> None:
-        self.lane, self.operation, self.site, self.offset = lane, operation, site, offset
+    def __init__(self, trace: GroupTrace, operation: Operation, site: Site, offset: int) -> None:
+        self.trace, self.operation, self.site, self.offset = trace, operation, site, offset
         self.is_message = operation.is_message
         self.needs_all = not self.is_message and operation.root < 0
         self.functional = False
         # gloo finishes a reduce-scatter inside its `wait`, and says "not completed" even then.
-        self.opaque = not (lane.on_device or self.is_message) and (
-            lane.backend_name != "gloo" or operation.name.startswith("reduce_scatter")
+        self.opaque = not (trace.on_device or self.is_message) and (
+            trace.backend_name != "gloo" or operation.name.startswith("reduce_scatter")
         )
         self.posted: bytes | None = None
         self.hash = fingerprint(operation.terms())
-        self.balance = balance(lane.index, operation.sends, operation.receives)
+        self.balance = balance(trace.index, operation.sends, operation.receives)
         self.volume = max(operation.numel, sum(operation.parts), sum(operation.sends))
         mixes_values = operation.dtype and operation.root < 0 and not site.via
         lines = [(frame.function, frame.line) for frame in site.frames]
@@ -107,7 +107,7 @@ class Call:
     def record(self) -> Record:
         what = self.description
         return Record(
-            what.lane.name,
+            what.trace.name,
             self.position,
             what.operation,
             what.site,

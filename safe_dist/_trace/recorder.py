@@ -18,7 +18,7 @@ from safe_dist._model.finding import Diagnosis, Finding
 from safe_dist._settings import Settings
 from safe_dist._trace.activity import activity, this_thread
 from safe_dist._trace.finite import FiniteCheck
-from safe_dist._trace.lanes import CHANNELS, RECENT, Lane, Lanes
+from safe_dist._trace.groups import CHANNELS, RECENT, GroupTrace, GroupTraces
 from safe_dist._trace.pending import Call, Description, is_interruption, is_link_failure
 from safe_dist._trace.sites import KnownSite, Sites
 from safe_dist._trace.training import TrainingLog
@@ -40,7 +40,7 @@ class Supervisor(Protocol):
     def compare_first(self, call: Call, synchronous: bool) -> None: ...
     def retract(self, call: Call) -> None: ...
     def check_before_wrap(self, wrapper: Any, buffers: bool) -> None: ...
-    def arm_backstop(self, lane: Lane) -> None: ...
+    def arm_backstop(self, trace: GroupTrace) -> None: ...
     def disarm_backstop(self) -> None: ...
     def give_up_tracing(self, error: Exception) -> None: ...
 
@@ -49,7 +49,7 @@ class Recorder:
     def __init__(self, rank: int, supervisor: Supervisor) -> None:
         self.rank, self.supervisor = rank, supervisor
         self.journal = Journal()
-        self.lanes = Lanes(rank, lambda: supervisor.settings)
+        self.traces = GroupTraces(rank, lambda: supervisor.settings)
         self.sites = Sites()
         self.training = TrainingLog(rank, self.sites, supervisor.report)
         self.finite = FiniteCheck()
@@ -67,7 +67,7 @@ class Recorder:
         self._lock = threading.RLock()
 
     def describe(
-        self, key: Hashable, lane: Lane, operation: Operation, site: KnownSite
+        self, key: Hashable, trace: GroupTrace, operation: Operation, site: KnownSite
     ) -> Description:
         with self._lock:
             self.main_thread_calls |= threading.get_ident() == threading.main_thread().ident
@@ -76,17 +76,17 @@ class Recorder:
                 self.descriptions.clear()
             if site.epoch != self._epoch:
                 site.epoch, site.offset = self._epoch, self.journal.describe(site.site)
-            offset = self.journal.describe((lane.name, lane.packed, operation, site.offset))
-            description = self.descriptions[key] = Description(lane, operation, site.site, offset)
+            offset = self.journal.describe((trace.name, trace.packed, operation, site.offset))
+            description = self.descriptions[key] = Description(trace, operation, site.site, offset)
         return description
 
     def begin(self, what: Description, frame: FrameType | None, *, counted: bool = True) -> Call:
         """Before the backend sees the call, which may abort the process."""
-        lane, training, log = what.lane, self.training, self.journal
+        trace, training, log = what.trace, self.training, self.journal
         with self._lock:
             if training.unusual or training.in_forward:
                 log.note_training(training.note())
-            calls, digest, site_sum, balance = head = lane.head
+            calls, digest, site_sum, balance = head = trace.head
             call = Call(what, head, time.time(), frame)
             call.serial = log.serial = serial = log.serial + 1
             call.steps, call.forwards = training.steps, training.forwards
@@ -94,15 +94,15 @@ class Recorder:
             self.pending[serial] = call
             after = digest
             if what.is_message:
-                call.position = self._count(lane, what.operation, 1)
+                call.position = self._count(trace, what.operation, 1)
             elif counted:
                 call.position = calls = calls + 1
                 after = roll(digest, what.hash)
                 site_sum = (site_sum + calls * what.site_hash) % MODULUS
                 head = calls, after, site_sum, balance + what.balance
-                lane.head = lane.recent[calls % RECENT] = head
+                trace.head = trace.recent[calls % RECENT] = head
                 if not calls % MARK_EVERY:
-                    lane.marks.append((calls, after))
+                    trace.marks.append((calls, after))
             RECORD.pack_into(
                 log.memory,
                 RECORDS_AT + serial % RECORDS * RECORD.size,
@@ -113,7 +113,7 @@ class Recorder:
                 call.started,
                 0.0,
                 what.offset,
-                lane.number,
+                trace.number,
                 call.steps,
                 call.forwards,
             )
@@ -122,33 +122,33 @@ class Recorder:
         return call
 
     @staticmethod
-    def _count(lane: Lane, operation: Operation, change: int) -> int:
+    def _count(trace: GroupTrace, operation: Operation, change: int) -> int:
         key = channel(operation.name, operation.peer, operation.tag)
-        if key not in lane.messages and len(lane.messages) >= CHANNELS:
-            lane.uncounted = True
+        if key not in trace.messages and len(trace.messages) >= CHANNELS:
+            trace.uncounted = True
             return 0
-        lane.messages[key] = count = lane.messages.get(key, 0) + change
+        trace.messages[key] = count = trace.messages.get(key, 0) + change
         return count
 
     def withdraw(self, call: Call) -> None:
         """A call that the backend refused takes no position."""
-        what, lane = call.description, call.description.lane
+        what, trace = call.description, call.description.trace
         with self._lock:
             self.voided.append(call.serial)
             self.journal.void(call.serial)
             if what.is_message:
-                self._count(lane, what.operation, -1)
-            elif lane.head[0] == call.position:
-                lane.head = call.before
-                if lane.marks and lane.marks[-1][0] == call.position:
-                    lane.marks.pop()
+                self._count(trace, what.operation, -1)
+            elif trace.head[0] == call.position:
+                trace.head = call.before
+                if trace.marks and trace.marks[-1][0] == call.position:
+                    trace.marks.pop()
             else:
-                lane.broken = True  # Another thread has taken the next position meanwhile.
+                trace.broken = True  # Another thread has taken the next position meanwhile.
         self._drop(call)
 
-    def abandon(self, lane: Lane) -> None:
+    def abandon(self, trace: GroupTrace) -> None:
         """After an interruption, nobody knows whether this thread's call reached the backend."""
-        lane.broken = True
+        trace.broken = True
         for call in self.unfinished():
             if call.entering and call.thread == threading.get_ident():
                 self._drop(call)
@@ -197,31 +197,31 @@ class Recorder:
             call.weak_work = weakref.ref(work, lambda _: forget(call))
             call.work = None
         elif not (what.is_message or call.weak_work or call.waiter or call.failed) and (
-            call.position < what.lane.all_reached
+            call.position < what.trace.all_reached
         ):
             self.finish(call)
 
     def finish(self, call: Call) -> None:
         self.journal.end(call.serial, time.time())
         activity.ticks += 1
-        if (what := call.description).needs_all and call.position > what.lane.all_reached:
-            what.lane.all_reached = call.position
+        if (what := call.description).needs_all and call.position > what.trace.all_reached:
+            what.trace.all_reached = call.position
         self._drop(call)
 
     def received_from(self, call: Call, work: Any) -> None:
         """Counts a finished `recv` from any rank as one from the rank that it heard."""
-        lane, operation = call.description.lane, call.description.operation
+        trace, operation = call.description.trace, call.description.operation
         if operation.peer == NONE and call.serial in self.pending:
             with self._lock:
-                source = lane.members[dispatcher.source_of(work)]
-                self._count(lane, operation._replace(peer=source), 1)
-                self._count(lane, operation, -1)
+                source = trace.members[dispatcher.source_of(work)]
+                self._count(trace, operation._replace(peer=source), 1)
+                self._count(trace, operation, -1)
 
     def fail(self, call: Call, error: BaseException) -> None:
         if not is_link_failure(error):
             self.finish(call)
         elif call.excused:
-            call.description.lane.broken = True
+            call.description.trace.broken = True
             self.finish(call)
         else:
             call.failed, call.entering = True, False
@@ -247,17 +247,17 @@ class Recorder:
         """Raises where a call must not go ahead."""
         if self.supervisor.error:
             self.supervisor.raise_error()
-        if this_thread.guard and len(what.lane.members) > 1:
-            self.supervisor.refuse_in_guard(Record(what.lane.name, 0, what.operation, what.site))
+        if this_thread.guard and len(what.trace.members) > 1:
+            self.supervisor.refuse_in_guard(Record(what.trace.name, 0, what.operation, what.site))
 
     @contextlib.contextmanager
     def blocking(
-        self, lane: Lane, name: str, frame: FrameType, *, counted: bool = True
+        self, trace: GroupTrace, name: str, frame: FrameType, *, counted: bool = True
     ) -> Iterator[Call]:
         """Traces a meeting of a group that does not pass through the dispatcher."""
         site = self.sites.find(frame)
-        key = lane, name, site
-        what = self.descriptions.get(key) or self.describe(key, lane, Operation(name), site)
+        key = trace, name, site
+        what = self.descriptions.get(key) or self.describe(key, trace, Operation(name), site)
         self.admit(what)
         call = self.begin(what, None, counted=counted)
         call.entering, call.waiter = False, call.thread
@@ -282,7 +282,7 @@ class Recorder:
         for call in self.unfinished():
             self._drop(call)
         self.descriptions.clear()
-        self.lanes.release()
+        self.traces.release()
 
 
 class Current:

@@ -27,19 +27,19 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
 
     @uncompiled
     def describe(recorder: Recorder, args: tuple[Any, ...], frame: Any) -> Description | None:
-        group, lanes, count = unbox_group(args[group_at]), recorder.lanes, len(args)
-        lane = lanes.by_group.get(id(group)) or lanes.adopt(group)
+        group, traces, count = unbox_group(args[group_at]), recorder.traces, len(args)
+        trace = traces.by_group.get(id(group)) or traces.adopt(group)
         with without_torch_function():
             try:
                 tensor, extra = read(args)
             except IndexError:
                 return None  # An empty list, which the backend will refuse.
-            if isinstance(lane, dict):
-                lane = lane.get(tensor.device.type)
+            if isinstance(trace, dict):
+                trace = trace.get(tensor.device.type)
             if (
-                lane is None
-                or len(lane.members) == 1
-                or (lane.on_device and this_thread.simulating)
+                trace is None
+                or len(trace.members) == 1
+                or (trace.on_device and this_thread.simulating)
             ):
                 return None
             reduce = reduce_op(args[reduce_at], frame) if reduce_at < count else ""
@@ -47,7 +47,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
             tag = args[tag_at] if tag_at < count else 0
             site = recorder.sites.find(frame)
             key = (
-                lane,
+                trace,
                 site,
                 name,
                 tensor.shape,
@@ -61,13 +61,13 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
             if (known := recorder.descriptions.get(key)) is not None:
                 return known
             # A barrier's tensor is a dummy, which need not be on the device that NCCL uses.
-            if lane.gpu is None and lane.backend_name == "nccl" and name != "barrier":
-                lane.gpu = nccl.gpu_in_use(tensor.device.index) if tensor.is_cuda else None
-            if lane.on_device and name in ("send", "recv"):
-                lane.completion_known = False  # See `device_queue`.
-                lanes.apply_timeouts()
-            operation = build(name, lane, tensor, extra, reduce, other, tag)
-            description = recorder.describe(key, lane, operation, site)
+            if trace.gpu is None and trace.backend_name == "nccl" and name != "barrier":
+                trace.gpu = nccl.gpu_in_use(tensor.device.index) if tensor.is_cuda else None
+            if trace.on_device and name in ("send", "recv"):
+                trace.completion_known = False  # See `device_queue`.
+                traces.apply_timeouts()
+            operation = build(name, trace, tensor, extra, reduce, other, tag)
+            description = recorder.describe(key, trace, operation, site)
             description.functional = dispatcher.is_functional(frame)
             return description
 
@@ -83,7 +83,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
         if what is None or recorder is None:
             return redispatch(keyset & below, *args)
 
-        supervisor, lane = recorder.supervisor, what.lane
+        supervisor, trace = recorder.supervisor, what.trace
         if supervisor.error or this_thread.guard:
             recorder.admit(what)
         try:
@@ -91,14 +91,14 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
             call.limit = this_thread.limit
             if timeout_at < len(args) and args[timeout_at] >= 0:
                 # NCCL ignores a barrier's own timeout, and waits for as long as the group's allows.
-                if lane.on_device:
+                if trace.on_device:
                     call.limit = args[timeout_at] / 1000
                 else:
                     call.excused = True
             synchronous = async_at < len(args) and not args[async_at]
             # Its caller could hold the GIL before the watchdog has seen the call.
-            if not recorder.armed and (lane.on_device or not synchronous):
-                supervisor.arm_backstop(lane)
+            if not recorder.armed and (trace.on_device or not synchronous):
+                supervisor.arm_backstop(trace)
             settings = supervisor.settings
             if settings.strict:
                 supervisor.compare_first(call, synchronous or dispatcher.will_wait(frame))
@@ -112,7 +112,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
                 raise
             if not results:
                 recorder.finish(call)
-            elif lane.on_device:
+            elif trace.on_device:
                 _enqueued(recorder, call)
             elif (work := unbox_work(result[-1] if results > 1 else result)) is None:
                 recorder.finish(call)
@@ -120,7 +120,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
                 recorder.follow(call, work, args[0])
         except BaseException as error:
             if is_interruption(error):
-                recorder.abandon(lane)
+                recorder.abandon(trace)
             raise
         return result
 
@@ -137,7 +137,7 @@ def _own_fault(recorder: Recorder, error: Exception) -> None:
 
 def _refused(recorder: Recorder, call: Call, error: BaseException) -> None:
     if call.description.operation.name == "monitored_barrier":
-        call.description.lane.broken = True
+        call.description.trace.broken = True
         recorder.finish(call)
     elif is_link_failure(error):
         recorder.fail(call, error)
@@ -150,11 +150,11 @@ def _refused(recorder: Recorder, call: Call, error: BaseException) -> None:
 
 def _enqueued(recorder: Recorder, call: Call) -> None:
     """The call has only been queued on the device; `device_queue` sees it finish."""
-    lane = call.description.lane
-    if lane.recorder_id is None or nccl.is_capturing():
+    trace = call.description.trace
+    if trace.recorder_id is None or nccl.is_capturing():
         recorder.finish(call)
     else:
-        call.sequence = c10d.calls_so_far(lane.backend)
+        call.sequence = c10d.calls_so_far(trace.backend)
         call.entering, this_thread.last_call = False, call
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from safe_dist._compat import dispatcher
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._trace.activity import this_thread
-from safe_dist._trace.lanes import BACKSTOP
+from safe_dist._trace.groups import BACKSTOP
 from safe_dist._trace.patching import Function, Undo
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Current, Recorder
@@ -24,7 +24,7 @@ def for_work(original: Function) -> Function:
         timed = (timeout or named) and any((*timeout, *named.values()))
         if is_message and timed:
             call.excused = True
-        elif is_message and call.description.lane.extended:
+        elif is_message and call.description.trace.extended:
             # gloo times a message by the limit that its group was created with.
             timeout, named = (BACKSTOP,), {}
         call.waiter, call.optional = 0 if timed else threading.get_ident(), False

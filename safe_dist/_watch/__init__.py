@@ -1,1 +1,1 @@
-"""What the ranks tell each other, and how a job is stopped."""
+"""This package has the ranks compare notes, and finds the verdicts."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from safe_dist._model.digest import MODULUS
 from safe_dist._model.snapshot import DESTROYED, GroupState, Snapshot
-from safe_dist._trace.lanes import RECENT, Lane, Lanes
+from safe_dist._trace.groups import RECENT, GroupTrace, GroupTraces
 
 
 class _Flag:
@@ -25,8 +25,8 @@ class _Flag:
 
 
 class Comparison:
-    def __init__(self, lanes: Lanes) -> None:
-        self._lanes = lanes
+    def __init__(self, traces: GroupTraces) -> None:
+        self._traces = traces
         self._calls, self._sites = _Flag(30), _Flag(120)
         self._site_gaps: dict[tuple[str, int], int] = {}
 
@@ -42,23 +42,23 @@ class Comparison:
         self._sites.lower(now)
 
     def compare(self, peers: Iterable[Snapshot | None], now: float) -> None:
-        own = {lane.name: lane for lane in self._lanes.all if not lane.broken}
+        own = {trace.name: trace for trace in self._traces.all if not trace.broken}
         for peer in filter(None, peers):
             for state in peer.groups:
-                if (lane := own.get(state.name)) and not state.broken:
-                    if lane.packed == state.members:
-                        self._compare(lane, peer.rank, state, now)
-                    elif len(lane.members) > 1 and lane.head[0] and state.calls:
+                if (trace := own.get(state.name)) and not state.broken:
+                    if trace.packed == state.members:
+                        self._compare(trace, peer.rank, state, now)
+                    elif len(trace.members) > 1 and trace.head[0] and state.calls:
                         self._calls.raise_at(now)
 
-    def _compare(self, lane: Lane, peer: int, state: GroupState, now: float) -> None:
+    def _compare(self, trace: GroupTrace, peer: int, state: GroupState, now: float) -> None:
         for position, digest in (*state.marks, (state.calls, state.digest)):
-            if position <= lane.head[0] and lane.digest_at(position) not in (None, digest):
+            if position <= trace.head[0] and trace.digest_at(position) not in (None, digest):
                 self._calls.raise_at(now)
-        calls, _, site_sum, _ = lane.recent[state.calls % RECENT]
+        calls, _, site_sum, _ = trace.recent[state.calls % RECENT]
         if calls == state.calls:
             # The gap changes only when the two make one call from different lines.
-            gap, key = (site_sum - state.site_sum) % MODULUS, (lane.name, peer)
+            gap, key = (site_sum - state.site_sum) % MODULUS, (trace.name, peer)
             if gap != self._site_gaps.get(key, 0) and self._sites.raise_at(now):
                 self._site_gaps[key] = gap
 

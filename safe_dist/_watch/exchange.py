@@ -1,7 +1,7 @@
 """One rank's side of the exchange over the store. It does no I/O and reads no clock.
 
-Each beat a rank publishes its pulse and reads its neighbours'. A rank with a suspicion claims the
-lead, and only the leader reads everyone.
+Each beat a rank publishes its heartbeat and reads those of its ring peers. A rank with a suspicion
+claims the lead, and only the leader reads everyone.
 """
 
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ from safe_dist._model.finding import Diagnosis
 from safe_dist._model.protocol import beat_for
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import DEAD, TERMINATED, Snapshot
-from safe_dist._watch.courier import Batch
+from safe_dist._store.thread import Batch
 from safe_dist._watch.investigator import Ask, Investigator
 
 STAND_DOWN = "stand-down"
@@ -92,15 +92,15 @@ class Exchange:
         details = details._replace(answered=self.answered)
         self.post(f"detail/{self.rank}", codec.encode_snapshot(details))
 
-    def stamp(self, pulse: Snapshot) -> Snapshot:
+    def stamp(self, heartbeat: Snapshot) -> Snapshot:
         """An answer given before this rank began to leave has to be given again."""
-        if pulse.state != self._answered_in:
+        if heartbeat.state != self._answered_in:
             self.answered = ""
-        return pulse._replace(answered=self.answered)
+        return heartbeat._replace(answered=self.answered)
 
-    def neighbours(self, pulse: Snapshot) -> set[int]:
+    def ring_peers(self, heartbeat: Snapshot) -> set[int]:
         """The ranks on either side in each group. Whichever of a pair is ahead can compare."""
-        for group in pulse.groups:
+        for group in heartbeat.groups:
             if group.members not in self._pairs:
                 members = unpack(group.members)
                 index = members.index(self.rank)
@@ -108,7 +108,9 @@ class Exchange:
                     members[index - 1],
                     members[(index + 1) % len(members)],
                 }
-        return set().union(*(self._pairs[group.members] for group in pulse.groups)) - {self.rank}
+        return set().union(*(self._pairs[group.members] for group in heartbeat.groups)) - {
+            self.rank
+        }
 
     def peers(self, ranks: Iterable[int]) -> dict[int, Snapshot | None]:
         return {r: self._heard[r].snapshot if r in self._heard else None for r in ranks}
@@ -118,10 +120,10 @@ class Exchange:
         return [snapshot for snapshot in known if snapshot and snapshot.gone]
 
     def plan(
-        self, pulse: Snapshot, text: str, watched: set[int], suspicious: bool, now: float
+        self, heartbeat: Snapshot, text: str, watched: set[int], suspicious: bool, now: float
     ) -> Batch:
-        self._own, self._wants_lead, self.hurry = pulse, suspicious, False
-        self.post(f"pulse/{self.rank}", text)
+        self._own, self._wants_lead, self.hurry = heartbeat, suspicious, False
+        self.post(f"heartbeat/{self.rank}", text)
         if self.leading and not (
             suspicious or self.investigator.concerned or self.investigator.ask
         ):
@@ -135,7 +137,7 @@ class Exchange:
                 watched = set(range(self.world)) - {self.rank}
             if self._collecting:
                 reads += [self.key(f"detail/{rank}") for rank in range(self.world)]
-        reads += [self.key(f"pulse/{rank}") for rank in watched]
+        reads += [self.key(f"heartbeat/{rank}") for rank in watched]
         return self.flush(reads)
 
     def pause(self, now: float, *, waiting: bool) -> float:
@@ -165,15 +167,15 @@ class Exchange:
         self, values: dict[str, bytes], conditions: Conditions, warn_after: float, now: float
     ) -> bool:
         """Returns whether this was a look at everyone."""
-        prefix, pulses = self.key("pulse/"), 0
+        prefix, heartbeats = self.key("heartbeat/"), 0
         for key, text in values.items():
             if key.startswith(prefix):
-                pulses += 1
+                heartbeats += 1
                 rank = int(key[len(prefix) :])
                 if rank not in self._heard or self._heard[rank].text != text:
                     self._heard[rank] = _Heard(text, self._decode(text, rank), now)
         self._read_control([values[self.key(name)] for name in _CONTROL], now)
-        if self.leading and pulses == self.world - 1:
+        if self.leading and heartbeats == self.world - 1:
             self._investigate(values, conditions, warn_after, now)
             return True
         return False
@@ -225,31 +227,33 @@ class Exchange:
     def _silence(self, rank: int, now: float) -> float:
         return max(0.0, now - self._heard[rank].changed - 2 * self.beat + 0.5)
 
-    def _pulses(self, now: float) -> list[Snapshot]:
-        pulses = [self._own] if self._own else []
+    def _heartbeats(self, now: float) -> list[Snapshot]:
+        heartbeats = [self._own] if self._own else []
         for rank, heard in self._heard.items():
             silent = self._silence(rank, now)
             if heard.snapshot is None:
-                pulses.append(Snapshot(rank, self.world, silent=silent))
+                heartbeats.append(Snapshot(rank, self.world, silent=silent))
             else:
                 fresh = silent <= 0.5 or heard.snapshot.gone
-                pulses.append(heard.snapshot if fresh else heard.snapshot._replace(silent=silent))
-        return pulses
+                heartbeats.append(
+                    heard.snapshot if fresh else heard.snapshot._replace(silent=silent)
+                )
+        return heartbeats
 
     def _investigate(
         self, values: dict[str, bytes], conditions: Conditions, warn_after: float, now: float
     ) -> None:
-        investigator, pulses = self.investigator, self._pulses(now)
+        investigator, heartbeats = self.investigator, self._heartbeats(now)
         reported, ask = {verdict.code for verdict in self.verdicts}, investigator.ask
         if ask is None:
-            investigator.review(pulses, conditions, reported, warn_after, now)
-        elif not self._has_answers(pulses, ask, now):
+            investigator.review(heartbeats, conditions, reported, warn_after, now)
+        elif not self._has_answers(heartbeats, ask, now):
             self._collecting = False
         elif not self._collecting:
             self._collecting = True
         else:
             self._collecting = False
-            details = [self._details(pulse, values, ask) for pulse in pulses]
+            details = [self._details(heartbeat, values, ask) for heartbeat in heartbeats]
             if verdict := investigator.conclude(details, conditions, reported, now):
                 self.announce(verdict)
         if investigator.ask:
@@ -259,22 +263,26 @@ class Exchange:
         elif ask:
             self.post("ask", "")  # A rank that left later would answer it, to nobody.
 
-    def _has_answers(self, pulses: list[Snapshot], ask: Ask, now: float) -> bool:
+    def _has_answers(self, heartbeats: list[Snapshot], ask: Ask, now: float) -> bool:
         # A rank that is leaving still answers, until its goodbye.
-        alive = (p for p in pulses if p.state not in (DEAD, TERMINATED) and p.silent < 1)
+        alive = (p for p in heartbeats if p.state not in (DEAD, TERMINATED) and p.silent < 1)
         patience = 0.4 + 2 * self.beat + (1 if ask.stuck else 0)
         return now - self.investigator.asked_at > patience or all(
-            pulse.answered in (ask.id, GOODBYE) for pulse in alive
+            heartbeat.answered in (ask.id, GOODBYE) for heartbeat in alive
         )
 
-    def _details(self, pulse: Snapshot, values: dict[str, bytes], ask: Ask) -> Snapshot:
-        details = self._decode(values.get(self.key(f"detail/{pulse.rank}"), b""), pulse.rank)
+    def _details(self, heartbeat: Snapshot, values: dict[str, bytes], ask: Ask) -> Snapshot:
+        details = self._decode(
+            values.get(self.key(f"detail/{heartbeat.rank}"), b""), heartbeat.rank
+        )
         if details and details.gone:
             return details
-        if details and details.answered == ask.id and not pulse.gone:
+        if details and details.answered == ask.id and not heartbeat.gone:
             # A neighbour's account of a silent rank knows the silence from its beginning.
             return details._replace(
-                silent=max(details.silent, pulse.silent if details.process else 0)
+                silent=max(details.silent, heartbeat.silent if details.process else 0)
             )
         # Without a fresh answer, the rank may have moved on.
-        return pulse._replace(waits=tuple(wait._replace(blocked=False) for wait in pulse.waits))
+        return heartbeat._replace(
+            waits=tuple(wait._replace(blocked=False) for wait in heartbeat.waits)
+        )

@@ -1,7 +1,7 @@
 """Decides, from everyone's snapshots, when to ask for details and when to give a verdict.
 
-A pulse can only raise a suspicion. Every verdict rests on details that the ranks wrote after they
-were asked, which makes it a second, later look.
+A heartbeat can only raise a suspicion. Every verdict rests on details that the ranks wrote after
+they were asked, which makes it a second, later look.
 """
 
 from collections.abc import Callable, Collection, Hashable
@@ -34,7 +34,7 @@ class Investigator:
         self.ask: Ask | None = None
         self.asked_at = 0.0
         self.concerned = False
-        """Something in the last pulses is worth keeping an eye on."""
+        """Something in the last heartbeats is worth keeping an eye on."""
         self._asks = 0
         self._next_ask = self._pause = 0.0
         self._cycle: Hashable = frozenset()
@@ -50,15 +50,15 @@ class Investigator:
 
     def review(
         self,
-        pulses: list[Snapshot],
+        heartbeats: list[Snapshot],
         conditions: Conditions,
         reported: Collection[str],
         warn_after: float,
         now: float,
     ) -> None:
-        assessment = Assessment(pulses, conditions)
+        assessment = Assessment(heartbeats, conditions)
         suspicion = assessment.diagnosis(reported)
-        flagged = any(pulse.disagrees and not pulse.silent for pulse in pulses)
+        flagged = any(heartbeat.disagrees and not heartbeat.silent for heartbeat in heartbeats)
         differs = "collective-mismatch" not in reported and bool(assessment.look_back())
         self.concerned = bool(suspicion or flagged) or any(
             timing.waiter.wait.age > 0.3 for timing in assessment.timings

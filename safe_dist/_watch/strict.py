@@ -11,8 +11,8 @@ from collections.abc import Callable
 from safe_dist._diagnose.mismatch import compatible
 from safe_dist._model import codec
 from safe_dist._model.calls import NONE, Operation
+from safe_dist._store.client import StoreClient
 from safe_dist._trace.pending import Call
-from safe_dist._watch.board import Board
 
 _KEPT = 256
 _POSTS_PER_KEY = 32
@@ -27,15 +27,15 @@ class _Position:
     """Where the posts for one position of a group are kept."""
 
     def __init__(self, run: str, call: Call) -> None:
-        lane = call.description.lane
-        shared_by = max(_POSTS_PER_KEY // len(lane.members), 1)
+        trace = call.description.trace
+        shared_by = max(_POSTS_PER_KEY // len(trace.members), 1)
         number, slot = divmod(call.position, shared_by)
-        self.key, self._mark = f"{run}/strict/{lane.name}/{number}", b"\n%d " % slot
+        self.key, self._mark = f"{run}/strict/{trace.name}/{number}", b"\n%d " % slot
         old = number - _KEPT // shared_by
-        self.old_key = f"{run}/strict/{lane.name}/{old}" if old >= 0 and not slot else ""
+        self.old_key = f"{run}/strict/{trace.name}/{old}" if old >= 0 and not slot else ""
 
-    def post(self, board: Board, name: bytes, text: bytes) -> bytes:
-        return board.append_and_read(self.key, b"%s%s %s" % (self._mark, name, text))
+    def post(self, client: StoreClient, name: bytes, text: bytes) -> bytes:
+        return client.append_and_read(self.key, b"%s%s %s" % (self._mark, name, text))
 
     def posts(self, value: bytes) -> list[tuple[bytes, bytes]]:
         lines = (rest.partition(b"\n")[0] for rest in value.split(self._mark)[1:])
@@ -52,16 +52,16 @@ def _clash(members: tuple[int, ...], posts: list[tuple[bytes, bytes]]) -> bool:
 
 
 def agrees(
-    board: Board, run: str, call: Call, synchronous: bool, stop: Callable[[], object]
+    client: StoreClient, run: str, call: Call, synchronous: bool, stop: Callable[[], object]
 ) -> bool:
-    what, lane, position = call.description, call.description.lane, _Position(run, call)
+    what, trace, position = call.description, call.description.trace, _Position(run, call)
     if what.posted is None:
         what.posted = codec.dumps(what.operation._replace(shape=())).encode()
-    me, began, pause = b"%d" % lane.members[lane.index], time.monotonic(), 0.00005
-    value = position.post(board, me, what.posted)
+    me, began, pause = b"%d" % trace.members[trace.index], time.monotonic(), 0.00005
+    value = position.post(client, me, what.posted)
     # These return before every rank has begun, so a latecomer's refusal would come too late. The
     # wait is bounded, because correct code can depend on their returning.
-    waits = synchronous and (lane.on_device or what.operation.root != NONE)
+    waits = synchronous and (trace.on_device or what.operation.root != NONE)
     clashed_at = None
     while True:
         posts, now = position.posts(value), time.monotonic()
@@ -70,20 +70,20 @@ def agrees(
                 return True
             posts = [post for post in posts if post[1] not in retracted]
         unlike = what.operation.sends or any(text != what.posted for _, text in posts)
-        if unlike and _clash(lane.members, posts):
+        if unlike and _clash(trace.members, posts):
             clashed_at = clashed_at or now
             if now - clashed_at >= _FOR_A_RETRACTION:
                 return False
-        elif len(posts) >= len(lane.members) or now - began >= _PATIENCE * waits or stop():
+        elif len(posts) >= len(trace.members) or now - began >= _PATIENCE * waits or stop():
             break
         time.sleep(pause)
-        pause, value = min(2 * pause, 0.02), board.read([position.key])[0]
+        pause, value = min(2 * pause, 0.02), client.read([position.key])[0]
     # Everyone has reached this position, so nobody still reads one that far back.
-    if position.old_key and len(posts) == len(lane.members) and posts[-1][0] == me:
-        board.delete(position.old_key)
+    if position.old_key and len(posts) == len(trace.members) and posts[-1][0] == me:
+        client.delete(position.old_key)
     return True
 
 
-def retract(board: Board, run: str, call: Call) -> None:
+def retract(client: StoreClient, run: str, call: Call) -> None:
     if call.description.posted:
-        _Position(run, call).post(board, _RETRACTED, call.description.posted)
+        _Position(run, call).post(client, _RETRACTED, call.description.posted)

@@ -1,4 +1,4 @@
-"""The thread that takes this rank's pulse, exchanges it, and acts on what comes back."""
+"""The thread that takes this rank's heartbeat, exchanges it, and acts on what comes back."""
 
 import contextlib
 import queue
@@ -10,21 +10,21 @@ from typing import Protocol
 
 from safe_dist import _log
 from safe_dist._diagnose import Conditions
+from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model import codec
 from safe_dist._model.finding import Diagnosis, Finding
 from safe_dist._model.snapshot import DEAD, DESTROYED, RUNNING, TERMINATED, Snapshot
 from safe_dist._native.sigterm import deferral
 from safe_dist._settings import Settings
-from safe_dist._trace.observer import Leaving, Observer
+from safe_dist._stop.process_exit import process_exit
+from safe_dist._store.client import StoreClient
+from safe_dist._store.thread import StoreThread
 from safe_dist._trace.recorder import Recorder
+from safe_dist._trace.snapshots import Leaving, SnapshotBuilder
 from safe_dist._trace.threads import main_exception
-from safe_dist._watch.board import Board
 from safe_dist._watch.comparison import Comparison, may_leave
-from safe_dist._watch.courier import Courier
-from safe_dist._watch.ending import ending
 from safe_dist._watch.exchange import GOODBYE, SMALL_WORLD, STAND_DOWN, Exchange, history_for
-from safe_dist._watch.farewell import LEAVING, LINGER, Farewell
-from safe_dist._watch.neighbours import Neighbours
+from safe_dist._watch.exit_handshake import LEAVING, LINGER, ExitHandshake
 from safe_dist._watch.without_store import LocalInvestigation
 
 _STORE_SILENCE = 1.5
@@ -46,18 +46,23 @@ class Owner(Protocol):
 
 class Watchdog:
     def __init__(
-        self, owner: Owner, recorder: Recorder, observer: Observer, board: Board, host: int | None
+        self,
+        owner: Owner,
+        recorder: Recorder,
+        snapshots: SnapshotBuilder,
+        client: StoreClient,
+        host: int | None,
     ) -> None:
-        self._owner, self._recorder, self._observer = owner, recorder, observer
+        self._owner, self._recorder, self._snapshots = owner, recorder, snapshots
         self._store_host = host
-        me = observer.identity
+        me = snapshots.identity
         self._exchange = Exchange(me.run, me.rank, me.world, _log.say)
         self._history = history_for(me.world)
-        self.comparison = Comparison(recorder.lanes)
-        self.neighbours = Neighbours(me.run, me.rank)
-        self._local = LocalInvestigation(me, self.neighbours)
-        self._courier = Courier(board)
-        self._farewell = Farewell(self._exchange, self._courier, board)
+        self.comparison = Comparison(recorder.traces)
+        self.local_ranks = LocalRanks(me.run, me.rank)
+        self._local = LocalInvestigation(me, self.local_ranks)
+        self._store = StoreThread(client)
+        self._exit_handshake = ExitHandshake(self._exchange, self._store, client)
         self.store_lost = self._standing_down = False
         self._answered_at = 0.0
         self._reports: queue.SimpleQueue[Diagnosis] = queue.SimpleQueue()
@@ -72,7 +77,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._run, name="safe_dist-watchdog", daemon=True)
 
     def start(self) -> None:
-        self._recorder.journal.publish(codec.encode_snapshot(self._observer.pulse()))
+        self._recorder.journal.publish(codec.encode_snapshot(self._snapshots.heartbeat()))
         self._thread.start()
 
     def is_this_thread(self) -> bool:
@@ -110,16 +115,16 @@ class Watchdog:
             with contextlib.suppress(Exception):
                 self._exchange.announce(Diagnosis(STAND_DOWN, (), ""))
                 if not self.store_lost:
-                    self._farewell.send(self._exchange.beat)
-        if ending.begun:
+                    self._exit_handshake.send(self._exchange.beat)
+        if process_exit.begun:
             # `finally` blocks keep their grace when a faster rank has exited.
             deferral.hold(signalled=self._signalled())
         else:
             deferral.stop()
             if self._signalled():
                 deferral.die()
-        self._courier.close()
-        self.neighbours.close()
+        self._store.close()
+        self.local_ranks.close()
         self._owner.time_locally(self._stop)
 
     def _signalled(self) -> bool:
@@ -130,13 +135,13 @@ class Watchdog:
         while True:
             beats += 1
             if beats in (2, 8):
-                self.neighbours.discover()
-            pulse, done = self._beat()
+                self.local_ranks.discover()
+            heartbeat, done = self._beat()
             if done:
                 return
-            waiting = any(0 < wait.age < 1 for wait in pulse.waits)
-            pause = self._exchange.pause(self._observer.now, waiting=waiting)
-            self._sleep(min(pause, self._exchange.beat * LEAVING) if pulse.gone else pause)
+            waiting = any(0 < wait.age < 1 for wait in heartbeat.waits)
+            pause = self._exchange.pause(self._snapshots.now, waiting=waiting)
+            self._sleep(min(pause, self._exchange.beat * LEAVING) if heartbeat.gone else pause)
 
     def _sleep(self, seconds: float) -> None:
         waiting = [self._alarm.fileno()]
@@ -147,14 +152,14 @@ class Watchdog:
             self._alarm.recv(4096)
         if self._sigterm in ready:
             self._terminated_at = time.monotonic()
-            if self._observer.leaving.state == RUNNING:
-                self._observer.leaving = Leaving(TERMINATED, when=time.time())
+            if self._snapshots.leaving.state == RUNNING:
+                self._snapshots.leaving = Leaving(TERMINATED, when=time.time())
 
     def _beat(self) -> tuple[Snapshot, bool]:
-        owner, observer, exchange = self._owner, self._observer, self._exchange
-        observer.tick(exchange.beat + 0.75)
+        owner, snapshots, exchange = self._owner, self._snapshots, self._exchange
+        snapshots.tick(exchange.beat + 0.75)
         owner.push_backstop()
-        now = observer.now
+        now = snapshots.now
         if exchange.request:
             self._answer(now)
         if exchange.interrupted:
@@ -162,41 +167,43 @@ class Watchdog:
             self.comparison.insist()
         # A leader's open question keeps the others from leaving.
         asking = bool(exchange.investigator.ask) and now - self._answered_at < _STORE_SILENCE
-        pulse = exchange.stamp(observer.pulse())._replace(
+        heartbeat = exchange.stamp(snapshots.heartbeat())._replace(
             disagrees=self.comparison.disagrees or asking
         )
-        text = codec.encode_snapshot(pulse)
+        text = codec.encode_snapshot(heartbeat)
         self._recorder.journal.publish(text)
         while not self._reports.empty():
             self._unconfirmed.append((now, self._reports.get()))
             exchange.announce(self._unconfirmed[-1][1])
 
-        everyone = pulse.gone and exchange.world <= SMALL_WORLD
+        everyone = heartbeat.gone and exchange.world <= SMALL_WORLD
         watched = (
-            set(range(exchange.world)) - {pulse.rank} if everyone else exchange.neighbours(pulse)
+            set(range(exchange.world)) - {heartbeat.rank}
+            if everyone
+            else exchange.ring_peers(heartbeat)
         )
-        suspicious = not owner.error and self._suspicious(pulse)
+        suspicious = not owner.error and self._suspicious(heartbeat)
         if suspicious or exchange.led:
             self._speak_for_the_dead()
         if not self.store_lost:
-            self._talk(pulse, text, watched, suspicious, now)
+            self._talk(heartbeat, text, watched, suspicious, now)
         peers = exchange.peers(watched)
         cut_off = self.store_lost or now - self._answered_at > _STORE_SILENCE + exchange.beat
         if cut_off and not owner.error:
-            peers = self._work_without_store(pulse, suspicious, now)
+            peers = self._work_without_store(heartbeat, suspicious, now)
         if not owner.error and "collective-mismatch" not in owner.reported:
             self.comparison.compare(peers.values(), now)
         self._act(cut_off, now)
-        pulse = pulse._replace(disagrees=self.comparison.disagrees)
-        return pulse, self._finished(pulse, peers, everyone and not cut_off)
+        heartbeat = heartbeat._replace(disagrees=self.comparison.disagrees)
+        return heartbeat, self._finished(heartbeat, peers, everyone and not cut_off)
 
-    def _suspicious(self, pulse: Snapshot) -> bool:
+    def _suspicious(self, heartbeat: Snapshot) -> bool:
         for_long = 1.2 * self._exchange.beat
         return (
-            pulse.disagrees
-            or pulse.gone
-            or any(w.failed or (w.age >= for_long and not w.excused) for w in pulse.waits)
-            or (pulse.non_finite is not None and "non-finite" not in self._owner.reported)
+            heartbeat.disagrees
+            or heartbeat.gone
+            or any(w.failed or (w.age >= for_long and not w.excused) for w in heartbeat.waits)
+            or (heartbeat.non_finite is not None and "non-finite" not in self._owner.reported)
         )
 
     def _conditions(self, *, cut_off: bool) -> Conditions:
@@ -205,12 +212,12 @@ class Watchdog:
         return Conditions(max_wait, cut_off, self._store_host if closed else None)
 
     def _talk(
-        self, pulse: Snapshot, text: str, watched: set[int], suspicious: bool, now: float
+        self, heartbeat: Snapshot, text: str, watched: set[int], suspicious: bool, now: float
     ) -> None:
         exchange = self._exchange
-        if not self._courier.busy:
-            self._courier.send(exchange.plan(pulse, text, watched, suspicious, now))
-        answer = self._courier.receive(0.8 * exchange.beat)
+        if not self._store.busy:
+            self._store.send(exchange.plan(heartbeat, text, watched, suspicious, now))
+        answer = self._store.receive(0.8 * exchange.beat)
         if isinstance(answer, Exception):
             self.store_lost = True
         elif answer is not None:
@@ -220,53 +227,53 @@ class Watchdog:
                 exchange.rest(now, time.thread_time() - began)
             if exchange.goodbye:
                 exchange.add("gone", ".")
-                self._farewell.send(exchange.beat)
+                self._exit_handshake.send(exchange.beat)
                 self.store_lost = True
 
     def _answer(self, now: float) -> None:
-        exchange, me = self._exchange, self._observer.identity.rank
+        exchange, me = self._exchange, self._snapshots.identity.rank
         assert exchange.request
         ask = exchange.request
         focus, stopping = dict(ask.focus), self._owner.settings.on_error != "warn"
-        local = self.neighbours.pulses(now)
+        local = self.local_ranks.heartbeats(now)
         if all(rank > me or other.gone or other.process for rank, other in local.items()):
             for rank, other in local.items():
                 if other.process or (other.gone and focus):
                     stack = stopping and rank in ask.stuck
-                    details = self.neighbours.details(other, self._history, focus, stack=stack)
+                    details = self.local_ranks.details(other, self._history, focus, stack=stack)
                     text = codec.encode_snapshot(details._replace(answered=ask.id))
                     exchange.post(f"detail/{rank}", text)
-        own = self._observer.details(self._history, focus, workers=stopping and me in ask.stuck)
+        own = self._snapshots.details(self._history, focus, workers=stopping and me in ask.stuck)
         exchange.answer(own, now)
         self.comparison.answered(now)
 
     def _speak_for_the_dead(self) -> None:
-        if not (dead := self.neighbours.dead() - self._relayed):
+        if not (dead := self.local_ranks.dead() - self._relayed):
             return
         self._relayed |= dead
-        for rank, pulse in self.neighbours.pulses(self._observer.now).items():
-            if rank in dead and pulse.state == DEAD:
-                details = self.neighbours.details(pulse, self._history, {})
+        for rank, heartbeat in self.local_ranks.heartbeats(self._snapshots.now).items():
+            if rank in dead and heartbeat.state == DEAD:
+                details = self.local_ranks.details(heartbeat, self._history, {})
                 self._exchange.post(f"detail/{rank}", codec.encode_snapshot(details))
                 text = codec.encode_snapshot(details._replace(history=details.history[-4:]))
-                self._exchange.post(f"pulse/{rank}", text)
+                self._exchange.post(f"heartbeat/{rank}", text)
 
     def _work_without_store(
-        self, pulse: Snapshot, suspicious: bool, now: float
+        self, heartbeat: Snapshot, suspicious: bool, now: float
     ) -> dict[int, Snapshot | None]:
-        local = self.neighbours.pulses(now)
+        local = self.local_ranks.heartbeats(now)
         if printed := self._owner.printed_by_a_neighbour():
             self._owner.act_on(printed)
         elif suspicious:
             known = {**{s.rank: s for s in self._exchange.departed()}, **local}
             diagnosis = self._local.step(
-                pulse,
+                heartbeat,
                 known,
                 local,
                 now - self._answered_at,
                 self._conditions(cut_off=True),
                 self._owner,
-                self._observer,
+                self._snapshots,
             )
             if self._local.looked:
                 self.comparison.answered(now)
@@ -289,15 +296,19 @@ class Watchdog:
             if not (d in due or d.code in self._owner.reported or self._owner.error)
         ]
 
-    def _finished(self, pulse: Snapshot, peers: dict[int, Snapshot | None], everyone: bool) -> bool:
+    def _finished(
+        self, heartbeat: Snapshot, peers: dict[int, Snapshot | None], everyone: bool
+    ) -> bool:
         if self._terminated_at is not None:
-            return self._may_die(pulse)
+            return self._may_die(heartbeat)
         if self._standing_down or self._leave_by is None:
             return self._standing_down
         # torch would wait for these too, and with nobody left to say why they never finish.
-        queued = {wait.record.group: wait.record.position for wait in pulse.waits if wait.on_device}
+        queued = {
+            wait.record.group: wait.record.position for wait in heartbeat.waits if wait.on_device
+        }
         groups = (group for peer in peers.values() if peer for group in peer.groups)
-        awaits_a_peer = pulse.state == DESTROYED and any(
+        awaits_a_peer = heartbeat.state == DESTROYED and any(
             g.calls < queued.get(g.name, 0) for g in groups
         )
         if awaits_a_peer and self._owner.settings.on_error != "warn":
@@ -305,35 +316,35 @@ class Watchdog:
         if self._owner.error or time.monotonic() >= self._leave_by:
             return True
         busy = self._exchange.busy or self._unconfirmed or not self._reports.empty()
-        unreported = pulse.non_finite and "non-finite" not in self._owner.reported
-        return pulse.gone and not (busy or unreported) and may_leave(pulse, peers, everyone)
+        unreported = heartbeat.non_finite and "non-finite" not in self._owner.reported
+        return heartbeat.gone and not (busy or unreported) and may_leave(heartbeat, peers, everyone)
 
-    def _may_die(self, pulse: Snapshot) -> bool:
+    def _may_die(self, heartbeat: Snapshot) -> bool:
         assert self._terminated_at is not None
         if self._owner.error:
-            if ending.begun and main_exception() is not None:
+            if process_exit.begun and main_exception() is not None:
                 return True
             deferral.die()
-        local = self.neighbours.pulses(self._observer.now).values()
-        trouble = pulse.disagrees or any(
+        local = self.local_ranks.heartbeats(self._snapshots.now).values()
+        trouble = heartbeat.disagrees or any(
             other.gone and other.state != TERMINATED for other in local
         )
-        trouble = trouble or any(wait.failed for wait in pulse.waits)
+        trouble = trouble or any(wait.failed for wait in heartbeat.waits)
         if time.monotonic() - self._terminated_at >= _AFTER_SIGTERM[trouble]:
             # The journal stays: a job that is ended from outside may have been hanging.
             deferral.die()
         return False
 
     def _say_goodbye(self) -> None:
-        self._observer.tick(self._exchange.beat)
-        details = self._observer.details(self._history, {})._replace(answered=GOODBYE)
-        pulse = codec.encode_snapshot(details._replace(history=details.history[-1:]))
-        self._recorder.journal.publish(pulse)
+        self._snapshots.tick(self._exchange.beat)
+        details = self._snapshots.details(self._history, {})._replace(answered=GOODBYE)
+        heartbeat = codec.encode_snapshot(details._replace(history=details.history[-1:]))
+        self._recorder.journal.publish(heartbeat)
         if not self.store_lost:
-            self._farewell.say(details, pulse, self._store_host, self._count_lost)
+            self._exit_handshake.say(details, heartbeat, self._store_host, self._count_lost)
 
     def _count_lost(self) -> int:
-        local = self.neighbours.pulses(self._observer.now).values()
+        local = self.local_ranks.heartbeats(self._snapshots.now).values()
         return sum(other.state in (DEAD, TERMINATED) for other in local)
 
 

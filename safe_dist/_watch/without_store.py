@@ -5,12 +5,12 @@ from typing import Protocol
 
 from safe_dist import _log
 from safe_dist._diagnose import Conditions
+from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._settings import Settings
-from safe_dist._trace.observer import Observer
+from safe_dist._trace.snapshots import SnapshotBuilder
 from safe_dist._watch.investigator import Investigator
-from safe_dist._watch.neighbours import Neighbours
 
 _HISTORY = 128
 _ONE_MORE_BEAT = 0.3
@@ -24,8 +24,8 @@ class _Owner(Protocol):
 
 
 class LocalInvestigation:
-    def __init__(self, me: Snapshot, neighbours: Neighbours) -> None:
-        self._me, self._neighbours = me, neighbours
+    def __init__(self, me: Snapshot, local_ranks: LocalRanks) -> None:
+        self._me, self._local_ranks = me, local_ranks
         self._investigator = Investigator("local", self._notify)
         self._speaks = False
         self.looked = False
@@ -42,9 +42,9 @@ class LocalInvestigation:
         cut_off_for: float,
         conditions: Conditions,
         owner: _Owner,
-        observer: Observer,
+        snapshots: SnapshotBuilder,
     ) -> Diagnosis | None:
-        investigator, now = self._investigator, observer.now
+        investigator, now = self._investigator, snapshots.now
         self._speaks = not any(r < own.rank and s.waits and not s.gone for r, s in local.items())
         # Remote ranks were last known to be working when the store fell silent.
         others = [
@@ -60,11 +60,11 @@ class LocalInvestigation:
             self.looked, focus = True, dict(ask.focus)
             stuck = ask.stuck if owner.settings.on_error != "warn" else ()
             details = [
-                self._neighbours.details(other, _HISTORY, focus, stack=other.rank in stuck)
+                self._local_ranks.details(other, _HISTORY, focus, stack=other.rank in stuck)
                 if other.rank in local
                 else other
                 for other in others
             ]
-            details.append(observer.details(_HISTORY, focus))
+            details.append(snapshots.details(_HISTORY, focus))
             return investigator.conclude(details, conditions, owner.reported, now)
         return None

@@ -3,37 +3,37 @@
 from safe_dist._compat.nccl import Counters
 from safe_dist._model.calls import Operation, Site
 from safe_dist._trace.device_queue import DeviceQueue
-from safe_dist._trace.lanes import Lane
+from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.pending import Call, Description
 
 
 def queued(count, messages=False):
-    lane = Lane(1, "0", (0, 1), 0)
-    lane.on_device, lane.recorder_id = True, "7"
-    lane.messages = {"send:1:0": 1} if messages else {}
-    what = Description(lane, Operation("all_reduce"), Site(), 0)
-    calls = [Call(what, lane.head, 0.0, None) for _ in range(count)]
+    trace = GroupTrace(1, "0", (0, 1), 0)
+    trace.on_device, trace.recorder_id = True, "7"
+    trace.messages = {"send:1:0": 1} if messages else {}
+    what = Description(trace, Operation("all_reduce"), Site(), 0)
+    calls = [Call(what, trace.head, 0.0, None) for _ in range(count)]
     for number, call in enumerate(calls, 1):
         call.sequence = number
-    return lane, calls
+    return trace, calls
 
 
 def test_a_call_is_finished_only_once_the_device_has_passed_it():
-    lane, calls = queued(5)
+    trace, calls = queued(5)
     assert DeviceQueue(lambda: {"7": Counters(5, -1)}).finished(calls) == []
     assert DeviceQueue(lambda: {"7": Counters(5, 3)}).finished(calls) == calls[:3]
-    assert lane.completion_known
+    assert trace.completion_known
 
 
 def test_without_counters_torch_keeps_the_timeout():
-    lane, calls = queued(2)
+    trace, calls = queued(2)
     assert DeviceQueue(lambda: {"another group": Counters(9, 0)}).finished(calls) == calls
-    assert not lane.completion_known
+    assert not trace.completion_known
 
 
 def test_with_messages_the_counters_show_only_an_empty_or_a_moving_queue():
-    lane, calls = queued(3, messages=True)
+    trace, calls = queued(3, messages=True)
     readings = iter([Counters(9, 4), Counters(9, 4), Counters(9, 5), Counters(9, 9)])
     queue = DeviceQueue(lambda: {"7": next(readings)})
     assert [queue.finished(calls) for _ in range(4)] == [[], [], calls[:2], calls]
-    assert not lane.completion_known
+    assert not trace.completion_known

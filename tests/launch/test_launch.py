@@ -13,7 +13,7 @@ from models import fit, wrapped
 
 import safe_dist
 from safe_dist._diagnose import Assessment, launch
-from safe_dist._guards.gpus import visible_gpus
+from safe_dist._launch.gpus import visible_gpus
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.rank_info import RankInfo
 from safe_dist._model.snapshot import GroupState, Snapshot, Wait

@@ -13,11 +13,11 @@ from jobs import marked_lines, run
 from models import fit, wrapped
 
 import safe_dist
-from safe_dist._session import Session
+from safe_dist._runtime.session import Session
 
 
 def break_watchdog():
-    Session.current.observer.tick = None
+    Session.current.snapshots.tick = None
 
 
 def test_a_dead_watchdog_says_so_once_and_the_job_finishes():
@@ -86,9 +86,18 @@ def test_junk_in_the_store():
     def body(rank):
         session, model = Session.current, wrapped()
         junk = [b"\xff\x00", b"null", b"[[1]]", b'{"format": 1, "snapshot": [0, "x"]}', b"[" * 9999]
-        names = ("lead", "ask", "verdicts", "bye", "pulse/0", "pulse/1", "detail/0", "detail/1")
+        names = (
+            "lead",
+            "ask",
+            "verdicts",
+            "bye",
+            "heartbeat/0",
+            "heartbeat/1",
+            "detail/0",
+            "detail/1",
+        )
         for value in junk:
-            session.board.put({f"{session.run}/{name}": value for name in names})
+            session.client.put({f"{session.run}/{name}": value for name in names})
             time.sleep(0.4)
             fit(model, rank, 1)
         dist.recv(torch.empty(1), 1 - rank)
@@ -100,9 +109,9 @@ def test_junk_in_the_store():
 
 def test_a_slow_store():
     def body(rank):
-        board = Session.current.board
-        read = board.read
-        board.read = lambda keys: (time.sleep(2.5), read(keys))[1]
+        client = Session.current.client
+        read = client.read
+        client.read = lambda keys: (time.sleep(2.5), read(keys))[1]
         for _ in range(20 * rank):
             time.sleep(0.25)
             safe_dist.progress()
@@ -122,9 +131,9 @@ def test_safe_dist_on_one_rank_only(watched):
 
 def test_a_release_that_speaks_another_protocol():
     def body(rank):
-        from safe_dist._guards import introduction
+        from safe_dist._launch import rank_info
 
-        introduction.PROTOCOL += rank
+        rank_info.PROTOCOL += rank
         safe_dist.init("gloo")
         fit(wrapped(), rank, 3)
         return safe_dist.on_rank_zero(os.getenv)("RANK")

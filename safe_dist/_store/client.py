@@ -13,7 +13,7 @@ from safe_dist._native import process
 _PREFIX = "safe_dist/"
 
 
-class Board(Protocol):
+class StoreClient(Protocol):
     def put(self, values: Mapping[str, str | bytes]) -> None: ...
     def append(self, key: str, text: str) -> None: ...
     def append_and_read(self, key: str, data: bytes) -> bytes: ...
@@ -26,7 +26,7 @@ class Board(Protocol):
         """Empty if there is no such key."""
 
 
-class StoreBoard:
+class TorchClient:
     def __init__(self, store: Any, descriptor: int | None = None) -> None:
         self._store = store
         self.descriptor = descriptor
@@ -59,7 +59,7 @@ class StoreBoard:
         return bytes(self._open.get(_PREFIX + key)) if self._open.check([_PREFIX + key]) else b""
 
 
-class FolderBoard:
+class FolderClient:
     """torch's FileStore only ever grows, which a heartbeat would make it do by gigabytes."""
 
     def __init__(self, store_file: str) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from safe_dist._compat import c10d
 from safe_dist._errors import DistributedError
 from safe_dist._trace import frames
-from safe_dist._trace.lanes import Lane
+from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.threads import main_exception
 
 _TO_RAISE_BY_ITSELF = 0.2
@@ -37,9 +37,9 @@ class Interrupter:
             self.delivered = True
             _send(None)
 
-    def begin(self, lanes: tuple[Lane, ...], leaving: Callable[[], bool]) -> None:
+    def begin(self, traces: tuple[GroupTrace, ...], leaving: Callable[[], bool]) -> None:
         self._thread = threading.Thread(
-            target=self._run, args=(lanes, leaving), name="safe_dist-stop", daemon=True
+            target=self._run, args=(traces, leaving), name="safe_dist-stop", daemon=True
         )
         with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
             self._thread.start()
@@ -49,13 +49,13 @@ class Interrupter:
             self.delivered = True
             _send(DistributedError)
 
-    def _run(self, lanes: tuple[Lane, ...], leaving: Callable[[], bool]) -> None:
+    def _run(self, traces: tuple[GroupTrace, ...], leaving: Callable[[], bool]) -> None:
         # An abort lets the script run on with garbage, so the exception has to be waiting for it.
-        if any(lane.on_device for lane in lanes):
+        if any(trace.on_device for trace in traces):
             self._inject(leaving)
-        for lane in sorted(lanes, key=lambda lane: lane.on_device):
-            backend = lane.backend
-            if backend is not None and lane.backend_name == "gloo":
+        for trace in sorted(traces, key=lambda trace: trace.on_device):
+            backend = trace.backend
+            if backend is not None and trace.backend_name == "gloo":
                 with contextlib.suppress(Exception):
                     c10d.close_gloo_connections(backend)
             elif backend is not None:

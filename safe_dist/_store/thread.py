@@ -4,7 +4,7 @@ import queue
 import threading
 from typing import NamedTuple
 
-from safe_dist._watch.board import Board
+from safe_dist._store.client import StoreClient
 
 
 class Batch(NamedTuple):
@@ -13,30 +13,30 @@ class Batch(NamedTuple):
     appends: list[tuple[str, str]]
 
 
-def deliver(board: Board, batch: Batch) -> dict[str, bytes]:
+def deliver(client: StoreClient, batch: Batch) -> dict[str, bytes]:
     """Reads come first, so that a rank sees a rival's claim and not its own."""
-    values = dict(zip(batch.reads, board.read(batch.reads), strict=True)) if batch.reads else {}
+    values = dict(zip(batch.reads, client.read(batch.reads), strict=True)) if batch.reads else {}
     if batch.puts:
-        board.put(batch.puts)
+        client.put(batch.puts)
     for key, text in batch.appends:
-        board.append(key, text)
+        client.append(key, text)
     return values
 
 
-class Courier:
-    def __init__(self, board: Board) -> None:
+class StoreThread:
+    def __init__(self, client: StoreClient) -> None:
         self.busy = False
         self._outbox: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[dict[str, bytes] | Exception] = queue.SimpleQueue()
         self._thread = threading.Thread(
-            target=self._run, args=(board,), name="safe_dist-store", daemon=True
+            target=self._run, args=(client,), name="safe_dist-store", daemon=True
         )
         self._thread.start()
 
-    def _run(self, board: Board) -> None:
+    def _run(self, client: StoreClient) -> None:
         while (batch := self._outbox.get()) is not None:
             try:
-                self._inbox.put(deliver(board, batch))
+                self._inbox.put(deliver(client, batch))
             except Exception as error:
                 self._inbox.put(error.with_traceback(None))
 

@@ -5,8 +5,8 @@ import os
 import socket
 
 from safe_dist._compat import c10d, nccl
-from safe_dist._guards.gpus import visible_gpus
-from safe_dist._guards.rendezvous import Rendezvous
+from safe_dist._launch.gpus import visible_gpus
+from safe_dist._launch.rendezvous import Rendezvous
 from safe_dist._model.protocol import PROTOCOL
 from safe_dist._model.rank_info import RankInfo
 from safe_dist._native.process import network_identity
@@ -28,7 +28,7 @@ def _gloo_uses_loopback() -> bool:
     return True
 
 
-def introduce(place: Rendezvous, backend: str, settings: Settings, calls_before: int) -> RankInfo:
+def rank_info(place: Rendezvous, backend: str, settings: Settings, calls_before: int) -> RankInfo:
     backends = c10d.device_backends(backend)
     gpus = None
     if backend == "nccl" and not (nccl.sharing_allowed() or place.attached_late):

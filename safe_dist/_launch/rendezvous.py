@@ -18,7 +18,7 @@ from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.rank_info import RankInfo
 from safe_dist._native import process
-from safe_dist._watch.board import Board, FolderBoard, StoreBoard
+from safe_dist._store.client import FolderClient, StoreClient, TorchClient
 
 _LAUNCHER = "start the script with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
 
@@ -66,31 +66,31 @@ class Rendezvous:
         """Whether the store begins and ends with this launch's rank 0."""
         return bool(self.host) and not c10d.agent_hosts_store()
 
-    def connect(self, timeout: float, warn_after: float) -> Board:
+    def connect(self, timeout: float, warn_after: float) -> StoreClient:
         if self.file:
-            return FolderBoard(self.file)
+            return FolderClient(self.file)
         if self.store is not None:
             return self._share(store.root(self.store))
         if self.rank == 0 and self.is_fresh:
             self._serve()
         self._await_server(timeout, warn_after)
         before = process.connections_to(self.port)
-        return self._board(store.connect(self.host, self.port), before)
+        return self._client(store.connect(self.host, self.port), before)
 
-    def _board(self, connection: Any, before: set[int]) -> StoreBoard:
+    def _client(self, connection: Any, before: set[int]) -> TorchClient:
         new = process.connections_to(self.port) - before
-        return StoreBoard(connection, new.pop() if len(new) == 1 else None)
+        return TorchClient(connection, new.pop() if len(new) == 1 else None)
 
-    def _share(self, base: Any) -> Board:
+    def _share(self, base: Any) -> StoreClient:
         given, self.store = self.store, None
         if isinstance(base, dist.FileStore):
-            return FolderBoard(cast(Any, base).path)
+            return FolderClient(cast(Any, base).path)
         if not isinstance(base, dist.TCPStore):
-            return StoreBoard(given)
+            return TorchClient(given)
         self.port = base.port
         self.hosts_store = process.listens_on(base.port)
         before = process.connections_to(self.port)
-        return self._board(
+        return self._client(
             store.second_connection(given, keep_prefix=not self.attached_late), before
         )
 

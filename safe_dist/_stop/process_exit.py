@@ -34,7 +34,7 @@ def exit_now(status: int = 1) -> NoReturn:
     os._exit(status)
 
 
-class Ending:
+class ProcessExit:
     """One for the process, since it outlives the group whose error began it."""
 
     def __init__(self) -> None:
@@ -86,4 +86,4 @@ class Ending:
             exit_now()
 
 
-ending = Ending()
+process_exit = ProcessExit()

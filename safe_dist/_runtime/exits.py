@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from safe_dist._model.snapshot import CRASHED, EXITED
-from safe_dist._session import Session
+from safe_dist._runtime.session import Session
+from safe_dist._stop.process_exit import process_exit
 from safe_dist._trace import frames
 from safe_dist._trace.activity import activity
-from safe_dist._trace.observer import Leaving
 from safe_dist._trace.patching import Function
 from safe_dist._trace.recorder import Current
-from safe_dist._watch.ending import ending
+from safe_dist._trace.snapshots import Leaving
 
 
 def _crash(error: BaseException) -> Leaving:
@@ -126,16 +126,16 @@ class _Exits:
         others = (t for t in threading.enumerate() if t is not threading.current_thread())
         if how.state == CRASHED or all(thread.daemon for thread in others):
             self._leave(how)
-        if ending.begun and not fails and os.getpid() == self._pid:
-            ending.fail_the_exit(after_python=False)
+        if process_exit.begun and not fails and os.getpid() == self._pid:
+            process_exit.fail_the_exit(after_python=False)
 
     def _at_exit(self) -> Callable[[], None]:
         how, fails = self._how()
 
         def finish() -> None:
             self._leave(how._replace(when=time.time()))
-            if ending.begun and not fails and os.getpid() == self._pid:
-                ending.fail_the_exit(after_python=True)
+            if process_exit.begun and not fails and os.getpid() == self._pid:
+                process_exit.fail_the_exit(after_python=True)
 
         return finish
 
@@ -143,7 +143,7 @@ class _Exits:
         # Kept, and never used: freeing it would close what the parent still needs.
         self._inherited = Session.current or self._inherited
         Session.current = Current.recorder = None
-        ending.forget()
+        process_exit.forget()
 
 
 exits = _Exits()

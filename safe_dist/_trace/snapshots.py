@@ -11,7 +11,7 @@ from safe_dist._model.calls import Site
 from safe_dist._model.snapshot import RUNNING, Handled, Snapshot, Stack, Training, Wait
 from safe_dist._trace.activity import activity
 from safe_dist._trace.device_queue import DeviceQueue
-from safe_dist._trace.lanes import Head, Lane
+from safe_dist._trace.groups import GroupTrace, Head
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.threads import Threads, handled_exception, worker_stacks
@@ -31,7 +31,7 @@ class Leaving(NamedTuple):
     when: float = 0.0
 
 
-class Observer:
+class SnapshotBuilder:
     def __init__(self, recorder: Recorder, world: int) -> None:
         self._recorder = recorder
         self.identity = Snapshot(
@@ -56,17 +56,17 @@ class Observer:
         if activity.ticks != self._ticks or self._paused:
             self._ticks, self._progressed = activity.ticks, self.now
 
-    def finish_on_devices(self) -> set[Lane]:
-        """Returns the lanes whose queues have moved."""
+    def finish_on_devices(self) -> set[GroupTrace]:
+        """Returns the traces whose queues have moved."""
         finished = self._queue.finished(self._recorder.unfinished())
         for call in finished:
             self._recorder.finish(call)
-        return {call.description.lane for call in finished}
+        return {call.description.trace for call in finished}
 
     def _review(self, calls: list[Call], step: float) -> None:
         recorder, wall = self._recorder, time.time()
         moved = self.finish_on_devices()
-        recorder.lanes.apply_timeouts()
+        recorder.traces.apply_timeouts()
         for call in calls:
             recorder.poll(call)
             is_message = call.description.is_message and call.sequence is None
@@ -74,7 +74,7 @@ class Observer:
                 recorder.loosen(call)
             if call.since is None:
                 call.since = self.now - min(max(wall - call.started, 0), step)
-            elif call.description.lane in moved and not call.limit:
+            elif call.description.trace in moved and not call.limit:
                 call.since = self.now  # It has only just come to the front of the device's queue.
             elif self._paused:
                 call.since += step
@@ -86,24 +86,24 @@ class Observer:
             if call.failed and call.failed_since is None:
                 call.failed_since = self.now
             elif call.failed_since is not None and self.now - call.failed_since > _FAILURE_KEPT:
-                call.description.lane.broken = True
+                call.description.trace.broken = True
                 recorder.finish(call)
 
     def _age(self, call: Call) -> float:
         return 0.0 if call.since is None else self.now - call.since
 
-    def pulse(self, marks: int = 1) -> Snapshot:
+    def heartbeat(self, marks: int = 1) -> Snapshot:
         """Everything but the history and the other threads' stacks."""
         recorder, settings = self._recorder, self._recorder.supervisor.settings
-        made, taken = recorder.lanes.made, time.time()
-        heads: dict[Lane, Head] = {lane: lane.head for lane in recorder.lanes.all}
+        made, taken = recorder.traces.made, time.time()
+        heads: dict[GroupTrace, Head] = {trace: trace.head for trace in recorder.traces.all}
         calls = []
         for call in recorder.unfinished():
-            lane = call.description.lane
+            trace = call.description.trace
             if not call.entering or self._age(call) >= _TENTATIVE:
                 calls.append(call)
-            elif lane in heads and call.before[0] < heads[lane][0]:
-                heads[lane] = call.before
+            elif trace in heads and call.before[0] < heads[trace][0]:
+                heads[trace] = call.before
         idle = self.now - self._progressed
         waits: list[Wait] = []
         stacks: tuple[Stack, ...] = ()
@@ -123,8 +123,8 @@ class Observer:
             taken=self.leaving.when or taken,
             state=self.leaving.state,
             groups=tuple(
-                lane.state(recorder.lanes.timeout(lane), marks, head)
-                for lane, head in heads.items()
+                trace.state(recorder.traces.timeout(trace), marks, head)
+                for trace, head in heads.items()
             ),
             waits=tuple(waits),
             groups_made=made,
@@ -148,7 +148,7 @@ class Observer:
         waits: list[Wait] = []
         blocked, seen = set(), set()
         for call in calls:
-            what, lane = call.description, call.description.lane
+            what, trace = call.description, call.description.trace
             thread = 0 if call.failed else threads.blocked_thread(call)
             # A message that nobody waits for, or only a listener, may never be meant to arrive.
             on_cpu = call.sequence is None
@@ -158,10 +158,10 @@ class Observer:
             optional = call.optional or (aside and on_cpu and threads.is_daemon(call.thread))
             excused = call.excused or idle_message or (optional and call.failed)
             blocked |= {thread} if thread and not excused else set()
-            kind = lane, what.is_message and what.operation.peer, excused, thread, bool(call.limit)
+            kind = trace, what.is_message and what.operation.peer, excused, thread, bool(call.limit)
             if kind not in seen and len(waits) < _WAITS_SHOWN:
                 seen.add(kind)
-                self._recorder.lanes.notice_new_timeout(lane)
+                self._recorder.traces.notice_new_timeout(trace)
                 age, on_device = round(self._age(call), 3), call.sequence is not None
                 waits.append(
                     Wait(
@@ -182,7 +182,7 @@ class Observer:
         self, per_group: int, focus: Mapping[str, int], *, workers: bool = False
     ) -> Snapshot:
         recorder = self._recorder
-        snapshot = self.pulse(marks=max(per_group, 2))
+        snapshot = self.heartbeat(marks=max(per_group, 2))
         rows = list(JournalReader(recorder.journal.memory).select(per_group, focus))
         # Read after the rows: a refused call is listed as void before it stops being pending.
         unsure = {

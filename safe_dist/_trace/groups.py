@@ -26,7 +26,7 @@ BACKSTOP = timedelta(days=20)
 """The backend's own limit once the watchdog keeps the real one. Its milliseconds fit 32 bits."""
 
 
-class Lane:
+class GroupTrace:
     """One group on one backend. A group with two backends has two sequences."""
 
     def __init__(self, number: int, name: str, members: tuple[int, ...], rank: int) -> None:
@@ -83,41 +83,41 @@ class Lane:
         )
 
 
-class Lanes:
+class GroupTraces:
     def __init__(self, rank: int, settings: Callable[[], Settings]) -> None:
         self.rank, self._settings = rank, settings
-        self.all: tuple[Lane, ...] = ()
-        self.by_group: dict[int, Lane | dict[str, Lane]] = {}
-        """By the group's id; a group with several backends has a lane for each type of device."""
+        self.all: tuple[GroupTrace, ...] = ()
+        self.by_group: dict[int, GroupTrace | dict[str, GroupTrace]] = {}
+        """By the group's id; a group with several backends has a trace for each type of device."""
         self.made = 0
         self.extend = False
         """Whether the backends' timeouts give way to the watchdog's."""
-        self.default: Lane | None = None
+        self.default: GroupTrace | None = None
         self._count = 0
         self._extra = self._extra_until = 0.0
         self._reused: Counter[str] = Counter()
 
-    def open(self, name: str, members: tuple[int, ...]) -> Lane:
+    def open(self, name: str, members: tuple[int, ...]) -> GroupTrace:
         if not name.isdecimal():
             # torch gives a name made from a group's ranks out again once that group is destroyed.
             self._reused[name] += 1
             name = f"{name}~{self._reused[name]}" if self._reused[name] > 1 else name
         self._count += 1
-        lane = Lane(self._count, name, members, self.rank)
-        self.all += (lane,)
-        return lane
+        trace = GroupTrace(self._count, name, members, self.rank)
+        self.all += (trace,)
+        return trace
 
-    def bind(self, lane: Lane, group: Any, backend: object) -> None:
+    def bind(self, trace: GroupTrace, group: Any, backend: object) -> None:
         devices = c10d.device_backends(backend)
-        by_backend: dict[str, Lane] = {}
+        by_backend: dict[str, GroupTrace] = {}
         # The accelerator's backend carries the training, so it gets the group's plain name.
         for device, name in sorted(devices.items(), key=lambda item: item[0] == "cpu"):
             if name in by_backend:
                 continue
-            own = self.open(f"{lane.name}:{name}", lane.members) if by_backend else lane
+            own = self.open(f"{trace.name}:{name}", trace.members) if by_backend else trace
             by_backend[name] = own
-            own.label, own.torch_timeout = lane.label, lane.torch_timeout
-            own.own_timeout = lane.own_timeout
+            own.label, own.torch_timeout = trace.label, trace.torch_timeout
+            own.own_timeout = trace.own_timeout
             own.group, own.backend_name = group, name
             own.backend = c10d.backend_of(group, device)
             own.on_device = name != "gloo" and "cpu" not in (
@@ -126,21 +126,21 @@ class Lanes:
             own.recorder_id = nccl.recorder_id(own.backend) if own.on_device else None
             own.completion_known = not own.on_device
         by_device = {device: by_backend[name] for device, name in devices.items()}
-        self.by_group[id(group)] = by_device if len(by_backend) > 1 else lane
+        self.by_group[id(group)] = by_device if len(by_backend) > 1 else trace
         self.apply_timeouts()
 
-    def adopt(self, group: Any) -> Lane | dict[str, Lane] | None:
+    def adopt(self, group: Any) -> GroupTrace | dict[str, GroupTrace] | None:
         """For a group made before safe_dist attached, or by a route that it does not patch."""
         if id(group) not in self.by_group and c10d.is_registered(group):
-            lane = self.open(c10d.group_name(group), c10d.members(group))
-            lane.label = "default" if group is dist.group.WORLD else c10d.group_label(group)
+            trace = self.open(c10d.group_name(group), c10d.members(group))
+            trace.label = "default" if group is dist.group.WORLD else c10d.group_label(group)
             usual = c10d.default_timeout(dist.get_backend(group))
             found = (c10d.get_timeout(c10d.backend_of(group, d)) for d in ("cuda", "cpu"))
             # A split group inherits its parent's limit, which may be the backstop.
-            lane.torch_timeout = next((t for t in found if t and t != BACKSTOP), usual)
-            lane.own_timeout = lane.torch_timeout != usual and lane.label != "default"
-            self.default = lane if lane.label == "default" else self.default
-            self.bind(lane, group, dist.get_backend(group))
+            trace.torch_timeout = next((t for t in found if t and t != BACKSTOP), usual)
+            trace.own_timeout = trace.torch_timeout != usual and trace.label != "default"
+            self.default = trace if trace.label == "default" else self.default
+            self.bind(trace, group, dist.get_backend(group))
         return self.by_group.get(id(group))
 
     def adopt_all(self) -> None:
@@ -149,22 +149,22 @@ class Lanes:
 
     def close(self, group: Any, site: Site) -> None:
         self.by_group.pop(id(group), None)
-        for lane in self.all:
-            if lane.group is group:
-                lane.destroyed, lane.group, lane.backend = site, None, None
-        forgotten = [lane for lane in self.all if lane.destroyed is not None][:-_DESTROYED_KEPT]
-        self.all = tuple(lane for lane in self.all if lane not in forgotten)
+        for trace in self.all:
+            if trace.group is group:
+                trace.destroyed, trace.group, trace.backend = site, None, None
+        forgotten = [trace for trace in self.all if trace.destroyed is not None][:-_DESTROYED_KEPT]
+        self.all = tuple(trace for trace in self.all if trace not in forgotten)
 
     def release(self) -> None:
         """torch closes a group's connections only when nothing refers to it."""
         self.by_group.clear()
-        for lane in self.all:
-            lane.group = lane.backend = None
+        for trace in self.all:
+            trace.group = trace.backend = None
 
-    def timeout(self, lane: Lane) -> float:
-        limit = lane.torch_timeout
-        if not lane.own_timeout:
-            limit = self._settings().timeout or max(limit, (self.default or lane).torch_timeout)
+    def timeout(self, trace: GroupTrace) -> float:
+        limit = trace.torch_timeout
+        if not trace.own_timeout:
+            limit = self._settings().timeout or max(limit, (self.default or trace).torch_timeout)
         usual = limit.total_seconds()
         return usual + self._extra * (time.monotonic() < self._extra_until + usual)
 
@@ -174,15 +174,15 @@ class Lanes:
         self._extra_until = now + self._extra
 
     def apply_timeouts(self) -> None:
-        for lane in self.all:
-            wanted = self.extend and lane.completion_known
-            if lane.backend is not None and wanted != lane.extended:
-                limit = max(BACKSTOP, lane.torch_timeout) if wanted else lane.torch_timeout
-                lane.extended = c10d.set_timeout(lane.backend, limit) and wanted
+        for trace in self.all:
+            wanted = self.extend and trace.completion_known
+            if trace.backend is not None and wanted != trace.extended:
+                limit = max(BACKSTOP, trace.torch_timeout) if wanted else trace.torch_timeout
+                trace.extended = c10d.set_timeout(trace.backend, limit) and wanted
 
-    def notice_new_timeout(self, lane: Lane) -> None:
+    def notice_new_timeout(self, trace: GroupTrace) -> None:
         """A script can set a group's timeout later, and `dist.breakpoint()` does."""
-        current = c10d.get_timeout(lane.backend) if lane.extended else None
-        if current is not None and current != max(BACKSTOP, lane.torch_timeout):
-            lane.torch_timeout, lane.own_timeout, lane.extended = current, True, False
+        current = c10d.get_timeout(trace.backend) if trace.extended else None
+        if current is not None and current != max(BACKSTOP, trace.torch_timeout):
+            trace.torch_timeout, trace.own_timeout, trace.extended = current, True, False
             self.apply_timeouts()

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from safe_dist._diagnose import Assessment, stalls
 from safe_dist._diagnose.phrases import waiter_entries, whereabouts
+from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._journal.reader import JournalFile
 from safe_dist._model import codec
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._report.publisher import Publisher
-from safe_dist._watch.neighbours import Neighbours
 
 _SECOND_LOOK = 2.0
 
@@ -24,21 +24,25 @@ def main(journal: str, report_dir: str, on_error: str) -> None:
     if file.reader().published() != before or not file.owner_lives():
         return
     last = codec.decode_snapshot(before)
-    neighbours = Neighbours(last.run, -1)
-    neighbours.discover()
-    pulses = neighbours.pulses(0)
-    known = [neighbours.details(pulse, 64, {}) for pulse in pulses.values()]
-    if last.rank not in pulses or pulses[last.rank].paused or not _diagnose(last.rank, known):
+    local_ranks = LocalRanks(last.run, -1)
+    local_ranks.discover()
+    heartbeats = local_ranks.heartbeats(0)
+    known = [local_ranks.details(heartbeat, 64, {}) for heartbeat in heartbeats.values()]
+    if (
+        last.rank not in heartbeats
+        or heartbeats[last.rank].paused
+        or not _diagnose(last.rank, known)
+    ):
         return
-    known = [neighbours.details(p, 64, {}, stack=True) for p in pulses.values()]
+    known = [local_ranks.details(p, 64, {}, stack=True) for p in heartbeats.values()]
     if diagnosis := _diagnose(last.rank, known):
         publisher = Publisher(last.run, report_dir)
         publisher.publish(diagnosis, "error")
         for snapshot in known:
             publisher.save_trace(snapshot)
-        for pulse in pulses.values() if on_error == "stop" else ():
-            if pulse.process:
-                neighbours.kill(pulse)
+        for heartbeat in heartbeats.values() if on_error == "stop" else ():
+            if heartbeat.process:
+                local_ranks.kill(heartbeat)
 
 
 def _diagnose(rank: int, known: list[Snapshot]) -> Diagnosis | None:

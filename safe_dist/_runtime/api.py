@@ -12,17 +12,17 @@ import torch.distributed as dist
 
 from safe_dist import _log, _settings
 from safe_dist._compat import c10d
-from safe_dist._exits import exits, leaving_here
 from safe_dist._model.durations import spell
 from safe_dist._model.snapshot import CRASHED, DESTROYED
 from safe_dist._report import publisher
-from safe_dist._session import Session
+from safe_dist._runtime.exits import exits, leaving_here
+from safe_dist._runtime.session import Session
+from safe_dist._runtime.startup import Startup
 from safe_dist._settings import Settings
-from safe_dist._startup import Startup
+from safe_dist._stop.process_exit import process_exit
 from safe_dist._trace import patches
-from safe_dist._trace.observer import Leaving
 from safe_dist._trace.patching import Function, divert, replace
-from safe_dist._watch.ending import ending
+from safe_dist._trace.snapshots import Leaving
 
 
 class _Installation:
@@ -107,7 +107,7 @@ def _on_init(original: Function, *args: Any, **kwargs: Any) -> Any:
     settings, passed = installation.settings, call.arguments.get("timeout")
     if settings.timeout:
         call.arguments["timeout"] = settings.timeout
-    ending.cancel()
+    process_exit.cancel()
     if session := Session.current:
         session.leave(Leaving())  # Its group was ended by a route that is not patched.
 
@@ -133,7 +133,7 @@ def _on_destroy(original: Function, group: Any = None) -> None:
     elif group is None or group is dist.group.WORLD:
         how = leaving_here(DESTROYED)
         session.leave(how, by_destroy=True)
-        with ending.within(session.limit_for_queued_calls):
+        with process_exit.within(session.limit_for_queued_calls):
             original(group)
         if session.error and not session.interrupter.delivered and how.state != CRASHED:
             session.raise_error()
@@ -190,8 +190,8 @@ def install(**settings: Any) -> None:
             Startup(installation.settings).attach()
         world = dist.group.WORLD
         limits = (c10d.get_timeout(c10d.backend_of(world, device)) for device in ("cuda", "cpu"))
-        lane = Session.current.recorder.lanes.default if Session.current else None
-        passed = lane.torch_timeout if lane else next(filter(None, limits), None)
+        trace = Session.current.recorder.traces.default if Session.current else None
+        passed = trace.torch_timeout if trace else next(filter(None, limits), None)
         usual = c10d.default_timeout(dist.get_backend())
         _announce(installation, None if passed == usual else passed, late=True)
 

@@ -12,23 +12,24 @@ from safe_dist._diagnose import guards as guard_reports
 from safe_dist._diagnose import stalls
 from safe_dist._errors import DistributedError
 from safe_dist._journal import layout
+from safe_dist._launch.handshake import Roll
 from safe_dist._model.calls import Record, Site
 from safe_dist._model.finding import WARNINGS, Diagnosis, Finding
 from safe_dist._model.snapshot import DEAD, RUNNING
 from safe_dist._native.libc import KernelTimer
 from safe_dist._report.publisher import Publisher, new_run_name, tell_loggers
 from safe_dist._settings import Settings
+from safe_dist._stop import backstop
+from safe_dist._stop.interrupt import Interrupter
+from safe_dist._stop.process_exit import process_exit
+from safe_dist._store.client import StoreClient
 from safe_dist._trace.activity import activity, this_thread
-from safe_dist._trace.lanes import Lane
-from safe_dist._trace.observer import Leaving, Observer
+from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Current, Recorder
+from safe_dist._trace.snapshots import Leaving, SnapshotBuilder
 from safe_dist._trace.threads import scripts_own
-from safe_dist._watch import backstop, strict
-from safe_dist._watch.board import Board
-from safe_dist._watch.ending import ending
-from safe_dist._watch.interrupt import Interrupter
-from safe_dist._watch.roll_call import Roll
+from safe_dist._watch import strict
 from safe_dist._watch.watchdog import Watchdog
 
 _FOR_A_VERDICT = 3.0
@@ -43,10 +44,10 @@ class Session:
         settings: Settings,
         rank: int,
         world: int,
-        board: Board,
+        client: StoreClient,
         check_model: Callable[["Session", Any, bool], None],
     ) -> None:
-        self.settings, self.rank, self.world, self.board = settings, rank, world, board
+        self.settings, self.rank, self.world, self.client = settings, rank, world, client
         self._check_model = check_model
         self.error: Finding | None = None
         self.reported: set[str] = set()
@@ -55,7 +56,7 @@ class Session:
         self.settled = threading.Event()
         """The roll call is over, one way or another."""
         self.recorder = Recorder(rank, self)
-        self.observer = Observer(self.recorder, world)
+        self.snapshots = SnapshotBuilder(self.recorder, world)
         self.publisher = Publisher(new_run_name(), settings.report_dir)
         self.interrupter = Interrupter()
         self.watchdog: Watchdog | None = None
@@ -74,9 +75,9 @@ class Session:
         self.run = run
         self.publisher = Publisher(run, self.publisher.report_dir)
         self._strict_everywhere = roll.strict
-        self.observer.identity = self.observer.identity._replace(run=run)
+        self.snapshots.identity = self.snapshots.identity._replace(run=run)
         self.recorder.journal.rename(run, self.rank)
-        self.watchdog = Watchdog(self, self.recorder, self.observer, self.board, roll.store_host)
+        self.watchdog = Watchdog(self, self.recorder, self.snapshots, self.client, roll.store_host)
         self.watchdog.start()
         self.watching = True
         self.reconfigure(self.settings)
@@ -85,12 +86,12 @@ class Session:
         if settings.report_dir != self.settings.report_dir:
             self.publisher.report_dir = Publisher("", settings.report_dir).report_dir
         self.settings = settings
-        self.recorder.lanes.extend = self.watching and settings.on_error != "warn"
-        self.recorder.lanes.apply_timeouts()
+        self.recorder.traces.extend = self.watching and settings.on_error != "warn"
+        self.recorder.traces.apply_timeouts()
         old, self._timer, self.recorder.armed = self._timer, None, False
         if old:
             old.delete()
-        if self.recorder.lanes.extend and (path := self.recorder.journal.path):
+        if self.recorder.traces.extend and (path := self.recorder.journal.path):
             self._timer = backstop.timer_for(path, self.publisher.report_dir, settings.on_error)
 
     # What the trace asks for.
@@ -143,7 +144,7 @@ class Session:
         if call.description.is_message or self.watchdog.store_lost or self.warned_of_an_error():
             return
         with contextlib.suppress(OSError, RuntimeError):  # Without the store the call goes ahead.
-            if not strict.agrees(self.board, self.run, call, synchronous, lambda: self.error):
+            if not strict.agrees(self.client, self.run, call, synchronous, lambda: self.error):
                 call.entering, call.waiter = False, call.thread
                 self.watchdog.comparison.insist()
                 self.watchdog.wake()
@@ -156,16 +157,16 @@ class Session:
     def retract(self, call: Call) -> None:
         if self.watching and self.watchdog and not (self.watchdog.store_lost or self.error):
             with contextlib.suppress(OSError, RuntimeError):
-                strict.retract(self.board, self.run, call)
+                strict.retract(self.client, self.run, call)
 
     def check_before_wrap(self, wrapper: Any, buffers: bool) -> None:
         self._check_model(self, wrapper, buffers)
 
-    def arm_backstop(self, lane: Lane) -> None:
+    def arm_backstop(self, trace: GroupTrace) -> None:
         if self._timer:
             self.recorder.armed = True
             _, allowance = activity.section(self.settings.section_timeout.total_seconds())
-            limit = max(self.recorder.lanes.timeout(lane), allowance, this_thread.limit)
+            limit = max(self.recorder.traces.timeout(trace), allowance, this_thread.limit)
             self._timer.set(limit + backstop.MARGIN)
 
     def disarm_backstop(self) -> None:
@@ -179,9 +180,9 @@ class Session:
     # What the watchdog asks for.
 
     def push_backstop(self) -> None:
-        lanes = {c.description.lane for c in self.recorder.unfinished() if not c.excused}
-        if lanes and not self.error:
-            self.arm_backstop(max(lanes, key=self.recorder.lanes.timeout))
+        traces = {c.description.trace for c in self.recorder.unfinished() if not c.excused}
+        if traces and not self.error:
+            self.arm_backstop(max(traces, key=self.recorder.traces.timeout))
         elif self.recorder.armed:
             self.disarm_backstop()
 
@@ -205,30 +206,30 @@ class Session:
         self.save_trace()
         if not (self.watchdog and self.watchdog.is_this_thread()):
             return
-        neighbours = self.watchdog.neighbours
-        for rank, other in neighbours.pulses(self.observer.now).items():
+        local_ranks = self.watchdog.local_ranks
+        for rank, other in local_ranks.heartbeats(self.snapshots.now).items():
             if printed and (other.gone or other.process):
-                saved = self.publisher.save_trace(neighbours.details(other, _SAVED_CALLS, {}))
+                saved = self.publisher.save_trace(local_ranks.details(other, _SAVED_CALLS, {}))
                 if saved and other.state == DEAD:
-                    neighbours.remove_journal(rank)
-            frozen = other.process or rank in neighbours.frozen
+                    local_ranks.remove_journal(rank)
+            frozen = other.process or rank in local_ranks.frozen
             if frozen and rank in culprits and self.settings.on_error == "stop":
-                neighbours.kill(other)
+                local_ranks.kill(other)
 
     def save_trace(self) -> None:
-        self._trace_saved = self.publisher.save_trace(self.observer.details(_SAVED_CALLS, {}))
+        self._trace_saved = self.publisher.save_trace(self.snapshots.details(_SAVED_CALLS, {}))
 
     def _stop(self, finding: Finding) -> None:
         # A rank that left the group, and is blamed only for leaving, is no longer in the job.
         departed = finding.code in ("rank-exited", "rank-crashed") and self.rank in finding.culprits
         if self.settings.on_error == "stop" and not (departed and self.left_by_destroy):
-            ending.begin(self.settings.grace.total_seconds())
+            process_exit.begin(self.settings.grace.total_seconds())
         DistributedError._latest = self.error = finding
         self.interrupter.delivered |= departed and self.left_by_destroy
         self._stopped.set()
         if self._trace_saved:
             self.recorder.journal.remove()
-        self.interrupter.begin(self.recorder.lanes.all, lambda: self.leaving)
+        self.interrupter.begin(self.recorder.traces.all, lambda: self.leaving)
 
     def stand_down(self, reason: str) -> None:
         """Hands the timeouts back to torch; calls already issued are timed by the watchdog."""
@@ -246,18 +247,18 @@ class Session:
         recorder, waited = self.recorder, 0.0
         while recorder.pending and not self.error and not stop.wait(0.25):
             waited += 0.25
-            self.observer.finish_on_devices()
+            self.snapshots.finish_on_devices()
             recorder.poll_all()
             for call in recorder.unfinished():
-                limit = call.limit or recorder.lanes.timeout(call.description.lane)
+                limit = call.limit or recorder.traces.timeout(call.description.trace)
                 what = call.description
                 unseen = (what.is_message or what.opaque) and not call.waiter
                 if waited >= limit and not (call.excused or call.failed or unseen):
                     self.act_on(stalls.timed_locally(self.rank, call.record(), limit))
 
     def forget_group(self, group: Any, site: Site | None) -> None:
-        self.recorder.lanes.adopt(group)
-        self.recorder.lanes.close(group, site or Site())
+        self.recorder.traces.adopt(group)
+        self.recorder.traces.close(group, site or Site())
         if self.watchdog:
             self.watchdog.wake()
 
@@ -266,8 +267,8 @@ class Session:
         if self.leaving:
             return
         self.leaving, self.left_by_destroy = True, by_destroy
-        if self.observer.leaving.state == RUNNING:
-            self.observer.leaving = how
+        if self.snapshots.leaving.state == RUNNING:
+            self.snapshots.leaving = how
         try:
             self.on_leaving()
             if self.watchdog:
@@ -281,8 +282,8 @@ class Session:
         self.closed, self.watching, Current.recorder, Session.current = True, False, None, None
         self.settled.set()
         self.interrupter.finish()
-        lanes = {call.description.lane for call in self.recorder.unfinished()}
-        queued = (self.recorder.lanes.timeout(x) for x in lanes if x.on_device and x.extended)
+        traces = {call.description.trace for call in self.recorder.unfinished()}
+        queued = (self.recorder.traces.timeout(x) for x in traces if x.on_device and x.extended)
         self.limit_for_queued_calls = 0 if self.error else max(queued, default=0)
         self.reconfigure(self.settings)
         self.recorder.release()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from safe_dist._compat import c10d, dispatcher
 from safe_dist._model.durations import parse_duration
-from safe_dist._session import Session
+from safe_dist._runtime.session import Session
 from safe_dist._trace.activity import this_thread
 
 NAMES = (

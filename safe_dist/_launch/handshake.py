@@ -16,7 +16,7 @@ from safe_dist._model.finding import Diagnosis
 from safe_dist._model.protocol import initial_keys
 from safe_dist._model.rank_info import Presence, RankInfo
 from safe_dist._report.publisher import new_run_name
-from safe_dist._watch.board import Board
+from safe_dist._store.client import StoreClient
 
 WAITING, READY, UNWATCHED, FAILED = "waiting", "ready", "unwatched", "failed"
 _VOTE = 1.0
@@ -34,17 +34,17 @@ class Roll(NamedTuple):
     """An earlier attempt used this store, with safe_dist on every rank."""
 
 
-class RollCall:
+class InitHandshake:
     def __init__(
         self,
-        board: Board,
+        client: StoreClient,
         info: RankInfo,
         *,
         fresh_store: bool,
         warn_after: float,
-        settled: Callable[["RollCall"], None],
+        settled: Callable[["InitHandshake"], None],
     ) -> None:
-        self._board, self._info, self._fresh_store = board, info, fresh_store
+        self._client, self._info, self._fresh_store = client, info, fresh_store
         self._settled, self._next_notice = settled, warn_after
         self.run = ""
         self.roll = Roll()
@@ -80,12 +80,12 @@ class RollCall:
 
     def _post(self, roll: Roll) -> None:
         roll = roll._replace(again=self.again)
-        self._board.put({f"{self.run}/roll": codec.dumps(roll)})
+        self._client.put({f"{self.run}/roll": codec.dumps(roll)})
         self.roll = roll
 
     def _latest(self) -> tuple[str, Roll | None]:
-        run = self._board.peek("call").decode(errors="replace")
-        roll = codec.decode_or_none(Roll, self._board.peek(f"{run}/roll")) if run else None
+        run = self._client.peek("call").decode(errors="replace")
+        roll = codec.decode_or_none(Roll, self._client.peek(f"{run}/roll")) if run else None
         if roll and run != self.run:
             self.again = roll.again or (roll.state == READY and not self._fresh_store)
         self.looked.set()
@@ -115,10 +115,10 @@ class RollCall:
         self._latest()
         self.run = new_run_name()
         self._post(self.roll)
-        self._board.put({f"{self.run}/roster": "", "call": self.run})
+        self._client.put({f"{self.run}/roster": "", "call": self.run})
         infos, read, conflict_since = [self._info], 0, None
         while True:
-            call, roster = self._board.read(["call", f"{self.run}/roster"])
+            call, roster = self._client.read(["call", f"{self.run}/roster"])
             if call and call.decode(errors="replace") != self.run:
                 self._calling, self.run = False, ""  # Another process also has rank 0.
                 return
@@ -147,7 +147,7 @@ class RollCall:
         if reason := launch.cannot_watch(infos):
             _log.say(f"not watching this job: {reason}")
             return self._post(roll._replace(state=UNWATCHED))
-        self._board.put(dict.fromkeys(initial_keys(self.run, self._info.world), ""))
+        self._client.put(dict.fromkeys(initial_keys(self.run, self._info.world), ""))
         host = next((info.rank for info in infos if info.hosts_store), None)
         strict = all(info.strict for info in infos)
         self._post(Roll(READY, (), launch.loopback(infos, proven=False), host, strict))
@@ -160,7 +160,7 @@ class RollCall:
                 self.roll = roll
             elif roll and roll.state == WAITING:
                 self.run, self.roll = run, roll
-                self._board.append(f"{run}/roster", codec.dumps(self._info) + "\n")
+                self._client.append(f"{run}/roster", codec.dumps(self._info) + "\n")
             elif roll and self._fresh_store and run not in _earlier_runs:
                 self._too_late(run, roll, time.monotonic() - old.setdefault(run, time.monotonic()))
             if self.roll.state != WAITING or not self._pause():

@@ -17,11 +17,11 @@ from safe_dist._errors import DistributedError
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis
 from safe_dist._report.publisher import Publisher, new_run_name
-from safe_dist._session import Session
+from safe_dist._runtime.session import Session
 from safe_dist._settings import resolve
-from safe_dist._trace.lanes import Lane
+from safe_dist._store.client import StoreClient, TorchClient
+from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.recorder import Current
-from safe_dist._watch.board import Board, StoreBoard
 
 _CHUNK = 4 << 20  # TCPStore refuses a value over 8 MiB.
 _FOR_THE_ROLL = 600.0
@@ -51,14 +51,14 @@ def fail(diagnosis: Diagnosis) -> None:
         raise DistributedError(finding)
 
 
-def _lane(session: Session, group: Any) -> Lane | None:
-    lanes = session.recorder.lanes.adopt(group)
-    if isinstance(lanes, dict):
-        return min(lanes.values(), key=lambda lane: lane.number)
-    return lanes
+def _trace(session: Session, group: Any) -> GroupTrace | None:
+    traces = session.recorder.traces.adopt(group)
+    if isinstance(traces, dict):
+        return min(traces.values(), key=lambda trace: trace.number)
+    return traces
 
 
-class Meeting:
+class StoreCollectives:
     def __init__(self, group: Any, kind: str, limit: float, *, optional: bool = False) -> None:
         """`limit` applies where no watchdog runs. An optional meeting ends with the watching."""
         group = dist.group.WORLD if group is None else group
@@ -68,12 +68,12 @@ class Meeting:
         if session and not optional:
             # Every rank calls a guard, so every rank has safe_dist and the roll call will end.
             session.settled.wait(_FOR_THE_ROLL)
-        self._lane = _lane(session, group) if session else None
-        if session and self._lane and (session.run or optional):
-            key = self._lane.name, kind
+        self._trace = _trace(session, group) if session else None
+        if session and self._trace and (session.run or optional):
+            key = self._trace.name, kind
             session.meetings[key] = number = session.meetings.get(key, 0) + 1
-            self._name = f"{self._lane.name}/{kind}/{number}"
-            self.board: Board = session.board
+            self._name = f"{self._trace.name}/{kind}/{number}"
+            self.client: StoreClient = session.client
             return
         self.session = None
         if group not in _unwatched:
@@ -82,7 +82,7 @@ class Meeting:
             dist.broadcast_object_list(token, self.members[0], group)
             _unwatched[group] = token[0], itertools.count()
         self._name = f"{_unwatched[group][0]}/{next(_unwatched[group][1])}"
-        self.board = StoreBoard(c10d.group_store(group))
+        self.client = TorchClient(c10d.group_store(group))
 
     def key(self, name: str) -> str:
         return f"{self.session.run if self.session else ''}/meeting/{self._name}/{name}"
@@ -91,10 +91,10 @@ class Meeting:
     def traced(self, name: str) -> Iterator[None]:
         """Takes a position in the group's sequence, so a rank that stays away is diagnosed."""
         recorder = self.session.recorder if self.session else None
-        if recorder is None or self._lane is None or Current.recorder is not recorder:
+        if recorder is None or self._trace is None or Current.recorder is not recorder:
             yield
         else:
-            with recorder.blocking(self._lane, name, sys._getframe()):
+            with recorder.blocking(self._trace, name, sys._getframe()):
                 yield
 
     def _pauses(self) -> Iterator[None]:
@@ -122,30 +122,32 @@ class Meeting:
         starts = range(0, len(data), _CHUNK)
         if len(starts) > 1:
             for index, start in enumerate(starts):
-                self.board.put({self.key(f"{name}.{index}"): data[start : start + _CHUNK]})
-        self.board.put({self.key(name): b"%d " % len(starts) + (data if len(starts) == 1 else b"")})
+                self.client.put({self.key(f"{name}.{index}"): data[start : start + _CHUNK]})
+        self.client.put(
+            {self.key(name): b"%d " % len(starts) + (data if len(starts) == 1 else b"")}
+        )
 
     def receive(self, name: str) -> bytes:
-        value = next(v for _ in self._pauses() if (v := self.board.peek(self.key(name))))
+        value = next(v for _ in self._pauses() if (v := self.client.peek(self.key(name))))
         count, _, data = value.partition(b" ")
         chunks = range(int(count) if int(count) > 1 else 0)
-        return data + b"".join(self.board.peek(self.key(f"{name}.{index}")) for index in chunks)
+        return data + b"".join(self.client.peek(self.key(f"{name}.{index}")) for index in chunks)
 
     def discard(self, name: str) -> None:
-        count = int(self.board.peek(self.key(name)).partition(b" ")[0] or 0)
+        count = int(self.client.peek(self.key(name)).partition(b" ")[0] or 0)
         for key in (name, *(f"{name}.{index}" for index in range(count if count > 1 else 0))):
-            self.board.delete(self.key(key))
+            self.client.delete(self.key(key))
 
     def sign(self, name: str, text: str = "") -> None:
-        self.board.append(self.key(name), f"{self.members[self.index]} {text}\n")
+        self.client.append(self.key(name), f"{self.members[self.index]} {text}\n")
 
     def signatures(self, name: str, count: int) -> dict[int, str]:
         """Waits for that many, and removes the list."""
         for _ in self._pauses():
-            lines = self.board.peek(self.key(name)).decode().split("\n")[:-1]
+            lines = self.client.peek(self.key(name)).decode().split("\n")[:-1]
             if len(lines) >= count:
                 break
-        self.board.delete(self.key(name))
+        self.client.delete(self.key(name))
         return {int(rank): text for rank, _, text in (line.partition(" ") for line in lines)}
 
     def hand_out(self, name: str, data: bytes, readers: int) -> None:

@@ -20,7 +20,7 @@ def _unblocked(snapshot: Snapshot) -> tuple[Wait, ...]:
     return tuple(wait._replace(blocked=False) for wait in snapshot.waits)
 
 
-class Neighbours:
+class LocalRanks:
     def __init__(self, run: str, rank: int) -> None:
         self._run, self._rank = run, rank
         self._files: dict[int, JournalFile] = {}
@@ -41,7 +41,7 @@ class Neighbours:
         """Or gone in good order: the lock ends with either."""
         return {rank for rank, file in self._files.items() if file.owner_lives() is False}
 
-    def pulses(self, now: float) -> dict[int, Snapshot]:
+    def heartbeats(self, now: float) -> dict[int, Snapshot]:
         found = {}
         for rank, file in self._files.items():
             # Asked first: a rank that ends in between must not look dead with its old state.
@@ -75,30 +75,33 @@ class Neighbours:
         )
 
     def details(
-        self, pulse: Snapshot, per_group: int, focus: Mapping[str, int], *, stack: bool = False
+        self, heartbeat: Snapshot, per_group: int, focus: Mapping[str, int], *, stack: bool = False
     ) -> Snapshot:
-        file = self._files[pulse.rank]
+        file = self._files[heartbeat.rank]
         try:
             full = file.reader().snapshot(per_group, focus)
         except codec.UnreadableError:
-            return pulse
+            return heartbeat
         full = full._replace(
-            state=pulse.state, silent=pulse.silent, process=pulse.process, paused=pulse.paused
+            state=heartbeat.state,
+            silent=heartbeat.silent,
+            process=heartbeat.process,
+            paused=heartbeat.paused,
         )
-        if pulse.process:
+        if heartbeat.process:
             full = full._replace(waits=_unblocked(full), stacks=())
-        if stack and pulse.process == "alive" and process.has_open(pulse.pid, file.path):
-            self.frozen.add(pulse.rank)
-            threads = stack_dump.fetch(pulse.pid, pulse.pid, pulse.stack_file)
+        if stack and heartbeat.process == "alive" and process.has_open(heartbeat.pid, file.path):
+            self.frozen.add(heartbeat.rank)
+            threads = stack_dump.fetch(heartbeat.pid, heartbeat.pid, heartbeat.stack_file)
             stacks = [frames.describe_stack("thread", raw) for raw in threads]
             full = full._replace(stacks=(*stacks[:1], *(s for s in stacks[1:] if s.frames)))
         return full
 
-    def kill(self, pulse: Snapshot) -> None:
+    def kill(self, heartbeat: Snapshot) -> None:
         """For a rank of this job that can never learn that the job is over."""
-        if process.has_open(pulse.pid, self._files[pulse.rank].path):
+        if process.has_open(heartbeat.pid, self._files[heartbeat.rank].path):
             with contextlib.suppress(OSError):
-                os.kill(pulse.pid, signal.SIGKILL)
+                os.kill(heartbeat.pid, signal.SIGKILL)
 
     def remove_journal(self, rank: int) -> None:
         with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ from safe_dist._native.libc import KernelTimer
 MARGIN = 3.0
 _PROGRAM = (
     "import sys; sys.path.insert(0, sys.argv[1]); "
-    "from safe_dist._watch.last_resort import main; main(*sys.argv[2:])"
+    "from safe_dist._stop.backstop_process import main; main(*sys.argv[2:])"
 )
 
 

@@ -1,0 +1,1 @@
+"""This package checks a launch, and finds out which ranks have come."""

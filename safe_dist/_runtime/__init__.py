@@ -1,0 +1,1 @@
+"""This package wires the parts together, for `init`, `install` and `shutdown`."""

@@ -1,0 +1,1 @@
+"""This package talks to the job's store."""
