@@ -18,7 +18,7 @@ demo: $(VENV)/.has-test
 	@$(DEMO) --mended
 
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 3 --dist loadgroup
 
 test-core: $(VENV)/.has-test
 	$(BIN)/pytest -q $(CORE_TESTS)

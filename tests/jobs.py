@@ -184,11 +184,12 @@ class Processes:
         self._keeper.send(json.dumps({"do": do, **details}).encode())
         return json.loads(self._keeper.recv(LONGEST_MESSAGE))
 
-    def start(self, log, env, *, command=None, warm=False, namespace=None):
+    def start(self, log, env, *, command=None, warm=False, namespace=None, whole_exit=False):
         """Starts the command or, with none, a rank of the job that the folder describes."""
         place = {"folder": str(self.folder), "log": str(log), "namespace": namespace}
         self.logs.append(log)
-        self.pids.append(self._ask("start", env=env, command=command, warm=warm, **place))
+        manner = {"command": command, "warm": warm, "whole_exit": whole_exit}
+        self.pids.append(self._ask("start", env=env, **manner, **place))
 
     def signal(self, rank, number):
         """Signals a rank unless it has been reaped, and returns whether it did."""
@@ -244,7 +245,8 @@ class Job(Processes):
     torch's own init, which gets only `timeout`; and with `start=None` after neither.
     `hosts` names each rank's network namespace. `preload` names modules that are imported once for
     all the jobs that name them, and so before `env` is set. `switch` is the `SAFE_DIST` that the
-    interpreter's start-up line sees.
+    interpreter's start-up line sees. With `whole_exit`, a rank also runs the destructors of torch's
+    libraries, which is slow.
     """
 
     def __init__(
@@ -258,6 +260,7 @@ class Job(Processes):
         hosts=None,
         preload=(),
         switch=None,
+        whole_exit=False,
         **settings,
     ):
         super().__init__(prepare(body, ranks, args, start, settings), (*WARM, *preload), switch)
@@ -266,7 +269,8 @@ class Job(Processes):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
             own |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TMPDIR": f"{self.folder}/tmp"}
             own |= env(rank) if callable(env) else env or {}
-            self.start(self.folder / f"log-{rank}", own, namespace=hosts and hosts[rank])
+            log = self.folder / f"log-{rank}"
+            self.start(log, own, namespace=hosts and hosts[rank], whole_exit=whole_exit)
 
     def ready(self):
         """Waits until every rank has called `signal_ready`."""
@@ -303,7 +307,7 @@ def compare(body, ranks=2, *, during=None, limit=40, **options):
     """
 
     def one(start):
-        with Job(body, ranks, start=start, **options) as job:
+        with Job(body, ranks, start=start, whole_exit=True, **options) as job:
             if during:
                 during(job)
             return job.finish(limit)

@@ -144,6 +144,16 @@ def enter(request):
     tempfile.tempdir = None
 
 
+def skip_library_teardown():
+    """Ends the exit once it reaches the destructors of the libraries that the server loaded.
+
+    Unregistering torch's operators is half of a short job's time. Python's own finalization comes
+    first, and so does every C destructor that is registered after this call.
+    """
+    libc = ctypes.CDLL(None)
+    assert libc.on_exit(libc._exit, None) == 0
+
+
 def run_command(command, warm):
     """With `warm`, a `python -m module ...` runs in this fork, with what is already imported."""
     if not warm:

@@ -48,6 +48,8 @@ if __name__ == "__main__":
     if sys.argv[1] == "--serve":
         request = keeper.serve(socket.socket(fileno=int(sys.argv[2])))
         keeper.enter(request)
+        if not request["whole_exit"]:
+            keeper.skip_library_teardown()
         if request["command"]:
             keeper.run_command(request["command"], request["warm"])
         else:

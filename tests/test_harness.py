@@ -1,5 +1,6 @@
 """The job helper ends what it started, and signals nothing else."""
 
+import atexit
 import os
 import signal
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from jobs import Job, Processes, compare, run_command, scratch_folder, signal_ready
+from jobs import Job, Processes, compare, run, run_command, scratch_folder, signal_ready
 from keeper import Keeper
 
 # The process that stays behind has a session of its own, and its parent is gone.
@@ -81,6 +82,20 @@ os.kill(os.getpid(), 9)
     while is_there(orphan(tmp_path)):
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def test_a_rank_leaves_through_pythons_whole_exit_with_its_own_status():
+    def body(rank):
+        class Finalized:
+            def __del__(self, write=os.write):
+                write(1, b"finalized\n")
+
+        sys.kept_to_the_end = Finalized()
+        atexit.register(print, "at exit")
+        sys.exit(7)
+
+    outcome = run(body, 1, start=None)
+    assert (outcome.statuses, outcome.output) == ([7], "at exit\nfinalized\n")
 
 
 def test_a_comparison_signals_both_jobs_and_finds_them_the_same():
