@@ -26,7 +26,7 @@ def switch_complaint() -> "str | None":
     """The result is the notice for a `SAFE_DIST` that is set to something other than a switch."""
     word = os.environ.get("SAFE_DIST", "")
     if word.strip() and switch() is None:
-        return f"ignoring SAFE_DIST={word!r}, which is not a switch; use SAFE_DIST=1 or SAFE_DIST=0"
+        return f"ignoring SAFE_DIST={word!r}, which is not a switch; set it to 1 or 0"
     return None
 
 
@@ -47,4 +47,4 @@ def debug(text: str, error: "Exception | None" = None) -> None:
 def _log(text: str, error: "Exception | None") -> None:
     # A program that has not imported logging has no handler, and should not pay for the import.
     if logging := sys.modules.get("logging"):
-        logging.getLogger("safe_dist").debug("safe-dist: %s", text, exc_info=error)
+        logging.getLogger("safe_dist").debug("safe-dist: debug: %s", text, exc_info=error)

@@ -35,7 +35,7 @@ def test_a_fault_is_diagnosed_under_torchrun():
 def test_a_word_that_is_no_switch_gets_one_notice_from_the_whole_launch():
     outcome = run_command([*torchrun(2), SCRIPT, "plain"], env={"SAFE_DIST": "enabled"}).healthy()
     (notice,) = [line for line in outcome.output.splitlines() if "safe-dist" in line]
-    assert "SAFE_DIST='enabled'" in notice and "SAFE_DIST=1" in notice
+    assert "SAFE_DIST='enabled', which is not a switch" in notice
 
 
 @pytest.mark.patient
@@ -47,3 +47,14 @@ def test_that_notice_comes_where_safe_dist_is_imported_but_not_started():
 
     output = run(body, start="stock", switch="enabled").healthy().output
     assert output.count("safe-dist:") == output.count("SAFE_DIST='enabled'") == 1
+
+
+@pytest.mark.patient
+def test_the_start_up_line_leaves_a_job_that_started_safe_dist_to_it():
+    def body(rank):
+        return rank
+
+    for start, stands_down in (("stock", True), ("safe", False)):
+        outcome = run(body, start=start, switch="enabled", env={"SAFE_DIST_DEBUG": "1"})
+        assert outcome.results == [0, 1]
+        assert ("standing down: SAFE_DIST is not a switch" in outcome.output) == stands_down
