@@ -489,6 +489,16 @@ def test_explain_finds_the_releases_journals_in_the_temporary_folder(tmp_path):
     assert answer("explain", "--json", cwd=tmp_path, status=1)["code"] == "collective-mismatch"
 
 
+def test_explain_cannot_tell_from_one_rank_of_a_job_that_failed(tmp_path):
+    def body(rank):
+        dist.recv(torch.empty(1), 1 - rank)
+
+    (trace,) = run(body).folder.glob("safe_dist_reports/*/trace-0.jsonl")
+    (tmp_path / trace.name).write_bytes(trace.read_bytes())
+    explained = answer("explain", tmp_path, "--json", cwd=tmp_path, status=3)
+    assert (explained["code"], explained["missing"]) == ("unknown", [1])
+
+
 def test_explain_reads_several_logs(tmp_path):
     (tmp_path / "node0.log").write_text(LOGS["connection-lost"].replace("rank1", "rank0"))
     (tmp_path / "node1.log.gz").write_bytes(gzip.compress(LOGS["rank-crashed"].encode("utf-16")))
