@@ -63,6 +63,7 @@ def test_init_and_destroy_over_and_over_on_one_port():
     assert run(body, start=None).healthy().output.count("safe-dist: watching") == 8
 
 
+@pytest.mark.patient
 def test_a_restart_is_not_confused_by_the_last_attempts_keys():
     def body(rank):
         dist.barrier(dist.new_group())
@@ -91,6 +92,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.patient
 def test_a_crash_under_mp_spawn(method, tmp_path):
     (tmp_path / "train.py").write_text(SPAWNED)
     outcome = run_command([sys.executable, "train.py", free_port(), method], folder=tmp_path)

@@ -186,6 +186,7 @@ def test_ddp_built_again_on_one_rank():
     assert "params" not in finding["text"]
 
 
+@pytest.mark.patient
 def test_gloo_aborts_a_rank_and_torchrun_ends_the_rest():
     def body(rank):
         dist.barrier()

@@ -74,6 +74,7 @@ def two_node_torchrun(network, body, per_node=2, **settings):
         return folder, list(pool.map(node, range(2)))
 
 
+@pytest.mark.patient
 def test_gloos_size_abort_under_torchrun(network):
     def body(rank):
         dist.barrier()
@@ -87,6 +88,7 @@ def test_gloos_size_abort_under_torchrun(network):
         assert marked_lines(body)[0] in node.output
 
 
+@pytest.mark.patient
 def test_a_killed_rank_under_torchrun(network):
     def body(rank):
         model = wrapped()

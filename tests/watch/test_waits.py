@@ -249,6 +249,7 @@ def test_a_timeout_that_the_script_sets_later_is_honoured():
     run(body, timeout=1.5).healthy()
 
 
+@pytest.mark.patient
 def test_a_crash_under_torchrun_is_reported_before_the_others_are_ended():
     def body(rank):
         if rank == 0:
