@@ -144,6 +144,7 @@ def test_a_rank_that_does_not_call_the_guard():
 
 def test_rank_zero_dies_inside_the_guard():
     def body(rank):
+        dist.barrier()  # Rank 1 may still be in `init`, which needs rank 0's store.
         safe_dist.on_rank_zero(os.kill)(os.getpid(), signal.SIGKILL)
 
     run(body).stopped("rank-lost", [0])

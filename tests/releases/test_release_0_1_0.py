@@ -489,11 +489,9 @@ def test_explain_finds_the_releases_journals_in_the_temporary_folder(tmp_path):
     assert answer("explain", "--json", cwd=tmp_path, status=1)["code"] == "collective-mismatch"
 
 
-def test_explain_cannot_tell_from_one_rank_of_a_job_that_failed(tmp_path):
-    def body(rank):
-        dist.recv(torch.empty(1), 1 - rank)
-
-    (trace,) = run(body).folder.glob("safe_dist_reports/*/trace-0.jsonl")
+def test_explain_cannot_tell_from_the_waiting_rank_alone(tmp_path):
+    outcome = run(rank_stalled, timeout=6, grace=0.5)
+    (trace,) = outcome.folder.glob("safe_dist_reports/*/trace-0.jsonl")
     (tmp_path / trace.name).write_bytes(trace.read_bytes())
     explained = answer("explain", tmp_path, "--json", cwd=tmp_path, status=3)
     assert (explained["code"], explained["missing"]) == ("unknown", [1])
