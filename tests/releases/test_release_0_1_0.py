@@ -237,12 +237,17 @@ def test_a_script_that_swallows_the_error(on_error, survives):
     assert outcome.results == [{"code": "deadlock", "severity": "error"}] * 2 * survives
 
 
+def until_reported():
+    """The release can miss a fault in a job that ends at once."""
+    while not list(Path().glob("safe_dist_reports/*/finding-1.json")):
+        time.sleep(0.05)
+    dist.barrier()
+
+
 def test_warn_lets_a_faulty_job_finish():
     def body(rank):
         dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
-        while not list(Path().glob("safe_dist_reports/*/finding-1.json")):
-            time.sleep(0.05)
-        dist.barrier()
+        until_reported()
 
     outcome = run(body, on_error="warn")
     assert outcome.statuses == [0, 0], outcome.output
@@ -254,7 +259,7 @@ def test_warn_lets_a_faulty_job_finish():
 
 def collective_mismatch(rank):
     dist.all_reduce(torch.ones(1, dtype=torch.int32 if rank else torch.float32))
-    dist.barrier()
+    until_reported()
 
 
 def group_mismatch(rank):
@@ -331,6 +336,7 @@ def call_site_mismatch(rank):
     dist.all_reduce(torch.zeros(1))
     if not rank:
         dist.all_reduce(torch.ones(1))
+    until_reported()
 
 
 def replica_drift(rank):
@@ -340,11 +346,13 @@ def replica_drift(rank):
         optimizer.zero_grad()
         model.module(torch.full([2], rank + 1.0)).sum().backward()
         optimizer.step()
+    until_reported()
 
 
 def non_finite(rank):
     for _ in range(20):
         dist.all_reduce(torch.tensor([float("nan") if rank else 1.0]))
+    until_reported()
 
 
 ERRORS = {
