@@ -35,6 +35,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.has-test
 	set -e; for name in overhead footprint scale soak log_reading startup_line; do \

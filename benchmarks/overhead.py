@@ -104,7 +104,7 @@ def take_turns(rank, rounds, device, chosen):
         for number in range(-2, rounds if chosen in name else -2):
             for contender in order.sample(contenders, len(contenders)):
                 undo = put_in(contender)
-                Session.current.settings = safe_dist.Settings(strict=contender == "strict")
+                Session.current.recorder.settings = safe_dist.Settings(strict=contender == "strict")
                 group = checked if contender == "DETAIL" else None
                 dist.barrier()
                 taken = seconds_each(repeats, functools.partial(call, group), device)

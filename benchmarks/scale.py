@@ -9,13 +9,14 @@ import torch.distributed as dist
 from common import hardware, spread
 from simulation import three_d_job
 
-from safe_dist._diagnose import Assessment, Conditions
+from safe_dist._diagnose import Assessment
 from safe_dist._model import codec
 from safe_dist._model.protocol import initial_keys
 from safe_dist._report.text import render
-from safe_dist._store.client import TorchClient
+from safe_dist._store.tcp import TcpClient
 from safe_dist._store.thread import deliver
 from safe_dist._watch.exchange import Exchange
+from safe_dist._watch.investigator import Inquiry
 
 
 def time_rules(fault):
@@ -57,7 +58,7 @@ class SimulatedRank:
         asked = time.perf_counter()
         values = deliver(client, batch)
         in_store = time.perf_counter() - asked
-        exchange.absorb(values, Conditions(), 1e9, now)
+        exchange.absorb(values, Inquiry(warn_after=1e9), now)
         size = sum(map(len, (*values.values(), *batch.puts.values())))
         return time.perf_counter() - began, in_store, len(values) + len(batch.puts), size
 
@@ -69,9 +70,7 @@ def time_exchange(world):
     its measured time, and waits while the store serves others.
     """
     server = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
-    client = TorchClient(
-        dist.TCPStore("127.0.0.1", server.port, None, False, wait_for_workers=False)
-    )
+    client = TcpClient("127.0.0.1", server.port)
     client.put(dict.fromkeys(initial_keys("run", world), ""))
     rng = random.Random(world)
     ranks = [SimulatedRank(s) for s in three_d_job(world, 77, "size", history=2, run="run")]
@@ -89,7 +88,7 @@ def time_exchange(world):
         start = max(now, store_free)
         store_free, keys, size = start + in_store, keys + more_keys, size + more_size
         if rank.exchange.verdicts:
-            assert rank.exchange.verdicts[0].culprits == (77,)
+            assert rank.exchange.verdicts[0].diagnosis.culprits == (77,)
             return start + spent, time.perf_counter() - wall, keys / world, size / world
         assert now < 120, "no verdict"
         heapq.heappush(due, (start + spent + rank.exchange.pause(now, waiting=False), index))

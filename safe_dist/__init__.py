@@ -1,4 +1,4 @@
-"""Turns a hung PyTorch distributed job into a diagnosis in seconds.
+"""safe_dist turns a hung PyTorch distributed job into a diagnosis in seconds.
 
 `safe_dist.init(...)` replaces `torch.distributed.init_process_group(...)`, and
 `import safe_dist as dist` replaces `import torch.distributed as dist`.

@@ -1,4 +1,4 @@
-"""The exceptions that safe_dist raises."""
+"""safe_dist raises these exceptions."""
 
 from typing import Any, ClassVar
 
@@ -25,7 +25,7 @@ class DistributedError(DistError):
 
 
 class LaunchError(DistributedError, ValueError):
-    """Also what torch raises for a missing variable, which scripts catch to run on their own."""
+    """torch raises `ValueError` for a missing variable, which scripts catch to run on their own."""
 
 
 class RankZeroError(RuntimeError):

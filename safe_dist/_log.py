@@ -1,15 +1,27 @@
-"""safe_dist's own lines: to stderr, and to handlers added to the `safe_dist` logger."""
+"""safe_dist's own lines go to stderr, and to handlers that were added to the `safe_dist` logger.
+
+Any thread may call these functions. None of them waits for long, whatever has become of stderr.
+"""
 
 import contextlib
 import logging
 import os
 import re
+import select
+import sys
+import threading
+import time
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PATIENCE = 1.0
+_NEVER_BLOCKS = 4096
+"""A pipe that has any room takes this many bytes."""
+DEBUG_VARIABLE = "SAFE_DIST_DEBUG"
+YES = ("1", "true", "yes", "y", "on")
 
 _logger = logging.getLogger("safe_dist")
 _logger.propagate = False  # The root logger would print every line a second time.
-_logger.setLevel(logging.INFO)
+_logger.setLevel(_logger.level or logging.INFO)
 _logger.addHandler(logging.NullHandler())
 
 
@@ -18,19 +30,48 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def _has_room(deadline: float) -> bool:
+    if not hasattr(select, "poll"):
+        return True
+    poll = select.poll()
+    poll.register(2, select.POLLOUT)
+    return poll.poll(max(deadline - time.monotonic(), 0) * 1000) == [(2, select.POLLOUT)]
+
+
 def write(text: str) -> None:
-    # Not sys.stderr: a stuck thread can hold its lock, and torch's excepthook swaps it out.
+    # A stuck thread can hold the lock of sys.stderr, and torch's excepthook swaps that out.
     data = (printable(text) + "\n").encode()
-    with contextlib.suppress(OSError):
-        while data:
-            data = data[os.write(2, data) :]
+    deadline = time.monotonic() + _PATIENCE
+    try:
+        # Once stderr is closed, the next file takes its number. Python's files are not inherited.
+        while data and sys.__stderr__ and os.get_inheritable(2) and _has_room(deadline):
+            data = data[os.write(2, data[:_NEVER_BLOCKS]) :]
+    except OSError as error:
+        if error.errno is None:  # A signal handler raised it.
+            raise
 
 
 def forward(text: str, level: int) -> None:
-    with contextlib.suppress(Exception):
-        _logger.log(level, "%s", printable(text))
+    handled = any(not isinstance(h, logging.NullHandler) for h in _logger.handlers)
+    if not (_logger.isEnabledFor(level) and (handled or _logger.propagate)):
+        return
+    # A handler can block, or raise, and neither may befall the thread that has something to say.
+    thread = threading.Thread(
+        target=_logger.log, args=(level, "%s", printable(text)), name="safe_dist-log", daemon=True
+    )
+    with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter is exiting.
+        thread.start()
+    if thread.ident:
+        thread.join(_PATIENCE)
 
 
 def say(text: str, level: int = logging.WARNING) -> None:
     write(f"safe-dist: {text}")
     forward(f"safe-dist: {text}", level)
+
+
+def debug(text: str) -> None:
+    line = f"safe-dist: debug: {text} (pid {os.getpid()}, {threading.current_thread().name})"
+    if os.environ.get(DEBUG_VARIABLE, "").strip().lower() in YES:
+        write(line)
+    forward(line, logging.DEBUG)

@@ -1,4 +1,4 @@
-"""The settings, and the one parser of keywords, variables and config keys."""
+"""One parser turns keywords, variables and config keys into the settings."""
 
 import difflib
 import os
@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from typing import TypedDict
 
+from safe_dist._log import DEBUG_VARIABLE, YES
 from safe_dist._model.durations import parse_duration
 
 _PREFIX = "SAFE_DIST_"
-_YES = ("1", "true", "yes", "y", "on")
 _NO = ("0", "false", "no", "n", "off")
 
 
@@ -28,7 +29,7 @@ def _choice(choices: tuple[str, ...], name: str, value: object) -> str:
 
 
 def _switch(name: str, value: object) -> bool:
-    return _choice(_YES + _NO, name, value) in _YES
+    return _choice(YES + _NO, name, value) in YES
 
 
 def _folder(name: str, value: object) -> str:
@@ -52,10 +53,30 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
 }
 NAMES = tuple(_PARSERS)
 
+Duration = timedelta | float | str
+
+
+class KeywordsButTimeout(TypedDict, total=False):
+    """`init` takes these besides torch's arguments, of which `timeout` is one."""
+
+    section_timeout: Duration | None
+    max_wait: Duration | None
+    warn_after: Duration | None
+    on_error: str | None
+    grace: Duration | None
+    strict: bool | int | str | None
+    check_finite: bool | int | str | None
+    keep_trace: bool | int | str | None
+    report_dir: str | os.PathLike[str] | None
+
+
+class Keywords(KeywordsButTimeout, total=False):
+    timeout: Duration | None
+
 
 @dataclass(frozen=True, init=False)
 class Settings:
-    """safe_dist's settings, checked and in their final types.
+    """This holds safe_dist's settings, checked and in their final types.
 
     `Settings(timeout="10m")` takes what `init` and `install` take and raises `ValueError` for a
     wrong key or value. `None` leaves a setting at its default. It reads no variable.
@@ -91,11 +112,16 @@ def resolve(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Setti
 
 
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
-    known = [_PREFIX + name.upper() for name in NAMES]
-    return [
+    known = [*(_PREFIX + name.upper() for name in NAMES), DEBUG_VARIABLE]
+    notices = [
         f"ignoring the unknown variable {name}; {nearest(name, known)}"
         for name in environ
         if name.startswith(_PREFIX) and name not in known
+    ]
+    return notices + [
+        f"ignoring {name}={environ[name]!r}, which is not a switch; set it to 1 or 0"
+        for name in ("SAFE_DIST", DEBUG_VARIABLE)
+        if environ.get(name, "").strip().lower() not in ("", *YES, *_NO)
     ]
 
 

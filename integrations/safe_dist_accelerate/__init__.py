@@ -1,12 +1,14 @@
 """This package adapts safe_dist to Accelerate, through its config file or a call of `install`."""
 
+from typing import Any as _Any
+
 from _safe_dist_shared import debug as _debug
 from _safe_dist_shared import switch as _switch
 
 __all__ = ["install"]
 
 
-def install(**settings: object) -> None:
+def install(**settings: _Any) -> None:
     """This does what `safe_dist.install` does, and makes Accelerate's main-process work sections.
 
     Call it before `Accelerator()` or `notebook_launcher`. Called later, it attaches to the group.

@@ -46,7 +46,7 @@ def files_under(path: Path) -> Iterator[Path]:
 def local_journals(shared: Path | None = None) -> list[Path]:
     """The user's journals lie in a private subfolder; the first release kept them at the top."""
     shared = shared or trust.temporary_folder()
-    private = filter(trust.is_own, shared.glob(f"{layout.PREFIX}*/"))
+    private = filter(trust.is_own, shared.glob(f"{layout.FOLDER_PREFIX}*/"))
     found = (path for folder in (shared, *private) for path in folder.glob(JOURNAL))
     return sorted(filter(trust.is_own, found))
 

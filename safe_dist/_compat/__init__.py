@@ -1,1 +1,1 @@
-"""The only place that touches torch's private names or asks its version."""
+"""This package alone touches torch's private names or asks its version."""

@@ -1,7 +1,6 @@
-"""Process groups: their names, members, backends and time limits."""
+"""These functions read a process group's name, members, backends and time limits."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -9,6 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+
+from safe_dist._compat import store
+from safe_dist._faults import swallow, tolerate
 
 module: Any = distributed_c10d
 OLDEST_TORCH = (2, 4)
@@ -32,7 +34,7 @@ _NEEDED = (
 
 
 def unsupported() -> str | None:
-    """Why calls cannot be traced on this torch, if they cannot."""
+    """This says why calls cannot be traced on this torch, if they cannot."""
     if _RELEASE < OLDEST_TORCH:
         return f"torch {TORCH_VERSION} is older than {'.'.join(map(str, OLDEST_TORCH))}"
     for path in _NEEDED:
@@ -68,34 +70,45 @@ def members(group: Any) -> tuple[int, ...]:
     return tuple(dist.get_process_group_ranks(group))
 
 
+def shares_the_jobs_store(candidate: Any) -> bool:
+    """A group that reaches into another job, such as an inference server, has its own store."""
+    return store.address(candidate) == store.address(group_store(dist.group.WORLD))
+
+
 def device_backends(backend: object) -> dict[str, str]:
-    """Which backend serves each type of device, for what `init_process_group` was given."""
+    """This names each type of device's backend, for what `init_process_group` was given."""
     config = module.BackendConfig(module.Backend(backend or "undefined"))
     return {device: str(name) for device, name in config.get_device_backend_map().items()}
 
 
 def default_timeout(backend: object) -> timedelta:
-    if str(backend).lower() == "nccl" and not dist.is_nccl_available():
-        return timedelta(minutes=10)  # torch would warn.
     timeout: timedelta = module._get_default_timeout(module.Backend(backend or "undefined"))
     return timeout
 
 
 def is_torchs_default(timeout: timedelta) -> bool:
-    """By identity, so that a caller's own 30 minutes still count as the caller's."""
+    """The test is by identity, so that a caller's own 30 minutes still count as the caller's."""
     return timeout is module.default_pg_timeout or timeout is module.default_pg_nccl_timeout
+
+
+def group_timeout(group: Any) -> timedelta | None:
+    limits = (get_timeout(backend_of(group, device)) for device in ("cuda", "cpu"))
+    return next(filter(None, limits), None)
 
 
 def backend_of(group: Any, device: str) -> Any:
     try:
         backend = group._get_backend(torch.device(device))
-    except RuntimeError:
+    except RuntimeError as error:
+        swallow(f"finding a group's backend for {device}", error)
         return None
     return getattr(backend, "wrapped_pg", backend)
 
 
 def get_timeout(backend: Any) -> timedelta | None:
-    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+    timeout = None
+    with tolerate("reading a backend's options", RuntimeError):  # Some have none, and throw.
+        timeout = getattr(getattr(backend, "options", None), "_timeout", None)
     return timeout if isinstance(timeout, timedelta) else None
 
 
@@ -105,11 +118,6 @@ def set_timeout(backend: Any, timeout: timedelta) -> bool:
         return False
     setter(timeout)
     return True
-
-
-def gloo_timeout_is_fixed() -> bool:
-    """Before `Backend.set_timeout`, gloo kept the limit that a group was created with."""
-    return not hasattr(dist.ProcessGroupGloo, "set_timeout")
 
 
 @contextlib.contextmanager
@@ -129,33 +137,11 @@ def temporary_timeout(group: Any, timeout: timedelta) -> Iterator[None]:
 def calls_so_far(group: Any) -> int:
     try:
         return int(group._get_sequence_number_for_group())
-    except RuntimeError:
+    except RuntimeError as error:
+        swallow("reading a group's sequence number", error)
         return 0
 
 
 def collective_device(group: Any) -> Any:
     choose = getattr(module, "_get_object_coll_device", None) or module._get_pg_default_device
     return choose(group)
-
-
-def agent_hosts_store() -> bool:
-    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-
-
-def close_gloo_connections(backend: Any) -> None:
-    """Makes every blocked call raise. gloo's `abort` does nothing; a `recv` that times out does."""
-    unused_tag = 0x5AFED157
-    for peer in range(backend.size()):
-        if peer != backend.rank():
-            try:
-                backend.recv([torch.empty(1)], peer, unused_tag).wait(timedelta(milliseconds=1))
-            except RuntimeError as error:
-                if "Timed out" in str(error):
-                    return
-
-
-def abort(backend: Any) -> None:
-    """Can block for good."""
-    method = getattr(backend, "abort", None) or getattr(backend, "_shutdown", None)
-    if method is not None:
-        method()

@@ -1,4 +1,4 @@
-"""DistributedDataParallel's insides."""
+"""These functions reach into DistributedDataParallel."""
 
 import re
 from types import FrameType
@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch.nn.parallel import distributed
 
+from safe_dist._faults import swallow
+
 module: Any = distributed
 DDP: Any = distributed.DistributedDataParallel
 
 
 def being_built(constructor: FrameType) -> tuple[Any, bool] | None:
-    """The wrapper that this frame builds, and whether it is about to sync buffers."""
+    """This returns the wrapper that the frame builds, and whether it is about to sync buffers."""
     names = constructor.f_locals
     if not isinstance(wrapper := names.get("self"), DDP):
         return None
@@ -37,12 +39,13 @@ def will_sync_gradients(wrapper: Any) -> bool:
 
 
 def parameters_without_gradient(wrapper: Any) -> tuple[str, ...]:
-    """Those that hold up a gradient sync which has begun. Only the reducer's error lists them."""
+    """These hold up a gradient sync which has begun. Only the reducer's error lists them."""
     try:
         wrapper.reducer._check_reducer_finalized()
     except AttributeError:
         return ()
     except RuntimeError as error:
+        swallow("the reducer's check", error)
         if named := re.search(r"Parameters which did not receive grad[^:]*: (.*)", str(error)):
             return tuple(named[1].split(", "))[:8]
         listed = re.search(r"indices which did not receive grad[^:]*:([ \d]*)", str(error))
@@ -54,7 +57,7 @@ def parameters_without_gradient(wrapper: Any) -> tuple[str, ...]:
 
 
 def local_inputs(wrapper: Any, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """What DDP's forward pass does to its inputs, without the communication."""
+    """This does what DDP's forward pass does to its inputs, without the communication."""
     if wrapper.device_ids:
         device = torch.device(wrapper.device_type, wrapper.device_ids[0])
         side_stream = wrapper.use_side_stream_for_tensor_copies

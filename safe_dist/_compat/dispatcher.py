@@ -1,4 +1,4 @@
-"""Python kernels on the `c10d::` operators, through which every collective passes."""
+"""This module puts Python kernels on the `c10d::` operators, which every collective passes."""
 
 import inspect
 from collections.abc import Callable
@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from safe_dist._faults import swallow
+
 _C: Any = torch._C
 FUNCTIONAL = "_c10d_functional"
 META = _C.DispatchKey.Meta
 without_torch_function = _C.DisableTorchFunction
+future_of: Any = dist.Work.get_future
+"""This is torch's own method, from before it is patched."""
 
 
 class Operator(NamedTuple):
@@ -21,7 +25,7 @@ class Operator(NamedTuple):
     redispatch: Callable[..., Any]
 
     def index(self, argument: str) -> int:  # type: ignore[override]
-        """Past any call's arguments if there is none, like one that was left at its default."""
+        """A missing argument lies past any call's last, like one that was left at its default."""
         return self.arguments.index(argument) if argument in self.arguments else 99
 
 
@@ -41,7 +45,7 @@ def find(name: str, namespace: str = "c10d") -> Operator | None:
 
 
 def is_functional(caller: FrameType | None) -> bool:
-    """Whether a `c10d::` operator was reached through a functional collective."""
+    """This tells whether a `c10d::` operator was reached through a functional collective."""
     return caller is not None and caller.f_code.co_filename == torch._ops.__file__
 
 
@@ -53,17 +57,18 @@ def will_wait(caller: FrameType | None) -> bool:
 
 
 def storage_id(output: Any) -> int:
-    """How torch finds the calls that a functional collective's output waits for."""
+    """By this number torch finds the calls that a functional collective's output waits for."""
     with without_torch_function():
         tensor = output[0] if isinstance(output, list) else output
         try:
             return int(tensor.untyped_storage()._cdata)
-        except (AttributeError, RuntimeError):  # A sparse tensor has none.
+        except (AttributeError, RuntimeError) as error:  # A sparse tensor has none.
+            swallow("finding a tensor's storage", error)
             return 0
 
 
 def register(kernels: dict[str, Callable[..., Any]], namespace: str = "c10d") -> Callable[[], None]:
-    """Returns the way to undo it. BackendSelect, unlike the autograd keys, is never skipped."""
+    """This returns the way to undo it. BackendSelect, unlike an autograd key, is never skipped."""
     library: Any = torch.library.Library(namespace, "IMPL")
     try:
         for name, kernel in kernels.items():
@@ -76,7 +81,7 @@ def register(kernels: dict[str, Callable[..., Any]], namespace: str = "c10d") ->
 
 
 def reduce_reader() -> Callable[[Any, FrameType | None], str]:
-    """Names a boxed reduce op, given the calling frame; empty where it cannot be read."""
+    """The reader names a boxed reduce op. The name is empty where it cannot be read."""
     kinds: Any = dist.ReduceOp.RedOpType
     by_number: dict[int, str] = {
         int(kind): name.lower() for name, kind in kinds.__members__.items()
@@ -104,5 +109,5 @@ def in_backward() -> bool:
 
 
 def source_of(work: Any) -> int:
-    """The group rank that a finished `recv` from any rank heard from."""
+    """This returns the group rank that a finished `recv` from any rank heard from."""
     return int(work._source_rank())

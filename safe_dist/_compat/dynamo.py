@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` out of safe_dist's own frames, without importing the compiler."""
+"""These marks keep `torch.compile` out of safe_dist's frames, without importing the compiler."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

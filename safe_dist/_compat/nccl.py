@@ -1,4 +1,4 @@
-"""What NCCL has finished, and which GPUs there are, without waiting for a GPU.
+"""These functions see what NCCL has finished, and which GPUs there are, and wait for no GPU.
 
 Nothing here keeps a `Work`, which would keep its tensors, or polls one, which is illegal while
 another thread captures a CUDA graph.
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from safe_dist._faults import swallow
+
 _c10d: Any = torch._C._distributed_c10d
 
 
@@ -19,13 +21,13 @@ class Counters(NamedTuple):
 
 
 def recorder_id(backend: Any) -> str | None:
-    """The backend's key in the flight recorder."""
+    """This is the backend's key in the flight recorder."""
     uid = getattr(backend, "uid", None)
     return None if uid is None or not hasattr(_c10d, "_dump_nccl_trace") else str(uid)
 
 
 def counters() -> dict[str, Counters]:
-    """Kept by torch's watchdog: absent with the flight recorder off, -1 under a blocking wait."""
+    """torch's watchdog keeps these, unless the flight recorder is off or waits are blocking."""
     try:
         # The recorder's own bytes. Asking for its entries too would query CUDA events.
         statuses = pickle.loads(_c10d._dump_nccl_trace(False, False, False)).get("pg_status", {})
@@ -35,7 +37,8 @@ def counters() -> dict[str, Counters]:
             )
             for uid, status in statuses.items()
         }
-    except (AttributeError, KeyError, TypeError):
+    except (AttributeError, KeyError, TypeError) as error:
+        swallow("reading the flight recorder", error)
         return {}
     return {uid: counters for uid, counters in found.items() if counters.enqueued >= 0}
 
@@ -53,7 +56,7 @@ def version() -> str:
 
 
 def machine_gpus() -> list[str] | None:
-    """Every GPU's UUID, from NVML, which creates no CUDA context. None if unknown."""
+    """NVML gives every GPU's UUID and creates no CUDA context. None means unknown."""
     if torch.version.hip:
         return None
     if not torch.version.cuda:
@@ -62,12 +65,13 @@ def machine_gpus() -> list[str] | None:
         return []
     try:
         return torch.cuda._raw_device_uuid_nvml()
-    except (AttributeError, OSError):
+    except (AttributeError, OSError) as error:
+        swallow("asking NVML", error)
         return None
 
 
 def gpu_in_use(index: int) -> str:
-    """The UUID of a device that already holds the user's tensor; empty if sharing is no fault."""
+    """The device already holds the user's tensor. Its UUID is empty if sharing is no fault."""
     if sharing_allowed() or "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
         return ""
     properties = torch.cuda.get_device_properties(index)

@@ -1,27 +1,40 @@
-"""Connections of safe_dist's own to the job's store."""
+"""These functions follow what torch's rendezvous does with a store."""
 
+import importlib
 import os
+import sys
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-_CONNECT = timedelta(seconds=60)
+# `torch.distributed.rendezvous` is also the name of a function.
+_rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
 
 
 def uses_libuv(query: dict[str, str]) -> bool:
-    return query.get("use_libuv", os.environ.get("USE_LIBUV", "1")) == "1"
+    usual = "0" if sys.platform == "win32" else "1"  # Windows builds have no libuv.
+    return query.get("use_libuv", os.environ.get("USE_LIBUV", usual)) == "1"
+
+
+def agent_serves(host: str, port: int) -> bool:
+    """torchrun's agent hosts the store, though from torch 2.14 only at its own address."""
+    if hasattr(_rendezvous, "_agent_store_serves"):
+        return bool(_rendezvous._agent_store_serves(host, port))
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def serve(host: str, port: int, libuv: bool) -> Any:
-    """The server that torch is about to start: being multi-tenant, the two share it."""
+    """This starts the server that torch is about to start: being multi-tenant, the two share it."""
     return dist.TCPStore(
-        host, port, None, True, _CONNECT, wait_for_workers=False, multi_tenant=True, use_libuv=libuv
+        host,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=60),
+        wait_for_workers=False,
+        multi_tenant=True,
+        use_libuv=libuv,
     )
-
-
-def connect(host: str, port: int) -> Any:
-    return dist.TCPStore(host, port, None, False, _CONNECT, wait_for_workers=False)
 
 
 def root(store: Any) -> Any:
@@ -30,11 +43,9 @@ def root(store: Any) -> Any:
     return store
 
 
-def second_connection(store: Any, *, keep_prefix: bool) -> Any:
-    """The store itself where torch offers no other: its calls then queue behind torch's."""
+def address(store: Any) -> object:
+    """Stores that reach the same data have equal addresses."""
     base = root(store)
-    if not isinstance(base, dist.TCPStore):
-        return store
-    if hasattr(store, "clone"):
-        return store.clone()
-    return store if keep_prefix and base is not store else connect(base.host, base.port)
+    if isinstance(base, dist.TCPStore):
+        return base.host, base.port
+    return getattr(base, "path", base)

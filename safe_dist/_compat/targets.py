@@ -1,4 +1,4 @@
-"""Where the patches go: each target is an owner and the name of its attribute."""
+"""The patches go here: each target is an owner and the name of its attribute."""
 
 import importlib
 import threading
@@ -37,5 +37,5 @@ def worker_pids(batches: object) -> list[int]:
 
 
 def after_every_optimizer_step(hook: Any) -> Any:
-    """Returns a handle. `torch.optim` deletes the name of this submodule."""
+    """This returns a handle. `torch.optim` deletes the name of this submodule."""
     return importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(hook)

@@ -13,6 +13,12 @@ class Timing(NamedTuple):
     """No rank that the call needs, directly or through other calls, has progressed for so long."""
     limit: float
 
+    def expired(self, max_wait: float) -> bool:
+        wait = self.waiter.wait
+        if wait.limit:
+            return wait.age >= wait.limit
+        return self.quiet >= self.limit or wait.age >= max(max_wait, self.limit)
+
 
 def _inherit(job: Job, ranked: Iterable[tuple[float, int]]) -> dict[Need, float]:
     """Each need gets the first of these values among the ranks that it leads to."""

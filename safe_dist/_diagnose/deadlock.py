@@ -150,5 +150,6 @@ def report_cycle(job: Job, waiters: list[Waiter], context: str) -> Diagnosis:
 
 def deadlock(job: Job) -> Diagnosis | None:
     if waiters := cycle(job):
-        return report_cycle(job, waiters, "none of these calls can finish before another does")
+        diagnosis = report_cycle(job, waiters, "none of these calls can finish before another does")
+        return diagnosis._replace(groups=tuple({w.need.group.name: None for w in waiters}))
     return None

@@ -4,8 +4,7 @@ from safe_dist._diagnose.phrases import frames_of
 from safe_dist._model.calls import Site
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
-
-DRIFT_STEPS = 100
+from safe_dist._model.snapshot import DRIFT_STEPS
 
 
 def replica_drift(rank: int, parameter: str, site: Site) -> Diagnosis:

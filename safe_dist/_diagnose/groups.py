@@ -66,6 +66,7 @@ def _report(job: Job, number: int, versions: list[Group], elsewhere: list[int]) 
         entries=entries(parties, entry),
         why=CREATION_WHY,
         fix=CREATION_FIX,
+        groups=(str(number),),
     )
 
 
@@ -84,5 +85,6 @@ def gpu_conflict(job: Job) -> Diagnosis | None:
             entries=(Entry(f"{name_ranks(ranks)}: {call.operation.name}", frames_of(call.site)),),
             why="likely the script never chooses a device, so every rank uses the first",
             fix='call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before using the GPU',
+            groups=(group.name,),
         )
     return None

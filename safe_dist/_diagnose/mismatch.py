@@ -87,8 +87,10 @@ def collective_mismatch(job: Job) -> Diagnosis | None:
         return _message_mismatch(job)
     group = min(found, key=lambda group: first(found[group]).started)
     if len(parties := _parties(found[group])) > 1:
-        return _report(job, group, found[group], parties)
-    return _report_pieces(job, group, found[group])
+        diagnosis = _report(job, group, found[group], parties)
+    else:
+        diagnosis = _report_pieces(job, group, found[group])
+    return diagnosis._replace(groups=tuple(group.name for group in found))
 
 
 def look_back(job: Job) -> dict[str, int]:
@@ -247,5 +249,6 @@ def _message_mismatch(job: Job) -> Diagnosis | None:
                 entries=call_entries(job, {source: send, target: recv}),
                 why="a message must have the size of the tensor that receives it",
                 fix="send the shape first, or use send_object_list",
+                groups=(recv.group,),
             )
     return None

@@ -42,17 +42,13 @@ def _telling(timing: Timing) -> tuple[bool, bool, float]:
 
 
 def overdue(job: Job, timings: list[Timing], max_wait: float, cut_off: bool) -> Diagnosis | None:
-    for timing in timings:
-        wait = timing.waiter.wait
-        if wait.limit and wait.age >= wait.limit:
-            return _wait_limit(job, timing.waiter, f"its own timeout of {spell(wait.limit)}")
-    timings = [timing for timing in timings if not timing.waiter.wait.limit]
-    if expired := [timing for timing in timings if timing.quiet >= timing.limit]:
-        return stall(job, max(expired, key=_telling), cut_off)
-    for timing in timings:
-        if timing.waiter.wait.age >= max(max_wait, timing.limit):
-            return _wait_limit(job, timing.waiter, f"max_wait, {spell(max_wait)}")
-    return None
+    expired = [timing for timing in timings if timing.expired(max_wait)]
+    for timing in expired:
+        if limit := timing.waiter.wait.limit:
+            return _wait_limit(job, timing.waiter, f"its own timeout of {spell(limit)}")
+    if quiet := [timing for timing in expired if timing.quiet >= timing.limit]:
+        return stall(job, max(quiet, key=_telling), cut_off)
+    return _wait_limit(job, expired[0].waiter, f"max_wait, {spell(max_wait)}") if expired else None
 
 
 def _waiting(waiter: Waiter) -> str:

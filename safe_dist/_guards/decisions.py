@@ -1,11 +1,10 @@
-"""Decisions and checks that all ranks make together."""
+"""All ranks make these decisions and checks together."""
 
 import argparse
 import ctypes
 import dataclasses
 import functools
 import hashlib
-import sys
 import types
 from collections.abc import Mapping, Set
 from typing import Any
@@ -15,7 +14,8 @@ import torch.distributed as dist
 
 from safe_dist._compat import c10d
 from safe_dist._diagnose.guards import value_mismatch
-from safe_dist._guards.store_collectives import fail, is_alone, is_outside
+from safe_dist._guards.context import fail
+from safe_dist._guards.store_collectives import is_alone, is_outside
 from safe_dist._model.digest import fingerprint
 from safe_dist._trace import frames
 
@@ -27,23 +27,25 @@ def _reduce(values: list[int], op: Any, group: Any) -> list[int]:
 
 
 def any_rank(condition: object, group: Any = None) -> bool:
-    """True on every rank of the group if the condition holds on any. All must call it."""
+    """Every rank of the group gets True if the condition holds on any. All must call it."""
     if is_outside(group) or is_alone(group):
         return bool(condition)
     return bool(_reduce([bool(condition)], dist.ReduceOp.MAX, group)[0])
 
 
 def all_ranks(condition: object, group: Any = None) -> bool:
-    """True on every rank of the group if the condition holds on all. All must call it."""
+    """Every rank of the group gets True if the condition holds on all. All must call it."""
     if is_outside(group) or is_alone(group):
         return bool(condition)
     return bool(_reduce([bool(condition)], dist.ReduceOp.MIN, group)[0])
 
 
 def _canonical(value: Any) -> str:
-    """The same text for equal values, whatever their order in a set, address or device."""
+    """Equal values get the same text, whatever their order in a set, address or device."""
     if isinstance(value, torch.Tensor):
-        dense = value.detach().cpu().to_dense()
+        # A DTensor stands for its whole, of which each rank holds another part.
+        whole = getattr(value.detach(), "full_tensor", value.detach)()
+        dense = whole.cpu().to_dense()
         if dense.numel() <= 8:
             return f"tensor({dense.tolist()}, {dense.dtype})"
         # The copy is contiguous, and plain whatever the tensor's class.
@@ -76,7 +78,7 @@ def _canonical(value: Any) -> str:
 
 
 def check_same(values: object, group: Any = None) -> None:
-    """Raises `DistributedError` unless every rank of the group passes equal values.
+    """This raises `DistributedError` unless every rank of the group passes equal values.
 
     Give a dictionary, so that the report can name what differs. All ranks must call it.
     """
@@ -92,5 +94,4 @@ def check_same(values: object, group: Any = None) -> None:
     members = c10d.members(dist.group.WORLD if group is None else group)
     gathered: list[Any] = [None] * len(members)
     dist.all_gather_object(gathered, mine, group)
-    site = frames.describe_site(frames.walk(sys._getframe()))
-    fail(value_mismatch(dict(zip(members, gathered, strict=True)), site))
+    fail(value_mismatch(dict(zip(members, gathered, strict=True)), frames.here()))

@@ -1,9 +1,8 @@
-"""Work that one rank does alone, or first, while the others wait on the CPU."""
+"""One rank does some work alone, or first, while the others wait on the CPU."""
 
 import contextlib
 import functools
 import io
-import os
 import socket
 import threading
 import traceback
@@ -15,30 +14,31 @@ import torch
 from safe_dist._compat import c10d, ddp, targets
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._errors import DistributedError, RankZeroError
-from safe_dist._guards.sections import Duration, seconds, section
+from safe_dist._faults import is_interruption
+from safe_dist._guards import context
+from safe_dist._guards.sections import seconds, section
 from safe_dist._guards.store_collectives import StoreCollectives, is_alone, is_outside
 from safe_dist._model import codec
-from safe_dist._runtime.session import Session
-from safe_dist._settings import resolve
+from safe_dist._settings import Duration
 from safe_dist._trace.activity import this_thread
 from safe_dist._trace.patching import Function, replace
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_RESULT, _FAILURE = b"+", b"-"
+_RESULT = b"+"
+_FAILURE = b"-"
 
 
 class _TakingTurns(threading.local):
     depth = 0
-    """Inside `rank_zero_first`, where the ranks are not at the same place at the same time."""
+    """Inside `rank_zero_first` the ranks are not at the same place at the same time."""
 
 
 _turns = _TakingTurns()
 
 
-def _meeting(group: Any, kind: str, timeout: Duration | None) -> StoreCollectives:
-    settings = Session.current.settings if Session.current else resolve({}, os.environ)
-    limit = seconds(timeout) or settings.section_timeout.total_seconds()
+def _collectives(group: Any, kind: str, timeout: Duration | None) -> StoreCollectives:
+    limit = seconds(timeout) or context.settings().section_timeout.total_seconds()
     return StoreCollectives(group, kind, max(limit, c10d.default_timeout(None).total_seconds()))
 
 
@@ -74,30 +74,31 @@ def _failure(rank: int, what: str) -> bytes:
 def _unpack(data: bytes) -> Any:
     if data[:1] == _FAILURE:
         raise RankZeroError(data[1:].decode())
-    # From a rank of the same job, as with torch's own object collectives.
+    # The data comes from a rank of the same job, as with torch's own object collectives.
     return torch.load(io.BytesIO(data[1:]), map_location="cpu", weights_only=False)
 
 
 def _run_for_all(work: Callable[[], Any], name: str, group: Any, timeout: Duration | None) -> Any:
-    meeting = _meeting(group, "on_rank_zero", timeout)
-    in_step, rank = not _turns.depth, meeting.members[0]
+    ranks = _collectives(group, "on_rank_zero", timeout)
+    in_step = not _turns.depth
+    rank = ranks.members[0]
 
     def traced(call: str) -> contextlib.AbstractContextManager[None]:
-        return meeting.traced(call) if in_step else contextlib.nullcontext()
+        return ranks.traced(call) if in_step else contextlib.nullcontext()
 
     def share(data: bytes) -> None:
         with traced("on_rank_zero's result"):
             if in_step:
-                meeting.hand_out("result", data, len(meeting.members) - 1)
+                ranks.broadcast("result", data)
             else:
-                meeting.send("result", data)
+                ranks.send("result", data)
 
-    # Two positions: one shows a rank that stays away, the other that rank 0 is still at work.
+    # Of two positions, one shows a rank that stays away, the other that rank 0 is still at work.
     with traced("on_rank_zero"):
         pass
-    if meeting.index:
+    if ranks.index:
         with traced("on_rank_zero's result"):
-            data = meeting.take("result")
+            data = ranks.broadcast("result", None)
         return _unpack(data)
     try:
         with section(f"{name}() on rank {rank}", timeout), _alone(name):
@@ -113,7 +114,10 @@ def _run_for_all(work: Callable[[], Any], name: str, group: Any, timeout: Durati
             torch.save(result, buffer)
             data = _RESULT + buffer.getvalue()
             result = _unpack(data)
-    except Exception:
+    except Exception as error:
+        if is_interruption(error):
+            share(_failure(rank, f"was interrupted after {name}()"))
+            raise
         data = _failure(rank, f"cannot pickle the result of {name}(); return plain data or None")
     share(data)
     return result if data[:1] == _RESULT else _unpack(data)
@@ -152,15 +156,14 @@ def on_rank_zero(
     return functools.wraps(function, updated=())(guarded)
 
 
-def _machine_leaders(meeting: StoreCollectives) -> list[int]:
-    """For each group rank, the first group rank on its machine."""
-    meeting.sign("hosts", socket.gethostname())
-    if meeting.index:
-        return cast(list[int], codec.parse(meeting.take("leaders")))
-    hosts = meeting.signatures("hosts", len(meeting.members))
+def _machine_leaders(ranks: StoreCollectives) -> list[int]:
+    """Each group rank gets the first group rank on its machine."""
+    hosts = ranks.gather("hosts", socket.gethostname())
+    if ranks.index:
+        return cast(list[int], codec.parse(ranks.broadcast("leaders", None)))
     firsts: dict[str, int] = {}
-    leaders = [firsts.setdefault(hosts[rank], index) for index, rank in enumerate(meeting.members)]
-    meeting.hand_out("leaders", codec.dumps(leaders).encode(), len(leaders) - 1)
+    leaders = [firsts.setdefault(hosts[rank], index) for index, rank in enumerate(ranks.members)]
+    ranks.broadcast("leaders", codec.dumps(leaders).encode())
     return leaders
 
 
@@ -177,14 +180,15 @@ def rank_zero_first(
     if this_thread.guard or _turns.depth or is_outside(group) or is_alone(group):
         yield
         return
-    meeting = _meeting(group, "rank_zero_first", timeout)
-    with meeting.traced("rank_zero_first"):
-        leaders = _machine_leaders(meeting) if local else [0] * len(meeting.members)
-    leader = leaders[meeting.index]
-    key, outcome = f"done-{leader}", _RESULT
-    if meeting.index != leader:
-        with meeting.traced("rank_zero_first's turn"):
-            outcome = meeting.take(key)
+    ranks = _collectives(group, "rank_zero_first", timeout)
+    with ranks.traced("rank_zero_first"):
+        leaders = _machine_leaders(ranks) if local else [0] * len(ranks.members)
+    leader = leaders[ranks.index]
+    key = f"done-{leader}"
+    outcome = _RESULT
+    if ranks.index != leader:
+        with ranks.traced("rank_zero_first's turn"):
+            outcome = ranks.broadcast(key, None)
         if outcome != _RESULT:
             _unpack(outcome)
     _turns.depth += 1
@@ -192,10 +196,10 @@ def rank_zero_first(
         with section("rank_zero_first", timeout):
             yield
     except BaseException:
-        outcome = _failure(meeting.members[leader], "raised an exception in rank_zero_first")
+        outcome = _failure(ranks.members[leader], "raised an exception in rank_zero_first")
         raise
     finally:
         _turns.depth -= 1
-        if meeting.index == leader:
-            with meeting.traced("rank_zero_first's turn"):
-                meeting.hand_out(key, outcome, leaders.count(leader) - 1)
+        if ranks.index == leader:
+            with ranks.traced("rank_zero_first's turn"):
+                ranks.broadcast(key, outcome, leaders.count(leader) - 1)

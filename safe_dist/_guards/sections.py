@@ -1,21 +1,21 @@
-"""Tells the other ranks that this one is working."""
+"""These functions tell the other ranks that this one is working."""
 
 import contextlib
+import threading
+import time
 from collections.abc import Iterator
-from datetime import timedelta
 
 from safe_dist._model.durations import parse_duration
-from safe_dist._trace.activity import activity
+from safe_dist._settings import Duration
+from safe_dist._trace.activity import Section, activity
 
-Duration = timedelta | float | str
 
-
-def seconds(timeout: Duration | None) -> float | None:
-    return None if timeout is None else parse_duration("timeout", timeout).total_seconds()
+def seconds(timeout: Duration | None) -> float:
+    return 0 if timeout is None else parse_duration("timeout", timeout).total_seconds()
 
 
 def progress(note: str | None = None) -> None:
-    """Says "still working", for a loop that shows no other sign of it.
+    """This says "still working", for a loop that shows no other sign of it.
 
     A `note`, such as "val, epoch 3", is shown beside this rank in reports until the next one.
     """
@@ -26,15 +26,18 @@ def progress(note: str | None = None) -> None:
 
 @contextlib.contextmanager
 def section(name: str, timeout: Duration | None = None) -> Iterator[None]:
-    """Lets this rank go without progress for `timeout`, by default `section_timeout`.
+    """The rank may go without progress for `timeout`, by default `section_timeout`.
 
-    It is local, waits for nobody, and only ever lengthens a limit.
+    A section is local, waits for nobody, and only ever lengthens a limit. When the job is stopped,
+    the work in it still gets that long to finish.
     """
     token = object()
-    activity.sections[token] = str(name)[:120], seconds(timeout)
-    activity.ticks += 1
+    opened = Section(str(name)[:120], seconds(timeout), threading.get_ident(), time.monotonic())
     try:
+        activity.sections[token] = opened
+        activity.ticks += 1
+        activity.section_opened(opened.limit)
         yield
     finally:
+        activity.sections.pop(token, None)
         activity.ticks += 1
-        del activity.sections[token]

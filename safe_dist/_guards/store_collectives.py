@@ -1,35 +1,38 @@
-"""A group's ranks meet over the store, on the CPU, while the watchdog keeps the time."""
+"""A group's ranks gather and broadcast over the store, while the watchdog keeps the time."""
 
 import contextlib
 import itertools
-import os
 import sys
 import time
 import uuid
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from safe_dist._compat import c10d
-from safe_dist._errors import DistributedError
+from safe_dist._guards.context import GuardContext
 from safe_dist._model.durations import spell
-from safe_dist._model.finding import Diagnosis
-from safe_dist._report.publisher import Publisher, new_run_name
-from safe_dist._runtime.session import Session
-from safe_dist._settings import resolve
 from safe_dist._store.client import StoreClient, TorchClient
 from safe_dist._trace.groups import GroupTrace
+from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Current
 
 _CHUNK = 4 << 20  # TCPStore refuses a value over 8 MiB.
-_FOR_THE_ROLL = 600.0
-_unwatched: weakref.WeakKeyDictionary[Any, tuple[str, Iterator[int]]] = weakref.WeakKeyDictionary()
+_FOR_THE_HANDSHAKE = 600.0
+
+
+class _Unwatched(NamedTuple):
+    token: str
+    uses: Iterator[int]
+
+
+_unwatched: weakref.WeakKeyDictionary[Any, _Unwatched] = weakref.WeakKeyDictionary()
 
 
 class AbandonedError(ConnectionError):
-    """The store, or safe_dist on one of the ranks, has gone."""
+    """An optional check ends, because safe_dist has stopped comparing the ranks."""
 
 
 def is_alone(group: Any) -> bool:
@@ -40,80 +43,67 @@ def is_outside(group: Any) -> bool:
     return dist.is_initialized() and dist.get_rank(group) < 0
 
 
-def fail(diagnosis: Diagnosis) -> None:
-    """Raises, unless `on_error` is `warn`."""
-    if session := Session.current:
-        return session.fail(diagnosis)
-    settings = resolve({}, os.environ)
-    name = f"{uuid.uuid5(uuid.NAMESPACE_OID, diagnosis.summary).hex[:8]}-{int(time.time() / 30)}"
-    finding, _ = Publisher(new_run_name(), settings.report_dir, name).publish(diagnosis, "error")
-    if settings.on_error != "warn":
-        raise DistributedError(finding)
-
-
-def _trace(session: Session, group: Any) -> GroupTrace | None:
-    traces = session.recorder.traces.adopt(group)
-    if isinstance(traces, dict):
-        return min(traces.values(), key=lambda trace: trace.number)
-    return traces
+def _trace_of(context: GuardContext, group: Any) -> GroupTrace | None:
+    traces = context.recorder.traces.adopt(group)
+    return next(iter(traces.values())) if isinstance(traces, dict) else traces
 
 
 class StoreCollectives:
+    """One thread uses one of these, for one use of a guard."""
+
     def __init__(self, group: Any, kind: str, limit: float, *, optional: bool = False) -> None:
-        """`limit` applies where no watchdog runs. An optional meeting ends with the watching."""
+        """`limit` applies where no watchdog runs. An optional guard ends with the watching."""
         group = dist.group.WORLD if group is None else group
-        self.members, self.index = c10d.members(group), dist.get_rank(group)
-        self._limit, self._optional, self._kind = limit, optional, kind
-        self.session = session = Session.current
-        if session and not optional:
-            # Every rank calls a guard, so every rank has safe_dist and the roll call will end.
-            session.settled.wait(_FOR_THE_ROLL)
-        self._trace = _trace(session, group) if session else None
-        if session and self._trace and (session.run or optional):
-            key = self._trace.name, kind
-            session.meetings[key] = number = session.meetings.get(key, 0) + 1
-            self._name = f"{self._trace.name}/{kind}/{number}"
-            self.client: StoreClient = session.client
+        self.members = c10d.members(group)
+        self.index = dist.get_rank(group)
+        self._limit = limit
+        self._optional = optional
+        self._kind = kind
+        self._call: Call | None = None
+        context = GuardContext.current
+        if context and not optional:
+            # Every rank calls a guard, so every rank has safe_dist and the handshake will end.
+            context.settled.wait(_FOR_THE_HANDSHAKE)
+        self._trace = _trace_of(context, group) if context else None
+        self._context = context if context and self._trace and (context.run or optional) else None
+        if self._context and self._trace:
+            self._context.uses[key := (self._trace.name, kind)] += 1
+            self._name = f"{self._trace.name}/{kind}/{self._context.uses[key]}"
+            self._client: StoreClient = self._context.client
             return
-        self.session = None
         if group not in _unwatched:
             # The store may hold an earlier attempt's keys.
             token = [uuid.uuid4().hex]
             dist.broadcast_object_list(token, self.members[0], group)
-            _unwatched[group] = token[0], itertools.count()
-        self._name = f"{_unwatched[group][0]}/{next(_unwatched[group][1])}"
-        self.client = TorchClient(c10d.group_store(group))
+            _unwatched[group] = _Unwatched(token[0], itertools.count())
+        self._name = f"{_unwatched[group].token}/{next(_unwatched[group].uses)}"
+        self._client = TorchClient(c10d.group_store(group))
 
-    def key(self, name: str) -> str:
-        return f"{self.session.run if self.session else ''}/meeting/{self._name}/{name}"
+    def _key(self, name: str) -> str:
+        return f"{self._context.run if self._context else ''}/guard/{self._name}/{name}"
 
     @contextlib.contextmanager
     def traced(self, name: str) -> Iterator[None]:
-        """Takes a position in the group's sequence, so a rank that stays away is diagnosed."""
-        recorder = self.session.recorder if self.session else None
+        """The block takes a position in the group's sequence, so a rank that stays away shows."""
+        recorder = self._context.recorder if self._context else None
         if recorder is None or self._trace is None or Current.recorder is not recorder:
             yield
-        else:
-            with recorder.blocking(self._trace, name, sys._getframe()):
-                yield
+            return
+        with recorder.blocking(self._trace, name, sys._getframe()) as self._call:
+            yield
+        self._call = None
 
     def _pauses(self) -> Iterator[None]:
-        started, session = time.monotonic(), self.session
+        started = time.monotonic()
+        context = self._context
         while True:
             yield
             waited = time.monotonic() - started
-            if session and session.error:
-                session.raise_error()
-            timed = session and session.watching and session.settings.on_error != "warn"
-            lost = session and (
-                session.closed or (session.watchdog and session.watchdog.store_lost)
-            )
-            if lost or (self._optional and session and not session.watching):
-                raise AbandonedError(
-                    f"safe-dist: {self._kind} lost its connection to the job's store"
-                )
-            if self._optional and session and session.warned_of_an_error():
-                raise AbandonedError("the ranks are already out of step")
+            if context and self._trace:
+                context.stopper.raise_if_doomed(self._call or self._trace)
+                if self._optional and (not context.watched or context.stopper.warned_of_an_error()):
+                    raise AbandonedError(f"{self._kind} is given up")
+            timed = context and context.watched and context.stopper.stops
             if not timed and waited > self._limit:
                 raise TimeoutError(f"safe-dist: {self._kind} timed out after {spell(self._limit)}")
             time.sleep(min(max(waited / 8, 0.0005), 0.1) + len(self.members) / 8192)
@@ -122,41 +112,47 @@ class StoreCollectives:
         starts = range(0, len(data), _CHUNK)
         if len(starts) > 1:
             for index, start in enumerate(starts):
-                self.client.put({self.key(f"{name}.{index}"): data[start : start + _CHUNK]})
-        self.client.put(
-            {self.key(name): b"%d " % len(starts) + (data if len(starts) == 1 else b"")}
-        )
+                self._client.put({self._key(f"{name}.{index}"): data[start : start + _CHUNK]})
+        whole = data if len(starts) == 1 else b""
+        self._client.put({self._key(name): b"%d %s" % (len(starts), whole)})
 
     def receive(self, name: str) -> bytes:
-        value = next(v for _ in self._pauses() if (v := self.client.peek(self.key(name))))
+        for _ in self._pauses():
+            if value := self._client.peek(self._key(name)):
+                break
         count, _, data = value.partition(b" ")
         chunks = range(int(count) if int(count) > 1 else 0)
-        return data + b"".join(self.client.peek(self.key(f"{name}.{index}")) for index in chunks)
+        return data + b"".join(self._client.peek(self._key(f"{name}.{index}")) for index in chunks)
 
     def discard(self, name: str) -> None:
-        count = int(self.client.peek(self.key(name)).partition(b" ")[0] or 0)
+        count = int(self._client.peek(self._key(name)).partition(b" ")[0] or 0)
         for key in (name, *(f"{name}.{index}" for index in range(count if count > 1 else 0))):
-            self.client.delete(self.key(key))
+            self._client.delete(self._key(key))
 
-    def sign(self, name: str, text: str = "") -> None:
-        self.client.append(self.key(name), f"{self.members[self.index]} {text}\n")
+    def _contribute(self, name: str, text: str = "") -> None:
+        self._client.append(self._key(name), f"{self.members[self.index]} {text}\n")
 
-    def signatures(self, name: str, count: int) -> dict[int, str]:
-        """Waits for that many, and removes the list."""
+    def _collect(self, name: str, count: int) -> dict[int, str]:
         for _ in self._pauses():
-            lines = self.client.peek(self.key(name)).decode().split("\n")[:-1]
-            if len(lines) >= count:
+            lines = self._client.peek(self._key(name)).decode().split("\n")[:-1]
+            texts = {int(rank): text for rank, _, text in (line.partition(" ") for line in lines)}
+            if len(texts) >= count:
                 break
-        self.client.delete(self.key(name))
-        return {int(rank): text for rank, _, text in (line.partition(" ") for line in lines)}
+        self._client.delete(self._key(name))
+        return texts
 
-    def hand_out(self, name: str, data: bytes, readers: int) -> None:
-        """Stays until all have read it, since this rank may host the store."""
-        self.send(name, data)
-        self.signatures(f"{name}-read", readers)
-        self.discard(name)
+    def gather(self, name: str, text: str) -> dict[int, str]:
+        """The group's first rank gets every rank's text. The others get nothing, at once."""
+        self._contribute(name, text)
+        return {} if self.index else self._collect(name, len(self.members))
 
-    def take(self, name: str) -> bytes:
-        data = self.receive(name)
-        self.sign(f"{name}-read")
+    def broadcast(self, name: str, data: bytes | None, readers: int | None = None) -> bytes:
+        """The rank that gives the data stays until all have it, since it may host the store."""
+        if data is None:
+            data = self.receive(name)
+            self._contribute(f"{name}-read")
+        else:
+            self.send(name, data)
+            self._collect(f"{name}-read", len(self.members) - 1 if readers is None else readers)
+            self.discard(name)
         return data

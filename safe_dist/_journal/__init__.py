@@ -1,1 +1,1 @@
-"""The journal of a rank's last calls: its writer, its reader, and the ranks on this machine."""
+"""This package writes and reads the journals, in which the ranks keep their last calls."""

@@ -1,15 +1,18 @@
-"""A rank's last calls in a memory-mapped local file, which outlives a SIGKILL.
+"""A journal keeps a rank's last calls in a memory-mapped local file, which outlives a SIGKILL.
 
 The file is a header, two slots for the latest snapshot, one for the training loop's state, a ring
 of fixed-size records, and a ring of JSON descriptions that the records point into.
 """
 
-import contextlib
+import os
+import stat
 import struct
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from safe_dist._faults import swallow, tolerate
 
 if sys.platform != "win32":
     import fcntl
@@ -19,7 +22,8 @@ FORMAT = 1
 HEADER = struct.Struct("<8sI4xq")  # magic, format, bytes of descriptions written so far
 SLOT = struct.Struct("<qII")  # sequence, length, checksum
 RECORD = struct.Struct("<qqQQddqIII4x")
-"""Serial, position, digests before and after, start, end, description, group, steps, forwards."""
+"""A record holds a serial, a position, the digests before and after, the start, the end, a
+description, a group, and the counts of steps and forward passes."""
 LENGTH = struct.Struct("<I")
 ENDED = struct.Struct("<d")
 ENDED_AT = 40
@@ -34,21 +38,38 @@ TEXT_AT = RECORDS_AT + RECORDS * RECORD.size
 SIZE = TEXT_AT + TEXT_SIZE
 
 PREFIX = "safe_dist-"
+FOLDER_PREFIX = "safe-dist-"
 _KEPT_FOR = 7 * 86400
 
 
 def folder() -> Path:
-    return Path(tempfile.gettempdir())
+    """Strangers share the temporary folder, so the files lie in one that only the user can write.
+
+    It is never removed, since a stranger could then make it anew.
+    """
+    shared = Path(tempfile.gettempdir())
+    if sys.platform == "win32":
+        return shared  # Each user has their own.
+    private = shared / f"{FOLDER_PREFIX}{os.geteuid()}"
+    private.mkdir(0o700, exist_ok=True)
+    status = private.lstat()
+    if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o022:
+        raise PermissionError(f"{private} is not a folder that only this user can write")
+    return private
 
 
 def remove_old_files() -> None:
     """Journals of killed jobs stay for `safe-dist explain`, but not for ever."""
-    with contextlib.suppress(OSError):
-        for path in folder().glob(f"{PREFIX}*"):
-            with contextlib.suppress(OSError):
-                if path.suffix in (".journal", ".printed") and (
-                    time.time() - path.stat().st_mtime > _KEPT_FOR and not _is_locked(path)
-                ):
+    with tolerate("listing old journals", OSError):
+        private = folder()
+        owner = private.stat().st_uid
+        # The first release kept its files in the shared folder itself.
+        for path in (*private.glob(f"{PREFIX}*"), *private.parent.glob(f"{PREFIX}*")):
+            with tolerate(f"removing {path.name}", OSError):
+                status = path.lstat()
+                ours = path.suffix in (".journal", ".printed") and status.st_uid == owner
+                old = stat.S_ISREG(status.st_mode) and time.time() - status.st_mtime > _KEPT_FOR
+                if ours and old and not _is_locked(path):
                     path.unlink()
 
 
@@ -58,14 +79,15 @@ def _is_locked(path: Path) -> bool:
 
 
 def owner_lives(descriptor: int) -> bool | None:
-    """None if that cannot be told. Never ask about your own: closing any copy drops the lock."""
+    """None means unknown. Never ask about your own journal: closing any copy drops the lock."""
     if sys.platform == "win32":
         return None
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return True
-    except OSError:
+    except OSError as error:
+        swallow("testing a journal's lock", error)
         return None
     fcntl.lockf(descriptor, fcntl.LOCK_UN)
     return False

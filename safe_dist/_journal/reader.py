@@ -1,4 +1,4 @@
-"""Reads a journal: this rank's own, a neighbour's, or one that a dead job left."""
+"""This module reads a journal: this rank's own, a local rank's, or one that a dead job left."""
 
 import mmap
 import os
@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safe_dist._journal import layout
 from safe_dist._journal.layout import HEADER, LENGTH, RECORD, SLOT
@@ -17,8 +17,25 @@ from safe_dist._model.digest import MARK_EVERY
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import GroupState, Snapshot, Training, Wait
 
-_Description = tuple[str, str, Operation, Site]
-_Row = tuple[Any, ...]
+
+class _Description(NamedTuple):
+    group: str
+    members: str
+    operation: Operation
+    site: Site
+
+
+class _Slot(NamedTuple):
+    sequence: int
+    data: bytes
+
+
+class Selected(NamedTuple):
+    serial: int
+    record: Record
+    members: str
+    digest: int
+    """This is the group's digest after the call."""
 
 
 class JournalReader:
@@ -32,22 +49,22 @@ class JournalReader:
         self._descriptions: dict[int, _Description | None] = {}
         self._sites: dict[int, Site] = {}
 
-    def _slot(self, start: int) -> tuple[int, bytes] | None:
+    def _slot(self, start: int) -> _Slot | None:
         if len(head := self._memory[start : start + SLOT.size]) < SLOT.size:
             return None
         sequence, length, checksum = SLOT.unpack(head)
         data = self._memory[start + SLOT.size : start + SLOT.size + length]
-        return (sequence, data) if length and zlib.crc32(data) == checksum else None
+        return _Slot(sequence, data) if length and zlib.crc32(data) == checksum else None
 
     def published(self) -> bytes:
         slots = self._slot(layout.SLOTS_AT), self._slot(layout.SLOTS_AT + layout.SLOT_SIZE)
         if not any(slots):
             raise UnreadableError("the journal holds no snapshot")
-        return max(filter(None, slots))[1]
+        return max(filter(None, slots)).data
 
     def _training(self, published: Training, history: list[Record]) -> Training:
         slot = self._slot(layout.TRAINING_AT)
-        noted = codec.decode_or_none(Training, slot and slot[1]) or published
+        noted = codec.decode_or_none(Training, slot and slot.data) or published
         # It is noted only when something unusual happens, so the counts may have moved on.
         counted: list[Training | Record] = [published, noted, *history[-1:]]
         return noted._replace(
@@ -71,7 +88,7 @@ class JournalReader:
                 if site not in self._sites:
                     self._sites[site] = codec.build(Site, self._text(site))
                 unpack(str(members))
-                found = (
+                found = _Description(
                     str(name),
                     str(members),
                     codec.build(Operation, operation),
@@ -82,20 +99,15 @@ class JournalReader:
             self._descriptions[offset] = found
         return self._descriptions[offset]
 
-    def _rows(self) -> list[_Row]:
-        """Newest first."""
+    def _rows(self) -> list[tuple[Any, ...]]:
+        """The newest row comes first."""
         ring = self._memory[layout.RECORDS_AT : layout.TEXT_AT]
         ring = ring[: -(-len(ring.rstrip(b"\0")) // RECORD.size) * RECORD.size]
         rows = RECORD.iter_unpack(ring[: len(ring) - len(ring) % RECORD.size])
         return sorted((row for row in rows if row[0] > 0), reverse=True)
 
-    def select(
-        self, per_group: int, focus: Mapping[str, int]
-    ) -> Iterator[tuple[int, Record, str, int]]:
-        """Each group's last calls, and those up to its position in focus; newest first.
-
-        With each comes its serial, its group's members and the digest after it.
-        """
+    def select(self, per_group: int, focus: Mapping[str, int]) -> Iterator[Selected]:
+        """This yields each group's last calls, and those up to its focus, newest first."""
         taken: Counter[int] = Counter()
         names: dict[int, str] = {}
         total = 0
@@ -110,10 +122,10 @@ class JournalReader:
                 record = Record(
                     names[group], position, operation, site, started, ended, before, *counts
                 )
-                yield serial, record, members, after
+                yield Selected(serial, record, members, after)
 
     def snapshot(self, per_group: int, focus: Mapping[str, int]) -> Snapshot:
-        """The published snapshot, brought up to date with the calls made since."""
+        """This brings the published snapshot up to date with the calls made since."""
         last = codec.decode_snapshot(self.published())
         groups = {state.name: state for state in last.groups}
         waits = {(w.record.group, w.record.started): w for w in last.waits}
@@ -153,7 +165,7 @@ def _advance(state: GroupState, record: Record, digest: int) -> GroupState:
 
 
 class JournalFile:
-    """Another process's journal. It stays readable after its owner has removed it."""
+    """Another process's journal stays readable after its owner has removed it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

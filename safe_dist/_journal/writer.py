@@ -1,6 +1,5 @@
-"""Writes this rank's journal."""
+"""This module writes this rank's journal."""
 
-import contextlib
 import mmap
 import os
 import sys
@@ -8,6 +7,7 @@ import uuid
 import zlib
 from pathlib import Path
 
+from safe_dist._faults import swallow, tolerate
 from safe_dist._journal.layout import (
     ENDED,
     ENDED_AT,
@@ -33,21 +33,29 @@ from safe_dist._model.codec import dumps
 if sys.platform != "win32":
     import fcntl
 
+_SINK = mmap.mmap(-1, SIZE)
+"""A thread that is still in a call when its journal closes writes here."""
+
 
 class Journal:
+    """Callers write the records under the recorder's lock, and the watchdog writes the slots."""
+
     def __init__(self) -> None:
         self.path: Path | None = None
         self.problem = ""
         self.serial = 0
         self.epoch = 0
-        """Changes while older descriptions are still whole: whoever caches offsets starts anew."""
+        """This changes before old descriptions are overwritten, so caches of offsets start anew."""
+        self.memory = _SINK
         self._descriptor = -1
-        self._written = self._published = 0
+        self._written = 0
+        self._published = 0
         try:
             self.memory = self._map_file()
         except OSError as error:
+            swallow("making the journal", error)
             self.problem = str(error)
-            self.remove()
+            self.close()
             self.memory = mmap.mmap(-1, SIZE)
         HEADER.pack_into(self.memory, 0, MAGIC, FORMAT, 0)
 
@@ -63,19 +71,25 @@ class Journal:
 
     def rename(self, run: str, rank: int) -> None:
         if self.path:
-            with contextlib.suppress(OSError):
+            with tolerate("naming the journal", OSError):
                 self.path = self.path.rename(self.path.with_name(f"{PREFIX}{run}-{rank}.journal"))
 
-    def remove(self) -> None:
-        """The memory stays usable, for a thread that is still in a call."""
-        path, self.path = self.path, None
-        if path and self._descriptor >= 0:
-            with contextlib.suppress(OSError):
+    def unlink(self) -> None:
+        """The lock stays, so the ranks that have the file open still see that this one lives."""
+        if path := self.path:
+            self.path = None
+            with tolerate("removing the journal", OSError):
                 path.unlink()
-            os.close(self._descriptor)
+
+    def close(self) -> None:
+        self.unlink()
+        self.memory = _SINK
+        if (descriptor := self._descriptor) >= 0:
+            self._descriptor = -1
+            os.close(descriptor)
 
     def describe(self, value: object) -> int:
-        """Returns the offset at which the value can be read back."""
+        """This returns the offset at which the value can be read back."""
         data = dumps(value).encode()[: TEXT_SIZE // 8]
         size, offset = LENGTH.size + len(data), self._written
         if offset % TEXT_SIZE + size > TEXT_SIZE:

@@ -1,10 +1,11 @@
-"""Checks where `init_process_group` is told to meet, and connects to the same place."""
+"""This module checks where `init_process_group` is told to meet, and connects there too."""
 
 import errno
 import os
 import re
 import socket
 import time
+import uuid
 from dataclasses import dataclass
 from typing import Any, NoReturn, cast
 from urllib.parse import parse_qsl, urlparse
@@ -12,13 +13,16 @@ from urllib.parse import parse_qsl, urlparse
 import torch.distributed as dist
 
 from safe_dist import _log
-from safe_dist._compat import c10d, store
+from safe_dist._compat import store
 from safe_dist._diagnose import launch
+from safe_dist._faults import swallow
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.rank_info import RankInfo
 from safe_dist._native import process
-from safe_dist._store.client import FolderClient, StoreClient, TorchClient
+from safe_dist._store.client import PREFIX, StoreClient, TorchClient
+from safe_dist._store.folder import FolderClient
+from safe_dist._store.tcp import TcpClient
 
 _LAUNCHER = "start the script with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
 
@@ -57,14 +61,14 @@ class Rendezvous:
     store: Any = None
     libuv: bool = True
     server: Any = None
-    """Held until torch has taken its own share of it."""
+    """This is held until torch has taken its own share of it."""
     hosts_store: bool = False
     attached_late: bool = False
 
     @property
     def is_fresh(self) -> bool:
-        """Whether the store begins and ends with this launch's rank 0."""
-        return bool(self.host) and not c10d.agent_hosts_store()
+        """A fresh store begins and ends with this launch's rank 0."""
+        return bool(self.host) and not store.agent_serves(self.host, self.port)
 
     def connect(self, timeout: float, warn_after: float) -> StoreClient:
         if self.file:
@@ -74,29 +78,26 @@ class Rendezvous:
         if self.rank == 0 and self.is_fresh:
             self._serve()
         self._await_server(timeout, warn_after)
-        before = process.connections_to(self.port)
-        return self._client(store.connect(self.host, self.port), before)
-
-    def _client(self, connection: Any, before: set[int]) -> TorchClient:
-        new = process.connections_to(self.port) - before
-        return TorchClient(connection, new.pop() if len(new) == 1 else None)
+        return TcpClient(self.host, self.port)
 
     def _share(self, base: Any) -> StoreClient:
-        given, self.store = self.store, None
+        given = self.store
+        self.store = None
         if isinstance(base, dist.FileStore):
             return FolderClient(cast(Any, base).path)
         if not isinstance(base, dist.TCPStore):
             return TorchClient(given)
         self.port = base.port
         self.hosts_store = process.listens_on(base.port)
-        before = process.connections_to(self.port)
-        return self._client(
-            store.second_connection(given, keep_prefix=not self.attached_late), before
-        )
+        # Several jobs can share a server under prefixes, which torch does not reveal.
+        offer = f"{uuid.uuid4().hex[:12]}/"
+        namespace = b"" if given is base else given.compare_set(f"{PREFIX}namespace", "", offer)
+        return TcpClient(base.host, base.port, namespace.decode())
 
     def _serve(self) -> None:
         try:
-            self.server, self.hosts_store = store.serve(self.host, self.port, self.libuv), True
+            self.server = store.serve(self.host, self.port, self.libuv)
+            self.hosts_store = True
         except RuntimeError as error:
             if not re.search("EADDRINUSE|address already in use", str(error), re.IGNORECASE):
                 raise
@@ -109,7 +110,8 @@ class Rendezvous:
             )
 
     def _await_server(self, timeout: float, warn_after: float) -> None:
-        started, notice_at = time.monotonic(), warn_after
+        started = time.monotonic()
+        notice_at = warn_after
         while True:
             waited = time.monotonic() - started
             try:
@@ -117,6 +119,7 @@ class Rendezvous:
                 socket.create_connection((self.host, self.port), patience).close()
                 return
             except OSError as error:
+                swallow("reaching the store", error)
                 waited = time.monotonic() - started
                 problem = self._problem(error, waited)
                 unresolved = isinstance(error, socket.gaierror)
@@ -151,7 +154,7 @@ def _bad_address(host: str, error: OSError | None) -> Diagnosis:
 
 
 def find(init_method: str | None, given_store: Any, rank: int, world: int) -> Rendezvous | None:
-    """None for a method that only torch understands, or arguments that torch will refuse."""
+    """The answer is None for a method that only torch understands, or arguments it will refuse."""
     if given_store is not None:
         usable = init_method is None and 0 <= rank < world
         return Rendezvous(rank, world, store=given_store) if usable else None
@@ -176,9 +179,11 @@ def find(init_method: str | None, given_store: Any, rank: int, world: int) -> Re
         usable = os.name != "nt" and os.path.isdir(os.path.dirname(url.path) or ".")
         return Rendezvous(rank, world, file=url.path) if usable else None
     if url.scheme == "env":
-        host, port = _variable("MASTER_ADDR"), _number("MASTER_PORT", _variable("MASTER_PORT"))
+        host = _variable("MASTER_ADDR")
+        port = _number("MASTER_PORT", _variable("MASTER_PORT"))
     else:
-        host, port = url.hostname or "", url.port or 0
+        host = url.hostname or ""
+        port = url.port or 0
     if not 0 <= port < 65536:
         _refuse(f"MASTER_PORT={port} is not a port", "ports end at 65535", "set MASTER_PORT=29500")
     if re.search(r"[\s/$]|^[^:]*:\d*$|\.invalid$|\.\.", host):

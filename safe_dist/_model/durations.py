@@ -1,6 +1,7 @@
 """This module reads and words durations as people write them."""
 
 import math
+import numbers
 import re
 from datetime import timedelta
 
@@ -34,13 +35,13 @@ def _from_text(text: str) -> float | None:
 
 
 def parse_duration(name: str, value: object, *, allow_zero: bool = False) -> timedelta:
-    seconds = None
+    seconds: float | None = None
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, str):
         seconds = _from_text(value.strip().lower())
-    elif isinstance(value, int | float) and not isinstance(value, bool):
-        seconds = value
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        seconds = int(value) if isinstance(value, numbers.Integral) else float(value)
     if seconds is None or (isinstance(seconds, float) and math.isnan(seconds)):
         raise ValueError(
             f"safe-dist: {name}={value!r} is not a duration; "

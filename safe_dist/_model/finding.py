@@ -25,6 +25,8 @@ class Diagnosis(NamedTuple):
     fix: str = ""
     undecided: bool = False
     """Ranks that have not arrived yet could change who is blamed."""
+    groups: tuple[str, ...] = ()
+    """The ranks' own calls prove that these groups cannot go on."""
 
     @property
     def severity(self) -> str:

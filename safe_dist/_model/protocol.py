@@ -1,6 +1,8 @@
 """What all ranks of a job must agree on to talk over its store."""
 
-PROTOCOL = 1
+PROTOCOL = 2
+CONTROL = ("lead", "ask", "verdicts", "bye", "noticed", "spared")
+"""Every rank reads these keys at each beat."""
 
 
 def beat_for(world: int) -> float:
@@ -10,6 +12,5 @@ def beat_for(world: int) -> float:
 
 def initial_keys(run: str, world: int) -> list[str]:
     """These keys exist from the start, because a store waits for one that does not."""
-    shared = ("lead", "ask", "verdicts", "bye", "gone")
     own = (f"{kind}/{rank}" for kind in ("heartbeat", "detail") for rank in range(world))
-    return [f"{run}/{name}" for name in (*shared, *own)]
+    return [f"{run}/{name}" for name in (*CONTROL, "gone", *own)]

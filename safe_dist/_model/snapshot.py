@@ -16,6 +16,9 @@ TERMINATED = "terminated"
 DEAD = "dead"
 """Another rank on its machine found it dead, with no word of its own."""
 
+DRIFT_STEPS = 100
+"""So many optimizer steps with no gradient sync are reported."""
+
 
 class Wait(NamedTuple):
     """A wait is a call that was issued and is not known to have succeeded."""

@@ -1,1 +1,1 @@
-"""What must work while Python cannot run: Linux facilities, skipped where they are missing."""
+"""These facilities work while Python cannot run. Most need Linux, and are skipped elsewhere."""

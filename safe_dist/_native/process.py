@@ -1,4 +1,4 @@
-"""What the kernel says about a process, its threads and its sockets."""
+"""The kernel says these things about a process, its threads and its sockets."""
 
 import contextlib
 import os
@@ -9,9 +9,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from safe_dist._faults import swallow, tolerate
+
 
 def _status(pid: int, field: str) -> str:
-    with contextlib.suppress(OSError):
+    with tolerate("reading a process's status", OSError):
         for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
             if line.startswith(field + ":"):
                 return line.split()[1]
@@ -33,8 +35,8 @@ def is_in_debugger(pid: int) -> bool:
 def has_open(pid: int, path: Path) -> bool:
     """A pid from a file can mean another process here, in another container."""
     for link in Path(f"/proc/{pid}/fd").glob("*"):
-        with contextlib.suppress(OSError):
-            if os.readlink(link) == os.path.realpath(path):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            if os.readlink(link).removesuffix(" (deleted)") == os.path.realpath(path):
                 return True
     return False
 
@@ -50,11 +52,12 @@ def thread_cpu_time(native_id: int) -> float | None:
 
 
 def network_identity() -> str:
-    """The same for processes that share a loopback interface."""
+    """Processes that share a loopback interface have the same identity."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
         return f"{boot}-{os.stat('/proc/self/ns/net').st_ino}"
-    except OSError:
+    except OSError as error:
+        swallow("reading the network namespace", error)
         return socket.gethostname()
 
 
@@ -64,14 +67,17 @@ def _sockets() -> Iterator[tuple[int, socket.socket]]:
             if not os.readlink(link).startswith("socket:"):
                 continue
             copy = os.dup(int(link.name))
-        except OSError:
-            continue
+        except OSError as error:
+            if error.errno is None:  # A signal handler raised it.
+                raise
+            continue  # The descriptor was closed meanwhile.
         # The constructor applies any default timeout, to a flag that the copy shares.
         blocking = os.get_blocking(copy)
         try:
             wrapper = socket.socket(fileno=copy)
-        except OSError:
+        except OSError as error:
             os.close(copy)
+            swallow("looking at a socket", error)
             continue
         with wrapper:
             os.set_blocking(copy, blocking)
@@ -83,8 +89,10 @@ def _connections(port: int) -> Iterator[tuple[int, socket.socket]]:
     for descriptor, connection in _sockets():
         try:
             matches = connection.getpeername()[1] == port
-        except OSError:
-            continue
+        except OSError as error:
+            if error.errno is None:
+                raise
+            continue  # The socket is not connected.
         if matches:
             yield descriptor, connection
 
@@ -96,7 +104,7 @@ def connections_to(port: int) -> set[int]:
 def cut_connections(port: int, spare: set[int]) -> None:
     for descriptor, connection in _connections(port):
         if descriptor not in spare:
-            with contextlib.suppress(OSError):
+            with tolerate("cutting a connection", OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
 
@@ -107,7 +115,10 @@ def listens_on(port: int) -> bool:
     )
 
 
-def hung_up(descriptor: int, wait: float = 0) -> bool:
-    poll = select.poll()
-    poll.register(descriptor, select.POLLRDHUP)
-    return bool(poll.poll(wait * 1000))
+def readable(descriptors: list[int], patience: float) -> list[int]:
+    if not hasattr(select, "poll"):
+        return select.select(descriptors, [], [], patience)[0]
+    poll = select.poll()  # Unlike select, it takes descriptors over 1023.
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(patience * 1000)]

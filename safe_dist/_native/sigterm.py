@@ -1,25 +1,51 @@
-"""Puts off SIGTERM's default action for a moment.
+"""This module puts off SIGTERM's default action for a moment.
 
 torchrun ends the other ranks a tenth of a second after one dies, before any could say why. A
-Python handler cannot help, since it does not run while the main thread is blocked in torch, and
-the wakeup descriptor belongs to asyncio. So faulthandler's C handler writes to a pipe, which
-`signal.getsignal` does not show and which a handler set by the user simply replaces.
+Python handler cannot help, since it does not run while the main thread is blocked in torch. The
+wakeup descriptor belongs to asyncio, and faulthandler ignores a signal that lands on one of gloo's
+threads. So the handler is three machine instructions that call `sem_post`. `signal.getsignal` does
+not show it, and a handler that the script sets simply replaces it.
 
 The process must still die if its GIL is held. A native thread sees to that: it runs a fixed list
 of C library calls, chained with `makecontext`, and never enters Python.
 """
 
 import ctypes
-import faulthandler
+import mmap
 import os
+import platform
 import signal
+import struct
 import threading
 
+from safe_dist import _log
 from safe_dist._native.libc import AVAILABLE, address_of, allocate, libc
-from safe_dist._native.process import catches
 
 LONGEST_DELAY = 3.0
-_CONTEXT_SIZE, _STACK_SIZE = 8192, 65536
+_CONTEXT_SIZE = 8192
+_STACK_SIZE = 65536
+
+
+def _handler_that_posts(semaphore: int) -> int:
+    """This returns the handler's address, or 0 where the system lets no new code run."""
+    post = address_of(libc.sem_post)
+    if platform.machine() == "x86_64":
+        # endbr64; movabs rdi, semaphore; movabs rax, post; jmp rax
+        parts = b"\xf3\x0f\x1e\xfa\x48\xbf", semaphore, b"\x48\xb8", post, b"\xff\xe0"
+        code = struct.pack("<6sQ2sQ2s", *parts)
+    else:
+        # ldr x0, semaphore; ldr x16, post; br x16; nop
+        code = struct.pack("<4I2Q", 0x58000080, 0x580000B0, 0xD61F0200, 0xD503201F, semaphore, post)
+    page = -(-allocate(2 * mmap.PAGESIZE) // mmap.PAGESIZE) * mmap.PAGESIZE
+    ctypes.memmove(page, code, len(code))
+    refused = libc.mprotect(ctypes.c_void_p(page), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC)
+    return 0 if refused else page
+
+
+def _semaphore(value: int) -> int:
+    semaphore = allocate(64)
+    libc.sem_init(ctypes.c_void_p(semaphore), 0, value)
+    return semaphore
 
 
 def _start_native_thread(calls: list[tuple[int, ...]]) -> bool:
@@ -28,20 +54,28 @@ def _start_native_thread(calls: list[tuple[int, ...]]) -> bool:
         context = allocate(_CONTEXT_SIZE)
         libc.getcontext(ctypes.c_void_p(context))
         words = (ctypes.c_size_t * 5).from_address(context)
-        words[1], words[2], words[4] = following, allocate(_STACK_SIZE), _STACK_SIZE
+        words[1] = following  # uc_link
+        words[2] = allocate(_STACK_SIZE)  # uc_stack.ss_sp
+        words[4] = _STACK_SIZE  # uc_stack.ss_size
         pointers = [ctypes.c_void_p(value) for value in (context, function, *arguments)]
         libc.makecontext(*pointers[:2], len(arguments), *pointers[2:])
         following = context
-    thread, start = ctypes.c_ulong(), ctypes.c_void_p(address_of(libc.setcontext))
+    thread = ctypes.c_ulong()
+    start = ctypes.c_void_p(address_of(libc.setcontext))
     return not libc.pthread_create(ctypes.byref(thread), None, start, ctypes.c_void_p(following))
 
 
+def _installed_handler() -> int:
+    action = (ctypes.c_size_t * 32)()
+    libc.sigaction(signal.SIGTERM, None, action)
+    return int(action[0])
+
+
 class _Deferral:
+    """The process has one. Its watchdog and its main thread use it, under the lock."""
+
     def __init__(self) -> None:
-        self._notice: int | None = None
-        self._writer = -1
-        self._gate = 0
-        self._active = self._held = False
+        self._reset()
         self._forking = threading.local()
         if AVAILABLE:
             os.register_at_fork(
@@ -50,85 +84,72 @@ class _Deferral:
                 after_in_child=self._in_child,
             )
 
-    def start(self) -> int | None:
-        """Returns a descriptor that becomes readable on SIGTERM, unless the signal is in use."""
-        # Process 1 ignores a SIGTERM that it does not handle.
-        if not AVAILABLE or os.getpid() == 1 or not self._is_default():
-            return None
-        if not self._active:
-            if catches(os.getpid(), signal.SIGTERM) or not self._prepare():
-                return None
-            # Walking other threads' stacks can crash. But then nothing is written if the signal
-            # lands on a thread that is not Python's, so the handler also chains to `alarm`, which
-            # takes the signal's number for seconds and ends the process after 15.
-            libc.signal(signal.SIGTERM, libc.alarm)
-            self._register(with_alarm=True)
-            self._active = True
-        return self._notice
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._notice: int | None = None
+        self._handler = 0
+        self._gate = 0
+        self._held = False
 
-    def _register(self, *, with_alarm: bool) -> None:
-        faulthandler.register(signal.SIGTERM, self._writer, all_threads=False, chain=with_alarm)
+    @property
+    def _active(self) -> bool:
+        return bool(self._handler) and _installed_handler() == self._handler
+
+    def start(self) -> int | None:
+        """This returns a descriptor that SIGTERM makes readable, unless the signal is in use."""
+        with self._lock:
+            # Process 1 ignores a SIGTERM that it does not handle.
+            unhandled = AVAILABLE and os.getpid() != 1 and not _installed_handler()
+            if unhandled and (self._handler or self._prepare()):
+                libc.signal(signal.SIGTERM, ctypes.c_void_p(self._handler))
+            if not self._active:
+                _log.debug("SIGTERM is left as it is")
+            return self._notice if self._active else None
 
     def stop(self) -> None:
-        # Unregistering would put the default back over a handler that the user has set since.
-        if self._active and self._is_default():
-            faulthandler.unregister(signal.SIGTERM)
+        """A handler that the script has set meanwhile stays, be it Python's or a native one."""
+        self.hold(False)
+        if self._active:
             libc.signal(signal.SIGTERM, None)
-            self._active = False
 
-    def hold(self, *, signalled: bool) -> None:
-        """The caller has another way to end the process in time."""
-        if self._active:
-            self._register(with_alarm=False)
-            if signalled:
-                libc.alarm(0)
-        if self._gate and not self._held:
-            self._held = not libc.sem_trywait(ctypes.c_void_p(self._gate))
-
-    def release(self) -> None:
-        if self._active:
-            self._register(with_alarm=True)
-        if self._held:
-            self._held = False
-            libc.sem_post(ctypes.c_void_p(self._gate))
+    def hold(self, held: bool) -> None:
+        """While SIGTERM is held, the caller must have another way to end the process in time."""
+        with self._lock:
+            if self._gate and held and not self._held:
+                self._held = not libc.sem_trywait(ctypes.c_void_p(self._gate))
+            elif self._held and not held:
+                self._held = False
+                libc.sem_post(ctypes.c_void_p(self._gate))
 
     def die(self) -> None:
         libc.signal(signal.SIGTERM, None)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    @staticmethod
-    def _is_default() -> bool:
-        return signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-
     def _prepare(self) -> bool:
-        if self._notice is not None:
-            return True
-        notice, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        try:
-            # Open for writing too, so that no closed descriptor can ever end the read.
-            trigger = os.open(f"/proc/self/fd/{notice}", os.O_RDWR)
-        except OSError:
+        signalled = _semaphore(0)
+        if not (handler := _handler_that_posts(signalled)):
             return False
-        self._gate = allocate(64)
-        libc.sem_init(ctypes.c_void_p(self._gate), 0, 1)
+        self._notice, writer = os.pipe()
+        self._gate = _semaphore(1)
         calls: list[tuple[int, ...]] = [
-            (address_of(libc.read), trigger, allocate(1), 1),
+            (address_of(libc.sem_wait), signalled),
+            (address_of(libc.write), writer, allocate(1), 1),
             (address_of(libc.usleep), int(LONGEST_DELAY * 1e6)),
             (address_of(libc.sem_wait), self._gate),
             (address_of(libc.signal), signal.SIGTERM, 0),
             (address_of(libc.kill), os.getpid(), signal.SIGTERM),
             (address_of(libc.pause),),
         ]
-        # The thread inherits the mask: a signal handled there would end its read.
+        # The thread inherits the mask: a signal handled there would end its wait.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            self._notice = notice if _start_native_thread(calls) else None
+            self._handler = handler if _start_native_thread(calls) else 0
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return self._notice is not None
+        return bool(self._handler)
 
     def _before_fork(self) -> None:
-        # Until the child has dropped the handler, its SIGTERM would look like the parent's.
+        # The child has no native thread, so until it has dropped the handler it would lose SIGTERM.
         self._forking.unblock = self._active and signal.SIGTERM not in signal.pthread_sigmask(
             signal.SIG_BLOCK, [signal.SIGTERM]
         )
@@ -138,8 +159,9 @@ class _Deferral:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
     def _in_child(self) -> None:
-        self.stop()
-        self._notice, self._active = None, False
+        if self._active:
+            libc.signal(signal.SIGTERM, None)
+        self._reset()
         self._after_fork()
 
 

@@ -1,10 +1,9 @@
-"""The stack of a process that cannot be asked: a loader worker, or a rank that holds the GIL.
+"""A loader worker, or a rank that holds the GIL, cannot be asked for its stack.
 
-The process's C signal handler writes it to a nameless file that the rank owns. The signal can cut
-a sleep short, so it is sent only to explain an error that stops the job.
+The process's C signal handler writes the stack to a nameless file that the rank owns. The signal
+can cut a sleep short, so it is sent only to explain an error that stops the job.
 """
 
-import contextlib
 import faulthandler
 import os
 import re
@@ -15,6 +14,7 @@ import time
 from collections.abc import Callable
 from typing import IO, Any
 
+from safe_dist._faults import swallow, tolerate
 from safe_dist._native.process import catches
 
 _SIGNAL = signal.SIGRTMAX - 5 if sys.platform == "linux" else 0
@@ -29,13 +29,14 @@ def _nameless_file() -> IO[bytes]:
 
 
 def enable() -> int:
-    """Returns the file's descriptor, or -1."""
+    """This returns the file's descriptor, or -1."""
     if not _SIGNAL or catches(os.getpid(), _SIGNAL):
         return -1
     try:
         with _nameless_file() as file:
             descriptor = os.open(f"/proc/self/fd/{file.fileno()}", os.O_WRONLY | os.O_APPEND)
-    except OSError:
+    except OSError as error:
+        swallow("making the file for stacks", error)
         return -1
     faulthandler.register(_SIGNAL, descriptor, all_threads=True)
     return descriptor
@@ -48,21 +49,24 @@ def disable(descriptor: int) -> None:
 
 
 def run_worker(loop: Callable[..., None] | Any, owner: int, descriptor: int, *args: Any) -> None:
-    """Stands in for DataLoader's worker loop: a spawned worker inherits no handler."""
+    """This stands in for DataLoader's worker loop: a spawned worker inherits no handler."""
     if descriptor >= 0:
-        with contextlib.suppress(OSError):
+        with tolerate("opening the rank's file for stacks", OSError):
             file = os.open(f"/proc/{owner}/fd/{descriptor}", os.O_WRONLY | os.O_APPEND)
             faulthandler.register(_SIGNAL, file, all_threads=False)
     loop(*args)
 
 
 def fetch(pid: int, owner: int, descriptor: int) -> list[list[tuple[str, int, str]]]:
-    """Each thread's files, lines and functions, innermost first. The main thread comes first."""
+    """This returns each thread's frames, innermost first. The main thread comes first."""
     # Without a handler the signal would kill the process.
     if descriptor < 0 or not catches(pid, _SIGNAL):
         return []
     text = ""
-    with contextlib.suppress(OSError), open(f"/proc/{owner}/fd/{descriptor}", "rb", 0) as file:
+    with (
+        tolerate("fetching a stack", OSError),
+        open(f"/proc/{owner}/fd/{descriptor}", "rb", 0) as file,
+    ):
         file.seek(0, os.SEEK_END)
         os.kill(pid, _SIGNAL)
         for _ in range(15):

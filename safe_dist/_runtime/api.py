@@ -1,35 +1,57 @@
-"""`init`, `install` and `shutdown`: puts the patches in, and a session around each group's life."""
+"""`init`, `install` and `shutdown` put the patches in, and a session around each group's life."""
 
 import contextlib
 import inspect
 import logging
 import os
 import sys
+import traceback
+import weakref
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from safe_dist import _log, _settings
+from safe_dist import _backends, _log, _settings
 from safe_dist._compat import c10d
+from safe_dist._faults import swallow
+from safe_dist._model.calls import Site
 from safe_dist._model.durations import spell
 from safe_dist._model.snapshot import CRASHED, DESTROYED
 from safe_dist._report import publisher
-from safe_dist._runtime.exits import exits, leaving_here
+from safe_dist._runtime.exits import WatchedExit, exits, leaving_here, watch_child_crash
 from safe_dist._runtime.session import Session
 from safe_dist._runtime.startup import Startup
-from safe_dist._settings import Settings
-from safe_dist._stop.process_exit import process_exit
+from safe_dist._settings import Duration, Keywords, KeywordsButTimeout, Settings
+from safe_dist._stop.process_exit import killed_after, process_exit
 from safe_dist._trace import patches
 from safe_dist._trace.patching import Function, divert, replace
 from safe_dist._trace.snapshots import Leaving
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    class _InitKeywords(KeywordsButTimeout, total=False):
+        backend: str | None
+        init_method: str | None
+        timeout: Duration | None
+        world_size: int
+        rank: int
+        store: Any
+        group_name: str
+        pg_options: Any
+        device_id: Any
+
 
 class _Installation:
+    """Only the thread that makes and destroys the default group uses this."""
+
     def __init__(self) -> None:
         self.standing: dict[str, object] = {}
-        """The keywords of `install`, which hold for every group to come."""
+        """The keywords of `install` hold for every group to come."""
         self.for_this_group: dict[str, object] = {}
+        self.for_next_group: dict[str, object] | None = None
         self.undo = contextlib.ExitStack()
         self.tracing = False
         self.problem: str | None = None
@@ -42,16 +64,27 @@ class _Installation:
     def settings(self) -> Settings:
         return _settings.resolve(self.keywords, os.environ)
 
+    def begin_group(self) -> None:
+        """A group that the script makes with torch's own function has the timeout given there."""
+        self.for_this_group.pop("timeout", None)
+        if self.for_next_group is not None:
+            self.for_this_group = self.for_next_group
+            self.for_next_group = None
+
     def start_tracing(self) -> bool:
-        """Only now: a process that never makes a group is left as it is."""
+        """A process that never makes a group is left as it is."""
         if not self.tracing and not self.problem:
             try:
                 if not (problem := c10d.unsupported()):
                     self.undo.callback(patches.apply())
-                    self.undo.callback(replace((sys, "exit"), exits.wrap_exit))
+                    self.undo.callback(replace((sys, "exit"), WatchedExit))
+                    if sys.version_info >= (3, 13):
+                        self.undo.callback(replace((traceback, "print_exc"), watch_child_crash))
             except Exception as error:
+                swallow("patching torch", error)
                 problem = f"torch {c10d.TORCH_VERSION} cannot be patched ({error!r})"
-            self.tracing, self.problem = not problem, problem
+            self.tracing = not problem
+            self.problem = problem
         if self.tracing:
             exits.listen()
         return self.tracing
@@ -71,7 +104,7 @@ def _install() -> _Installation:
 
 
 def _given(keywords: dict[str, object]) -> dict[str, object]:
-    """Raises for a wrong key, value or variable, before anything is changed."""
+    """This raises for a wrong key, value or variable, before anything is changed."""
     _settings.resolve(keywords, os.environ)
     return {name: value for name, value in keywords.items() if value is not None}
 
@@ -79,13 +112,16 @@ def _given(keywords: dict[str, object]) -> dict[str, object]:
 def _announce(installation: _Installation, passed: timedelta | None, late: bool) -> None:
     if dist.get_rank() != 0:
         return
-    settings, backend = installation.settings, str(dist.get_backend())
+    settings = installation.settings
+    backend = str(dist.get_backend())
     if settings.timeout:
         by_keyword = "timeout" in installation.keywords
         source = "the timeout setting" if by_keyword else "SAFE_DIST_TIMEOUT"
     else:
         source = "passed to init_process_group" if passed else "torch's default"
-    limit = spell((settings.timeout or passed or c10d.default_timeout(backend)).total_seconds())
+    limit = spell(
+        (settings.timeout or passed or _backends.default_timeout(backend)).total_seconds()
+    )
     if backend == "undefined":
         backend = ",".join(sorted(set(c10d.device_backends(backend).values())))
     job = f"world size {dist.get_world_size()}, backend {backend}, timeout {limit} ({source})"
@@ -104,7 +140,9 @@ def _on_init(original: Function, *args: Any, **kwargs: Any) -> Any:
     if installation is None or dist.is_initialized() or _settings.switched_off():
         return original(*args, **kwargs)
     call = inspect.signature(original).bind(*args, **kwargs)
-    settings, passed = installation.settings, call.arguments.get("timeout")
+    installation.begin_group()
+    settings = installation.settings
+    passed = call.arguments.get("timeout")
     if settings.timeout:
         call.arguments["timeout"] = settings.timeout
     process_exit.cancel()
@@ -114,7 +152,7 @@ def _on_init(original: Function, *args: Any, **kwargs: Any) -> Any:
     def call_torch() -> None:
         original(*call.args, **call.kwargs)
 
-    storeless = str(call.arguments.get("backend")).lower() in ("mpi", "fake")
+    storeless = not _backends.has_store(call.arguments.get("backend"))
     if not installation.start_tracing():
         call_torch()
     elif storeless or not isinstance(passed or timedelta(), timedelta):
@@ -126,28 +164,41 @@ def _on_init(original: Function, *args: Any, **kwargs: Any) -> Any:
     return None
 
 
+def _destroy_the_job(session: Session, destroy: Callable[[], None]) -> None:
+    stopper = exits.last_stopper = session.stopper
+    stopper.left_by_destroy = True
+    how = leaving_here(DESTROYED)
+    groups = weakref.WeakSet(c10d.all_groups())
+    leftovers = session.leave(how)
+    line = (
+        f"killing rank {session.recorder.rank}: a call that destroy_process_group waits for has "
+        f"outlasted its limit (timeout={spell(leftovers.limit_on_devices)})"
+    )
+    with killed_after(leftovers.limit_on_devices, line):
+        destroy()
+    if not groups:
+        leftovers.drain()
+    if how.state != CRASHED:
+        stopper.raise_if_undelivered()
+
+
 def _on_destroy(original: Function, group: Any = None) -> None:
     session = Session.current
-    if session is None or not dist.is_initialized():
-        original(group)
-    elif group is None or group is dist.group.WORLD:
-        how = leaving_here(DESTROYED)
-        session.leave(how, by_destroy=True)
-        with process_exit.within(session.limit_for_queued_calls):
-            original(group)
-        if session.error and not session.interrupter.delivered and how.state != CRASHED:
-            session.raise_error()
-    else:
+    if session and dist.is_initialized():
+        if group is None or group is dist.group.WORLD:
+            return _destroy_the_job(session, lambda: original(group))
         if c10d.is_registered(group):
-            session.forget_group(group, leaving_here(DESTROYED).site)
-        original(group)
+            session.recorder.traces.close(group, leaving_here(DESTROYED).site or Site())
+            if session.watchdog:
+                session.watchdog.wake()
+    original(group)
 
 
-def init(*args: Any, **kwargs: Any) -> None:
-    """`torch.distributed.init_process_group`, watched.
+def init(*args: Any, **kwargs: "Unpack[_InitKeywords]") -> None:
+    """This is `torch.distributed.init_process_group`, watched.
 
-    Takes its arguments, and the settings as keywords. `timeout` is the longest wait without
-    progress: a `timedelta`, seconds, or text such as "10m".
+    It takes that function's arguments, and the settings as keywords. `timeout` is the longest wait
+    without progress: a `timedelta`, seconds, or text such as "10m".
     """
     signature = inspect.signature(dist.init_process_group)
     known = (*signature.parameters, *_settings.NAMES)
@@ -155,8 +206,9 @@ def init(*args: Any, **kwargs: Any) -> None:
         if name not in known:
             hint = _settings.nearest(name, (k for k in dict.fromkeys(known) if k[0] != "_"))
             raise ValueError(f"safe-dist: init has no argument or setting {name!r}; {hint}")
-    keywords = {n: kwargs.pop(n) for n in _settings.NAMES if n in kwargs and n != "timeout"}
-    call = signature.bind(*args, **kwargs)
+    torchs: dict[str, Any] = dict(kwargs)
+    keywords = {n: torchs.pop(n) for n in KeywordsButTimeout.__annotations__ if n in torchs}
+    call = signature.bind(*args, **torchs)
     keywords["timeout"] = call.arguments.pop("timeout", None)
     if dist.is_initialized():
         raise ValueError(
@@ -167,40 +219,38 @@ def init(*args: Any, **kwargs: Any) -> None:
         dist.init_process_group(**call.arguments, timeout=Settings(**keywords).timeout)
         return
     given = _given(keywords)
-    _install().for_this_group = given
+    _install().for_next_group = given
     dist.init_process_group(**call.arguments)
 
 
-def install(**settings: Any) -> None:
-    """Watches the group that a framework is going to create, or has created.
+def install(**settings: "Unpack[Keywords]") -> None:
+    """This watches the group that a framework is going to create, or has created.
 
     Calling it again changes only the settings that it is given.
     """
     if _settings.switched_off():
         Settings(**settings)
         return
-    given = _given(settings)
+    given = _given(dict(settings))
     installation = _install()
     installation.standing.update(given)
     installation.for_this_group.update(given)
     if session := Session.current:
-        session.reconfigure(installation.settings)
+        session.configure(installation.settings)
     elif dist.is_initialized():
         if installation.start_tracing():
             Startup(installation.settings).attach()
-        world = dist.group.WORLD
-        limits = (c10d.get_timeout(c10d.backend_of(world, device)) for device in ("cuda", "cpu"))
         trace = Session.current.recorder.traces.default if Session.current else None
-        passed = trace.torch_timeout if trace else next(filter(None, limits), None)
-        usual = c10d.default_timeout(dist.get_backend())
+        passed = trace.torch_timeout if trace else c10d.group_timeout(dist.group.WORLD)
+        usual = _backends.default_timeout(dist.get_backend())
         _announce(installation, None if passed == usual else passed, late=True)
 
 
 def shutdown() -> None:
-    """Undoes every patch and gives the timeouts back to torch. The process group stays."""
+    """This undoes every patch and gives the timeouts back to torch. The process group stays."""
     global _installed
     if session := Session.current:
         session.leave(Leaving())
-    installation, _installed = _installed, None
-    if installation:
+    if installation := _installed:
+        _installed = None
         installation.undo.close()

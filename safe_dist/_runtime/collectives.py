@@ -1,4 +1,4 @@
-"""torch's collectives, each with a `timeout` for that one call."""
+"""These wrappers give each of torch's collectives a `timeout` for that one call."""
 
 import inspect
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from safe_dist._compat import c10d, dispatcher
 from safe_dist._model.durations import parse_duration
-from safe_dist._runtime.session import Session
+from safe_dist._runtime.session import Phase, Session
 from safe_dist._trace.activity import this_thread
 
 NAMES = (
@@ -42,12 +42,14 @@ NAMES = (
 
 
 def _with_limit(name: str, limit: timedelta, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    function, session = getattr(dist, name), Session.current
+    function = getattr(dist, name)
+    session = Session.current
     signature = inspect.signature(function)
     if "timeout" in signature.parameters:
-        return function(*args, **kwargs, timeout=limit)  # A barrier: torch's failure is catchable.
-    if session and session.watching:
-        before, this_thread.limit = this_thread.limit, limit.total_seconds()
+        return function(*args, **kwargs, timeout=limit)  # A barrier fails catchably.
+    if session and session.phase is Phase.WATCHING:
+        before = this_thread.limit
+        this_thread.limit = limit.total_seconds()
         try:
             return function(*args, **kwargs)
         finally:

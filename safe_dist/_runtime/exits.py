@@ -1,28 +1,46 @@
-"""Notices how this process leaves: by an exception, `sys.exit`, or the end of the script."""
+"""This module notices how the process leaves: by an exception, `sys.exit`, or the script's end."""
 
 import atexit
+import functools
 import multiprocessing
+import multiprocessing.process
 import multiprocessing.util
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
+from safe_dist._errors import DistributedError
 from safe_dist._model.snapshot import CRASHED, EXITED
 from safe_dist._runtime.session import Session
+from safe_dist._stop.leftovers import Leftovers
 from safe_dist._stop.process_exit import process_exit
+from safe_dist._stop.stopper import Stopper
 from safe_dist._trace import frames
 from safe_dist._trace.activity import activity
 from safe_dist._trace.patching import Function
-from safe_dist._trace.recorder import Current
 from safe_dist._trace.snapshots import Leaving
+
+
+class _Exit(NamedTuple):
+    how: Leaving
+    fails: bool
+    """The status will not be 0."""
+    ticks: int = 0
 
 
 def _crash(error: BaseException) -> Leaving:
     text, site = frames.describe_exception(error)
     return Leaving(CRASHED, site, text, time.time())
+
+
+def _is_a_cause(error: BaseException | None) -> bool:
+    """A script that leaves while it handles safe_dist's error is keeping its own course."""
+    return error is not None and not isinstance(
+        error, DistributedError | SystemExit | GeneratorExit
+    )
 
 
 def _failed(status: object) -> bool:
@@ -33,13 +51,13 @@ def leaving_here(state: str) -> Leaving:
     """From inside a `finally` or `except` block, the exception in flight is the cause."""
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
-        if _failed(error.code) and error.__context__:
+        if _failed(error.code) and error.__context__ and _is_a_cause(error.__context__):
             return _crash(error.__context__)
         site = frames.describe_site(frames.walk_traceback(error.__traceback__))
         return Leaving(EXITED, site, f"status {error.code or 0}", time.time())
-    if error is not None and not isinstance(error, GeneratorExit):
+    if error and _is_a_cause(error):
         return _crash(error)
-    return Leaving(state, frames.describe_site(frames.walk(sys._getframe())), "", time.time())
+    return Leaving(state, frames.here(), "", time.time())
 
 
 class _AfterExitHandlers:
@@ -59,90 +77,134 @@ class _AfterExitHandlers:
         self._finish()
 
 
+class WatchedExit:
+    """This stands in for `sys.exit`. A function would bind itself where it is a class attribute."""
+
+    def __init__(self, original: Function) -> None:
+        self._original = original
+        functools.update_wrapper(self, original)
+
+    def __call__(self, status: Any = None, /) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            exits.requested(status)
+        return self._original(status)
+
+    def __reduce__(self) -> str:
+        return "exit"
+
+
+def watch_child_crash(print_exc: Function) -> Function:
+    """From Python 3.13, a crashed child of multiprocessing shows its exception only to this."""
+
+    def note_and_print(*args: Any, **kwargs: Any) -> Any:
+        by_multiprocessing = sys._getframe(1).f_globals is vars(multiprocessing.process)
+        if by_multiprocessing and (error := sys.exc_info()[1]):
+            exits.child_crashed(error)
+        return print_exc(*args, **kwargs)
+
+    return note_and_print
+
+
 class _Exits:
+    """The process has one, which only its main thread changes."""
+
     def __init__(self) -> None:
         self._pid = 0
-        self._requested: tuple[Leaving, int, bool] | None = None
+        self._noted: _Exit | None = None
         self._inherited: Session | None = None
+        self.last_stopper: Stopper | None = None
+        """An error can go uncaught long after a `finally` block has destroyed its group."""
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._in_child)
 
     def listen(self) -> None:
-        self._requested = None
+        self._noted = self.last_stopper = None
         if self._pid == os.getpid():
             return
         self._pid = os.getpid()
         atexit.register(_AfterExitHandlers(self._at_exit))
-        # Before Python waits for other threads, one of which may never end.
+        # This runs before Python waits for other threads, one of which may never end.
         getattr(threading, "_register_atexit", atexit.register)(self._main_thread_ended)
         if multiprocessing.parent_process():
             multiprocessing.util.Finalize(None, self._process_target_ended, exitpriority=100)
 
-    def wrap_exit(self, original: Function) -> Function:
-        def exit(status: Any = None, /) -> NoReturn:
-            if threading.current_thread() is threading.main_thread():
-                handled = sys.exc_info()[1]
-                if _failed(status) and handled and not isinstance(handled, SystemExit):
-                    how = _crash(handled)
-                else:
-                    site = frames.describe_site(frames.walk(sys._getframe()))
-                    note = f"status {status or 0}" + (
-                        f", after {handled!r:.200}" if handled else ""
-                    )
-                    how = Leaving(EXITED, site, note, time.time())
-                self._requested = how, activity.ticks, _failed(status)
-            original(status)
-            raise SystemExit(status)
+    def requested(self, status: object) -> None:
+        handled = sys.exc_info()[1]
+        if (_failed(status) and handled and _is_a_cause(handled)) or (
+            isinstance(handled, DistributedError) and self._is_torchs_wrapper()
+        ):
+            how = _crash(handled)
+        else:
+            note = f"status {status or 0}" + (f", after {handled!r:.200}" if handled else "")
+            how = Leaving(EXITED, frames.here(), note, time.time())
+        self._noted = _Exit(how, _failed(status), activity.ticks)
 
-        return exit
+    @staticmethod
+    def _is_torchs_wrapper() -> bool:
+        """`torch.multiprocessing.spawn` turns an uncaught exception into `sys.exit(1)`."""
+        origins = (frames.origin(raw.file) for raw in frames.walk(sys._getframe()))
+        return next((found for found in origins if found != frames.OURS), None) == frames.TORCH
 
-    def _how(self) -> tuple[Leaving, bool]:
-        """And whether the status will be non-zero."""
+    def child_crashed(self, error: BaseException) -> None:
+        self._noted = _Exit(_crash(error), True, activity.ticks)
+
+    def _how(self) -> _Exit:
         if (error := getattr(sys, "last_value", None)) is not None:
-            return _crash(error), not (sys.flags.inspect or "pytest" in sys.modules)
+            return _Exit(_crash(error), not (sys.flags.inspect or "pytest" in sys.modules))
         # Any progress since means that the SystemExit was caught.
-        if self._requested and self._requested[1] == activity.ticks:
-            return self._requested[0], self._requested[2]
-        return Leaving(EXITED, when=time.time()), False
+        if self._noted and self._noted.ticks == activity.ticks:
+            return self._noted
+        return _Exit(Leaving(EXITED, when=time.time()), False)
 
     def _leave(self, how: Leaving) -> None:
-        if (session := Session.current) and os.getpid() == self._pid:
+        if os.getpid() != self._pid:
+            return
+        stopper = Session.current.stopper if Session.current else self.last_stopper
+        if session := Session.current:
             session.leave(how)
+        if stopper and how.state == CRASHED:
+            stopper.crashed()
+
+    def _finish(self, fails: bool, *, after_python: bool) -> None:
+        if not fails and os.getpid() == self._pid:
+            process_exit.fail_the_exit(after_python=after_python)
 
     def _main_thread_ended(self) -> None:
-        if (how := self._how()[0]).state == CRASHED:
-            self._leave(how)
+        if (ended := self._how()).how.state == CRASHED:
+            self._noted = ended
+            self._leave(ended.how)
 
     def _process_target_ended(self) -> None:
         """A forked child of multiprocessing runs no `atexit` function."""
-        how, fails = self._how()
+        how, fails, _ = self._how()
         if (error := sys.exc_info()[1]) is not None and how.site is None:
-            how = leaving_here(EXITED)
+            how = leaving_here(EXITED) if isinstance(error, SystemExit) else _crash(error)
             fails = not isinstance(error, SystemExit) or _failed(error.code)
-        spawned = any(name == "spawn_main" for *_, name in frames.walk(sys._getframe()))
+        spawned = any(raw.function == "spawn_main" for raw in frames.walk(sys._getframe()))
         if spawned and how.state != CRASHED:
-            self._requested = how, activity.ticks, fails  # It does run them.
+            self._noted = _Exit(how, fails, activity.ticks)  # A spawned one does run them.
             return
         others = (t for t in threading.enumerate() if t is not threading.current_thread())
         if how.state == CRASHED or all(thread.daemon for thread in others):
             self._leave(how)
-        if process_exit.begun and not fails and os.getpid() == self._pid:
-            process_exit.fail_the_exit(after_python=False)
+        self._noted = _Exit(how, fails, activity.ticks)
+        self._finish(fails, after_python=False)
 
     def _at_exit(self) -> Callable[[], None]:
-        how, fails = self._how()
+        how, fails, _ = self._how()
 
         def finish() -> None:
             self._leave(how._replace(when=time.time()))
-            if process_exit.begun and not fails and os.getpid() == self._pid:
-                process_exit.fail_the_exit(after_python=True)
+            Leftovers.before_exit(patient=how.state != CRASHED)
+            self._finish(fails, after_python=True)
 
         return finish
 
     def _in_child(self) -> None:
-        # Kept, and never used: freeing it would close what the parent still needs.
+        # It is kept and never used: freeing it would close what the parent still needs.
         self._inherited = Session.current or self._inherited
-        Session.current = Current.recorder = None
+        Session.make_current(None)
+        Leftovers.running.clear()
         process_exit.forget()
 
 

@@ -1,33 +1,71 @@
-"""A limit on unfinished calls that holds while no Python thread in this process can run.
+"""Kernel timers keep the limits that must hold while no Python thread of this process can run.
 
-The watchdog keeps pushing a kernel timer back. If it stops, the timer starts `last_resort` in a
-process of its own, which reads the journals and decides.
+A live thread keeps pushing such a timer back. If it stops, the timer starts the backstop process.
 """
 
 import os
 import shlex
 import sys
+import threading
 from pathlib import Path
 
 from safe_dist._native.libc import KernelTimer
+from safe_dist._trace.activity import activity, this_thread
+from safe_dist._trace.groups import GroupTrace
+from safe_dist._trace.recorder import Recorder
 
 MARGIN = 3.0
+_HOME = str(Path(__file__).resolve().parents[2])
 _PROGRAM = (
-    "import sys; sys.path.insert(0, sys.argv[1]); "
-    "from safe_dist._stop.backstop_process import main; main(*sys.argv[2:])"
+    "import sys; sys.path.append(sys.argv[1]); from safe_dist._stop import backstop_process; "
+    "getattr(backstop_process, sys.argv[2])(*sys.argv[3:])"
 )
 
 
-def timer_for(journal: Path, report_dir: str, on_error: str) -> KernelTimer:
-    home = Path(__file__).resolve().parents[2]
-    arguments = [
-        sys.executable,
-        "-S",
-        "-c",
-        _PROGRAM,
-        str(home),
-        str(journal),
-        report_dir,
-        on_error,
-    ]
-    return KernelTimer(os.fsencode(shlex.join(arguments)))
+def timer(function: str, *arguments: object) -> KernelTimer:
+    """The timer calls that function of `backstop_process`, in a child of this process."""
+    # -I keeps the working folder and PYTHONPATH, which strangers may write, off the path.
+    words = [sys.executable, "-I", "-S", "-c", _PROGRAM, _HOME, function, *map(str, arguments)]
+    return KernelTimer(os.fsencode(f"exec {shlex.join(words)}"))
+
+
+class Backstop:
+    """This timer limits unfinished calls. Their threads and the watchdog set it, under the lock."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._timer: KernelTimer | None = None
+        self._lock = threading.RLock()
+
+    def configure(self, report_dir: str) -> None:
+        """There is a timer only while the watchdog keeps the backends' timeouts."""
+        recorder = self._recorder
+        with self._lock:
+            if self._timer:
+                self._timer.delete()
+            self._timer = None
+            recorder.armed = False
+            if recorder.traces.extend and (journal := recorder.journal.path):
+                self._timer = timer("diagnose", journal, report_dir, recorder.settings.on_error)
+
+    def arm(self, trace: GroupTrace) -> None:
+        recorder = self._recorder
+        with self._lock:
+            if self._timer:
+                recorder.armed = True
+                section = activity.section(recorder.settings.section_timeout.total_seconds())
+                limit = max(recorder.traces.timeout(trace), section.limit, this_thread.limit)
+                self._timer.set(limit + MARGIN)
+
+    def disarm(self) -> None:
+        with self._lock:
+            self._recorder.armed = False
+            if self._timer:
+                self._timer.set(0)
+
+    def push(self) -> None:
+        recorder = self._recorder
+        if traces := {call.description.trace for call in recorder.unfinished() if not call.excused}:
+            self.arm(max(traces, key=recorder.traces.timeout))
+        elif recorder.armed:
+            self.disarm()

@@ -1,5 +1,6 @@
-"""Run by the backstop timer, in a process of its own, for a rank whose watchdog cannot run."""
+"""A kernel timer runs this, in a process of its own, for a rank whose Python threads cannot run."""
 
+import os
 import time
 from pathlib import Path
 
@@ -11,12 +12,26 @@ from safe_dist._model import codec
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
 from safe_dist._model.snapshot import Snapshot
+from safe_dist._model.verdict import Verdict
 from safe_dist._report.publisher import Publisher
+from safe_dist._stop import other_processes
+from safe_dist._stop.spared import is_saving
 
 _SECOND_LOOK = 2.0
 
 
-def main(journal: str, report_dir: str, on_error: str) -> None:
+def end(pid: str, stack_file: str, spare_until: str, line: str) -> None:
+    """This kills the parent, unless that is saving a checkpoint: the timer then fires again."""
+    parent = int(pid)
+    if os.getppid() == parent:
+        stacks = other_processes.fetch_stacks(parent, parent, int(stack_file))
+        spared = time.monotonic() < float(spare_until) and any(map(is_saving, stacks))
+        if not spared and os.getppid() == parent:
+            other_processes.kill(parent, line)
+
+
+def diagnose(journal: str, report_dir: str, on_error: str) -> None:
+    """A call of the journal's rank has outlasted its timeout."""
     file = JournalFile(Path(journal))
     before = file.reader().published()
     # A job that was suspended finds its timers expired, and its watchdog comes back.
@@ -28,21 +43,18 @@ def main(journal: str, report_dir: str, on_error: str) -> None:
     local_ranks.discover()
     heartbeats = local_ranks.heartbeats(0)
     known = [local_ranks.details(heartbeat, 64, {}) for heartbeat in heartbeats.values()]
-    if (
-        last.rank not in heartbeats
-        or heartbeats[last.rank].paused
-        or not _diagnose(last.rank, known)
-    ):
+    own = heartbeats.get(last.rank)
+    if own is None or own.paused or not _diagnose(last.rank, known):
         return
-    known = [local_ranks.details(p, 64, {}, stack=True) for p in heartbeats.values()]
+    known = [other_processes.with_stacks(local_ranks, details) for details in known]
     if diagnosis := _diagnose(last.rank, known):
         publisher = Publisher(last.run, report_dir)
-        publisher.publish(diagnosis, "error")
+        publisher.publish(Verdict(diagnosis), "error-0")
         for snapshot in known:
             publisher.save_trace(snapshot)
-        for heartbeat in heartbeats.values() if on_error == "stop" else ():
-            if heartbeat.process:
-                local_ranks.kill(heartbeat)
+        if on_error == "stop":
+            frozen = [snapshot.rank for snapshot in known if snapshot.process]
+            other_processes.kill_frozen(local_ranks, frozen, diagnosis.code)
 
 
 def _diagnose(rank: int, known: list[Snapshot]) -> Diagnosis | None:
@@ -54,16 +66,17 @@ def _diagnose(rank: int, known: list[Snapshot]) -> Diagnosis | None:
             continue
         if any(job.heard(r) and job.ranks[r].idle < 2 and not job.ranks[r].gone for r in absent):
             continue
-        record, stuck = waiter.wait.record, sorted({rank, *absent})
+        record = waiter.wait.record
+        stuck = sorted({rank, *absent})
         return Diagnosis(
             "rank-stalled",
-            tuple(absent or [rank]),
-            f"{record.operation.name}{at(record.site)} on rank {rank} has outlasted its timeout, "
-            "and no Python thread of that rank can run",
-            "found by the backstop timer, from the journals on this machine",
-            whereabouts(job, stuck, lambda r: stalls.doing(job, r).partition(" for ")[0])
+            culprits=tuple(absent or [rank]),
+            summary=f"{record.operation.name}{at(record.site)} on rank {rank} has outlasted its "
+            "timeout, and no Python thread of that rank can run",
+            context="found by the backstop timer, from the journals on this machine",
+            entries=whereabouts(job, stuck, lambda r: stalls.doing(job, r).partition(" for ")[0])
             + waiter_entries(job, [waiter]),
-            "likely a native call that keeps the GIL and never returns",
-            "fix the call shown; if it is only slow, raise the timeout",
+            why="likely a native call that keeps the GIL and never returns",
+            fix="fix the call shown; if it is only slow, raise the timeout",
         )
     return None

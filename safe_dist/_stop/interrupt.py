@@ -1,79 +1,77 @@
-"""Gets a rank's threads out of their calls, and a DistributedError into its main thread."""
+"""The interrupter gets a rank's threads out of their doomed calls."""
 
-import contextlib
-import ctypes
-import sys
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Collection
 
-from safe_dist._compat import c10d
+from safe_dist import _log
+from safe_dist._backends.generic import Backend
 from safe_dist._errors import DistributedError
+from safe_dist._faults import tolerate
+from safe_dist._native import process
+from safe_dist._native.interpreter import current_frames, raise_in
 from safe_dist._trace import frames
 from safe_dist._trace.groups import GroupTrace
-from safe_dist._trace.threads import main_exception
-
-_TO_RAISE_BY_ITSELF = 0.2
 
 
-def _send(exception: type[BaseException] | None) -> None:
-    main = ctypes.c_ulong(threading.main_thread().ident or 0)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(main, exception and ctypes.py_object(exception))
+def _unblock(backend: Backend) -> None:
+    with tolerate(f"unblocking {backend.name}", Exception):
+        backend.unblock()
 
 
-def _main_is_in_safe_dist() -> bool:
-    top = sys._current_frames().get(threading.main_thread().ident or 0)
-    return top is None or frames.origin(top.f_code.co_filename) == frames.OURS
+class StoreConnections:
+    """These are the connections to the store's port that torch opens from now on."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._earlier = process.connections_to(port) if port else set()
+
+    def cut(self) -> None:
+        if self._port:
+            process.cut_connections(self._port, self._earlier)
 
 
 class Interrupter:
+    """The stopper calls `cut` under its lock. Any thread may say that it raises the error."""
+
     def __init__(self) -> None:
         self.delivered = False
         """The main thread has had the error, or has it coming. A second would break its cleanup."""
-        self._thread: threading.Thread | None = None
+        self._cut: dict[GroupTrace, threading.Thread] = {}
 
     def raising_here(self) -> None:
         if threading.current_thread() is threading.main_thread():
             self.delivered = True
-            _send(None)
+            raise_in(threading.get_ident(), None)
 
-    def begin(self, traces: tuple[GroupTrace, ...], leaving: Callable[[], bool]) -> None:
-        self._thread = threading.Thread(
-            target=self._run, args=(traces, leaving), name="safe_dist-stop", daemon=True
-        )
-        with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
-            self._thread.start()
+    def has_cut(self, trace: GroupTrace) -> bool:
+        return trace in self._cut
 
-    def _inject(self, leaving: Callable[[], bool]) -> None:
-        if not (self.delivered or leaving() or _main_is_in_safe_dist()):
-            self.delivered = True
-            _send(DistributedError)
-
-    def _run(self, traces: tuple[GroupTrace, ...], leaving: Callable[[], bool]) -> None:
+    def cut(self, traces: Collection[GroupTrace], *, leaving: bool) -> None:
+        fresh = [t for t in traces if t not in self._cut and t.backend.handle is not None]
         # An abort lets the script run on with garbage, so the exception has to be waiting for it.
-        if any(trace.on_device for trace in traces):
-            self._inject(leaving)
-        for trace in sorted(traces, key=lambda trace: trace.on_device):
-            backend = trace.backend
-            if backend is not None and trace.backend_name == "gloo":
-                with contextlib.suppress(Exception):
-                    c10d.close_gloo_connections(backend)
-            elif backend is not None:
-                # One at a time, an abort can wait for a kernel that another communicator holds up.
-                with contextlib.suppress(RuntimeError):
-                    threading.Thread(target=_abort, args=(backend,), daemon=True).start()
-            del backend
-        deadline = time.monotonic() + _TO_RAISE_BY_ITSELF
-        while time.monotonic() < deadline and not (self.delivered or leaving()):
-            time.sleep(0.01)
-        if main_exception() is None:
-            self._inject(leaving)
+        if not leaving and any(trace.on_device for trace in fresh):
+            self._inject()
+        for trace in fresh:
+            _log.debug(f"cutting the calls of group {trace.name} short")
+            # Each has a thread: an abort can wait for a kernel that another communicator holds up.
+            thread = self._cut[trace] = threading.Thread(
+                target=_unblock, args=(trace.backend,), name="safe_dist-cut", daemon=True
+            )
+            with tolerate("starting a thread", RuntimeError):  # The interpreter is exiting.
+                thread.start()
+            if thread.ident is None and not trace.on_device:
+                _unblock(trace.backend)
+
+    def _inject(self) -> None:
+        main = threading.main_thread().ident or 0
+        top = current_frames().get(main)
+        # safe_dist's own code raises the error by itself.
+        if top and not self.delivered and frames.origin(top.f_code.co_filename) != frames.OURS:
+            self.delivered = True
+            raise_in(main, DistributedError)
 
     def finish(self) -> None:
-        if self._thread and self._thread.is_alive():
-            self._thread.join(1)
-
-
-def _abort(backend: object) -> None:
-    with contextlib.suppress(Exception):
-        c10d.abort(backend)
+        """A thread that returns from torch while the interpreter exits aborts the process."""
+        for thread in list(self._cut.values()):
+            if thread.is_alive():
+                thread.join(1)

@@ -1,89 +1,154 @@
-"""Under `on_error="stop"`, sees to it that the process ends, and not with status 0."""
+"""Under `on_error="stop"`, this module sees to it that the process ends, and not with status 0."""
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from safe_dist._native.libc import AVAILABLE, KernelTimer, address_of, libc
+from safe_dist import _log
+from safe_dist._faults import tolerate
+from safe_dist._model.durations import spell
+from safe_dist._native import libc
 from safe_dist._native.sigterm import deferral
+from safe_dist._settings import Settings
+from safe_dist._stop import backstop
+from safe_dist._trace.activity import activity
 
-_LAST_RESORT = 3.0
+_LOOK_EVERY = 0.05
+_LONGEST_STEP = 0.5
+"""A longer gap between looks means that this thread could not see what the others did."""
 
 
-def exit_now(status: int = 1) -> NoReturn:
-    def flush() -> None:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with tolerate("flushing a stream", AttributeError, OSError, ValueError):
+            stream.flush()
 
+
+def _exit_now() -> NoReturn:
     # A stuck thread may hold a stream's lock.
-    flusher = threading.Thread(target=flush, daemon=True)
-    with contextlib.suppress(RuntimeError):
+    flusher = threading.Thread(target=_flush, name="safe_dist-flush", daemon=True)
+    with tolerate("flushing the streams", RuntimeError):
         flusher.start()
         flusher.join(0.5)
-    # As multiprocessing does at exit: a stuck loader worker would otherwise stay for good.
-    with contextlib.suppress(Exception):
+    # multiprocessing does this at exit: a stuck loader worker would otherwise stay for good.
+    with tolerate("ending the daemonic children", Exception):
         for child in multiprocessing.active_children():
             if child.daemon:
                 child.kill()
-    os._exit(status)
+    os._exit(1)
+
+
+def _kill_timer(line: str, spare_for: float) -> libc.KernelTimer:
+    until = time.monotonic() + spare_for
+    return backstop.timer("end", os.getpid(), activity.stack_file, until, line)
+
+
+@contextlib.contextmanager
+def killed_after(seconds: float, line: str) -> Iterator[None]:
+    """The process is killed if the block takes longer, as torch would. Zero is no limit."""
+    if not seconds:
+        yield
+        return
+    timer = _kill_timer(line, 0)
+    timer.set(seconds)
+    try:
+        yield
+    finally:
+        timer.delete()
+
+
+class _Countdown:
+    """Its thread counts the grace, and its kernel timer stands in when that cannot run."""
+
+    def __init__(self, rank: int, code: str, settings: Settings) -> None:
+        self.rank = rank
+        self.code = code
+        self.cancelled = threading.Event()
+        self._grace = settings.grace.total_seconds()
+        self._line = (
+            f"ending rank {rank}: it is still running after error[{code}] "
+            f"(on_error=stop, grace={spell(self._grace)})"
+        )
+        self.timer = _kill_timer(self._line, settings.section_timeout.total_seconds())
+
+    def allow(self, seconds: float) -> None:
+        period = self._grace + backstop.MARGIN
+        self.timer.set(seconds + period, then_every=int(period))
+
+    def run(self, spared_for: Callable[[], float]) -> None:
+        used = 0.0
+        looked = time.monotonic()
+        while not self.cancelled.wait(_LOOK_EVERY):
+            step = min(time.monotonic() - looked, _LONGEST_STEP)
+            looked = time.monotonic()
+            allowance = spared_for()
+            used = 0 if allowance else used + step
+            self.allow(allowance)
+            if used > self._grace:
+                _log.say(self._line)
+                _exit_now()
 
 
 class ProcessExit:
-    """One for the process, since it outlives the group whose error began it."""
+    """The process has one, since it outlives the group whose error began it.
+
+    Any thread may begin it, under the lock. The main thread cancels it.
+    """
 
     def __init__(self) -> None:
-        self._cancelled: threading.Event | None = None
-        self._timer: KernelTimer | None = None
+        self.forget()
+        activity.section_opened = self._section_opened
+
+    def forget(self) -> None:
+        """A forked child has neither the thread nor the timer."""
+        self._lock = threading.RLock()
+        self._countdown: _Countdown | None = None
 
     @property
     def begun(self) -> bool:
-        return self._cancelled is not None
+        return self._countdown is not None
 
-    def begin(self, grace: float) -> None:
-        if self.begun:
-            return
-        self._cancelled = cancelled = threading.Event()
-        # The thread needs the GIL, and an interpreter that is still running.
-        self._timer = KernelTimer()
-        self._timer.set(grace + _LAST_RESORT)
-        with contextlib.suppress(RuntimeError):
+    def begin(
+        self, rank: int, code: str, settings: Settings, spared_for: Callable[[], float]
+    ) -> None:
+        """The grace starts anew whenever `spared_for` gives the process more time."""
+        with self._lock:
+            if self._countdown:
+                return
+            countdown = self._countdown = _Countdown(rank, code, settings)
+        _log.debug(f"rank {rank} is to end, after error[{code}]")
+        countdown.allow(spared_for())
+        with tolerate("starting the grace thread", RuntimeError):  # The interpreter is exiting.
             threading.Thread(
-                target=lambda: cancelled.wait(grace) or exit_now(),
-                name="safe_dist-grace",
-                daemon=True,
+                target=countdown.run, args=(spared_for,), name="safe_dist-grace", daemon=True
             ).start()
 
-    @contextlib.contextmanager
-    def within(self, seconds: float) -> Iterator[None]:
-        """Kills the process if the block takes longer, as torch would. Zero is no limit."""
-        timer = KernelTimer()
-        timer.set(seconds)
-        try:
-            yield
-        finally:
-            timer.delete()
+    def _section_opened(self, limit: float) -> None:
+        """The section's work may keep the GIL before the grace thread has seen it."""
+        if countdown := self._countdown:
+            countdown.allow(limit or Settings.section_timeout.total_seconds())
 
     def cancel(self) -> None:
-        if self._cancelled and self._timer:
-            self._cancelled.set()
-            self._timer.delete()
-            deferral.release()
-        self.forget()
-
-    def forget(self) -> None:
-        self._cancelled = self._timer = None
+        with self._lock:
+            if countdown := self._countdown:
+                _log.debug(f"rank {countdown.rank} goes on, with a new group")
+                countdown.cancelled.set()
+                countdown.timer.delete()
+                deferral.hold(False)
+            self._countdown = None
 
     def fail_the_exit(self, *, after_python: bool) -> None:
-        """Where it can, lets the script's other exit handlers run first."""
-        at_exit = getattr(libc, "__cxa_atexit", None) if AVAILABLE and after_python else None
-        if at_exit is None or at_exit(ctypes.c_void_p(address_of(libc._exit)), 1, None):
-            exit_now()
+        """The script is about to exit with status 0. Its exit handlers still run where they can."""
+        if countdown := self._countdown:
+            why = f"the script went on after error[{countdown.code}] (on_error=stop)"
+            _log.say(f"ending rank {countdown.rank} with status 1: {why}")
+            if not (after_python and libc.exit_after_python(1)):
+                _exit_now()
 
 
 process_exit = ProcessExit()

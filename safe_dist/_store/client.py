@@ -1,110 +1,89 @@
-"""Where the ranks leave messages for each other: the job's store, or a folder beside its file."""
+"""A store client reads and writes the messages that the ranks leave for each other."""
 
-import contextlib
-import os
-import uuid
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Protocol
-from urllib.parse import quote
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, Protocol, TypeVar
 
-from safe_dist._native import process
+from safe_dist._faults import swallow
 
-_PREFIX = "safe_dist/"
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+PREFIX = "safe_dist/"
+_PAUSES = (0.02, 0.2)
+
+
+class StoreGoneError(ConnectionError):
+    def __init__(self) -> None:
+        super().__init__("safe-dist: the connection to the job's store was closed")
 
 
 class StoreClient(Protocol):
+    """Any thread may use a client. An append that had to be retried can land twice."""
+
     def put(self, values: Mapping[str, str | bytes]) -> None: ...
-    def append(self, key: str, text: str) -> None: ...
-    def append_and_read(self, key: str, data: bytes) -> bytes: ...
+    def append(self, key: str, text: str | bytes) -> None: ...
     def delete(self, key: str) -> None: ...
+    def close(self) -> None: ...
 
     def read(self, keys: Sequence[str]) -> list[bytes]:
         """The keys must exist: a store waits for one that does not."""
 
     def peek(self, key: str) -> bytes:
-        """Empty if there is no such key."""
+        """The value is empty if there is no such key."""
+
+
+def retried(operation: Callable[_P, _R]) -> Callable[_P, _R]:
+    @functools.wraps(operation)
+    def attempt(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        for pause in _PAUSES:
+            try:
+                return operation(*args, **kwargs)
+            except StoreGoneError:
+                raise
+            except (OSError, RuntimeError) as error:
+                swallow(f"the store's {operation.__name__}", error)
+            time.sleep(pause)
+        return operation(*args, **kwargs)
+
+    return attempt
+
+
+def as_bytes(value: str | bytes) -> bytes:
+    return value.encode() if isinstance(value, str) else value
 
 
 class TorchClient:
-    def __init__(self, store: Any, descriptor: int | None = None) -> None:
+    """This client goes through any `torch.distributed.Store`."""
+
+    def __init__(self, store: Any) -> None:
         self._store = store
-        self.descriptor = descriptor
 
     @property
     def _open(self) -> Any:
-        # Asking a store that has gone makes torch print a page of C++ frames.
-        if self.descriptor is not None and process.hung_up(self.descriptor):
-            raise ConnectionError("the connection to the job's store was closed")
-        return self._store
+        if (store := self._store) is None:
+            raise StoreGoneError
+        return store
 
+    @retried
     def put(self, values: Mapping[str, str | bytes]) -> None:
-        self._open.multi_set([_PREFIX + key for key in values], list(values.values()))
+        self._open.multi_set([PREFIX + key for key in values], list(values.values()))
 
-    def append(self, key: str, text: str) -> None:
-        self._open.append(_PREFIX + key, text)
+    @retried
+    def append(self, key: str, text: str | bytes) -> None:
+        self._open.append(PREFIX + key, text)
 
-    def append_and_read(self, key: str, data: bytes) -> bytes:
-        store, key = self._open, _PREFIX + key
-        store.append(key, data)
-        return bytes(store.multi_get([key])[0])
-
+    @retried
     def delete(self, key: str) -> None:
-        self._open.delete_key(_PREFIX + key)
+        self._open.delete_key(PREFIX + key)
 
+    @retried
     def read(self, keys: Sequence[str]) -> list[bytes]:
-        return list(self._open.multi_get([_PREFIX + key for key in keys]))
+        return list(self._open.multi_get([PREFIX + key for key in keys]))
 
+    @retried
     def peek(self, key: str) -> bytes:
-        return bytes(self._open.get(_PREFIX + key)) if self._open.check([_PREFIX + key]) else b""
+        return bytes(self._open.get(PREFIX + key)) if self._open.check([PREFIX + key]) else b""
 
-
-class FolderClient:
-    """torch's FileStore only ever grows, which a heartbeat would make it do by gigabytes."""
-
-    def __init__(self, store_file: str) -> None:
-        self._folder = Path(os.path.abspath(store_file) + ".safe_dist")
-
-    def _path(self, key: str) -> Path:
-        return self._folder / quote(key, safe="")
-
-    def _write(self, path: Path, mode: str, value: str | bytes) -> None:
-        while True:
-            # The ranks of the previous `init` may be removing the folder.
-            self._folder.mkdir(exist_ok=True)
-            with contextlib.suppress(FileNotFoundError), path.open(mode) as file:
-                file.write(value.encode() if isinstance(value, str) else value)
-                return
-
-    def put(self, values: Mapping[str, str | bytes]) -> None:
-        for key, value in values.items():
-            draft = self._path(f".{uuid.uuid4().hex}")
-            self._write(draft, "wb", value)
-            draft.replace(self._path(key))
-
-    def append(self, key: str, text: str) -> None:
-        self._write(self._path(key), "ab", text)
-
-    def append_and_read(self, key: str, data: bytes) -> bytes:
-        self._write(self._path(key), "ab", data)
-        return self.peek(key)
-
-    def delete(self, key: str) -> None:
-        self._path(key).unlink(missing_ok=True)
-
-    def read(self, keys: Sequence[str]) -> list[bytes]:
-        return [self.peek(key) for key in keys]
-
-    def peek(self, key: str) -> bytes:
-        try:
-            return self._path(key).read_bytes()
-        except FileNotFoundError:
-            return b""
-
-    def remove(self, run: str) -> None:
-        if self.peek("call") == run.encode():
-            self.delete("call")
-        for path in self._folder.glob(f"{run}*"):
-            path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            self._folder.rmdir()
+    def close(self) -> None:
+        self._store = None

@@ -1,10 +1,13 @@
-"""Talks to the store on a thread of its own: a frozen store ignores every timeout."""
+"""The store thread talks to the store for the watchdog, which a frozen store must not hold up."""
 
 import queue
 import threading
 from typing import NamedTuple
 
-from safe_dist._store.client import StoreClient
+from safe_dist._faults import tolerate
+from safe_dist._store.client import StoreClient, StoreGoneError
+
+_BETWEEN_ATTEMPTS = 0.25
 
 
 class Batch(NamedTuple):
@@ -24,36 +27,49 @@ def deliver(client: StoreClient, batch: Batch) -> dict[str, bytes]:
 
 
 class StoreThread:
+    """The watchdog calls the methods, and shares only the two queues with the thread."""
+
     def __init__(self, client: StoreClient) -> None:
         self.busy = False
+        self.lost = False
+        self._client = client
+        self._closed = threading.Event()
         self._outbox: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
-        self._inbox: queue.SimpleQueue[dict[str, bytes] | Exception] = queue.SimpleQueue()
-        self._thread = threading.Thread(
-            target=self._run, args=(client,), name="safe_dist-store", daemon=True
-        )
+        self._inbox: queue.SimpleQueue[dict[str, bytes] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="safe_dist-store", daemon=True)
         self._thread.start()
 
-    def _run(self, client: StoreClient) -> None:
+    def _run(self) -> None:
         while (batch := self._outbox.get()) is not None:
-            try:
-                self._inbox.put(deliver(client, batch))
-            except Exception as error:
-                self._inbox.put(error.with_traceback(None))
+            self._inbox.put(self._deliver(batch))
+
+    def _deliver(self, batch: Batch) -> dict[str, bytes] | None:
+        """A store that keeps failing counts as silent. Only one that has gone is given up."""
+        while True:
+            with tolerate("a beat's talk with the store", Exception):
+                try:
+                    return deliver(self._client, batch)
+                except StoreGoneError:
+                    return None
+            if self._closed.wait(_BETWEEN_ATTEMPTS):
+                return None
 
     def send(self, batch: Batch) -> None:
         self.busy = True
         self._outbox.put(batch)
 
-    def receive(self, patience: float) -> dict[str, bytes] | Exception | None:
-        """None while the store has not answered."""
+    def receive(self, patience: float) -> dict[str, bytes] | None:
+        """The answer is None while the store is silent, and once it is lost."""
         try:
             answer = self._inbox.get(timeout=patience)
         except queue.Empty:
             return None
         self.busy = False
+        self.lost |= answer is None
         return answer
 
     def close(self) -> None:
         # A thread that returns from torch while the interpreter exits aborts the process.
+        self._closed.set()
         self._outbox.put(None)
         self._thread.join(1)

@@ -1,1 +1,1 @@
-"""What this rank does: the tap, call sites, waits, progress and the journal."""
+"""This package records what this rank does: its calls, their sites, its waits and its progress."""

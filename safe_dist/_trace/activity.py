@@ -1,37 +1,57 @@
-"""Signs of progress, and the sections that stand in for them."""
+"""A rank shows signs of progress, or opens a section that stands in for them."""
 
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 
 class ThreadState(threading.local):
     limit = 0.0
-    """The per-call timeout of the wrapper that this thread is in."""
+    """This is the per-call timeout of the wrapper that the thread is in."""
     guard = ""
-    """The function that this thread is running on one rank alone."""
+    """This names the function that the thread is running on one rank alone."""
     simulating = False
     """NCCL is only estimating how long this thread's calls would take."""
+    communicates = False
     last_call: Any = None
 
 
+class Section(NamedTuple):
+    name: str = ""
+    limit: float = 0.0
+    """Zero stands for `section_timeout`."""
+    thread: int = 0
+    began: float = 0.0
+
+
 class Activity:
+    """Every thread writes here without a lock: each change is one assignment."""
+
     def __init__(self) -> None:
         self.ticks = 0
         """Only its changing matters, so a lost update does no harm."""
         self.batches = 0
         self.note = ""
-        self.sections: dict[object, tuple[str, float | None]] = {}
+        self.sections: dict[object, Section] = {}
         self.loading: weakref.ref[Any] | None = None
-        """The DataLoader iterator that a thread is waiting for."""
+        """A thread is waiting for this DataLoader iterator."""
         self.stack_file = -1
+        self.section_opened: Callable[[float], None] = lambda limit: None
 
-    def section(self, default: float) -> tuple[str, float]:
-        """The open section with the longest allowance; the innermost among equals."""
-        limits = [(name, limit or default) for name, limit in list(self.sections.values())]
-        return max(reversed(limits), key=lambda section: section[1], default=("", 0.0))
+    def note_work(self) -> None:
+        """A background thread's progress bar or loader says nothing about a stuck rank."""
+        if this_thread.communicates or threading.get_ident() == threading.main_thread().ident:
+            self.ticks += 1
+
+    def open_sections(self, default: float) -> list[Section]:
+        return [s._replace(limit=s.limit or default) for s in self.sections.copy().values()]
+
+    def section(self, default: float) -> Section:
+        """This returns the open section with the longest limit, the innermost among equals."""
+        return max(reversed(self.open_sections(default)), key=lambda s: s.limit, default=Section())
 
 
-# One for the process, since sections and progress can begin before `init`.
+# The process has one, since sections and progress can begin before `init`.
 activity = Activity()
 this_thread = ThreadState()

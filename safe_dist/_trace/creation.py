@@ -1,4 +1,4 @@
-"""Traces the creation of a group, which on gloo is itself a wait for all its members."""
+"""This module traces the creation of a group, which on gloo is a wait for all its members."""
 
 import inspect
 import sys
@@ -7,10 +7,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from safe_dist import _backends
 from safe_dist._compat import c10d
 from safe_dist._model.digest import fingerprint
-from safe_dist._trace.groups import BACKSTOP, GroupTrace
+from safe_dist._trace.groups import BACKSTOP
 from safe_dist._trace.patching import Function
+from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Current, Recorder
 
 
@@ -25,25 +27,33 @@ def new_group(original: Function) -> Function:
     return create
 
 
-def _await_members(recorder: Recorder, trace: GroupTrace, store: Any) -> None:
+def _await_members(recorder: Recorder, creation: Call, store: Any) -> None:
     """gloo's own wait for them cannot be interrupted, and counts a working rank's time too."""
+    trace = creation.description.trace
     key = f"safe_dist/{trace.name}/{fingerprint(trace.members):x}"
-    arrived, began = store.add(key, 1), time.monotonic()
+    arrived = store.add(key, 1)
+    began = time.monotonic()
     while arrived < len(trace.members) and recorder.traces.extend:
-        if recorder.supervisor.error:
-            recorder.supervisor.raise_error()
+        recorder.hooks.raise_if_doomed(creation)
         time.sleep(min(0.001 + (time.monotonic() - began) / 10, 0.25))
         arrived = store.add(key, 0)
 
 
 def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments) -> Any:
-    traces, given = recorder.traces, call.arguments
-    name, members = str(given["group_name"]), tuple(given["global_ranks_in_group"])
+    traces = recorder.traces
+    given = call.arguments
+    name = str(given["group_name"])
+    members = tuple(given["global_ranks_in_group"])
     is_default = not dist.is_initialized()
     if is_default:
         members = tuple(range(given["group_size"]))
         if recorder.store_prefix:
             given["store"] = dist.PrefixStore(recorder.store_prefix, given["store"])
+    elif not (members and c10d.shares_the_jobs_store(given["store"])):
+        result = original(*call.args, **call.kwargs)
+        if isinstance(result[0], dist.ProcessGroup):
+            traces.ignore(result[0])
+        return result
     # A group that has no trace yet would look like one that this rank numbered differently.
     traces.adopt_all()
     made = int(name) + 1 if name.isdecimal() else traces.made
@@ -53,30 +63,32 @@ def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments
         traces.made = made if recorder.rank not in members else traces.made
         return result
 
-    trace = traces.open(name, members)
-    backends = set(c10d.device_backends(given["backend"]).values())
-    trace.connected = "gloo" in backends or given.get("device_id") is not None
+    by_device = _backends.by_device(given["backend"])
+    backends = list(by_device.values())
+    trace = traces.open(name, members, backends[0])
+    bound = given.get("device_id") is not None
+    trace.connected = any(b.connects_at_creation(device_bound=bound) for b in backends)
     trace.created = recorder.sites.find(sys._getframe()).site
     trace.label = "default" if is_default else str(given.get("group_desc") or "")
     # DeviceMesh passes on the limit from options that it has used before, which is then ours.
     if given["timeout"] == BACKSTOP:
-        given["timeout"] = c10d.default_timeout(given["backend"])
+        given["timeout"] = _backends.default_timeout(given["backend"])
     trace.torch_timeout = given["timeout"]
     trace.own_timeout = not is_default and not c10d.is_torchs_default(trace.torch_timeout)
     traces.default = trace if is_default else traces.default
     traces.made = made
-    if traces.extend and backends == {"gloo"} and c10d.gloo_timeout_is_fixed():
+    if traces.extend and all(backend.timeout_is_fixed() for backend in backends):
         given["timeout"] = max(BACKSTOP, trace.torch_timeout)
     try:
         if is_default and given["timeout"] is trace.torch_timeout:
-            result = original(*call.args, **call.kwargs)  # The roll call explains this one.
+            result = original(*call.args, **call.kwargs)  # The init handshake explains this one.
         else:
-            with recorder.blocking(trace, "new_group", sys._getframe(), counted=False):
-                if backends == {"gloo"} and not is_default:
-                    _await_members(recorder, trace, given["store"])
+            with recorder.blocking(trace, "new_group", sys._getframe(), counted=False) as creation:
+                if not is_default and all(backend.meets_in_the_store() for backend in backends):
+                    _await_members(recorder, creation, given["store"])
                 result = original(*call.args, **call.kwargs)
     except BaseException:
-        trace.broken = True
+        trace.stop_comparing("")  # There is no group to compare.
         raise
-    traces.bind(trace, result[0], given["backend"])
+    traces.bind(trace, result[0], by_device)
     return result

@@ -1,18 +1,17 @@
-"""Which calls a device backend has finished, from the counters that torch's watchdog keeps."""
+"""A backend's counters show which of the calls that it queued on a device have finished."""
 
 from collections import defaultdict
-from collections.abc import Callable
 
-from safe_dist._compat import nccl
 from safe_dist._compat.nccl import Counters
 from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.pending import Call
 
 
 class DeviceQueue:
-    def __init__(self, counters: Callable[[], dict[str, Counters]] = nccl.counters) -> None:
-        self._counters = counters
-        self._completed: dict[str, int] = {}
+    """Only the thread that times the calls uses this."""
+
+    def __init__(self) -> None:
+        self._completed: dict[int, int] = {}
 
     def finished(self, calls: list[Call]) -> list[Call]:
         """`calls` must be listed before this reads the counters."""
@@ -20,10 +19,9 @@ class DeviceQueue:
         for call in calls:
             if call.sequence is not None and not call.failed:
                 by_trace[call.description.trace].append(call)
-        counters = self._counters() if by_trace else {}
         done = []
         for trace, queued in by_trace.items():
-            current = counters.get(trace.recorder_id or "")
+            current = trace.backend.counters()
             # Where a stuck call could be missed, torch's own timeout stays in charge of the group.
             trace.completion_known = current is not None and not trace.messages
             done += queued if current is None else self._done(trace, queued, current)
@@ -34,8 +32,8 @@ class DeviceQueue:
             return [call for call in queued if (call.sequence or 0) <= current.completed]
         # Messages are numbered apart from collectives, yet share the counters, which then show
         # only whether the queue is empty and whether it moves.
-        key = trace.recorder_id or ""
-        previous, self._completed[key] = self._completed.get(key), current.completed
+        previous = self._completed.get(trace.number)
+        self._completed[trace.number] = current.completed
         if current.enqueued == current.completed:
             return queued
         return queued[:-1] if previous not in (None, current.completed) else []

@@ -1,4 +1,4 @@
-"""`check_finite`: looks at what goes into each reduction, without waiting for a GPU."""
+"""`check_finite` looks at what goes into each reduction, without waiting for a GPU."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ def _tensors(value: Any) -> Iterator[Any]:
 
 
 class FiniteCheck:
+    """The threads that make calls inspect them, and the watchdog asks for the first bad one."""
+
     def __init__(self) -> None:
         self.scaling = False
         """A GradScaler is in use, whose gradients overflow by design."""

@@ -1,28 +1,36 @@
-"""Tells the user's frames from the libraries', and names what a library was doing."""
+"""This module tells the user's frames from the libraries', and names what a library was doing."""
 
-import linecache
 import os
 import re
+import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import cache
 from traceback import format_exception_only
 from types import FrameType, TracebackType
+from typing import NamedTuple
 
 from safe_dist._model.calls import Frame, Site
 from safe_dist._model.snapshot import Handled, Stack
+from safe_dist._trace import source
 
-Raw = tuple[str, int, str]
-"""A frame's file, line and function."""
 
-USER, TORCH, OURS, PYTHON = "user", "torch", "safe_dist", "python"
+class Raw(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+USER = "user"
+TORCH = "torch"
+OURS = "safe_dist"
+PYTHON = "python"
 USER_FRAMES = 6
 
 _HOME = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-START = os.getcwd() + os.sep
 _INSTALLED = re.compile(r"-packages/([^/]+)")
-_ADAPTERS = re.compile(r"/(_safe_dist_boot|safe_dist_mmengine|safe_dist_accelerate)\b")
+_ADAPTERS = re.compile(r"/(_safe_dist_\w+|safe_dist_mmengine|safe_dist_accelerate)\b")
 _TORCHS = re.compile(
     r"/torch/(_|nn/|distributed/|autograd/|utils/|optim/|amp/|fut|mul)|torchinductor_"
 )
@@ -40,7 +48,7 @@ _FRAMEWORKS = {
 
 @cache
 def origin(file: str) -> str:
-    """One of the constants above, or the name of a framework."""
+    """The origin is one of the constants above, or the name of a framework."""
     path = file.replace("\\", "/")
     if file.startswith(_HOME) or _ADAPTERS.search(path):
         return OURS
@@ -52,27 +60,31 @@ def origin(file: str) -> str:
     return PYTHON if file.startswith((_STANDARD, "<frozen")) else USER
 
 
+def is_framework(file: str) -> bool:
+    return origin(file) in _FRAMEWORKS.values()
+
+
 def walk(frame: FrameType | None) -> Iterator[Raw]:
     while frame is not None:
-        yield frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
+        yield Raw(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
         frame = frame.f_back
 
 
 def walk_traceback(traceback: TracebackType | None) -> list[Raw]:
     frames: list[Raw] = []
     while traceback is not None:
-        code, outermost = traceback.tb_frame.f_code, traceback.tb_frame
+        code = traceback.tb_frame.f_code
         if not frames:
-            frames = list(walk(outermost.f_back))
-        frames.insert(0, (code.co_filename, traceback.tb_lineno or 0, code.co_name))
+            frames = list(walk(traceback.tb_frame.f_back))
+        frames.insert(0, Raw(code.co_filename, traceback.tb_lineno or 0, code.co_name))
         traceback = traceback.tb_next
     return frames
 
 
 def _frame(raw: Raw) -> Frame:
     file, line, function = raw
-    text = linecache.getline(file, line).strip()[:160]
-    return Frame(file.removeprefix(START), line, function, text)
+    text = "".join(source.lines(file)[line - 1 : line]).strip()[:160]
+    return Frame(file.removeprefix(source.START), line, function, text)
 
 
 def _via(inside: list[Raw], backward: bool) -> str:
@@ -110,7 +122,7 @@ def _via(inside: list[Raw], backward: bool) -> str:
 
 
 def _api(inside: list[Raw]) -> str:
-    """The outermost of torch's or safe_dist's public functions."""
+    """This names the outermost of torch's or safe_dist's public functions."""
     for file, _, function in reversed(inside):
         public = file.endswith("distributed_c10d.py") and not function.startswith(("_", "<"))
         if public or (origin(file) == OURS and function in _GUARDS):
@@ -126,7 +138,7 @@ def describe_site(stack: Iterable[Raw], backward: bool = False) -> Site:
     inside: list[Raw] = []
     inner: list[Raw] = []
     for raw in stack:
-        if (kind := origin(raw[0])) == USER:
+        if (kind := origin(raw.file)) == USER:
             users.append(raw)
             if len(users) == USER_FRAMES:
                 break
@@ -137,27 +149,31 @@ def describe_site(stack: Iterable[Raw], backward: bool = False) -> Site:
             inner.append(raw)
     framework = ""
     if inner:
-        # The function that the innermost framework was entered by.
-        name = origin(inner[0][0])
-        run = next((i for i, raw in enumerate(inner) if origin(raw[0]) != name), len(inner))
+        # The report names the function by which the innermost framework was entered.
+        name = origin(inner[0].file)
+        run = next((i for i, raw in enumerate(inner) if origin(raw.file) != name), len(inner))
         public = [f for *_, f in inner[:run] if not f.startswith(("_", "<", "wrapper", "inner"))]
         framework = f"{name}'s {public[-1]}" if public else name
     return Site(
-        tuple(map(_frame, users)),
-        _via(inside, backward),
-        _api(inside),
-        framework,
-        tuple(map(_frame, inner[:2])),
+        frames=tuple(map(_frame, users)),
+        via=_via(inside, backward),
+        api=_api(inside),
+        framework=framework,
+        inner=tuple(map(_frame, inner[:2])),
     )
+
+
+def here() -> Site:
+    return describe_site(walk(sys._getframe()))
 
 
 def describe_stack(owner: str, stack: list[Raw]) -> Stack:
     site = describe_site(stack)
     first_shown = next(
-        (i for i, raw in enumerate(stack) if origin(raw[0]) not in (TORCH, OURS, PYTHON)),
+        (i for i, raw in enumerate(stack) if origin(raw.file) not in (TORCH, OURS, PYTHON)),
         len(stack),
     )
-    inside = [raw for raw in stack[:first_shown] if origin(raw[0]) != OURS]
+    inside = [raw for raw in stack[:first_shown] if origin(raw.file) != OURS]
     called = ""
     if inside:
         file, _, function = inside[-1] if site.frames else inside[0]

@@ -1,170 +1,214 @@
-"""The sequence of calls on each process group."""
+"""A group trace is the sequence of calls on one process group."""
 
 import time
+import weakref
 from collections import Counter, deque
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from safe_dist._compat import c10d, nccl
+from safe_dist import _backends, _log
+from safe_dist._backends.generic import Backend
+from safe_dist._compat import c10d
 from safe_dist._journal.layout import RECORDS
 from safe_dist._model.calls import Site
 from safe_dist._model.digest import MARK_EVERY
 from safe_dist._model.ranks import pack
 from safe_dist._model.snapshot import GroupState
-from safe_dist._settings import Settings
-
-Head = tuple[int, int, int, int]
-"""Calls, digest, sum over call sites, and all-to-all balance: replaced whole, so never torn."""
 
 RECENT = 256
 CHANNELS = 128
 _DESTROYED_KEPT = 16
 BACKSTOP = timedelta(days=20)
-"""The backend's own limit once the watchdog keeps the real one. Its milliseconds fit 32 bits."""
+"""The backend gets this limit once the watchdog keeps the real one. It fits 32 bits of ms."""
+
+
+class Head(NamedTuple):
+    """A group's counts are replaced whole, so no reader sees them torn."""
+
+    calls: int = 0
+    digest: int = 0
+    site_sum: int = 0
+    balance: int = 0
 
 
 class GroupTrace:
-    """One group on one backend. A group with two backends has two sequences."""
+    """A group has one trace for each of its backends.
 
-    def __init__(self, number: int, name: str, members: tuple[int, ...], rank: int) -> None:
-        self.number, self.name, self.members = number, name, members
+    The threads that make calls write it under the recorder's lock. The watchdog reads it.
+    """
+
+    def __init__(
+        self, number: int, name: str, members: tuple[int, ...], rank: int, backend: Backend
+    ) -> None:
+        self.number = number
+        self.name = name
+        self.members = members
         self.packed = pack(members)
         self.index = members.index(rank)
+        self.backend = backend
+        self.on_device = backend.on_device
+        self.group: Any = None
         self.label = ""
-        self.head: Head = (0, 0, 0, 0)
-        self.recent: list[Head] = [self.head] * RECENT
+        self.head = Head()
+        self.recent = [self.head] * RECENT
         self.marks: deque[tuple[int, int]] = deque(maxlen=RECORDS // MARK_EVERY)
         self.messages: dict[str, int] = {}
-        self.uncounted = self.broken = self.extended = False
+        self.uncounted = False
+        self.compared = True
         self.connected = True
         self.all_reached = 0
-        """The position of a finished call that needed every member."""
+        """A call at this position has finished, and it needed every member."""
         self.created: Site | None = None
         self.destroyed: Site | None = None
         self.gpu: str | None = None
         self.torch_timeout = c10d.default_timeout(None)
         self.own_timeout = False
-        self.group: Any = None
-        self.backend: Any = None
-        self.backend_name = ""
-        self.on_device = False
-        self.recorder_id: str | None = None
-        self.completion_known = True
+        self.extended = False
+        """The backend's own timeout has given way to the watchdog's."""
+        self.was_extended = False
+        self.completion_known = not backend.on_device
+
+    def stop_comparing(self, reason: str) -> None:
+        """Positions mean nothing from now on. The reason is empty where a finding gives it."""
+        was_compared = self.compared
+        self.compared = False
+        if was_compared and reason:
+            group = "the default group" if self.label == "default" else f"group {self.name}"
+            rank = self.members[self.index]
+            _log.say(f"rank {rank} no longer compares calls on {group}: {reason}; they are timed")
 
     def digest_at(self, position: int) -> int | None:
-        if (head := self.recent[position % RECENT])[0] == position:
-            return head[1]
+        if (head := self.recent[position % RECENT]).calls == position:
+            return head.digest
         return dict(self.marks.copy()).get(position) if position % MARK_EVERY == 0 else None
 
     def state(self, timeout: float, marks: int, head: Head) -> GroupState:
-        calls, digest, site_sum, balance = head
+        latest = list(self.marks)[-marks:]
         return GroupState(
-            self.name,
-            self.packed,
-            calls,
-            digest,
-            timeout,
-            self.label,
-            site_sum,
-            balance,
-            tuple(mark for mark in list(self.marks)[-marks:] if mark[0] <= calls),
-            tuple(self.messages.copy().items()),
-            self.uncounted,
+            name=self.name,
+            members=self.packed,
+            calls=head.calls,
+            digest=head.digest,
+            timeout=timeout,
+            label=self.label,
+            site_sum=head.site_sum,
+            balance=head.balance,
+            marks=tuple(
+                (position, digest) for position, digest in latest if position <= head.calls
+            ),
+            messages=tuple(self.messages.copy().items()),
+            uncounted=self.uncounted,
             # Only a mismatch in a young group, or a report in full, has a use for this.
-            self.created if marks > 1 else None,
-            self.destroyed,
-            self.connected or calls > 0 or bool(self.messages),
-            self.broken,
-            self.gpu or "",
-            self.on_device,
+            created=self.created if marks > 1 else None,
+            destroyed=self.destroyed,
+            connected=self.connected or head.calls > 0 or bool(self.messages),
+            broken=not self.compared,
+            gpu=self.gpu or "",
+            on_device=self.on_device,
         )
 
 
 class GroupTraces:
-    def __init__(self, rank: int, settings: Callable[[], Settings]) -> None:
-        self.rank, self._settings = rank, settings
+    """The script's threads add and close traces. `all` is replaced whole, for the watchdog."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
         self.all: tuple[GroupTrace, ...] = ()
         self.by_group: dict[int, GroupTrace | dict[str, GroupTrace]] = {}
-        """By the group's id; a group with several backends has a trace for each type of device."""
+        """The key is a group's id. Several backends mean a trace for each type of device."""
+        self.foreign: weakref.WeakSet[Any] = weakref.WeakSet()
+        """These groups reach into another job, where rank numbers mean something else."""
         self.made = 0
-        self.extend = False
-        """Whether the backends' timeouts give way to the watchdog's."""
         self.default: GroupTrace | None = None
+        self.extend = False
+        """The backends' timeouts are to give way to the watchdog's."""
+        self.chosen_timeout: timedelta | None = None
         self._count = 0
-        self._extra = self._extra_until = 0.0
+        self._extra = 0.0
+        self._extra_until = 0.0
         self._reused: Counter[str] = Counter()
 
-    def open(self, name: str, members: tuple[int, ...]) -> GroupTrace:
+    def open(self, name: str, members: tuple[int, ...], backend: Backend) -> GroupTrace:
         if not name.isdecimal():
             # torch gives a name made from a group's ranks out again once that group is destroyed.
             self._reused[name] += 1
             name = f"{name}~{self._reused[name]}" if self._reused[name] > 1 else name
         self._count += 1
-        trace = GroupTrace(self._count, name, members, self.rank)
+        trace = GroupTrace(self._count, name, members, self.rank, backend)
         self.all += (trace,)
         return trace
 
-    def bind(self, trace: GroupTrace, group: Any, backend: object) -> None:
-        devices = c10d.device_backends(backend)
-        by_backend: dict[str, GroupTrace] = {}
-        # The accelerator's backend carries the training, so it gets the group's plain name.
-        for device, name in sorted(devices.items(), key=lambda item: item[0] == "cpu"):
-            if name in by_backend:
-                continue
-            own = self.open(f"{trace.name}:{name}", trace.members) if by_backend else trace
-            by_backend[name] = own
-            own.label, own.torch_timeout = trace.label, trace.torch_timeout
-            own.own_timeout = trace.own_timeout
-            own.group, own.backend_name = group, name
-            own.backend = c10d.backend_of(group, device)
-            own.on_device = name != "gloo" and "cpu" not in (
-                d for d, backend in devices.items() if backend == name
-            )
-            own.recorder_id = nccl.recorder_id(own.backend) if own.on_device else None
-            own.completion_known = not own.on_device
-        by_device = {device: by_backend[name] for device, name in devices.items()}
-        self.by_group[id(group)] = by_device if len(by_backend) > 1 else trace
+    def bind(self, first: GroupTrace, group: Any, backends: dict[str, Backend]) -> None:
+        """`first` is the trace of the first backend, which gets the group's plain name."""
+        traces: dict[Backend, GroupTrace] = {}
+        for device, backend in backends.items():
+            if backend not in traces:
+                name = f"{first.name}:{backend.name}"
+                trace = self.open(name, first.members, backend) if traces else first
+                trace.label = first.label
+                trace.torch_timeout = first.torch_timeout
+                trace.own_timeout = first.own_timeout
+                trace.group = group
+                backend.bind(c10d.backend_of(group, device))
+                traces[backend] = trace
+        by_device = {device: traces[backend] for device, backend in backends.items()}
+        self.by_group[id(group)] = by_device if len(traces) > 1 else first
         self.apply_timeouts()
 
+    def ignore(self, group: Any) -> None:
+        _log.debug(f"group {group.group_name} is not watched: it reaches outside the job")
+        self.foreign.add(group)
+
     def adopt(self, group: Any) -> GroupTrace | dict[str, GroupTrace] | None:
-        """For a group made before safe_dist attached, or by a route that it does not patch."""
-        if id(group) not in self.by_group and c10d.is_registered(group):
-            trace = self.open(c10d.group_name(group), c10d.members(group))
-            trace.label = "default" if group is dist.group.WORLD else c10d.group_label(group)
-            usual = c10d.default_timeout(dist.get_backend(group))
-            found = (c10d.get_timeout(c10d.backend_of(group, d)) for d in ("cuda", "cpu"))
-            # A split group inherits its parent's limit, which may be the backstop.
-            trace.torch_timeout = next((t for t in found if t and t != BACKSTOP), usual)
-            trace.own_timeout = trace.torch_timeout != usual and trace.label != "default"
-            self.default = trace if trace.label == "default" else self.default
-            self.bind(trace, group, dist.get_backend(group))
-        return self.by_group.get(id(group))
+        """This takes on a group made before safe_dist attached, or by a route that it misses."""
+        if id(group) in self.by_group or group in self.foreign or not c10d.is_registered(group):
+            return self.by_group.get(id(group))
+        members = c10d.members(group)
+        as_this_rank = members[group.rank() :][:1] == (self.rank,)
+        if not (as_this_rank and c10d.shares_the_jobs_store(c10d.group_store(group))):
+            self.ignore(group)
+            return None
+        backends = _backends.by_device(dist.get_backend(group))
+        trace = self.open(c10d.group_name(group), members, next(iter(backends.values())))
+        trace.label = "default" if group is dist.group.WORLD else c10d.group_label(group)
+        usual = _backends.default_timeout(dist.get_backend(group))
+        found = c10d.group_timeout(group)
+        # A split group inherits its parent's limit, which may be the backstop.
+        trace.torch_timeout = found if found and found != BACKSTOP else usual
+        trace.own_timeout = trace.torch_timeout != usual and trace.label != "default"
+        self.default = trace if trace.label == "default" else self.default
+        self.bind(trace, group, backends)
+        return self.by_group[id(group)]
 
     def adopt_all(self) -> None:
         for group in c10d.all_groups():
             self.adopt(group)
 
     def close(self, group: Any, site: Site) -> None:
+        self.adopt(group)
         self.by_group.pop(id(group), None)
         for trace in self.all:
             if trace.group is group:
-                trace.destroyed, trace.group, trace.backend = site, None, None
+                trace.destroyed = site
+                trace.group = None
+                trace.backend.release()
         forgotten = [trace for trace in self.all if trace.destroyed is not None][:-_DESTROYED_KEPT]
         self.all = tuple(trace for trace in self.all if trace not in forgotten)
 
-    def release(self) -> None:
-        """torch closes a group's connections only when nothing refers to it."""
+    def release(self, but: set[GroupTrace]) -> None:
+        """The traces in `but` keep their backends, though not their groups."""
         self.by_group.clear()
         for trace in self.all:
-            trace.group = trace.backend = None
+            trace.group = None
+            if trace not in but:
+                trace.backend.release()
 
     def timeout(self, trace: GroupTrace) -> float:
         limit = trace.torch_timeout
         if not trace.own_timeout:
-            limit = self._settings().timeout or max(limit, (self.default or trace).torch_timeout)
+            limit = self.chosen_timeout or max(limit, (self.default or trace).torch_timeout)
         usual = limit.total_seconds()
         return usual + self._extra * (time.monotonic() < self._extra_until + usual)
 
@@ -176,13 +220,16 @@ class GroupTraces:
     def apply_timeouts(self) -> None:
         for trace in self.all:
             wanted = self.extend and trace.completion_known
-            if trace.backend is not None and wanted != trace.extended:
+            if (handle := trace.backend.handle) is not None and wanted != trace.extended:
                 limit = max(BACKSTOP, trace.torch_timeout) if wanted else trace.torch_timeout
-                trace.extended = c10d.set_timeout(trace.backend, limit) and wanted
+                trace.extended = c10d.set_timeout(handle, limit) and wanted
+                trace.was_extended |= trace.extended
 
     def notice_new_timeout(self, trace: GroupTrace) -> None:
         """A script can set a group's timeout later, and `dist.breakpoint()` does."""
-        current = c10d.get_timeout(trace.backend) if trace.extended else None
+        current = c10d.get_timeout(trace.backend.handle) if trace.extended else None
         if current is not None and current != max(BACKSTOP, trace.torch_timeout):
-            trace.torch_timeout, trace.own_timeout, trace.extended = current, True, False
+            trace.torch_timeout = current
+            trace.own_timeout = True
+            trace.extended = False
             self.apply_timeouts()

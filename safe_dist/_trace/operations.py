@@ -1,4 +1,4 @@
-"""Reads a `c10d::` operator's arguments. The quick part runs for every call, the rest once."""
+"""This module reads an operator's arguments. The quick part runs for every call, the rest once."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from safe_dist._trace.groups import GroupTrace
 
 _Arguments = tuple[Any, ...]
 _Read = Callable[[_Arguments], tuple[Any, Any]]
-"""Returns the tensor that stands for the call, and whatever else tells calls apart."""
+"""A reader returns the tensor that stands for the call, and whatever else tells calls apart."""
 
 
 @uncompiled
@@ -72,7 +72,7 @@ class Kind(NamedTuple):
     name: str
     read: _Read
     inputs: int = NONE
-    """Which argument holds what a reduction takes in."""
+    """This argument holds what a reduction takes in."""
 
 
 KINDS = {
@@ -112,7 +112,8 @@ def build(
     """`other` is the root's or the peer's group rank."""
     if name.endswith("barrier"):
         return Operation(name)
-    shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+    shape = tuple(tensor.shape)
+    dtype = str(tensor.dtype).removeprefix("torch.")
     numel = math.prod(shape)
     operation = Operation(name, numel, f"sparse {dtype}" if tensor.is_sparse else dtype, shape)
     rank = trace.members[other] if 0 <= other < len(trace.members) else NONE
@@ -124,7 +125,8 @@ def build(
         sends, receives, *output = extra
         if output:
             size = len(trace.members)
-            sends, receives = _pieces(sends, shape, size), _pieces(receives, output[0], size)
+            sends = _pieces(sends, shape, size)
+            receives = _pieces(receives, output[0], size)
         return operation._replace(numel=NONE, sends=sends, receives=receives)
     if name.endswith("_coalesced") and len(extra) == 1:
         # Functional collectives wrap a single tensor like this.

@@ -1,4 +1,4 @@
-"""What the tap cannot see. `apply` makes every patch, and docs/how-it-works.md names them."""
+"""These patches see what the tap cannot. docs/architecture.md names them all."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from safe_dist._trace import frames, tap, waits
 from safe_dist._trace.activity import activity, this_thread
 from safe_dist._trace.creation import new_group
 from safe_dist._trace.patching import Function, Undo, replace
-from safe_dist._trace.recorder import Current, guarded
+from safe_dist._trace.recorder import Current
 
 
 def _backward(original: Function) -> Function:
@@ -40,7 +40,7 @@ def _backward(original: Function) -> Function:
             recorder.explain(error)
             raise
         if counts:
-            guarded(recorder, recorder.training.backward_ended)
+            recorder.guarded(recorder.training.backward_ended)
             recorder.poll_all()
         return result
 
@@ -60,7 +60,7 @@ def _ddp_init(original: Function) -> Function:
             recorder.explain(error)
             raise
         recorder.poll_all()
-        guarded(recorder, lambda: recorder.training.wrapped(self))
+        recorder.guarded(lambda: recorder.training.wrapped(self))
 
     return __init__
 
@@ -70,7 +70,7 @@ def _ddp_verify(original: Function) -> Function:
 
     def verify(*args: Any, **kwargs: Any) -> Any:
         if (recorder := Current.recorder) and (built := ddp.being_built(sys._getframe(1))):
-            recorder.supervisor.check_before_wrap(*built)
+            recorder.hooks.before_wrap(*built)
         return original(*args, **kwargs)
 
     return verify
@@ -114,7 +114,7 @@ def _next_batch(original: Function) -> Function:
             batch = original(self)
         finally:
             activity.loading = None
-        activity.ticks += 1
+        activity.note_work()
         activity.batches += 1
         return batch
 
@@ -128,7 +128,7 @@ def _worker_loop(original: Function) -> Function:
 
 
 class _Loop:
-    """torch's own worker loop, which a spawned worker finds under its usual name."""
+    """A spawned worker finds torch's own loop under its usual name."""
 
     def __init__(self, original: Function | None = None) -> None:
         self._original = original or getattr(*targets.WORKER_LOOP)
@@ -177,10 +177,12 @@ def _scale_loss(original: Function) -> Function:
 @uncompiled
 def _after_step(optimizer: Any, *_: Any) -> None:
     if not is_compiling():
-        activity.ticks += 1
+        activity.note_work()
         if (recorder := Current.recorder) and not this_thread.guard:
             frame = sys._getframe(1)
-            guarded(recorder, lambda: recorder.training.step(optimizer, frame))
+            recorder.guarded(
+                lambda: recorder.training.step(optimizer, frame, recorder.hooks.drifted)
+            )
 
 
 def _thread_crash(original: Function) -> Function:
@@ -199,7 +201,8 @@ def _thread_crash(original: Function) -> Function:
 def _bar_update(original: Function) -> Function:
     @transparent
     def update(self: Any, n: Any = 1) -> Any:
-        activity.ticks += bool(n)
+        if n and not is_compiling():
+            activity.note_work()
         return original(self, n)
 
     return update
@@ -212,7 +215,8 @@ def _bar_iterate(original: Function) -> Function:
     def __iter__(self: Any) -> Iterator[Any]:
         with contextlib.closing(original(self)) as items:
             for item in items:
-                activity.ticks += 1
+                if not is_compiling():
+                    activity.note_work()
                 yield item
 
     return __iter__
@@ -241,7 +245,7 @@ _WHERE_PRESENT = (
 
 
 def apply() -> Undo:
-    """All or nothing."""
+    """This makes every patch, or none."""
     with contextlib.ExitStack() as undo:
         activity.stack_file = stack_dump.enable()
         undo.callback(stack_dump.disable, activity.stack_file)

@@ -1,4 +1,4 @@
-"""Ways to patch, each of which can be undone."""
+"""Each of these ways to patch can be undone."""
 
 import functools
 import inspect
@@ -12,7 +12,8 @@ Undo = Callable[[], None]
 
 def replace(target: tuple[Any, str], wrap: Callable[[Any], Any]) -> Undo:
     owner, name = target
-    original, stored = getattr(owner, name), vars(owner).get(name)
+    original = getattr(owner, name)
+    stored = vars(owner).get(name)
     wrapper = wrap(original)
     if isinstance(wrapper, types.FunctionType):
         functools.update_wrapper(wrapper, original)
@@ -34,16 +35,14 @@ def _trampoline(*args: Any, _safe_dist_hook: Function, **kwargs: Any) -> Any:
 
 
 def divert(decorated: Function, hook: Function) -> Undo:
-    """Patches a function in place, so that `from module import function` is covered too.
+    """This patches a function in place, so that `from module import function` is covered too.
 
     The hook gets the original, followed by the call's arguments.
     """
     function: Any = inspect.unwrap(decorated)
-    code, defaults, keyword_defaults = (
-        function.__code__,
-        function.__defaults__,
-        function.__kwdefaults__,
-    )
+    code = function.__code__
+    defaults = function.__defaults__
+    keyword_defaults = function.__kwdefaults__
     original = types.FunctionType(code, function.__globals__, None, defaults, function.__closure__)
     original.__kwdefaults__ = keyword_defaults
     signature = inspect.signature(function)
@@ -53,7 +52,8 @@ def divert(decorated: Function, hook: Function) -> Undo:
     function.__signature__ = signature
 
     def undo() -> None:
-        function.__code__, function.__defaults__ = code, defaults
+        function.__code__ = code
+        function.__defaults__ = defaults
         function.__kwdefaults__ = keyword_defaults
         del function.__signature__
 

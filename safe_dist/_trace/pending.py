@@ -1,15 +1,14 @@
-"""Calls that were issued and are not known to have finished."""
+"""A pending call was issued and is not known to have finished."""
 
 import re
 import threading
-import traceback
 import weakref
 from types import FrameType
 from typing import Any
 
+from safe_dist._faults import is_interruption
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.digest import balance, fingerprint
-from safe_dist._trace import frames
 from safe_dist._trace.groups import GroupTrace, Head
 
 _BROKEN_LINK = re.compile(
@@ -21,23 +20,12 @@ _BROKEN_LINK = re.compile(
 
 def is_link_failure(error: BaseException) -> bool:
     """Other errors, such as an unsupported dtype, are the caller's business."""
-    return isinstance(error, RuntimeError | ConnectionError) and bool(
-        _BROKEN_LINK.search(str(error))
-    )
-
-
-def is_interruption(error: BaseException) -> bool:
-    """Whether a signal handler raised it, as one can between any two lines of safe_dist's."""
-    stack = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-    own = (frames.OURS, frames.TORCH, frames.PYTHON)
-    return not isinstance(error, Exception) or any(
-        frames.origin(code.co_filename) not in own or code.co_name.endswith("handler")
-        for code in stack
-    )
+    worded = isinstance(error, RuntimeError | ConnectionError) and _BROKEN_LINK.search(str(error))
+    return bool(worded) and not is_interruption(error)
 
 
 class Description:
-    """What repeated calls have in common, worked out once."""
+    """Repeated calls have this in common, so it is worked out once."""
 
     __slots__ = (
         "balance",
@@ -56,14 +44,14 @@ class Description:
     )
 
     def __init__(self, trace: GroupTrace, operation: Operation, site: Site, offset: int) -> None:
-        self.trace, self.operation, self.site, self.offset = trace, operation, site, offset
+        self.trace = trace
+        self.operation = operation
+        self.site = site
+        self.offset = offset
         self.is_message = operation.is_message
         self.needs_all = not self.is_message and operation.root < 0
         self.functional = False
-        # gloo finishes a reduce-scatter inside its `wait`, and says "not completed" even then.
-        self.opaque = not (trace.on_device or self.is_message) and (
-            trace.backend_name != "gloo" or operation.name.startswith("reduce_scatter")
-        )
+        self.opaque = not (self.is_message or trace.backend.shows_completion(operation.name))
         self.posted: bytes | None = None
         self.hash = fingerprint(operation.terms())
         self.balance = balance(trace.index, operation.sends, operation.receives)
@@ -74,46 +62,82 @@ class Description:
 
 
 class Call:
-    work: Any = None
-    """Held only until the call is seen to finish, since it keeps the tensors alive."""
-    weak_work: weakref.ref[Any] | None = None
-    work_id = output_id = 0
-    future: Any = None
+    """The thread that makes or waits for a call moves it on, and the watchdog sees it fail.
+
+    Each transition is a few plain assignments, in an order that leaves readers a sound view.
+    """
+
     entering = True
-    """Still inside the backend's function, which may yet refuse the call."""
+    """The call is still inside the backend's function, which may yet refuse it."""
     waiter = 0
-    """The thread that is waiting for it in Python."""
+    """This thread is waiting for the call in Python."""
     failed = False
     excused = False
+    """Its caller expects that it may fail."""
     optional = False
     """Its caller has given up waiting for it."""
     limit = 0.0
     sequence: int | None = None
-    """For a call that is queued on a device: the backend's own number for it."""
+    """The backend gave this number to a call that it queued on a device."""
+
+    # The recorder keeps these, to find the call again.
+    work: Any = None
+    """This is held only until the call is seen to finish, since it keeps the tensors alive."""
+    weak_work: weakref.ref[Any] | None = None
+    future: Any = None
+    work_id = output_id = serial = position = steps = forwards = 0
+
+    # The watchdog keeps these, on its own clock.
     since: float | None = None
-    """On the watchdog's clock, like `failed_since`."""
     failed_since: float | None = None
     cpu_time: float | None = None
 
     def __init__(
         self, description: Description, before: Head, started: float, frame: FrameType | None
     ) -> None:
-        self.description, self.before, self.started = description, before, started
-        self.serial = self.position = self.steps = self.forwards = 0
+        self.description = description
+        self.before = before
+        self.started = started
         self.thread = threading.get_ident()
-        # Not the frame itself, whose variables hold tensors.
+        # The frame itself is not kept, since its variables hold tensors.
         self.frame = (id(frame), frame.f_lasti) if frame else (0, 0)
+
+    def accepted(self, sequence: int | None = None) -> None:
+        self.sequence = sequence
+        self.entering = False
+
+    def wait_begins(self) -> None:
+        self.waiter = threading.get_ident()
+        self.optional = False
+
+    def wait_ends(self) -> None:
+        self.waiter = 0
+
+    def given_up(self) -> None:
+        self.optional = True
+
+    def may_fail(self) -> None:
+        self.excused = True
+
+    def link_failed(self) -> None:
+        self.failed = True
+        self.entering = False
+
+    @property
+    def idle(self) -> bool:
+        """A message on the CPU that nobody waits for may never be meant to arrive."""
+        on_cpu = self.description.is_message and self.sequence is None
+        return on_cpu and not (self.waiter or self.entering or self.failed)
 
     def record(self) -> Record:
         what = self.description
         return Record(
-            what.trace.name,
-            self.position,
-            what.operation,
-            what.site,
-            self.started,
-            0.0,
-            self.before[1],
-            self.steps,
-            self.forwards,
+            group=what.trace.name,
+            position=self.position,
+            operation=what.operation,
+            site=what.site,
+            started=self.started,
+            before=self.before.digest,
+            steps=self.steps,
+            forwards=self.forwards,
         )

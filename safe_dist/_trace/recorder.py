@@ -1,70 +1,68 @@
-"""Gives each call its position, writes it to the journal and follows it until it finishes."""
+"""The recorder gives each call its position, journals it, and follows it until it finishes."""
 
 import contextlib
 import threading
 import time
 import weakref
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from types import FrameType
-from typing import Any, NoReturn, Protocol
+from typing import Any
 
 from safe_dist._compat import dispatcher
+from safe_dist._errors import DistributedError
+from safe_dist._faults import is_interruption, swallow
 from safe_dist._journal.layout import RECORD, RECORDS, RECORDS_AT
 from safe_dist._journal.writer import Journal
-from safe_dist._model.calls import NONE, Operation, Record, channel
+from safe_dist._model.calls import NONE, Operation, channel
 from safe_dist._model.digest import MARK_EVERY, MODULUS, roll
-from safe_dist._model.finding import Diagnosis, Finding
 from safe_dist._settings import Settings
 from safe_dist._trace.activity import activity, this_thread
+from safe_dist._trace.device_queue import DeviceQueue
 from safe_dist._trace.finite import FiniteCheck
-from safe_dist._trace.groups import CHANNELS, RECENT, GroupTrace, GroupTraces
-from safe_dist._trace.pending import Call, Description, is_interruption, is_link_failure
+from safe_dist._trace.groups import CHANNELS, RECENT, GroupTrace, GroupTraces, Head
+from safe_dist._trace.hooks import Hooks
+from safe_dist._trace.pending import Call, Description, is_link_failure
 from safe_dist._trace.sites import KnownSite, Sites
 from safe_dist._trace.training import TrainingLog
 
 _REMEMBERED = 2048
-
-
-class Supervisor(Protocol):
-    """What the trace needs from the parts that watch it."""
-
-    settings: Settings
-    error: Finding | None
-    """Set once the job is being stopped."""
-
-    def raise_error(self) -> NoReturn: ...
-    def explain(self, failure: BaseException) -> None: ...
-    def report(self, diagnosis: Diagnosis) -> None: ...
-    def refuse_in_guard(self, record: Record) -> None: ...
-    def compare_first(self, call: Call, synchronous: bool) -> None: ...
-    def retract(self, call: Call) -> None: ...
-    def check_before_wrap(self, wrapper: Any, buffers: bool) -> None: ...
-    def arm_backstop(self, trace: GroupTrace) -> None: ...
-    def disarm_backstop(self) -> None: ...
-    def give_up_tracing(self, error: Exception) -> None: ...
+_new_tuple = tuple.__new__
 
 
 class Recorder:
-    def __init__(self, rank: int, supervisor: Supervisor) -> None:
-        self.rank, self.supervisor = rank, supervisor
+    """The threads that make calls take positions under the lock, which the watchdog never takes.
+
+    Any thread may finish a call, and doing so twice is harmless.
+    """
+
+    hooks: Hooks
+
+    def __init__(self, rank: int, settings: Settings) -> None:
+        self.rank = rank
+        self.settings = settings
         self.journal = Journal()
-        self.traces = GroupTraces(rank, lambda: supervisor.settings)
+        self.traces = GroupTraces(rank)
         self.sites = Sites()
-        self.training = TrainingLog(rank, self.sites, supervisor.report)
+        self.training = TrainingLog(self.sites)
         self.finite = FiniteCheck()
         self.descriptions: dict[Hashable, Description] = {}
-        self.pending: OrderedDict[int, Call] = OrderedDict()
-        self.by_work: dict[int, Call] = {}
+        self.pending: dict[int, Call] = {}
         self.by_output: dict[int, Call] = {}
+        self.by_future: dict[int, Call] = {}
         self.main_thread_calls = False
         self.voided: deque[int] = deque(maxlen=64)
         self.armed = False
+        """The backstop is set."""
+        self.stopping = False
+        """An error has been found, so the hooks have a say in every call."""
         self.store_prefix = ""
-        """For the default group's keys, and so for every other group's."""
+        """This goes before the default group's keys, and so before every other group's."""
+        self._by_work: dict[int, Call] = {}
+        self._followed: deque[Call] = deque()
+        self._device_queue = DeviceQueue()
         self._epoch = 0
-        # Only threads that issue calls take it. Reentrant, since a signal handler may issue one.
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # A signal handler may make a call inside another.
 
     def describe(
         self, key: Hashable, trace: GroupTrace, operation: Operation, site: KnownSite
@@ -75,22 +73,26 @@ class Recorder:
                 self._epoch = self.journal.epoch
                 self.descriptions.clear()
             if site.epoch != self._epoch:
-                site.epoch, site.offset = self._epoch, self.journal.describe(site.site)
+                site.offset = self.journal.describe(site.site)
+                site.epoch = self._epoch
             offset = self.journal.describe((trace.name, trace.packed, operation, site.offset))
             description = self.descriptions[key] = Description(trace, operation, site.site, offset)
         return description
 
     def begin(self, what: Description, frame: FrameType | None, *, counted: bool = True) -> Call:
-        """Before the backend sees the call, which may abort the process."""
-        trace, training, log = what.trace, self.training, self.journal
+        """This runs before the backend sees the call, which may abort the process."""
+        trace = what.trace
+        training = self.training
+        log = self.journal
         with self._lock:
             if training.unusual or training.in_forward:
                 log.note_training(training.note())
             calls, digest, site_sum, balance = head = trace.head
             call = Call(what, head, time.time(), frame)
             call.serial = log.serial = serial = log.serial + 1
-            call.steps, call.forwards = training.steps, training.forwards
-            # Listed first, so that a reader who sees the new head also sees that it is tentative.
+            call.steps = training.steps
+            call.forwards = training.forwards
+            # It is listed first, so that a reader who sees the new head knows it is tentative.
             self.pending[serial] = call
             after = digest
             if what.is_message:
@@ -99,7 +101,8 @@ class Recorder:
                 call.position = calls = calls + 1
                 after = roll(digest, what.hash)
                 site_sum = (site_sum + calls * what.site_hash) % MODULUS
-                head = calls, after, site_sum, balance + what.balance
+                # Calling the class would cost a Python frame.
+                head = _new_tuple(Head, (calls, after, site_sum, balance + what.balance))
                 trace.head = trace.recent[calls % RECENT] = head
                 if not calls % MARK_EVERY:
                     trace.marks.append((calls, after))
@@ -119,6 +122,7 @@ class Recorder:
             )
         training.volume += what.volume
         activity.ticks += 1
+        this_thread.communicates = True
         return call
 
     @staticmethod
@@ -132,71 +136,96 @@ class Recorder:
 
     def withdraw(self, call: Call) -> None:
         """A call that the backend refused takes no position."""
-        what, trace = call.description, call.description.trace
+        what = call.description
+        trace = what.trace
         with self._lock:
             self.voided.append(call.serial)
             self.journal.void(call.serial)
             if what.is_message:
                 self._count(trace, what.operation, -1)
-            elif trace.head[0] == call.position:
+            elif trace.head.calls == call.position:
                 trace.head = call.before
-                if trace.marks and trace.marks[-1][0] == call.position:
+                if trace.marks and not call.position % MARK_EVERY:
                     trace.marks.pop()
             else:
-                trace.broken = True  # Another thread has taken the next position meanwhile.
-        self._drop(call)
+                trace.stop_comparing("the backend refused a call while another thread made one")
+        self.forget(call)
 
     def abandon(self, trace: GroupTrace) -> None:
         """After an interruption, nobody knows whether this thread's call reached the backend."""
-        trace.broken = True
+        trace.stop_comparing("an exception from a signal handler interrupted a call")
         for call in self.unfinished():
             if call.entering and call.thread == threading.get_ident():
-                self._drop(call)
+                self.forget(call)
 
     def follow(self, call: Call, work: Any, output: Any) -> None:
-        """For a call whose `Work` can be asked without touching a device."""
-        call.work, call.work_id = work, id(work)
-        self.by_work[call.work_id] = call
+        """The call's `Work` can be asked without touching a device."""
+        call.work = work
+        call.work_id = id(work)
+        self._by_work[call.work_id] = call
         if call.description.functional and (output_id := dispatcher.storage_id(output)):
-            call.output_id, self.by_output[output_id] = output_id, call
-        call.entering = False
+            call.output_id = output_id
+            self.by_output[output_id] = call
+        call.accepted()
         # Nobody waits in Python for DDP's calls, so later calls let go of the finished ones.
-        if len(self.pending) > 1:
-            with contextlib.suppress(StopIteration, RuntimeError):
-                while (oldest := next(iter(self.pending.values()))) is not call:
-                    if not self.poll(oldest):
-                        break
+        with self._lock:
+            followed = self._followed
+            while followed and (followed[0].work is None or self.poll(followed[0])):
+                followed.popleft()
+            if not (call.description.is_message or call.description.opaque):
+                followed.append(call)
+                if len(followed) > RECORDS:  # One old call may stay unanswered for good.
+                    followed.popleft()
+
+    def call_of(self, work: Any) -> Call | None:
+        """A `Work` that was not held may have left its id to another."""
+        call = self._by_work.get(id(work))
+        return None if call and (weak := call.weak_work) and weak() is not work else call
+
+    def follow_future(self, call: Call, future: Any) -> None:
+        self.by_future.pop(id(call.future), None)
+        call.future = future
+        self.by_future[id(future)] = call
 
     def poll(self, call: Call) -> bool:
-        """Whether the call has succeeded."""
+        """This returns whether the call is over."""
         work = call.work
         if work is None or call.description.is_message or not work.is_completed():
             return False
         try:
-            work.get_future().value()
+            dispatcher.future_of(work).value()
         except Exception as error:
+            swallow("a call", error)
             self.fail(call, error)
-            return not call.failed
-        self.finish(call)
+        else:
+            self.finish(call)
         return True
 
     def poll_all(self) -> None:
         for call in self.unfinished():
             self.poll(call)
 
+    def poll_devices(self) -> set[GroupTrace]:
+        """This returns the traces whose queues have moved."""
+        finished = self._device_queue.finished(self.unfinished())
+        for call in finished:
+            self.finish(call)
+        return {call.description.trace for call in finished}
+
     def unfinished(self) -> list[Call]:
-        while True:
-            with contextlib.suppress(RuntimeError):  # Another thread changed it meanwhile.
-                return list(self.pending.values())
+        return list(self.pending.copy().values())
 
     def loosen(self, call: Call) -> None:
-        """For a call that only a wait shows to be over: it is followed while the caller cares."""
+        """Only a wait shows that such a call is over, so it is followed while the caller cares."""
         what = call.description
         if (work := call.work) is not None:
-            forget = self._drop if what.is_message else self._forget_work
-            call.weak_work = weakref.ref(work, lambda _: forget(call))
+            # A callback would run on the script's thread, and swallow a signal handler's exception.
+            call.weak_work = weakref.ref(work)
             call.work = None
-        elif not (what.is_message or call.weak_work or call.waiter or call.failed) and (
+        elif (weak := call.weak_work) is not None:
+            if weak() is None:
+                self.forget(call) if what.is_message else self._forget_work(call)
+        elif not (what.is_message or call.waiter or call.failed) and (
             call.position < what.trace.all_reached
         ):
             self.finish(call)
@@ -206,11 +235,12 @@ class Recorder:
         activity.ticks += 1
         if (what := call.description).needs_all and call.position > what.trace.all_reached:
             what.trace.all_reached = call.position
-        self._drop(call)
+        self.forget(call)
 
     def received_from(self, call: Call, work: Any) -> None:
-        """Counts a finished `recv` from any rank as one from the rank that it heard."""
-        trace, operation = call.description.trace, call.description.operation
+        """This counts a finished `recv` from any rank as one from the rank that it heard."""
+        trace = call.description.trace
+        operation = call.description.operation
         if operation.peer == NONE and call.serial in self.pending:
             with self._lock:
                 source = trace.members[dispatcher.source_of(work)]
@@ -221,15 +251,17 @@ class Recorder:
         if not is_link_failure(error):
             self.finish(call)
         elif call.excused:
-            call.description.trace.broken = True
+            call.description.trace.stop_comparing("a call with a timeout of its own failed")
             self.finish(call)
         else:
-            call.failed, call.entering = True, False
+            call.link_failed()
             self._let_go(call)
 
     def _forget_work(self, call: Call) -> None:
-        if self.by_work.get(call.work_id) is call:
-            self.by_work.pop(call.work_id, None)
+        if self._by_work.get(call.work_id) is call:
+            self._by_work.pop(call.work_id, None)
+        if call.future is not None:
+            self.by_future.pop(id(call.future), None)
         call.work = call.weak_work = call.future = None
 
     def _let_go(self, call: Call) -> None:
@@ -237,65 +269,65 @@ class Recorder:
         if call.output_id and self.by_output.get(call.output_id) is call:
             self.by_output.pop(call.output_id, None)
 
-    def _drop(self, call: Call) -> None:
+    def forget(self, call: Call) -> None:
         self.pending.pop(call.serial, None)
         self._let_go(call)
         if self.armed and not self.pending:
-            self.supervisor.disarm_backstop()
-
-    def admit(self, what: Description) -> None:
-        """Raises where a call must not go ahead."""
-        if self.supervisor.error:
-            self.supervisor.raise_error()
-        if this_thread.guard and len(what.trace.members) > 1:
-            self.supervisor.refuse_in_guard(Record(what.trace.name, 0, what.operation, what.site))
+            self.hooks.disarm_backstop()
 
     @contextlib.contextmanager
     def blocking(
         self, trace: GroupTrace, name: str, frame: FrameType, *, counted: bool = True
     ) -> Iterator[Call]:
-        """Traces a meeting of a group that does not pass through the dispatcher."""
+        """This traces a wait for a group that does not pass through the dispatcher."""
         site = self.sites.find(frame)
         key = trace, name, site
         what = self.descriptions.get(key) or self.describe(key, trace, Operation(name), site)
-        self.admit(what)
+        self.hooks.admit(what)
         call = self.begin(what, None, counted=counted)
-        call.entering, call.waiter = False, call.thread
+        call.wait_begins()
+        call.accepted()
         try:
             yield call
         except BaseException as error:
-            call.waiter = 0
+            call.wait_ends()
             self.fail(call, error)
             if call.failed:
-                self.supervisor.explain(error)
+                self.hooks.explain(error, [call])
             raise
         self.finish(call)
 
     def explain(self, error: BaseException) -> None:
-        """For an error from torch code that waits in C++: raises the diagnosis, if there is one."""
+        """This raises the finding, if there is one, for an error from torch code that waits."""
         if is_link_failure(error):
             self.poll_all()
-            if self.supervisor.error or any(call.failed for call in self.unfinished()):
-                self.supervisor.explain(error)
+            self.hooks.explain(error, [call for call in self.unfinished() if call.failed])
 
-    def release(self) -> None:
-        for call in self.unfinished():
-            self._drop(call)
+    def guarded(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self.own_fault(error)
+
+    def own_fault(self, error: Exception) -> None:
+        """A fault in safe_dist's bookkeeping must not reach the script."""
+        if isinstance(error, DistributedError) or is_interruption(error):
+            raise error
+        self.hooks.stand_down(f"tracing failed ({type(error).__name__}: {error})")
+
+    def release(self, but: list[Call]) -> None:
+        """The calls in `but` are still followed, and keep their backends."""
+        for call in set(self.unfinished()).difference(but):
+            self.forget(call)
         self.descriptions.clear()
-        self.traces.release()
+        self.traces.release({call.description.trace for call in but})
+
+    def close(self) -> None:
+        self.release(but=[])
+        self.journal.close()
 
 
 class Current:
-    """The recorder in use, for the tap and the patches, which outlive it."""
+    """The tap and the patches outlive a recorder, and find the one in use here."""
 
     recorder: Recorder | None = None
-
-
-def guarded(recorder: Recorder, action: Callable[[], object]) -> None:
-    """A fault in safe_dist's bookkeeping must not reach the user's code."""
-    try:
-        action()
-    except Exception as error:
-        if recorder.supervisor.error or is_interruption(error):
-            raise
-        recorder.supervisor.give_up_tracing(error)

@@ -1,11 +1,11 @@
-"""Finds a call's site quickly: each distinct stack is described only once."""
+"""This module finds a call's site quickly: each distinct stack is described only once."""
 
-import sys
 import threading
 from types import CodeType, FrameType
 
 from safe_dist._compat.dispatcher import in_backward
 from safe_dist._model.calls import Site
+from safe_dist._native.interpreter import current_frames
 from safe_dist._trace import frames
 from safe_dist._trace.branches import with_arms
 
@@ -18,7 +18,7 @@ class KnownSite:
 
     def __init__(self, site: Site, codes: list[CodeType]) -> None:
         self.site = site
-        self.codes = codes  # Kept alive, so that their ids in the key stay theirs.
+        self.codes = codes  # They are kept alive, so that their ids in the key stay theirs.
         self.epoch = self.offset = -1
 
 
@@ -29,6 +29,8 @@ class _IsUser(dict[str, bool]):
 
 
 class Sites:
+    """Any thread that makes a call uses this. A lost update only costs a second description."""
+
     def __init__(self) -> None:
         self._known: dict[tuple[int, ...], KnownSite] = {}
         self._is_user = _IsUser()
@@ -36,10 +38,11 @@ class Sites:
 
     def find(self, top: FrameType | None) -> KnownSite:
         backward = in_backward()
-        key, users = [int(backward)], 0
+        key = [int(backward)]
+        users = 0
         tops = [top]
         is_user = self._is_user
-        # Grows by one on a device's autograd thread, which has none of the user's frames.
+        # The list grows by one on a device's autograd thread, which has none of the user's frames.
         for frame in tops:
             for _ in range(_DEEPEST):
                 if frame is None or users == frames.USER_FRAMES:
@@ -49,7 +52,7 @@ class Sites:
                 users += is_user[code.co_filename]
                 frame = frame.f_back
             if backward and not users and len(tops) == 1 and threading.get_ident() != self._main:
-                tops.append(sys._current_frames().get(self._main))
+                tops.append(current_frames().get(self._main))
         return self._known.get(tuple(key)) or self._learn(tuple(key), tops, backward)
 
     def _learn(

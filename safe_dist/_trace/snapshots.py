@@ -1,4 +1,4 @@
-"""Turns the recorder's state into snapshots. Runs on the watchdog's thread."""
+"""The snapshot builder turns the recorder's state into snapshots."""
 
 import os
 import socket
@@ -10,14 +10,13 @@ from safe_dist._journal.reader import JournalReader
 from safe_dist._model.calls import Site
 from safe_dist._model.snapshot import RUNNING, Handled, Snapshot, Stack, Training, Wait
 from safe_dist._trace.activity import activity
-from safe_dist._trace.device_queue import DeviceQueue
 from safe_dist._trace.groups import GroupTrace, Head
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Recorder
-from safe_dist._trace.threads import Threads, handled_exception, worker_stacks
+from safe_dist._trace.threads import Threads, handled_exception
 
 _TENTATIVE = 0.3
-"""For so long, a call that is still inside the backend may be one that it is about to refuse."""
+"""For so long, the backend may yet refuse a call that is still inside it."""
 _WORTH_A_LOOK = 0.1
 _STACK_AFTER = 1.0
 _FAILURE_KEPT = 10.0
@@ -32,6 +31,8 @@ class Leaving(NamedTuple):
 
 
 class SnapshotBuilder:
+    """The watchdog runs the clock. Other threads only ask for details, and set `leaving`."""
+
     def __init__(self, recorder: Recorder, world: int) -> None:
         self._recorder = recorder
         self.identity = Snapshot(
@@ -39,33 +40,28 @@ class SnapshotBuilder:
         )
         self.leaving = Leaving()
         self.now = 0.0
-        """Seconds in which this process ran: suspension, and a debugger, add none."""
+        """This counts the seconds in which the process ran: a suspension adds none."""
         self._last_tick = time.monotonic()
-        self._ticks, self._progressed = activity.ticks, 0.0
-        self._queue = DeviceQueue()
+        self._ticks = activity.ticks
+        self.progressed = 0.0
         self._paused = False
 
     def tick(self, longest_step: float) -> None:
-        """Advances the clock and lets go of finished calls."""
-        monotonic, recorder = time.monotonic(), self._recorder
+        """This advances the clock and lets go of finished calls."""
+        monotonic = time.monotonic()
         step = min(monotonic - self._last_tick, longest_step)
         self.now += step
         self._last_tick = monotonic
-        if calls := recorder.unfinished():
+        if calls := self._recorder.unfinished():
             self._review(calls, step)
         if activity.ticks != self._ticks or self._paused:
-            self._ticks, self._progressed = activity.ticks, self.now
-
-    def finish_on_devices(self) -> set[GroupTrace]:
-        """Returns the traces whose queues have moved."""
-        finished = self._queue.finished(self._recorder.unfinished())
-        for call in finished:
-            self._recorder.finish(call)
-        return {call.description.trace for call in finished}
+            self._ticks = activity.ticks
+            self.progressed = self.now
 
     def _review(self, calls: list[Call], step: float) -> None:
-        recorder, wall = self._recorder, time.time()
-        moved = self.finish_on_devices()
+        recorder = self._recorder
+        wall = time.time()
+        moved = recorder.poll_devices()
         recorder.traces.apply_timeouts()
         for call in calls:
             recorder.poll(call)
@@ -86,25 +82,26 @@ class SnapshotBuilder:
             if call.failed and call.failed_since is None:
                 call.failed_since = self.now
             elif call.failed_since is not None and self.now - call.failed_since > _FAILURE_KEPT:
-                call.description.trace.broken = True
+                call.description.trace.stop_comparing("a call failed, and no rank is at fault")
                 recorder.finish(call)
 
     def _age(self, call: Call) -> float:
         return 0.0 if call.since is None else self.now - call.since
 
     def heartbeat(self, marks: int = 1) -> Snapshot:
-        """Everything but the history and the other threads' stacks."""
-        recorder, settings = self._recorder, self._recorder.supervisor.settings
-        made, taken = recorder.traces.made, time.time()
+        """A heartbeat has everything but the history and the other threads' stacks."""
+        recorder = self._recorder
+        made = recorder.traces.made
+        taken = time.time()
         heads: dict[GroupTrace, Head] = {trace: trace.head for trace in recorder.traces.all}
         calls = []
         for call in recorder.unfinished():
             trace = call.description.trace
             if not call.entering or self._age(call) >= _TENTATIVE:
                 calls.append(call)
-            elif trace in heads and call.before[0] < heads[trace][0]:
+            elif trace in heads and call.before.calls < heads[trace].calls:
                 heads[trace] = call.before
-        idle = self.now - self._progressed
+        idle = self.now - self.progressed
         waits: list[Wait] = []
         stacks: tuple[Stack, ...] = ()
         free: tuple[str, ...] = ()
@@ -117,7 +114,7 @@ class SnapshotBuilder:
             self._paused = threads.in_debugger()
             handling = handled_exception()
             stacks = (threads.main_stack(),) if not blocked or free else ()
-        section, allowance = activity.section(settings.section_timeout.total_seconds())
+        section = activity.section(recorder.settings.section_timeout.total_seconds())
         training = recorder.training.state()
         return self.identity._replace(
             taken=self.leaving.when or taken,
@@ -130,8 +127,8 @@ class SnapshotBuilder:
             groups_made=made,
             idle=round(idle, 3),
             note=activity.note,
-            section=section,
-            allowance=allowance,
+            section=section.name,
+            allowance=section.limit,
             paused=self._paused,
             threads=free,
             stacks=stacks,
@@ -144,11 +141,13 @@ class SnapshotBuilder:
         )
 
     def _waits(self, calls: list[Call], threads: Threads) -> tuple[list[Wait], set[int]]:
-        """The oldest call of each kind, and those that stand out; then the blocked threads."""
+        """This returns the oldest call of each kind, and the threads that are blocked."""
         waits: list[Wait] = []
-        blocked, seen = set(), set()
+        blocked: set[int] = set()
+        seen = set()
         for call in calls:
-            what, trace = call.description, call.description.trace
+            what = call.description
+            trace = what.trace
             thread = 0 if call.failed else threads.blocked_thread(call)
             # A message that nobody waits for, or only a listener, may never be meant to arrive.
             on_cpu = call.sequence is None
@@ -162,39 +161,33 @@ class SnapshotBuilder:
             if kind not in seen and len(waits) < _WAITS_SHOWN:
                 seen.add(kind)
                 self._recorder.traces.notice_new_timeout(trace)
-                age, on_device = round(self._age(call), 3), call.sequence is not None
                 waits.append(
                     Wait(
                         call.record(),
-                        age,
-                        bool(thread),
-                        call.failed,
-                        call.limit,
-                        excused,
-                        on_device,
-                        optional,
-                        what.opaque,
+                        age=round(self._age(call), 3),
+                        blocked=bool(thread),
+                        failed=call.failed,
+                        limit=call.limit,
+                        excused=excused,
+                        on_device=not on_cpu,
+                        optional=optional,
+                        opaque=what.opaque,
                     )
                 )
         return waits, blocked
 
-    def details(
-        self, per_group: int, focus: Mapping[str, int], *, workers: bool = False
-    ) -> Snapshot:
+    def details(self, per_group: int, focus: Mapping[str, int]) -> Snapshot:
         recorder = self._recorder
         snapshot = self.heartbeat(marks=max(per_group, 2))
         rows = list(JournalReader(recorder.journal.memory).select(per_group, focus))
-        # Read after the rows: a refused call is listed as void before it stops being pending.
+        # This is read after the rows: a refused call is void before it stops being pending.
         unsure = {
             c.serial for c in recorder.unfinished() if c.entering and self._age(c) < _TENTATIVE
         }
         unsure.update(recorder.voided.copy())
-        history = tuple(record for serial, record, *_ in reversed(rows) if serial not in unsure)
+        history = tuple(row.record for row in reversed(rows) if row.serial not in unsure)
         threads = Threads()
         stacks = [threads.main_stack(), *threads.other_stacks()]
-        del threads
-        if workers:
-            stacks[1:1] = worker_stacks(snapshot.pid)
         return snapshot._replace(
             history=history, stacks=tuple(stacks), handling=handled_exception()
         )

@@ -1,4 +1,4 @@
-"""The kernels that see every call on its way to the backend. This is the hot path."""
+"""These kernels see every call on its way to the backend. This is the hot path."""
 
 import sys
 from collections.abc import Callable
@@ -9,31 +9,41 @@ import torch.distributed as dist
 from safe_dist._compat import c10d, dispatcher, nccl
 from safe_dist._compat.dispatcher import META, Operator, without_torch_function
 from safe_dist._compat.dynamo import uncompiled
+from safe_dist._faults import is_interruption, swallow
 from safe_dist._model.calls import NONE
 from safe_dist._trace.activity import this_thread
 from safe_dist._trace.operations import KINDS, Kind, build
-from safe_dist._trace.pending import Call, Description, is_interruption, is_link_failure
+from safe_dist._trace.pending import Call, Description, is_link_failure
 from safe_dist._trace.recorder import Current, Recorder
 
 
 def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Callable[..., Any]:
-    redispatch, below, read = operator.redispatch, dispatcher.keys_below(), kind.read
-    unbox_group, unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
-    group_at, tag_at = operator.index("process_group"), operator.index("tag")
-    async_at, timeout_at = operator.index("async_op"), operator.index("timeout")
+    redispatch = operator.redispatch
+    below = dispatcher.keys_below()
+    unbox_group = dist.ProcessGroup.unbox
+    unbox_work = dist.Work.unbox
+    group_at = operator.index("process_group")
+    tag_at = operator.index("tag")
+    async_at = operator.index("async_op")
+    timeout_at = operator.index("timeout")
     reduce_at = operator.index("reduce_op")
     other_at = min(map(operator.index, ("root_rank", "dst", "src")))
-    name, results = kind.name, operator.results
+    name = kind.name
+    read = kind.read
+    results = operator.results
 
     @uncompiled
     def describe(recorder: Recorder, args: tuple[Any, ...], frame: Any) -> Description | None:
-        group, traces, count = unbox_group(args[group_at]), recorder.traces, len(args)
+        group = unbox_group(args[group_at])
+        traces = recorder.traces
+        count = len(args)
         trace = traces.by_group.get(id(group)) or traces.adopt(group)
         with without_torch_function():
             try:
                 tensor, extra = read(args)
-            except IndexError:
-                return None  # An empty list, which the backend will refuse.
+            except IndexError as error:
+                swallow(f"reading the tensors of {name}", error)
+                return None  # The list is empty, which the backend will refuse.
             if isinstance(trace, dict):
                 trace = trace.get(tensor.device.type)
             if (
@@ -61,8 +71,8 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
             if (known := recorder.descriptions.get(key)) is not None:
                 return known
             # A barrier's tensor is a dummy, which need not be on the device that NCCL uses.
-            if trace.gpu is None and trace.backend_name == "nccl" and name != "barrier":
-                trace.gpu = nccl.gpu_in_use(tensor.device.index) if tensor.is_cuda else None
+            if trace.gpu is None and name != "barrier":
+                trace.gpu = trace.backend.gpu_of(tensor)
             if trace.on_device and name in ("send", "recv"):
                 trace.completion_known = False  # See `device_queue`.
                 traces.apply_timeouts()
@@ -73,19 +83,20 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
 
     @uncompiled
     def kernel(keyset: Any, *args: Any) -> Any:
-        recorder, what = Current.recorder, None
+        recorder = Current.recorder
+        what = None
         if recorder is not None and not keyset.has(META):
             frame = sys._getframe().f_back
             try:
                 what = describe(recorder, args, frame)
             except Exception as error:
-                _own_fault(recorder, error)
+                recorder.own_fault(error)
         if what is None or recorder is None:
             return redispatch(keyset & below, *args)
 
-        supervisor, trace = recorder.supervisor, what.trace
-        if supervisor.error or this_thread.guard:
-            recorder.admit(what)
+        trace = what.trace
+        if recorder.stopping or this_thread.guard:
+            recorder.hooks.admit(what)
         try:
             call = recorder.begin(what, frame)
             call.limit = this_thread.limit
@@ -94,14 +105,14 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
                 if trace.on_device:
                     call.limit = args[timeout_at] / 1000
                 else:
-                    call.excused = True
+                    call.may_fail()
             synchronous = async_at < len(args) and not args[async_at]
             # Its caller could hold the GIL before the watchdog has seen the call.
             if not recorder.armed and (trace.on_device or not synchronous):
-                supervisor.arm_backstop(trace)
-            settings = supervisor.settings
+                recorder.hooks.arm_backstop(trace)
+            settings = recorder.settings
             if settings.strict:
-                supervisor.compare_first(call, synchronous or dispatcher.will_wait(frame))
+                recorder.hooks.compare_first(call, synchronous or dispatcher.will_wait(frame))
             try:
                 if settings.check_finite and kind.inputs != NONE:
                     recorder.finite.inspect(call, args[kind.inputs])
@@ -127,39 +138,33 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
     return kernel
 
 
-def _own_fault(recorder: Recorder, error: Exception) -> None:
-    if is_interruption(error):
-        raise error
-    if recorder.supervisor.error:
-        recorder.supervisor.raise_error()
-    recorder.supervisor.give_up_tracing(error)
-
-
 def _refused(recorder: Recorder, call: Call, error: BaseException) -> None:
     if call.description.operation.name == "monitored_barrier":
-        call.description.trace.broken = True
+        call.description.trace.stop_comparing("a monitored barrier failed")
         recorder.finish(call)
     elif is_link_failure(error):
         recorder.fail(call, error)
     else:
         recorder.withdraw(call)
-        recorder.supervisor.retract(call)
-    if call.failed or recorder.supervisor.error:
-        recorder.supervisor.explain(error)
+        recorder.hooks.retract(call)
+    if call.failed or recorder.stopping:
+        recorder.hooks.explain(error, [call] * call.failed)
 
 
 def _enqueued(recorder: Recorder, call: Call) -> None:
     """The call has only been queued on the device; `device_queue` sees it finish."""
     trace = call.description.trace
-    if trace.recorder_id is None or nccl.is_capturing():
+    if trace.backend.recorder_id is None or nccl.is_capturing():
         recorder.finish(call)
     else:
-        call.sequence = c10d.calls_so_far(trace.backend)
-        call.entering, this_thread.last_call = False, call
+        call.accepted(c10d.calls_so_far(trace.backend.handle))
+        this_thread.last_call = call
+    if recorder.stopping:
+        recorder.hooks.raise_if_doomed(call)  # An aborted barrier returns as if it had succeeded.
 
 
 def install() -> Callable[[], None]:
-    """Returns the way to undo it."""
+    """This returns the way to undo it."""
     reduce_op = uncompiled(dispatcher.reduce_reader())
     kernels = {
         name: _kernel(operator, kind, reduce_op)

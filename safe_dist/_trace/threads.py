@@ -1,14 +1,13 @@
-"""What this process's threads are doing, seen from the watchdog."""
+"""The watchdog sees here what this process's threads are doing."""
 
 import os
-import sys
 import threading
 from types import FrameType
 
 from safe_dist._compat import targets
 from safe_dist._errors import DistributedError
 from safe_dist._model.snapshot import Handled, Stack
-from safe_dist._native import stack_dump
+from safe_dist._native.interpreter import current_frames, handled_by
 from safe_dist._native.process import thread_cpu_time
 from safe_dist._trace import frames
 from safe_dist._trace.activity import activity
@@ -21,10 +20,10 @@ _STILL = 0.002
 
 
 class Threads:
-    """One look. It holds frames, and so their tensors: drop it at once."""
+    """This is one look. It holds frames, and so their tensors: drop it at once."""
 
     def __init__(self) -> None:
-        self._frames: dict[int, FrameType] = sys._current_frames()
+        self._frames: dict[int, FrameType] = current_frames()
         del self._frames[threading.get_ident()]
         self._threads = {thread.ident: thread for thread in threading.enumerate()}
         self._main = threading.main_thread()
@@ -43,12 +42,13 @@ class Threads:
         return not isinstance(self._threads.get(ident), threading._DummyThread | None)
 
     def blocked_thread(self, call: Call) -> int:
-        """The thread that cannot go on until the call finishes, or 0."""
+        """This returns the thread that cannot go on until the call finishes, or 0."""
         if call.waiter or call.entering:
             return call.waiter or call.thread
         # DDP waits in C++, with the frame that issued the call still on top. So it is during a
         # long backward pass, but that uses the CPU.
-        top, thread = self._frames.get(call.thread), self._threads.get(call.thread)
+        top = self._frames.get(call.thread)
+        thread = self._threads.get(call.thread)
         if call.sequence is not None or not top or (id(top), top.f_lasti) != call.frame:
             return 0
         # After a fork, the main thread's `native_id` is still the parent's.
@@ -59,21 +59,21 @@ class Threads:
 
     def _is_bystander(self, ident: int) -> bool:
         """torch's, tqdm's and safe_dist's own threads never make a call for the user."""
-        stack = [raw for raw in self._stack(ident) if not raw[0].endswith("threading.py")]
+        stack = [raw for raw in self._stack(ident) if not raw.file.endswith("threading.py")]
         if ident == self._main.ident:
             return not self._main.is_alive()
         if not stack:
-            return False  # A timer, whose function is yet to run.
+            return False  # It is a timer, whose function is yet to run.
         if any(frames.origin(file) == frames.USER for file, *_ in stack):
             return False
-        entry = stack[-1][0].replace("\\", "/")
+        entry = stack[-1].file.replace("\\", "/")
         return self._started_here(ident) and (
             frames.origin(entry) in (frames.TORCH, frames.OURS)
             or any(part in entry for part in _HARMLESS)
         )
 
     def free(self, blocked: set[int]) -> tuple[str, ...]:
-        """The names of the threads that might yet make a call."""
+        """This names the threads that might yet make a call."""
         others = (ident for ident in self._frames if ident not in blocked)
         return tuple(self._name(ident) for ident in others if not self._is_bystander(ident))[:8]
 
@@ -97,14 +97,11 @@ class Threads:
 
 
 def main_exception() -> BaseException | None:
-    """The one whose `except` or `finally` block the main thread is in."""
-    handled: object = sys._current_exceptions().get(threading.main_thread().ident or 0)
-    error = handled[1] if isinstance(handled, tuple) else handled
-    return error if isinstance(error, BaseException) else None
+    return handled_by(threading.main_thread().ident or 0)
 
 
 def scripts_own(error: BaseException | None) -> BaseException | None:
-    """Looks past the errors that only echo a failed call."""
+    """This looks past the errors that only echo a failed call."""
     for _ in range(8):
         if error is None or not (is_link_failure(error) or isinstance(error, DistributedError)):
             return error
@@ -117,16 +114,7 @@ def handled_exception() -> Handled | None:
     return frames.describe_exception(error) if isinstance(error, Exception) else None
 
 
-def worker_stacks(owner: int) -> list[Stack]:
-    """Of the DataLoader that this rank is waiting for: the workers that are in the user's code."""
+def awaited_workers() -> list[int]:
+    """This returns the worker processes of the DataLoader that this rank is waiting for."""
     loading = activity.loading
-    stacks = []
-    for index, pid in enumerate(targets.worker_pids(loading() if loading else None)[:16]):
-        for stack in stack_dump.fetch(pid, owner, activity.stack_file)[:1]:
-            # Below the worker's loop lie the frames that its parent had when it forked.
-            names = [function for *_, function in stack]
-            own = stack[: names.index("_worker_loop")] if "_worker_loop" in names else stack
-            described = frames.describe_stack(f"DataLoader worker {index} (pid {pid})", own)
-            if described.frames:
-                stacks.append(described)
-    return stacks
+    return targets.worker_pids(loading() if loading else None)

@@ -1,24 +1,23 @@
-"""What the training loop has done: the evidence for a report's reasons, and for replica drift."""
+"""What the training loop has done is the evidence for a report's reasons, and for replica drift."""
 
 import weakref
 from collections import deque
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from safe_dist._compat import ddp
 from safe_dist._compat.dynamo import uncompiled
-from safe_dist._diagnose.drift import DRIFT_STEPS, replica_drift
-from safe_dist._model.finding import Diagnosis
-from safe_dist._model.snapshot import Forward, Training
+from safe_dist._model.calls import Site
+from safe_dist._model.snapshot import DRIFT_STEPS, Forward, Training
 from safe_dist._trace.activity import activity
 from safe_dist._trace.sites import Sites
 
 
 class _Replica:
-    """What happened to a DDP model's parameters since they last went through DDP."""
+    """This notes what happened to a DDP model's parameters since they last went through DDP."""
 
     def __init__(self, wrapper: Any, volume: int) -> None:
         self.wrapper = weakref.ref(wrapper)
@@ -26,11 +25,13 @@ class _Replica:
         ignored = ddp.ignored_names(wrapper)
         self.names: dict[int, str] = {id(p): name for name, p in trained if name not in ignored}
         self.size = sum(p.numel() for _, p in trained)
-        self.steps, self.volume, self.backward = 0, volume, -1
+        self.steps = 0
+        self.volume = volume
+        self.backward = -1
         self.owns: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def stepped(self, optimizer: Any) -> str | None:
-        """The name of a parameter of this model that the optimizer has just changed."""
+        """This names a parameter of this model that the optimizer has just changed."""
         if self.owns.get(optimizer, True):
             own = (p for g in optimizer.param_groups for p in g["params"] if id(p) in self.names)
             self.owns[optimizer] = False
@@ -41,21 +42,28 @@ class _Replica:
         return None
 
 
+class _Awaiting(NamedTuple):
+    wrapper: weakref.ref[Any]
+    forward: Forward
+
+
 class TrainingLog:
-    def __init__(self, rank: int, sites: Sites, report: Callable[[Diagnosis], None]) -> None:
-        self._rank, self._sites, self._report = rank, sites, report
+    """The script's threads write this, and the watchdog reads copies through `state`."""
+
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
         self.steps = self.forwards = self.wraps = self.evaluations = self.backwards = 0
         self.joins = 0
         self.unusual = self.in_forward = False
         """Either asks for a note in the journal before the next call, which may abort the rank."""
         self.volume = 0
-        """Elements in all calls so far."""
+        """This counts the elements in all calls so far."""
         self._batches_before = activity.batches
         self._noted_unfinished = False
         self._last_forward: Forward | None = None
         self._last_evaluation: Forward | None = None
         self._unanswered: deque[Forward] = deque(maxlen=8)
-        self._awaiting: dict[int, tuple[weakref.ref[Any], Forward]] = {}
+        self._awaiting: dict[int, _Awaiting] = {}
         self._unfinished: dict[int, tuple[weakref.ref[Any], tuple[str, ...]]] = {}
         self._replicas: dict[int, _Replica] = {}
 
@@ -76,20 +84,21 @@ class TrainingLog:
         if replica := self._replicas.get(id(wrapper)):
             replica.steps = 0
         if earlier := self._awaiting.pop(id(wrapper), None):
-            self._unanswered.append(earlier[1])
+            self._unanswered.append(earlier.forward)
             self.unusual = True
 
     @uncompiled
     def forward_synced(self, wrapper: Any) -> None:
-        """After DDP's own calls at the start of the pass: a backward pass is now due."""
+        """DDP has made its own calls at the start of the pass, so a backward pass is now due."""
         if torch.is_grad_enabled() and ddp.will_sync_gradients(wrapper) and self._last_forward:
-            self._awaiting[id(wrapper)] = weakref.ref(wrapper), self._last_forward
+            self._awaiting[id(wrapper)] = _Awaiting(weakref.ref(wrapper), self._last_forward)
             self.in_forward = True
 
     def backward_began(self) -> None:
         self.unusual |= bool(self._awaiting) and not self.in_forward
         self.in_forward = False
-        awaiting, self._awaiting = self._awaiting, {}
+        awaiting = self._awaiting
+        self._awaiting = {}
         self._unfinished.update({key: (ref, ()) for key, (ref, _) in awaiting.items()})
 
     @uncompiled
@@ -97,13 +106,14 @@ class TrainingLog:
         for key, (ref, _) in list(self._unfinished.items()):
             wrapper = ref()
             if wrapper is not None and (names := ddp.parameters_without_gradient(wrapper)):
-                self._unfinished[key], self.unusual = (ref, names), True
+                self._unfinished[key] = ref, names
+                self.unusual = True
             else:
                 self._unfinished.pop(key, None)
                 self.unusual |= self._noted_unfinished
 
     @uncompiled
-    def step(self, optimizer: Any, frame: FrameType | None) -> None:
+    def step(self, optimizer: Any, frame: FrameType, drifted: Callable[[str, Site], None]) -> None:
         self.steps += 1
         for key, replica in list(self._replicas.items()):
             if (wrapper := replica.wrapper()) is None:
@@ -119,7 +129,7 @@ class TrainingLog:
             excused = by_hand or not ddp.will_sync_gradients(wrapper) or self.joins > 0
             replica.steps = 0 if excused else replica.steps + 1
             if replica.steps == DRIFT_STEPS:
-                self._report(replica_drift(self._rank, name, self._sites.find(frame).site))
+                drifted(name, self._sites.find(frame).site)
 
     def note(self) -> Training:
         self.unusual = self.in_forward = False
@@ -130,13 +140,15 @@ class TrainingLog:
     def state(self) -> Training:
         waiting = [forward for _, forward in list(self._awaiting.values())]
         return Training(
-            self.steps,
-            activity.batches - self._batches_before,
-            self.forwards,
-            self.wraps,
-            self.evaluations,
-            self._last_evaluation,
-            (*self._unanswered.copy(), *waiting),
-            tuple(name for _, names in list(self._unfinished.values()) for name in names),
-            self._last_forward,
+            steps=self.steps,
+            batches=activity.batches - self._batches_before,
+            forwards=self.forwards,
+            wraps=self.wraps,
+            evaluations=self.evaluations,
+            last_evaluation=self._last_evaluation,
+            unanswered=(*self._unanswered.copy(), *waiting),
+            without_gradient=tuple(
+                n for _, names in list(self._unfinished.values()) for n in names
+            ),
+            last_forward=self._last_forward,
         )

@@ -1,10 +1,10 @@
-"""The ways to wait for a call. Each shows which thread is blocked, and explains a failure."""
+"""Each way to wait for a call shows which thread is blocked, and explains a failure."""
 
-import threading
 from typing import Any
 
 from safe_dist._compat import dispatcher
 from safe_dist._compat.dynamo import uncompiled
+from safe_dist._faults import is_interruption
 from safe_dist._trace.activity import this_thread
 from safe_dist._trace.groups import BACKSTOP
 from safe_dist._trace.patching import Function, Undo
@@ -17,31 +17,35 @@ def for_work(original: Function) -> Function:
     def wait(work: Any, *timeout: Any, **named: Any) -> Any:
         if (recorder := Current.recorder) is None:
             return original(work, *timeout, **named)
-        call = recorder.by_work.get(id(work))
+        call = recorder.call_of(work)
         if call is None:
             return wait_on_device(recorder, work, timeout, named)
         is_message = call.description.is_message
         timed = (timeout or named) and any((*timeout, *named.values()))
         if is_message and timed:
-            call.excused = True
+            call.may_fail()
         elif is_message and call.description.trace.extended:
             # gloo times a message by the limit that its group was created with.
-            timeout, named = (BACKSTOP,), {}
-        call.waiter, call.optional = 0 if timed else threading.get_ident(), False
+            timeout = (BACKSTOP,)
+            named = {}
         try:
+            if not timed:
+                call.wait_begins()
             result = original(work, *timeout, **named)
         except RuntimeError as error:
-            call.waiter = 0
+            call.wait_ends()
+            if is_interruption(error):
+                raise
             # A collective goes on after a wait with its own timeout has given up on it.
             if timed and not (is_message or work.is_completed()):
-                call.optional = True
+                call.given_up()
             else:
                 recorder.fail(call, error)
-            if call.failed or recorder.supervisor.error:
-                recorder.supervisor.explain(error)
+            if call.failed or recorder.stopping:
+                recorder.hooks.explain(error, [call] * call.failed)
             raise
         finally:
-            call.waiter = 0
+            call.wait_ends()
         if is_message:
             recorder.received_from(call, work)
         recorder.finish(call)
@@ -49,13 +53,13 @@ def for_work(original: Function) -> Function:
 
     @uncompiled
     def wait_on_device(recorder: Recorder, work: Any, timeout: Any, named: Any) -> Any:
-        """Or for a call that is already over. Of a device's calls, only a barrier blocks here."""
+        """The call is on a device, where only a barrier blocks here, or it is already over."""
         call = this_thread.last_call
         barrier = call if call and call.description.operation.name == "barrier" else None
         result = _blocked_in(recorder, barrier, original, work, *timeout, **named)
         # An aborted communicator lets the wait return, with garbage in the outputs.
-        if call and recorder.supervisor.error:
-            recorder.supervisor.raise_error()
+        if call and recorder.stopping:
+            recorder.hooks.raise_if_doomed(call)
         return result
 
     return wait
@@ -67,24 +71,24 @@ def _blocked_in(
 ) -> Any:
     try:
         if call:
-            call.waiter = threading.get_ident()
+            call.wait_begins()
         return wait(*args, **kwargs)
     except RuntimeError as error:
-        if call and call.description.opaque:
+        if call and call.description.opaque and not is_interruption(error):
             recorder.fail(call, error)
         recorder.explain(error)
         raise
     finally:
         if call:
-            call.waiter = 0
+            call.wait_ends()
 
 
 def future_of_work(original: Function) -> Function:
     @uncompiled
     def get_future(work: Any) -> Any:
         future = original(work)
-        if (recorder := Current.recorder) and (call := recorder.by_work.get(id(work))):
-            call.future = future
+        if (recorder := Current.recorder) and (call := recorder.call_of(work)):
+            recorder.follow_future(call, future)
         return future
 
     return get_future
@@ -95,14 +99,13 @@ def for_future(original: Function) -> Function:
     def wait(future: Any) -> Any:
         if (recorder := Current.recorder) is None:
             return original(future)
-        call = next((call for call in recorder.unfinished() if call.future is future), None)
-        return _blocked_in(recorder, call, original, future)
+        return _blocked_in(recorder, recorder.by_future.get(id(future)), original, future)
 
     return wait
 
 
 def _for_tensor(operator: dispatcher.Operator) -> Function:
-    """The kernel for functional collectives, which DTensor and compiled code use."""
+    """This kernel waits for functional collectives, which DTensor and compiled code use."""
     below = dispatcher.keys_below()
 
     @uncompiled

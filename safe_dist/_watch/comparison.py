@@ -1,4 +1,4 @@
-"""Compares this rank's digests with its neighbours': all the checking that a healthy job gets."""
+"""A rank compares its digests with its ring peers', which is all that a healthy job gets."""
 
 from collections.abc import Iterable
 
@@ -8,11 +8,13 @@ from safe_dist._trace.groups import RECENT, GroupTrace, GroupTraces
 
 
 class _Flag:
-    """Asks for a closer look, less and less often while the looks find nothing."""
+    """A flag asks for a closer look, less and less often while the looks find nothing."""
 
     def __init__(self, longest_pause: float) -> None:
         self.raised = False
-        self._longest, self._pause, self._next = longest_pause, 0.25, 0.0
+        self._longest = longest_pause
+        self._pause = 0.25
+        self._next = 0.0
 
     def raise_at(self, now: float) -> bool:
         self.raised |= now >= self._next
@@ -20,14 +22,18 @@ class _Flag:
 
     def lower(self, now: float) -> None:
         if self.raised:
-            self.raised, self._next = False, now + self._pause
+            self.raised = False
+            self._next = now + self._pause
             self._pause = min(2 * self._pause, self._longest)
 
 
 class Comparison:
+    """The watchdog's thread uses this. Any thread may insist, which sets one flag."""
+
     def __init__(self, traces: GroupTraces) -> None:
         self._traces = traces
-        self._calls, self._sites = _Flag(30), _Flag(120)
+        self._calls = _Flag(30)
+        self._sites = _Flag(120)
         self._site_gaps: dict[tuple[str, int], int] = {}
 
     @property
@@ -42,29 +48,29 @@ class Comparison:
         self._sites.lower(now)
 
     def compare(self, peers: Iterable[Snapshot | None], now: float) -> None:
-        own = {trace.name: trace for trace in self._traces.all if not trace.broken}
+        own = {trace.name: trace for trace in self._traces.all if trace.compared}
         for peer in filter(None, peers):
             for state in peer.groups:
                 if (trace := own.get(state.name)) and not state.broken:
                     if trace.packed == state.members:
                         self._compare(trace, peer.rank, state, now)
-                    elif len(trace.members) > 1 and trace.head[0] and state.calls:
+                    elif len(trace.members) > 1 and trace.head.calls and state.calls:
                         self._calls.raise_at(now)
 
     def _compare(self, trace: GroupTrace, peer: int, state: GroupState, now: float) -> None:
         for position, digest in (*state.marks, (state.calls, state.digest)):
-            if position <= trace.head[0] and trace.digest_at(position) not in (None, digest):
+            if position <= trace.head.calls and trace.digest_at(position) not in (None, digest):
                 self._calls.raise_at(now)
-        calls, _, site_sum, _ = trace.recent[state.calls % RECENT]
-        if calls == state.calls:
+        if (head := trace.recent[state.calls % RECENT]).calls == state.calls:
             # The gap changes only when the two make one call from different lines.
-            gap, key = (site_sum - state.site_sum) % MODULUS, (trace.name, peer)
+            gap = (head.site_sum - state.site_sum) % MODULUS
+            key = trace.name, peer
             if gap != self._site_gaps.get(key, 0) and self._sites.raise_at(now):
                 self._site_gaps[key] = gap
 
 
 def may_leave(own: Snapshot, peers: dict[int, Snapshot | None], everyone: bool) -> bool:
-    """Whether the last comparison is over, with nothing to report."""
+    """This tells whether the last comparison is over, with nothing to report."""
     if own.disagrees or any(not wait.excused for wait in own.waits):
         return False
     mine = {(state.name, state.members): state for state in own.groups if not state.broken}

@@ -1,4 +1,4 @@
-"""One rank's side of the exchange over the store. It does no I/O and reads no clock.
+"""This is one rank's side of the exchange over the store. It does no I/O and reads no clock.
 
 Each beat a rank publishes its heartbeat and reads those of its ring peers. A rank with a suspicion
 claims the lead, and only the leader reads everyone.
@@ -7,22 +7,24 @@ claims the lead, and only the leader reads everyone.
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from safe_dist._diagnose import Conditions
 from safe_dist._model import codec
 from safe_dist._model.finding import Diagnosis
-from safe_dist._model.protocol import beat_for
+from safe_dist._model.protocol import CONTROL, beat_for
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import DEAD, TERMINATED, Snapshot
+from safe_dist._model.verdict import Verdict
 from safe_dist._store.thread import Batch
-from safe_dist._watch.investigator import Ask, Investigator
+from safe_dist._watch.investigator import Ask, Inquiry, Investigator
+from safe_dist._watch.lease import Lease
 
-STAND_DOWN = "stand-down"
-"""Not a finding: a rank has stopped tracing, so nobody's counts can be compared any more."""
+STAND_DOWN = Verdict(Diagnosis("stand-down", (), ""))
+"""This is no finding: a rank has stopped tracing, so nobody's counts can be compared any more."""
 GOODBYE = "goodbye"
-"""In place of the last request answered: these details are final."""
+"""This stands in place of the last request answered, for details that are final."""
 SMALL_WORLD = 64
 _QUICK = 0.02
-_CONTROL = ("lead", "ask", "verdicts", "bye")
+_SPARED_IN_SILENCE = 30.0
+"""A save can keep the GIL, and so its rank from saying that it is still at work."""
 
 
 def history_for(world: int) -> int:
@@ -36,33 +38,38 @@ class _Heard(NamedTuple):
 
 
 class Exchange:
+    """Only the watchdog's thread uses this."""
+
     def __init__(self, run: str, rank: int, world: int, notify: Callable[[str], None]) -> None:
-        self.run, self.rank, self.world = run, rank, world
+        self.run = run
+        self.rank = rank
+        self.world = world
         self.beat = beat_for(world)
         self.investigator = Investigator(f"{run}:{rank}", notify)
-        self.verdicts: list[Diagnosis] = []
+        self.lease = Lease(rank, self.beat)
+        self.verdicts: list[Verdict] = []
         self.request: Ask | None = None
-        """Details that this rank owes."""
-        self.answered = self._answered_in = ""
+        """This rank owes these details."""
+        self.answered = ""
         self.goodbye: Snapshot | None = None
-        self.leading = False
-        self.led = False
-        """Somebody is investigating."""
         self.interrupted = False
-        """It gave way to a rival, which has to be told to ask again."""
-        self.hurry = False
-        self._rest_until = self._alert_until = 0.0
+        """This rank gave way to a rival, which has to be told to ask again."""
+        self._answered_in = ""
+        self._hurry = False
+        self._rest_until = 0.0
+        self._alert_until = 0.0
         self._looks = 0
         self._heard: dict[int, _Heard] = {}
         self._own: Snapshot | None = None
         self._puts: dict[str, str] = {}
         self._appends: list[tuple[str, str]] = []
-        self._verdict_text = self._lease = b""
-        self._lease_changed = 0.0
-        self._renewals = 0
-        self._claimed = self._collecting = self._wants_lead = False
-        self._announced: set[str] = set()
+        self._control = dict.fromkeys(CONTROL, b"")
+        self._collecting = False
+        self._wants_lead = False
+        self._announced: list[Verdict] = []
         self._pairs: dict[str, set[int]] = {}
+        self._spared = False
+        self._others_spared_until = 0.0
 
     def key(self, name: str) -> str:
         return f"{self.run}/{name}"
@@ -73,21 +80,33 @@ class Exchange:
     def add(self, name: str, text: str) -> None:
         self._appends.append((self.key(name), text))
 
-    def announce(self, diagnosis: Diagnosis) -> None:
+    def announce(self, verdict: Verdict) -> None:
         # A line break on both sides keeps it apart from any junk in the same value.
-        self.add("verdicts", f"\n{codec.dumps(diagnosis)}\n")
-        self._announced.add(diagnosis.code)
-        self.hurry = True
+        self.add("verdicts", f"\n{codec.dumps(verdict)}\n")
+        self._announced.append(verdict)
+        self._hurry = True
 
     @property
     def busy(self) -> bool:
-        """With an investigation, or with a verdict that has not come back from the store yet."""
-        return bool(self.investigator.ask or self._announced - {v.code for v in self.verdicts})
+        """An investigation is open, or a verdict has not come back from the store yet."""
+        return bool(self.investigator.ask or self._announced)
+
+    def tell_spared(self, spared: bool) -> None:
+        """The other ranks stay while this one saves, so that their launcher does not end it."""
+        if spared or self._spared:
+            self.post("spared", self.lease.renewal() if spared else "")
+        self._spared = spared
+
+    def others_spared(self, now: float) -> bool:
+        holder = self._control["spared"].partition(b":")[0]
+        died = any(holder == b"%d" % gone.rank for gone in self.departed())
+        return now < self._others_spared_until and not died
 
     def answer(self, details: Snapshot, now: float) -> None:
         self._alert_until = now + 0.5
         assert self.request
-        self.answered, self.request = self.request.id, None
+        self.answered = self.request.id
+        self.request = None
         self._answered_in = details.state
         details = details._replace(answered=self.answered)
         self.post(f"detail/{self.rank}", codec.encode_snapshot(details))
@@ -99,7 +118,7 @@ class Exchange:
         return heartbeat._replace(answered=self.answered)
 
     def ring_peers(self, heartbeat: Snapshot) -> set[int]:
-        """The ranks on either side in each group. Whichever of a pair is ahead can compare."""
+        """These lie on either side in each group. Whichever of a pair is ahead can compare."""
         for group in heartbeat.groups:
             if group.members not in self._pairs:
                 members = unpack(group.members)
@@ -122,17 +141,15 @@ class Exchange:
     def plan(
         self, heartbeat: Snapshot, text: str, watched: set[int], suspicious: bool, now: float
     ) -> Batch:
-        self._own, self._wants_lead, self.hurry = heartbeat, suspicious, False
+        self._own = heartbeat
+        self._wants_lead = suspicious
+        self._hurry = False
         self.post(f"heartbeat/{self.rank}", text)
-        if self.leading and not (
-            suspicious or self.investigator.concerned or self.investigator.ask
-        ):
+        if not (suspicious or self.investigator.concerned or self.investigator.ask):
             self.resign()
-        reads = [self.key(name) for name in _CONTROL]
-        if self.leading or self._claimed:
-            self._renewals += 1
-        if self.leading:
-            self.post("lead", f"{self.rank}:{self._renewals}")
+        reads = [self.key(name) for name in CONTROL]
+        if self.lease.held:
+            self.post("lead", self.lease.renewal())
             if now >= self._rest_until or self.investigator.ask:
                 watched = set(range(self.world)) - {self.rank}
             if self._collecting:
@@ -141,10 +158,11 @@ class Exchange:
         return self.flush(reads)
 
     def pause(self, now: float, *, waiting: bool) -> float:
-        """Until the next beat. Thousands of ranks in a hurry would swamp the store; one cannot."""
-        if self.hurry and (self.leading or self._claimed or self.request or self._appends):
-            return _QUICK * (4 * self.beat if self.leading and not self._appends else 1)
-        if self.hurry or (self.world <= SMALL_WORLD and now < self._alert_until):
+        """Thousands of ranks in a hurry would swamp the store, but one cannot."""
+        lease = self.lease
+        if self._hurry and (lease.held or lease.claimed or self.request or self._appends):
+            return _QUICK * (4 * self.beat if lease.held and not self._appends else 1)
+        if self._hurry or (self.world <= SMALL_WORLD and now < self._alert_until):
             return 2 * _QUICK
         return self.beat / 2 if waiting else self.beat
 
@@ -154,31 +172,30 @@ class Exchange:
         self._rest_until = now + (min(20 * cost, 8 * self.beat) if self._looks > 8 else 0)
 
     def flush(self, reads: list[str]) -> Batch:
-        batch, self._puts, self._appends = Batch(reads, self._puts, self._appends), {}, []
+        batch = Batch(reads, self._puts, self._appends)
+        self._puts = {}
+        self._appends = []
         return batch
 
     def resign(self) -> None:
-        if self.leading:
+        if self.lease.held:
             self.post("lead", "")
-        self.leading = self._collecting = False
+        self.lease.held = self._collecting = False
         self.investigator.ask = None
 
-    def absorb(
-        self, values: dict[str, bytes], conditions: Conditions, warn_after: float, now: float
-    ) -> bool:
-        """Returns whether this was a look at everyone."""
-        prefix, heartbeats = self.key("heartbeat/"), 0
-        for key, text in values.items():
-            if key.startswith(prefix):
-                heartbeats += 1
-                rank = int(key[len(prefix) :])
-                if rank not in self._heard or self._heard[rank].text != text:
-                    self._heard[rank] = _Heard(text, self._decode(text, rank), now)
-        self._read_control([values[self.key(name)] for name in _CONTROL], now)
-        if self.leading and heartbeats == self.world - 1:
-            self._investigate(values, conditions, warn_after, now)
-            return True
-        return False
+    def absorb(self, values: dict[str, bytes], inquiry: Inquiry, now: float) -> bool:
+        """This returns whether the values were a look at everyone."""
+        prefix = self.key("heartbeat/")
+        heartbeats = {int(k[len(prefix) :]): v for k, v in values.items() if k.startswith(prefix)}
+        for rank, text in heartbeats.items():
+            if rank not in self._heard or self._heard[rank].text != text:
+                self._heard[rank] = _Heard(text, self._decode(text, rank), now)
+        self._read_control({name: values[self.key(name)] for name in CONTROL}, now)
+        if looked := self.lease.held and len(heartbeats) == self.world - 1:
+            verdicts = dict.fromkeys((*inquiry.verdicts, *self.verdicts, *self._announced))
+            verdicts.pop(STAND_DOWN, None)
+            self._investigate(values, inquiry._replace(verdicts=tuple(verdicts)), now)
+        return looked
 
     def _decode(self, text: bytes, rank: int | None) -> Snapshot | None:
         try:
@@ -187,42 +204,49 @@ class Exchange:
             return None
         return snapshot if snapshot.run == self.run and rank in (None, snapshot.rank) else None
 
-    def _read_control(self, control: list[bytes], now: float) -> None:
-        lease, ask, log, bye = control
-        if log != self._verdict_text:
-            self._verdict_text = log
-            found = (codec.decode_or_none(Diagnosis, line) for line in log.splitlines())
-            self.verdicts = [verdict for verdict in found if verdict]
-        if bye:
-            self.goodbye = self._decode(bye, None)
-        request = codec.decode_or_none(Ask, ask)
+    def _read_control(self, control: dict[str, bytes], now: float) -> None:
+        changed = {name: text for name, text in control.items() if text != self._control[name]}
+        self._control = control
+        if "verdicts" in changed:
+            found = (
+                codec.decode_or_none(Verdict, line) for line in control["verdicts"].splitlines()
+            )
+            self.verdicts = list(dict.fromkeys(filter(None, found)))
+            known = {(verdict.diagnosis.summary, verdict.groups) for verdict in self.verdicts}
+            self._announced = [
+                v for v in self._announced if (v.diagnosis.summary, v.groups) not in known
+            ]
+        if changed.get("bye"):
+            self.goodbye = self._decode(control["bye"], None)
+        if noticed := codec.decode_or_none(tuple[tuple[str, float], ...], changed.get("noticed")):
+            self.investigator.noticed = dict(noticed)
+        if (spared := changed.get("spared")) and not spared.startswith(b"%d:" % self.rank):
+            self._others_spared_until = now + _SPARED_IN_SILENCE
+        elif spared == b"":
+            # Another rank that is still saving says so again at its next beat.
+            self._others_spared_until = min(self._others_spared_until, now + 2 * self.beat)
+        request = codec.decode_or_none(Ask, control["ask"])
         if request and request.id != self.answered:
-            self.request, self.hurry = request, True
-        self._follow_lease(lease, now)
+            self.request = request
+            self._hurry = True
+        self._follow_lease(control["lead"], now)
 
-    def _follow_lease(self, lease: bytes, now: float) -> None:
-        if lease != self._lease:
-            self._lease, self._lease_changed = lease, now
-        name = lease.partition(b":")[0]
-        holder = int(name) if name.isdigit() and len(name) < 9 else None
-        vacant = holder is None or now - self._lease_changed > 3 * self.beat
-        self.led = not vacant
-        claimed, self._claimed = self._claimed, False
-        if self.leading:
-            if holder is not None and holder < self.rank and not vacant:
-                self.leading, self.interrupted = False, bool(self.investigator.ask)
-                self.resign()
-        elif holder == self.rank and not vacant:
-            self.leading = self.hurry = True
-            self._looks, self._rest_until = 0, 0.0
+    def _follow_lease(self, text: bytes, now: float) -> None:
+        lease = self.lease
+        led = lease.held
+        lease.follow(text, self._wants_lead, now)
+        self._hurry |= self._wants_lead and lease.vacant and not led
+        if lease.claimed:
+            self.post("lead", lease.renewal())
+        elif led and not lease.held:
+            self.interrupted = bool(self.investigator.ask)
+            self.resign()
+        elif lease.held and not led:
+            self._hurry = True
+            self._looks = 0
+            self._rest_until = 0.0
             # What was heard in an earlier turn as leader says nothing about silence now.
             self._heard = {rank: heard._replace(changed=now) for rank, heard in self._heard.items()}
-        elif self._wants_lead and vacant:
-            # The claim goes out with the next batch, and the one after that shows who won.
-            if not claimed:
-                self._renewals += 1
-                self.post("lead", f"{self.rank}:{self._renewals}")
-            self._claimed, self.hurry = not claimed, True
 
     def _silence(self, rank: int, now: float) -> float:
         return max(0.0, now - self._heard[rank].changed - 2 * self.beat + 0.5)
@@ -240,13 +264,12 @@ class Exchange:
                 )
         return heartbeats
 
-    def _investigate(
-        self, values: dict[str, bytes], conditions: Conditions, warn_after: float, now: float
-    ) -> None:
-        investigator, heartbeats = self.investigator, self._heartbeats(now)
-        reported, ask = {verdict.code for verdict in self.verdicts}, investigator.ask
-        if ask is None:
-            investigator.review(heartbeats, conditions, reported, warn_after, now)
+    def _investigate(self, values: dict[str, bytes], inquiry: Inquiry, now: float) -> None:
+        investigator = self.investigator
+        heartbeats = self._heartbeats(now)
+        noticed = investigator.noticed
+        if (ask := investigator.ask) is None:
+            investigator.review(heartbeats, inquiry, now)
         elif not self._has_answers(heartbeats, ask, now):
             self._collecting = False
         elif not self._collecting:
@@ -254,11 +277,13 @@ class Exchange:
         else:
             self._collecting = False
             details = [self._details(heartbeat, values, ask) for heartbeat in heartbeats]
-            if verdict := investigator.conclude(details, conditions, reported, now):
+            if verdict := investigator.conclude(details, inquiry, now):
                 self.announce(verdict)
+        if investigator.noticed is not noticed:
+            self.post("noticed", codec.dumps(list(investigator.noticed.items())))
         if investigator.ask:
-            # Again each time, in case a rival leader has written over it.
-            self.hurry = True
+            # It is posted each time, in case a rival leader has written over it.
+            self._hurry = True
             self.post("ask", codec.dumps(investigator.ask))
         elif ask:
             self.post("ask", "")  # A rank that left later would answer it, to nobody.
@@ -278,7 +303,7 @@ class Exchange:
         if details and details.gone:
             return details
         if details and details.answered == ask.id and not heartbeat.gone:
-            # A neighbour's account of a silent rank knows the silence from its beginning.
+            # A local rank's account of a silent rank knows the silence from its beginning.
             return details._replace(
                 silent=max(details.silent, heartbeat.silent if details.process else 0)
             )

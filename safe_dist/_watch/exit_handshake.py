@@ -1,59 +1,102 @@
-"""A rank's last words over the store."""
+"""A rank that leaves has a last comparison, waits for any rank that is saving, and says goodbye."""
 
 import time
-from collections.abc import Callable
 
+from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model import codec
-from safe_dist._model.finding import Diagnosis
-from safe_dist._model.snapshot import Snapshot
-from safe_dist._store.client import FolderClient, StoreClient
+from safe_dist._model.snapshot import CRASHED, DEAD, DESTROYED, TERMINATED, Snapshot
+from safe_dist._stop.stopper import Stopper
+from safe_dist._store.client import StoreClient
+from safe_dist._store.folder import FolderClient
 from safe_dist._store.thread import StoreThread
+from safe_dist._watch.comparison import may_leave
 from safe_dist._watch.exchange import STAND_DOWN, Exchange
 
 LINGER = 2.0
 LEAVING = 0.1
-"""The share of a beat between looks, for a rank that is waiting to go."""
+"""A rank that is waiting to go looks again after this share of a beat."""
+_BEATS_TO_HEAR_OF_A_SAVE = 3
 
 
 class ExitHandshake:
-    def __init__(self, exchange: Exchange, store: StoreThread, client: StoreClient) -> None:
-        self._exchange, self._store, self._client = exchange, store, client
+    """The leaving thread calls `begin` and reads `deadline`. The watchdog does the rest."""
+
+    def __init__(
+        self, exchange: Exchange, store: StoreThread, client: StoreClient, stopper: Stopper
+    ) -> None:
+        self._exchange = exchange
+        self._store = store
+        self._client = client
+        self._stopper = stopper
+        self.deadline: float | None = None
+
+    def begin(self, *, linger: bool) -> None:
+        self.deadline = time.monotonic() + LINGER * linger
+
+    def is_over(
+        self, own: Snapshot, peers: dict[int, Snapshot | None], *, everyone: bool, busy: bool
+    ) -> bool:
+        if self.deadline is None:
+            return False
+        stopper = self._stopper
+        if own.gone and (self._a_peer_may_be_saving() or self._awaits_a_peer(own, peers)):
+            self.deadline = time.monotonic() + LINGER
+            return False
+        failed = stopper.fatal or (stopper.errors and own.state == CRASHED)
+        if failed or time.monotonic() >= self.deadline:
+            return True
+        return own.gone and not busy and may_leave(own, peers, everyone)
+
+    def _a_peer_may_be_saving(self) -> bool:
+        """This rank's exit would make the launcher end that one."""
+        stopper = self._stopper
+        # A script that recovers destroys its group only to make the next.
+        recovers = stopper.left_by_destroy and not stopper.fatal
+        if not stopper.errors or recovers or self._store.lost:
+            return False
+        since = time.monotonic() - stopper.errors[0].time
+        return stopper.peers_spared or since < _BEATS_TO_HEAR_OF_A_SAVE * self._exchange.beat
+
+    def _awaits_a_peer(self, own: Snapshot, peers: dict[int, Snapshot | None]) -> bool:
+        """torch would wait for these calls too, with nobody left to say why they never finish."""
+        queued = {wait.record.group: wait.record.position for wait in own.waits if wait.on_device}
+        groups = (group for peer in peers.values() if peer for group in peer.groups)
+        timed = own.state == DESTROYED and self._stopper.stops and not self._stopper.fatal
+        return timed and any(group.calls < queued.get(group.name, 0) for group in groups)
 
     def send(self, patience: float, reads: list[str] | None = None) -> dict[str, bytes] | None:
-        """Whatever has been posted. None if the store does not answer."""
-        if self._store.busy and self._store.receive(patience) is None:
+        """This sends whatever has been posted. The answer is None if the store gives none."""
+        if self._store.lost or (self._store.busy and self._store.receive(patience) is None):
             return None
         self._store.send(self._exchange.flush(reads or []))
-        answer = self._store.receive(patience)
-        return answer if isinstance(answer, dict) else None
+        return self._store.receive(patience)
 
-    def say(
-        self,
-        details: Snapshot,
-        heartbeat: str,
-        store_host: int | None,
-        count_lost: Callable[[], int],
+    def say_goodbye(
+        self, details: Snapshot, heartbeat: str, *, hosts_store: bool, local_ranks: LocalRanks
     ) -> None:
-        exchange, is_host = self._exchange, store_host == details.rank
+        exchange = self._exchange
         exchange.resign()
+        exchange.tell_spared(False)
         exchange.post(f"heartbeat/{details.rank}", heartbeat)
         exchange.post(f"detail/{details.rank}", codec.encode_snapshot(details))
         if not details.gone:
-            exchange.announce(Diagnosis(STAND_DOWN, (), ""))
-        if is_host:
+            exchange.announce(STAND_DOWN)
+        if hosts_store:
             exchange.post("bye", codec.encode_snapshot(details))
         exchange.add("gone", ".")
         self.send(1)
-        if is_host or isinstance(self._client, FolderClient):
-            # The store goes with its host, and a rank that then asked it would print a C++ trace.
-            self._await_the_others(LINGER if is_host else 0, count_lost)
+        if hosts_store or isinstance(self._client, FolderClient):
+            # The store goes with its host, so the others must first read why.
+            self._await_the_others(LINGER * hosts_store, local_ranks)
 
-    def _await_the_others(self, patience: float, count_lost: Callable[[], int]) -> None:
-        exchange, deadline = self._exchange, time.monotonic() + patience
+    def _await_the_others(self, patience: float, local_ranks: LocalRanks) -> None:
+        exchange = self._exchange
+        deadline = time.monotonic() + patience
         while answer := self.send(1, [exchange.key("gone")]):
             gone = len(answer[exchange.key("gone")])
             if isinstance(self._client, FolderClient) and gone >= exchange.world:
                 self._client.remove(exchange.run)
-            if gone + count_lost() >= exchange.world or time.monotonic() >= deadline:
+            lost = sum(s.state in (DEAD, TERMINATED) for s in local_ranks.heartbeats(0).values())
+            if gone + lost >= exchange.world or time.monotonic() >= deadline:
                 break
             time.sleep(exchange.beat * LEAVING)

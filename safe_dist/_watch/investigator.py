@@ -1,26 +1,50 @@
-"""Decides, from everyone's snapshots, when to ask for details and when to give a verdict.
+"""The investigator decides, from everyone's snapshots, when to ask and when to give a verdict.
 
 A heartbeat can only raise a suspicion. Every verdict rests on details that the ranks wrote after
 they were asked, which makes it a second, later look.
 """
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from safe_dist._diagnose import Assessment, Conditions, deadlock
-from safe_dist._model.finding import Diagnosis
+from safe_dist._diagnose import Assessment, Conditions, deadlock, scope
+from safe_dist._model.digest import fingerprint
 from safe_dist._model.snapshot import Snapshot
+from safe_dist._model.verdict import Verdict
 
 _VOTE = 0.9
-"""How long latecomers get to show who the odd one is."""
-_STALLS = ("rank-stalled", "rank-lost", "wait-limit")
+"""Latecomers get this long to show who the odd one is."""
+_NOTICES_KEPT = 32
 
 
 class Ask(NamedTuple):
     id: str
     focus: tuple[tuple[str, int], ...] = ()
     stuck: tuple[int, ...] = ()
-    """Ranks whose loader workers, or whose own stack if they cannot answer, are wanted."""
+    """The stacks of these ranks' loader workers are wanted, or their own if they cannot answer."""
+
+
+class Inquiry(NamedTuple):
+    """An investigation knows this besides the snapshots."""
+
+    conditions: Conditions = Conditions()
+    warn_after: float = 30.0
+    stops: bool = True
+    """An error cuts calls short, so the job that is left can have another."""
+    verdicts: tuple[Verdict, ...] = ()
+
+    @property
+    def errors(self) -> list[Verdict]:
+        return [v for v in self.verdicts if self.stops and v.diagnosis.severity == "error"]
+
+    @property
+    def reported(self) -> set[str]:
+        """Findings with these codes are not given again."""
+        return {v.diagnosis.code for v in self.verdicts} - {v.diagnosis.code for v in self.errors}
+
+    def assess(self, snapshots: list[Snapshot]) -> Assessment:
+        errors = self.errors
+        return Assessment((scope.still_open(s, errors) for s in snapshots), self.conditions)
 
 
 def _cycle(assessment: Assessment) -> Hashable:
@@ -29,37 +53,34 @@ def _cycle(assessment: Assessment) -> Hashable:
 
 
 class Investigator:
+    """Only the watchdog's thread uses this. It does no I/O and reads no clock."""
+
     def __init__(self, name: str, notify: Callable[[str], None]) -> None:
-        self._name, self._notify = name, notify
+        self._name = name
+        self._notify = notify
         self.ask: Ask | None = None
         self.asked_at = 0.0
         self.concerned = False
         """Something in the last heartbeats is worth keeping an eye on."""
+        self.noticed: dict[str, float] = {}
+        """Each wait that some leader gave notice of has here the age at which the next is due."""
         self._asks = 0
-        self._next_ask = self._pause = 0.0
+        self._next_ask = 0.0
+        self._pause = 0.0
         self._cycle: Hashable = frozenset()
         self._focus: dict[str, int] = {}
         self._undecided_since: float | None = None
-        self._noticed: dict[Hashable, float] = {}
-        self._cycle_noticed: set[str] = set()
 
     def _request(self, now: float, stuck: tuple[int, ...] = ()) -> None:
         self._asks += 1
         self.ask = Ask(f"{self._name}.{self._asks}", tuple(self._focus.items()), stuck)
         self.asked_at = now
 
-    def review(
-        self,
-        heartbeats: list[Snapshot],
-        conditions: Conditions,
-        reported: Collection[str],
-        warn_after: float,
-        now: float,
-    ) -> None:
-        assessment = Assessment(heartbeats, conditions)
-        suspicion = assessment.diagnosis(reported)
+    def review(self, heartbeats: list[Snapshot], inquiry: Inquiry, now: float) -> None:
+        assessment = inquiry.assess(heartbeats)
+        suspicion = assessment.diagnosis(inquiry.reported)
         flagged = any(heartbeat.disagrees and not heartbeat.silent for heartbeat in heartbeats)
-        differs = "collective-mismatch" not in reported and bool(assessment.look_back())
+        differs = "collective-mismatch" not in inquiry.reported and bool(assessment.look_back())
         self.concerned = bool(suspicion or flagged) or any(
             timing.waiter.wait.age > 0.3 for timing in assessment.timings
         )
@@ -68,48 +89,50 @@ class Investigator:
             self._undecided_since = None
         if self.ask is None and (flagged or ((suspicion or differs) and now >= self._next_ask)):
             self._cycle = _cycle(assessment)
-            self._request(
-                now, suspicion.culprits if suspicion and suspicion.code in _STALLS else ()
-            )
+            stalled = suspicion.culprits if suspicion and suspicion.code in scope.STALLS else ()
+            self._request(now, stalled)
         if not suspicion:
-            self._give_notice(assessment, warn_after)
+            self._give_notice(assessment, inquiry.warn_after)
 
-    def conclude(
-        self, details: list[Snapshot], conditions: Conditions, reported: Collection[str], now: float
-    ) -> Diagnosis | None:
-        assessment = Assessment(details, conditions)
+    def conclude(self, details: list[Snapshot], inquiry: Inquiry, now: float) -> Verdict | None:
+        assessment = inquiry.assess(details)
         self.ask = None
         if not self._focus and (focus := assessment.look_back()):
             self._focus = focus
             self._request(now)
             return None
-        diagnosis = assessment.diagnosis(reported)
+        diagnosis = assessment.diagnosis(inquiry.reported)
         if diagnosis and diagnosis.undecided:
             self._undecided_since = self._undecided_since or now
             if now - self._undecided_since < _VOTE:
                 self._request(now)
                 return None
-        self._focus, self._undecided_since = {}, None
+        self._focus = {}
+        self._undecided_since = None
         # The same waits in both looks were all in place at one moment.
-        cycle, earlier = _cycle(assessment), self._cycle
-        if diagnosis and diagnosis.code in ("deadlock", "group-mismatch") and cycle != earlier:
+        cyclic = diagnosis and diagnosis.code in ("deadlock", "group-mismatch")
+        if cyclic and _cycle(assessment) != self._cycle:
             return None
-        if diagnosis is None:
-            self._pause = min(max(2 * self._pause, 0.125), 30)
-            self._next_ask = now + self._pause
-        return diagnosis
+        verdict = diagnosis and scope.verdict_for(assessment, diagnosis, inquiry.errors)
+        if verdict and (verdict.groups or not verdict.echo):
+            return verdict
+        self._pause = min(max(2 * self._pause, 0.125), 30)
+        self._next_ask = now + self._pause
+        return None
+
+    def _remember(self, key: str, next_age: float) -> None:
+        self.noticed = dict([*self.noticed.items(), (key, next_age)][-_NOTICES_KEPT:])
 
     def _give_notice(self, assessment: Assessment, warn_after: float) -> None:
         if (timing := assessment.longest_wait()) is None:
             return
         wait = timing.waiter.wait
-        key = wait.record.group, wait.record.position, wait.record.operation.name
-        if key not in self._noticed:
-            self._noticed = {key: warn_after}
-        if wait.age >= self._noticed[key]:
-            self._noticed[key] = wait.age * 2
+        key = f"{wait.record.group}/{wait.record.position}/{wait.record.operation.is_message}"
+        if wait.age >= self.noticed.get(key, warn_after):
+            self._remember(key, wait.age * 2)
             self._notify(f"long wait: {assessment.long_wait_notice(timing)}")
+        cycles = sum(key.startswith("cycle") for key in self.noticed)
         cycle = assessment.cycle_notice()
-        if cycle and cycle not in self._cycle_noticed and len(self._cycle_noticed) < 8:
-            self._cycle_noticed.add(cycle)
+        if cycle and cycles < 8 and (key := f"cycle/{fingerprint(cycle):x}") not in self.noticed:
+            self._remember(key, 0)
             self._notify(f"possible deadlock: {cycle}")

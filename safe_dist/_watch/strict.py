@@ -1,4 +1,4 @@
-"""`strict`: each call is compared with the other ranks' before the backend sees it.
+"""Under `strict`, each call is compared with the other ranks' before the backend sees it.
 
 A rank adds its call to those already posted for that position, and refuses to go on if any
 differs. Since the later of two ranks always sees the earlier, a mismatched pair never meets in the
@@ -7,10 +7,14 @@ backend, and nobody has to wait: asynchronous code keeps its order.
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
+from safe_dist._diagnose.guards import refused_call
 from safe_dist._diagnose.mismatch import compatible
+from safe_dist._faults import tolerate
 from safe_dist._model import codec
 from safe_dist._model.calls import NONE, Operation
+from safe_dist._stop.stopper import Stopper
 from safe_dist._store.client import StoreClient
 from safe_dist._trace.pending import Call
 
@@ -20,29 +24,36 @@ _POSTS_PER_KEY = 32
 _PATIENCE = 2.0
 _FOR_A_RETRACTION = 0.2
 _RETRACTED = b"retracted"
-"""In place of a rank: a backend refused this call, so it takes no position on any rank."""
+"""This stands in place of a rank where a backend refused the call, so it takes no position."""
+
+
+class _Post(NamedTuple):
+    name: bytes
+    text: bytes
 
 
 class _Position:
-    """Where the posts for one position of a group are kept."""
+    """The posts for one position of a group are kept here."""
 
     def __init__(self, run: str, call: Call) -> None:
         trace = call.description.trace
         shared_by = max(_POSTS_PER_KEY // len(trace.members), 1)
         number, slot = divmod(call.position, shared_by)
-        self.key, self._mark = f"{run}/strict/{trace.name}/{number}", b"\n%d " % slot
+        self.key = f"{run}/strict/{trace.name}/{number}"
+        self._mark = b"\n%d " % slot
         old = number - _KEPT // shared_by
         self.old_key = f"{run}/strict/{trace.name}/{old}" if old >= 0 and not slot else ""
 
     def post(self, client: StoreClient, name: bytes, text: bytes) -> bytes:
-        return client.append_and_read(self.key, b"%s%s %s" % (self._mark, name, text))
+        client.append(self.key, b"%s%s %s" % (self._mark, name, text))
+        return client.read([self.key])[0]
 
-    def posts(self, value: bytes) -> list[tuple[bytes, bytes]]:
+    def posts(self, value: bytes) -> list[_Post]:
         lines = (rest.partition(b"\n")[0] for rest in value.split(self._mark)[1:])
-        return [line.partition(b" ")[::2] for line in lines]
+        return [_Post(*line.partition(b" ")[::2]) for line in dict.fromkeys(lines)]
 
 
-def _clash(members: tuple[int, ...], posts: list[tuple[bytes, bytes]]) -> bool:
+def _clash(members: tuple[int, ...], posts: list[_Post]) -> bool:
     calls = {
         int(name): operation
         for name, text in posts
@@ -51,24 +62,29 @@ def _clash(members: tuple[int, ...], posts: list[tuple[bytes, bytes]]) -> bool:
     return not compatible(members, calls)
 
 
-def agrees(
+def _agrees(
     client: StoreClient, run: str, call: Call, synchronous: bool, stop: Callable[[], object]
 ) -> bool:
-    what, trace, position = call.description, call.description.trace, _Position(run, call)
+    what = call.description
+    trace = what.trace
+    position = _Position(run, call)
     if what.posted is None:
         what.posted = codec.dumps(what.operation._replace(shape=())).encode()
-    me, began, pause = b"%d" % trace.members[trace.index], time.monotonic(), 0.00005
+    me = b"%d" % trace.members[trace.index]
+    began = time.monotonic()
+    pause = 0.00005
     value = position.post(client, me, what.posted)
     # These return before every rank has begun, so a latecomer's refusal would come too late. The
     # wait is bounded, because correct code can depend on their returning.
     waits = synchronous and (trace.on_device or what.operation.root != NONE)
     clashed_at = None
     while True:
-        posts, now = position.posts(value), time.monotonic()
+        posts = position.posts(value)
+        now = time.monotonic()
         if retracted := {text for name, text in posts if name == _RETRACTED}:
             if what.posted in retracted:
                 return True
-            posts = [post for post in posts if post[1] not in retracted]
+            posts = [post for post in posts if post.text not in retracted]
         unlike = what.operation.sends or any(text != what.posted for _, text in posts)
         if unlike and _clash(trace.members, posts):
             clashed_at = clashed_at or now
@@ -77,13 +93,52 @@ def agrees(
         elif len(posts) >= len(trace.members) or now - began >= _PATIENCE * waits or stop():
             break
         time.sleep(pause)
-        pause, value = min(2 * pause, 0.02), client.read([position.key])[0]
+        pause = min(2 * pause, 0.02)
+        value = client.read([position.key])[0]
     # Everyone has reached this position, so nobody still reads one that far back.
-    if position.old_key and len(posts) == len(trace.members) and posts[-1][0] == me:
+    if position.old_key and len(posts) == len(trace.members) and posts[-1].name == me:
         client.delete(position.old_key)
     return True
 
 
-def retract(client: StoreClient, run: str, call: Call) -> None:
-    if call.description.posted:
-        _Position(run, call).post(client, _RETRACTED, call.description.posted)
+class StrictCheck:
+    """The threads that make calls use this. They share only the client."""
+
+    def __init__(self, client: StoreClient, stopper: Stopper) -> None:
+        self._client = client
+        self._stopper = stopper
+        self._run = ""
+        self._insist: Callable[[], None] = lambda: None
+
+    def start(self, run: str, insist: Callable[[], None]) -> None:
+        """Every rank has `strict` on. `insist` makes the watchdog look into a mismatch."""
+        self._insist = insist
+        self._run = run
+
+    def _applies(self, call: Call) -> bool:
+        what = call.description
+        watched = self._run and self._stopper.to_watchdog and not self._stopper.warned_of_an_error()
+        return bool(watched) and what.trace.compared and not what.is_message
+
+    def compare_first(self, call: Call, synchronous: bool) -> None:
+        stopper = self._stopper
+        agrees = True
+        if self._applies(call):
+            # Without the store the call goes ahead.
+            with tolerate("comparing a call beforehand", OSError, RuntimeError):
+                agrees = _agrees(self._client, self._run, call, synchronous, lambda: stopper.fatal)
+        if not agrees:
+            call.wait_begins()
+            call.accepted()
+            self._insist()
+            trace = call.description.trace
+            refusal = refused_call(trace.members[trace.index], call.record())
+            stopper.fail_unless_told_better(refusal)
+            call.wait_ends()
+        elif stopper.fatal:
+            stopper.raise_if_doomed(call)
+
+    def retract(self, call: Call) -> None:
+        if self._applies(call) and (posted := call.description.posted):
+            with tolerate("retracting a call", OSError, RuntimeError):
+                _Position(self._run, call).post(self._client, _RETRACTED, posted)

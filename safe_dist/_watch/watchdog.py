@@ -1,94 +1,82 @@
-"""The thread that takes this rank's heartbeat, exchanges it, and acts on what comes back."""
+"""The watchdog takes this rank's heartbeat, exchanges it, and hands verdicts to the stopper."""
 
-import contextlib
 import queue
-import select
 import socket
 import threading
 import time
-from typing import Protocol
 
 from safe_dist import _log
-from safe_dist._diagnose import Conditions
+from safe_dist._diagnose import Conditions, scope
+from safe_dist._faults import note_handlers, tolerate
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model import codec
-from safe_dist._model.finding import Diagnosis, Finding
-from safe_dist._model.snapshot import DEAD, DESTROYED, RUNNING, TERMINATED, Snapshot
-from safe_dist._native.sigterm import deferral
-from safe_dist._settings import Settings
-from safe_dist._stop.process_exit import process_exit
+from safe_dist._model.snapshot import RUNNING, TERMINATED, Snapshot
+from safe_dist._model.verdict import Verdict
+from safe_dist._stop.backstop import Backstop
+from safe_dist._stop.stopper import Stopper
+from safe_dist._stop.termination import Termination
 from safe_dist._store.client import StoreClient
 from safe_dist._store.thread import StoreThread
 from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.snapshots import Leaving, SnapshotBuilder
-from safe_dist._trace.threads import main_exception
-from safe_dist._watch.comparison import Comparison, may_leave
+from safe_dist._watch.answers import Answers
+from safe_dist._watch.comparison import Comparison
 from safe_dist._watch.exchange import GOODBYE, SMALL_WORLD, STAND_DOWN, Exchange, history_for
 from safe_dist._watch.exit_handshake import LEAVING, LINGER, ExitHandshake
+from safe_dist._watch.investigator import Inquiry
 from safe_dist._watch.without_store import LocalInvestigation
 
 _STORE_SILENCE = 1.5
-_AFTER_SIGTERM = (0.3, 2.5)
-"""How long SIGTERM is put off: with nothing to explain, and with something."""
-
-
-class Owner(Protocol):
-    settings: Settings
-    error: Finding | None
-    reported: set[str]
-
-    def act_on(self, diagnosis: Diagnosis) -> None: ...
-    def printed_by_a_neighbour(self) -> Diagnosis | None: ...
-    def push_backstop(self) -> None: ...
-    def stand_down(self, reason: str) -> None: ...
-    def time_locally(self, stop: threading.Event) -> None: ...
+_SILENCE_WORTH_A_NOTICE = 10.0
 
 
 class Watchdog:
+    """Other threads call only the public methods, which set a flag or fill a queue, and ring."""
+
     def __init__(
         self,
-        owner: Owner,
         recorder: Recorder,
         snapshots: SnapshotBuilder,
+        stopper: Stopper,
+        *,
+        backstop: Backstop,
         client: StoreClient,
-        host: int | None,
+        store_host: int | None,
     ) -> None:
-        self._owner, self._recorder, self._snapshots = owner, recorder, snapshots
-        self._store_host = host
+        self._recorder = recorder
+        self._snapshots = snapshots
+        self._stopper = stopper
+        self._backstop = backstop
+        self._store_host = store_host
         me = snapshots.identity
         self._exchange = Exchange(me.run, me.rank, me.world, _log.say)
-        self._history = history_for(me.world)
-        self.comparison = Comparison(recorder.traces)
-        self.local_ranks = LocalRanks(me.run, me.rank)
-        self._local = LocalInvestigation(me, self.local_ranks)
+        self._comparison = Comparison(recorder.traces)
+        self._local_ranks = LocalRanks(me.run, me.rank)
+        self._answers = Answers(self._exchange, snapshots, self._local_ranks)
+        self._local = LocalInvestigation(snapshots, self._local_ranks)
         self._store = StoreThread(client)
-        self._exit_handshake = ExitHandshake(self._exchange, self._store, client)
-        self.store_lost = self._standing_down = False
+        self._exit = ExitHandshake(self._exchange, self._store, client, stopper)
+        self._termination = Termination(recorder, stopper)
+        self._standing_down = False
         self._answered_at = 0.0
-        self._reports: queue.SimpleQueue[Diagnosis] = queue.SimpleQueue()
-        self._unconfirmed: list[tuple[float, Diagnosis]] = []
-        self._relayed: set[int] = set()
-        self._leave_by: float | None = None
-        self._terminated_at: float | None = None
-        self._stop = threading.Event()
+        self._reports: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
+        self._unconfirmed: dict[Verdict, float] = {}
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
-        self._sigterm = deferral.start()
         self._thread = threading.Thread(target=self._run, name="safe_dist-watchdog", daemon=True)
 
     def start(self) -> None:
         self._recorder.journal.publish(codec.encode_snapshot(self._snapshots.heartbeat()))
         self._thread.start()
 
-    def is_this_thread(self) -> bool:
-        return threading.current_thread() is self._thread
-
-    def wake(self) -> None:
-        with contextlib.suppress(OSError):
+    def wake(self, report: Verdict | None = None) -> None:
+        if report:
+            self._reports.put(report)
+        with tolerate("waking the watchdog", OSError):
             self._bell.send(b".")
 
-    def report(self, diagnosis: Diagnosis) -> None:
-        self._reports.put(diagnosis)
+    def insist(self) -> None:
+        self._comparison.insist()
         self.wake()
 
     def stand_down(self) -> None:
@@ -96,262 +84,197 @@ class Watchdog:
         self.wake()
 
     def leave(self, *, linger: bool) -> None:
-        self._leave_by = time.monotonic() + LINGER * linger
-        self._stop.set()
+        self._exit.begin(linger=linger)
         self.wake()
         patience = LINGER + 2 * self._exchange.beat + 2
-        while self._thread.is_alive() and time.monotonic() < self._leave_by + patience:
+        while self._thread.is_alive() and time.monotonic() < (self._exit.deadline or 0) + patience:
             self._thread.join(0.5)
-        if not self._thread.is_alive():
-            self._alarm.close()
-            self._bell.close()
 
     def _run(self) -> None:
         try:
             self._watch()
             self._say_goodbye()
         except BaseException as error:
-            self._owner.stand_down(f"its watchdog failed ({type(error).__name__}: {error})")
-            with contextlib.suppress(Exception):
-                self._exchange.announce(Diagnosis(STAND_DOWN, (), ""))
-                if not self.store_lost:
-                    self._exit_handshake.send(self._exchange.beat)
-        if process_exit.begun:
-            # `finally` blocks keep their grace when a faster rank has exited.
-            deferral.hold(signalled=self._signalled())
-        else:
-            deferral.stop()
-            if self._signalled():
-                deferral.die()
+            reason = f"its watchdog failed ({type(error).__name__}: {error})"
+            self._recorder.hooks.stand_down(reason)
+            with tolerate("telling the other ranks to stand down", Exception):
+                self._exchange.announce(STAND_DOWN)
+                self._exit.send(self._exchange.beat)
+        self._stopper.peers_spared = False
+        self._termination.close()
         self._store.close()
-        self.local_ranks.close()
-        self._owner.time_locally(self._stop)
-
-    def _signalled(self) -> bool:
-        return self._sigterm is not None and bool(_readable([self._sigterm], 0))
+        self._local_ranks.close()
+        self._alarm.close()
+        self._bell.close()
 
     def _watch(self) -> None:
+        exchange = self._exchange
         beats = 0
-        while True:
+        while not self._standing_down:
             beats += 1
             if beats in (2, 8):
-                self.local_ranks.discover()
+                self._local_ranks.discover()
             heartbeat, done = self._beat()
             if done:
                 return
             waiting = any(0 < wait.age < 1 for wait in heartbeat.waits)
-            pause = self._exchange.pause(self._snapshots.now, waiting=waiting)
-            self._sleep(min(pause, self._exchange.beat * LEAVING) if heartbeat.gone else pause)
+            pause = exchange.pause(self._snapshots.now, waiting=waiting)
+            about_to_go = heartbeat.gone and not self._stopper.peers_spared
+            self._sleep(min(pause, exchange.beat * LEAVING) if about_to_go else pause)
 
     def _sleep(self, seconds: float) -> None:
-        waiting = [self._alarm.fileno()]
-        if self._sigterm is not None and self._terminated_at is None:
-            waiting.append(self._sigterm)
-        ready = _readable(waiting, seconds)
-        if self._alarm.fileno() in ready:
-            self._alarm.recv(4096)
-        if self._sigterm in ready:
-            self._terminated_at = time.monotonic()
-            if self._snapshots.leaving.state == RUNNING:
-                self._snapshots.leaving = Leaving(TERMINATED, when=time.time())
+        terminated = self._termination.sleep(seconds, self._alarm)
+        if terminated and self._snapshots.leaving.state == RUNNING:
+            self._snapshots.leaving = Leaving(TERMINATED, when=time.time())
 
     def _beat(self) -> tuple[Snapshot, bool]:
-        owner, snapshots, exchange = self._owner, self._snapshots, self._exchange
-        snapshots.tick(exchange.beat + 0.75)
-        owner.push_backstop()
-        now = snapshots.now
+        exchange = self._exchange
+        stopper = self._stopper
+        published, text = self._publish()
+        now = self._snapshots.now
+        heartbeat = scope.still_open(published, [error.verdict for error in stopper.errors])
+        everyone = heartbeat.gone and exchange.world <= SMALL_WORLD
+        watched = set(range(exchange.world)) if everyone else exchange.ring_peers(heartbeat)
+        watched.discard(heartbeat.rank)
+        suspicious = self._suspicious(heartbeat)
+        if suspicious or not exchange.lease.vacant:
+            self._answers.relay_dead_ranks()
+        if not self._store.lost:
+            self._talk(published, text, watched, suspicious)
+        peers = exchange.peers(watched)
+        cut_off = self._store.lost or now - self._answered_at > _STORE_SILENCE + exchange.beat
+        if cut_off:
+            peers = self._work_without_store(published, suspicious)
+        if not stopper.fatal and (stopper.stops or "collective-mismatch" not in stopper.reported):
+            self._comparison.compare(peers.values(), now)
+        self._act(cut_off)
+        self._follow_up(heartbeat)
+        heartbeat = heartbeat._replace(disagrees=self._comparison.disagrees)
+        if self._termination.since is not None and not stopper.errors:
+            return heartbeat, False  # SIGTERM ends the process, once there is nothing to explain.
+        busy = bool(exchange.busy or self._unconfirmed or not self._reports.empty())
+        busy |= self._has_news_of_a_nan(heartbeat)
+        done = self._exit.is_over(heartbeat, peers, everyone=everyone and not cut_off, busy=busy)
+        return heartbeat, done
+
+    def _publish(self) -> tuple[Snapshot, str]:
+        exchange = self._exchange
+        self._snapshots.tick(exchange.beat + 0.75)
+        self._backstop.push()
+        note_handlers()
+        now = self._snapshots.now
         if exchange.request:
-            self._answer(now)
+            self._answers.answer(exchange.request, may_signal=self._stopper.stops)
+            self._comparison.answered(now)
         if exchange.interrupted:
             exchange.interrupted = False
-            self.comparison.insist()
+            self._comparison.insist()
         # A leader's open question keeps the others from leaving.
         asking = bool(exchange.investigator.ask) and now - self._answered_at < _STORE_SILENCE
-        heartbeat = exchange.stamp(snapshots.heartbeat())._replace(
-            disagrees=self.comparison.disagrees or asking
-        )
+        heartbeat = exchange.stamp(self._snapshots.heartbeat())
+        heartbeat = heartbeat._replace(disagrees=self._comparison.disagrees or asking)
         text = codec.encode_snapshot(heartbeat)
         self._recorder.journal.publish(text)
         while not self._reports.empty():
-            self._unconfirmed.append((now, self._reports.get()))
-            exchange.announce(self._unconfirmed[-1][1])
+            exchange.announce(report := self._reports.get())
+            self._unconfirmed[report] = now
+        return heartbeat, text
 
-        everyone = heartbeat.gone and exchange.world <= SMALL_WORLD
-        watched = (
-            set(range(exchange.world)) - {heartbeat.rank}
-            if everyone
-            else exchange.ring_peers(heartbeat)
-        )
-        suspicious = not owner.error and self._suspicious(heartbeat)
-        if suspicious or exchange.led:
-            self._speak_for_the_dead()
-        if not self.store_lost:
-            self._talk(heartbeat, text, watched, suspicious, now)
-        peers = exchange.peers(watched)
-        cut_off = self.store_lost or now - self._answered_at > _STORE_SILENCE + exchange.beat
-        if cut_off and not owner.error:
-            peers = self._work_without_store(heartbeat, suspicious, now)
-        if not owner.error and "collective-mismatch" not in owner.reported:
-            self.comparison.compare(peers.values(), now)
-        self._act(cut_off, now)
-        heartbeat = heartbeat._replace(disagrees=self.comparison.disagrees)
-        return heartbeat, self._finished(heartbeat, peers, everyone and not cut_off)
+    def _has_news_of_a_nan(self, heartbeat: Snapshot) -> bool:
+        return heartbeat.non_finite is not None and "non-finite" not in self._stopper.reported
 
     def _suspicious(self, heartbeat: Snapshot) -> bool:
         for_long = 1.2 * self._exchange.beat
         return (
             heartbeat.disagrees
-            or heartbeat.gone
+            or (heartbeat.gone and not self._stopper.fatal)
             or any(w.failed or (w.age >= for_long and not w.excused) for w in heartbeat.waits)
-            or (heartbeat.non_finite is not None and "non-finite" not in self._owner.reported)
+            or self._has_news_of_a_nan(heartbeat)
         )
 
-    def _conditions(self, *, cut_off: bool) -> Conditions:
-        closed = self.store_lost and self._exchange.goodbye is None
-        max_wait = self._owner.settings.max_wait.total_seconds()
-        return Conditions(max_wait, cut_off, self._store_host if closed else None)
+    def _inquiry(self, *, cut_off: bool) -> Inquiry:
+        settings = self._recorder.settings
+        closed = self._store.lost and self._exchange.goodbye is None
+        host = self._store_host if closed else None
+        return Inquiry(
+            conditions=Conditions(settings.max_wait.total_seconds(), cut_off, host),
+            warn_after=settings.warn_after.total_seconds(),
+            stops=self._stopper.stops,
+            verdicts=self._stopper.verdicts,
+        )
 
-    def _talk(
-        self, heartbeat: Snapshot, text: str, watched: set[int], suspicious: bool, now: float
-    ) -> None:
+    def _talk(self, heartbeat: Snapshot, text: str, watched: set[int], suspicious: bool) -> None:
         exchange = self._exchange
+        now = self._snapshots.now
         if not self._store.busy:
             self._store.send(exchange.plan(heartbeat, text, watched, suspicious, now))
-        answer = self._store.receive(0.8 * exchange.beat)
-        if isinstance(answer, Exception):
-            self.store_lost = True
-        elif answer is not None:
-            self._answered_at, began = now, time.thread_time()
-            warn_after = self._owner.settings.warn_after.total_seconds()
-            if exchange.absorb(answer, self._conditions(cut_off=False), warn_after, now):
-                exchange.rest(now, time.thread_time() - began)
-            if exchange.goodbye:
-                exchange.add("gone", ".")
-                self._exit_handshake.send(exchange.beat)
-                self.store_lost = True
-
-    def _answer(self, now: float) -> None:
-        exchange, me = self._exchange, self._snapshots.identity.rank
-        assert exchange.request
-        ask = exchange.request
-        focus, stopping = dict(ask.focus), self._owner.settings.on_error != "warn"
-        local = self.local_ranks.heartbeats(now)
-        if all(rank > me or other.gone or other.process for rank, other in local.items()):
-            for rank, other in local.items():
-                if other.process or (other.gone and focus):
-                    stack = stopping and rank in ask.stuck
-                    details = self.local_ranks.details(other, self._history, focus, stack=stack)
-                    text = codec.encode_snapshot(details._replace(answered=ask.id))
-                    exchange.post(f"detail/{rank}", text)
-        own = self._snapshots.details(self._history, focus, workers=stopping and me in ask.stuck)
-        exchange.answer(own, now)
-        self.comparison.answered(now)
-
-    def _speak_for_the_dead(self) -> None:
-        if not (dead := self.local_ranks.dead() - self._relayed):
+        if (answer := self._store.receive(0.8 * exchange.beat)) is None:
             return
-        self._relayed |= dead
-        for rank, heartbeat in self.local_ranks.heartbeats(self._snapshots.now).items():
-            if rank in dead and heartbeat.state == DEAD:
-                details = self.local_ranks.details(heartbeat, self._history, {})
-                self._exchange.post(f"detail/{rank}", codec.encode_snapshot(details))
-                text = codec.encode_snapshot(details._replace(history=details.history[-4:]))
-                self._exchange.post(f"heartbeat/{rank}", text)
+        self._answered_at = now
+        began = time.thread_time()
+        if exchange.absorb(answer, self._inquiry(cut_off=False), now):
+            exchange.rest(now, time.thread_time() - began)
+        if exchange.goodbye:
+            exchange.add("gone", ".")
+            self._exit.send(exchange.beat)
+            self._store.lost = True
 
-    def _work_without_store(
-        self, heartbeat: Snapshot, suspicious: bool, now: float
-    ) -> dict[int, Snapshot | None]:
-        local = self.local_ranks.heartbeats(now)
-        if printed := self._owner.printed_by_a_neighbour():
-            self._owner.act_on(printed)
+    def _work_without_store(self, own: Snapshot, suspicious: bool) -> dict[int, Snapshot | None]:
+        now = self._snapshots.now
+        cut_off_for = now - self._answered_at
+        if printed := self._stopper.findings.printed_by_a_local_rank():
+            self._stopper.act_on(printed)
         elif suspicious:
-            known = {**{s.rank: s for s in self._exchange.departed()}, **local}
-            diagnosis = self._local.step(
-                heartbeat,
-                known,
-                local,
-                now - self._answered_at,
-                self._conditions(cut_off=True),
-                self._owner,
-                self._snapshots,
-            )
+            inquiry = self._inquiry(cut_off=True)
+            verdict = self._local.step(own, self._exchange.departed(), cut_off_for, inquiry)
             if self._local.looked:
-                self.comparison.answered(now)
-            if diagnosis:
-                self._exchange.announce(diagnosis)
-                self._owner.act_on(diagnosis)
-        return dict(local)
+                self._comparison.answered(now)
+            if verdict:
+                self._exchange.announce(verdict)
+                self._stopper.act_on(verdict, self._local_ranks)
+        if self._store.lost or cut_off_for > _SILENCE_WORTH_A_NOTICE:
+            self._local.mention_lost_store(self._recorder.journal.serial)
+        return dict(self._local_ranks.heartbeats(now))
 
-    def _act(self, cut_off: bool, now: float) -> None:
+    def _act(self, cut_off: bool) -> None:
         # A rank's own report waits for its turn in the store's list, so all act on the same error.
-        due = [d for since, d in self._unconfirmed if cut_off or now - since > 1]
-        for diagnosis in self._exchange.verdicts + due:
-            if diagnosis.code == STAND_DOWN:
-                self._owner.stand_down("")
+        now = self._snapshots.now
+        due = [report for report, since in self._unconfirmed.items() if cut_off or now - since > 1]
+        for verdict in self._exchange.verdicts + due:
+            self._unconfirmed.pop(verdict, None)
+            if verdict == STAND_DOWN:
+                self._recorder.hooks.stand_down("")
             else:
-                self._owner.act_on(diagnosis)
-        self._unconfirmed = [
-            (since, d)
-            for since, d in self._unconfirmed
-            if not (d in due or d.code in self._owner.reported or self._owner.error)
-        ]
+                self._stopper.act_on(verdict, self._local_ranks)
 
-    def _finished(
-        self, heartbeat: Snapshot, peers: dict[int, Snapshot | None], everyone: bool
-    ) -> bool:
-        if self._terminated_at is not None:
-            return self._may_die(heartbeat)
-        if self._standing_down or self._leave_by is None:
-            return self._standing_down
-        # torch would wait for these too, and with nobody left to say why they never finish.
-        queued = {
-            wait.record.group: wait.record.position for wait in heartbeat.waits if wait.on_device
-        }
-        groups = (group for peer in peers.values() if peer for group in peer.groups)
-        awaits_a_peer = heartbeat.state == DESTROYED and any(
-            g.calls < queued.get(g.name, 0) for g in groups
+    def _follow_up(self, heartbeat: Snapshot) -> None:
+        """An error and a SIGTERM each need looking after at every beat."""
+        stopper = self._stopper
+        now = self._snapshots.now
+        if not stopper.errors and self._termination.since is None:
+            return
+        local = self._local_ranks.heartbeats(now).values()
+        spared = bool(stopper.spared_work())
+        if stopper.errors:
+            stopper.cut_doomed_calls()
+            stopper.end_if_abandoned([*self._exchange.departed(), *local])
+            # Two ranks must not end up staying for each other.
+            waits = self._exit.deadline is not None or any(w.blocked for w in heartbeat.waits)
+            self._exchange.tell_spared(spared and not waits)
+            stopper.peers_spared = not self._store.lost and self._exchange.others_spared(now)
+        trouble = (
+            heartbeat.disagrees
+            or any(wait.failed for wait in heartbeat.waits)
+            or any(other.gone and other.state != TERMINATED for other in local)
         )
-        if awaits_a_peer and self._owner.settings.on_error != "warn":
-            self._leave_by = time.monotonic() + LINGER
-        if self._owner.error or time.monotonic() >= self._leave_by:
-            return True
-        busy = self._exchange.busy or self._unconfirmed or not self._reports.empty()
-        unreported = heartbeat.non_finite and "non-finite" not in self._owner.reported
-        return heartbeat.gone and not (busy or unreported) and may_leave(heartbeat, peers, everyone)
-
-    def _may_die(self, heartbeat: Snapshot) -> bool:
-        assert self._terminated_at is not None
-        if self._owner.error:
-            if process_exit.begun and main_exception() is not None:
-                return True
-            deferral.die()
-        local = self.local_ranks.heartbeats(self._snapshots.now).values()
-        trouble = heartbeat.disagrees or any(
-            other.gone and other.state != TERMINATED for other in local
-        )
-        trouble = trouble or any(wait.failed for wait in heartbeat.waits)
-        if time.monotonic() - self._terminated_at >= _AFTER_SIGTERM[trouble]:
-            # The journal stays: a job that is ended from outside may have been hanging.
-            deferral.die()
-        return False
+        self._termination.consider(spared=spared, trouble=trouble)
 
     def _say_goodbye(self) -> None:
-        self._snapshots.tick(self._exchange.beat)
-        details = self._snapshots.details(self._history, {})._replace(answered=GOODBYE)
+        exchange = self._exchange
+        self._snapshots.tick(exchange.beat)
+        details = self._snapshots.details(history_for(exchange.world), {})
+        details = details._replace(answered=GOODBYE)
         heartbeat = codec.encode_snapshot(details._replace(history=details.history[-1:]))
         self._recorder.journal.publish(heartbeat)
-        if not self.store_lost:
-            self._exit_handshake.say(details, heartbeat, self._store_host, self._count_lost)
-
-    def _count_lost(self) -> int:
-        local = self.local_ranks.heartbeats(self._snapshots.now).values()
-        return sum(other.state in (DEAD, TERMINATED) for other in local)
-
-
-def _readable(descriptors: list[int], seconds: float) -> list[int]:
-    if not hasattr(select, "poll"):
-        return select.select(descriptors, [], [], seconds)[0]
-    poll = select.poll()  # Unlike select, it takes descriptors over 1023.
-    for descriptor in descriptors:
-        poll.register(descriptor, select.POLLIN)
-    return [descriptor for descriptor, _ in poll.poll(seconds * 1000)]
+        hosts = self._store_host == details.rank
+        self._exit.say_goodbye(details, heartbeat, hosts_store=hosts, local_ranks=self._local_ranks)

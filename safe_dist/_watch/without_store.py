@@ -1,50 +1,54 @@
-"""Diagnosis when the store is gone or frozen: from this machine's journals, and the local clock."""
-
-from collections.abc import Collection
-from typing import Protocol
+"""When the store is gone or frozen, a rank diagnoses from this machine's journals and its clock."""
 
 from safe_dist import _log
-from safe_dist._diagnose import Conditions
 from safe_dist._journal.local_ranks import LocalRanks
-from safe_dist._model.finding import Diagnosis
 from safe_dist._model.snapshot import Snapshot
-from safe_dist._settings import Settings
+from safe_dist._model.verdict import Verdict
+from safe_dist._stop.other_processes import with_stacks
 from safe_dist._trace.snapshots import SnapshotBuilder
-from safe_dist._watch.investigator import Investigator
+from safe_dist._watch.investigator import Inquiry, Investigator
 
 _HISTORY = 128
 _ONE_MORE_BEAT = 0.3
 
 
-class _Owner(Protocol):
-    settings: Settings
-
-    @property
-    def reported(self) -> Collection[str]: ...
-
-
 class LocalInvestigation:
-    def __init__(self, me: Snapshot, local_ranks: LocalRanks) -> None:
-        self._me, self._local_ranks = me, local_ranks
+    """Only the watchdog's thread uses this."""
+
+    def __init__(self, snapshots: SnapshotBuilder, local_ranks: LocalRanks) -> None:
+        self._snapshots = snapshots
+        self._local_ranks = local_ranks
         self._investigator = Investigator("local", self._notify)
         self._speaks = False
         self.looked = False
+        self._calls_when_lost: int | None = None
+        self._mentioned = False
+
+    def mention_lost_store(self, calls: int) -> None:
+        """Every job loses its store as it ends, so only one that makes further calls is told."""
+        if self._calls_when_lost is None:
+            self._calls_when_lost = calls
+        if calls > self._calls_when_lost + 1 and not self._mentioned:
+            self._mentioned = True
+            rank = self._snapshots.identity.rank
+            local = self._local_ranks.heartbeats(self._snapshots.now)
+            if not any(other < rank and not seen.gone for other, seen in local.items()):
+                _log.say(
+                    f"rank {rank} has lost the job's store: calls are still timed, but compared "
+                    "only among the ranks on one machine"
+                )
 
     def _notify(self, text: str) -> None:
         if self._speaks:
             _log.say(text)
 
     def step(
-        self,
-        own: Snapshot,
-        known: dict[int, Snapshot],
-        local: dict[int, Snapshot],
-        cut_off_for: float,
-        conditions: Conditions,
-        owner: _Owner,
-        snapshots: SnapshotBuilder,
-    ) -> Diagnosis | None:
-        investigator, now = self._investigator, snapshots.now
+        self, own: Snapshot, departed: list[Snapshot], cut_off_for: float, inquiry: Inquiry
+    ) -> Verdict | None:
+        investigator = self._investigator
+        now = self._snapshots.now
+        local = self._local_ranks.heartbeats(now)
+        known = {snapshot.rank: snapshot for snapshot in departed} | local
         self._speaks = not any(r < own.rank and s.waits and not s.gone for r, s in local.items())
         # Remote ranks were last known to be working when the store fell silent.
         others = [
@@ -52,19 +56,19 @@ class LocalInvestigation:
             for rank in range(own.world)
             if rank != own.rank
         ]
-        self.looked = False
-        if (ask := investigator.ask) is None:
-            warn_after = owner.settings.warn_after.total_seconds()
-            investigator.review([own, *others], conditions, owner.reported, warn_after, now)
-        elif now - investigator.asked_at >= _ONE_MORE_BEAT:
-            self.looked, focus = True, dict(ask.focus)
-            stuck = ask.stuck if owner.settings.on_error != "warn" else ()
-            details = [
-                self._local_ranks.details(other, _HISTORY, focus, stack=other.rank in stuck)
-                if other.rank in local
-                else other
-                for other in others
-            ]
-            details.append(snapshots.details(_HISTORY, focus))
-            return investigator.conclude(details, conditions, owner.reported, now)
-        return None
+        ask = investigator.ask
+        self.looked = ask is not None and now - investigator.asked_at >= _ONE_MORE_BEAT
+        if ask is None:
+            investigator.review([own, *others], inquiry, now)
+        if ask is None or not self.looked:
+            return None
+        focus = dict(ask.focus)
+
+        def in_detail(other: Snapshot) -> Snapshot:
+            details = self._local_ranks.details(other, _HISTORY, focus)
+            stuck = inquiry.stops and other.rank in ask.stuck
+            return with_stacks(self._local_ranks, details) if stuck else details
+
+        details = [in_detail(other) if other.rank in local else other for other in others]
+        details.append(self._snapshots.details(_HISTORY, focus))
+        return investigator.conclude(details, inquiry, now)

@@ -83,7 +83,7 @@ def test_a_run_that_cannot_be_listed_is_not_passed_over(cli, monkeypatch):
     assert answer.status == 2 and f"cannot read runs/{LATER}" in answer.err
 
 
-@pytest.mark.parametrize("folder", ["tmp", "tmp/safe_dist-private"])
+@pytest.mark.parametrize("folder", ["tmp", "tmp/safe-dist-private"])
 def test_journals_are_read_from_the_released_place_and_a_private_folder(cli, folder):
     journals_in(Path(folder))
     assert cli("explain", "--json").json["run"] == SAMPLE_RUN
@@ -97,7 +97,7 @@ def links():
 
 def linked_folder():
     journals_in(Path("elsewhere"))
-    Path("tmp/safe_dist-private").symlink_to(Path("elsewhere").resolve())
+    Path("tmp/safe-dist-private").symlink_to(Path("elsewhere").resolve())
 
 
 def fifos():
@@ -110,7 +110,7 @@ def foreign_files():
 
 
 def foreign_folder():
-    give_away(journals_in(Path("tmp/safe_dist-private"))[0].parent)
+    give_away(journals_in(Path("tmp/safe-dist-private"))[0].parent)
 
 
 @pytest.mark.parametrize("plant", [links, linked_folder, fifos, foreign_files, foreign_folder])

@@ -61,10 +61,8 @@ def training(rank, steps):
 
 def kill(job, how):
     if how == signal.SIGKILL:
-        for pid in job.pids:  # So that no rank sees another die, and reports it.
-            os.kill(pid, signal.SIGSTOP)
-    for pid in job.pids:
-        os.kill(pid, how)
+        job.signal_all(signal.SIGSTOP)  # So that no rank sees another die, and reports it.
+    job.signal_all(how)
     job.finish()
     shutil.rmtree(job.folder / "safe_dist_reports", ignore_errors=True)
 
@@ -133,7 +131,7 @@ def test_a_stall_before_and_after_the_kill(cli, how):
     assert (found["code"], found["culprits"]) == ("rank-stalled", [1]), found["text"]
     assert line in found["summary"] and "had not run out" in found["text"]
 
-    (journal,) = tmp.glob("*-1.journal")
+    (journal,) = tmp.glob("*/*-1.journal")
     for size in (1 << 20, 4000, 70, 0):
         os.truncate(journal, size)
         answer = cli("explain", tmp, "--json", "--calls")
@@ -152,7 +150,7 @@ def test_a_slow_job_that_was_killed(cli):
 def test_a_rank_that_froze_before_the_kill(cli):
     with Job(one_rank_behind, 2, args=(True,)) as job:
         job.ready()
-        os.kill(job.pids[1], signal.SIGSTOP)
+        job.signal(1, signal.SIGSTOP)
         wait_for_a_long_wait(cli, job, 4.5)
         assert "its process is stopped" in cli("status", job.folder / "tmp").out
         kill(job, signal.SIGKILL)

@@ -12,8 +12,8 @@ from jobs import free_port, run, run_command, run_torchrun
 from models import fit, wrapped
 
 import safe_dist
+from safe_dist._backends.gpus import visible_gpus
 from safe_dist._diagnose import Assessment, launch
-from safe_dist._launch.gpus import visible_gpus
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.rank_info import RankInfo
 from safe_dist._model.snapshot import GroupState, Snapshot, Wait

@@ -97,7 +97,7 @@ def test_junk_in_the_store():
             "detail/1",
         )
         for value in junk:
-            session.client.put({f"{session.run}/{name}": value for name in names})
+            session.guards.client.put({f"{session.guards.run}/{name}": value for name in names})
             time.sleep(0.4)
             fit(model, rank, 1)
         dist.recv(torch.empty(1), 1 - rank)
@@ -109,7 +109,7 @@ def test_junk_in_the_store():
 
 def test_a_slow_store():
     def body(rank):
-        client = Session.current.client
+        client = Session.current.guards.client
         read = client.read
         client.read = lambda keys: (time.sleep(2.5), read(keys))[1]
         for _ in range(20 * rank):

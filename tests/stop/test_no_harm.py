@@ -221,8 +221,7 @@ def test_sigterm_still_ends_the_job(keeps_the_gil):
     with Job(body, args=[keeps_the_gil]) as job:
         job.ready()
         time.sleep(0.3)
-        for pid in job.pids:
-            os.kill(pid, signal.SIGTERM)
+        job.signal_all(signal.SIGTERM)
         outcome = job.finish(20)
     assert (outcome.statuses, outcome.findings) == ([-signal.SIGTERM] * 2, [])
 

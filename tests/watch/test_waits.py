@@ -41,7 +41,9 @@ def test_an_exit_names_its_line():
             sys.exit(0)  # HERE
         dist.barrier()  # HERE
 
-    run(body).stopped("rank-exited", [1], *marked_lines(body))
+    outcome = run(body)
+    outcome.finding("rank-exited", [1], *marked_lines(body))
+    assert outcome.statuses == [1, 0]
 
 
 def test_a_rank_that_destroyed_the_group_is_left_to_finish():
@@ -146,7 +148,11 @@ def test_the_clock_runs_however_the_rank_waits():
     def body(rank):
         if rank == 0:
             for _ in range(500):
-                dist.all_reduce(torch.ones(1), async_op=True)  # HERE
+                work = dist.all_reduce(torch.ones(1), async_op=True)  # HERE
+            over = threading.Event()
+            work.get_future().add_done_callback(lambda _: over.set())
+            over.wait()
+            work.wait()
         threading.Event().wait()
 
     run(body, timeout=2, grace=0.5).stopped("rank-stalled", [1], *marked_lines(body))
@@ -290,6 +296,7 @@ def test_polling_with_timeouts_does_not_stop_the_clock():
         while not work.is_completed():
             with contextlib.suppress(RuntimeError):
                 work.wait(timedelta(milliseconds=100))
+        work.wait()
 
     run(body, timeout=2, grace=0.5).stopped("rank-stalled", [1])
 

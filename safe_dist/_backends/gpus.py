@@ -1,10 +1,10 @@
-"""Which GPUs a process can see, worked out without touching one."""
+"""This module works out which GPUs a process can see, without touching one."""
 
 from collections.abc import Sequence
 
 
 def visible_gpus(setting: str | None, machine: Sequence[str] | None) -> tuple[str, ...] | None:
-    """The UUIDs that CUDA_VISIBLE_DEVICES leaves of the machine's. None if that is unknown.
+    """CUDA_VISIBLE_DEVICES leaves these of the machine's UUIDs. None means unknown.
 
     CUDA stops at the first entry that names no device.
     """

@@ -1,0 +1,104 @@
+"""These rules say which calls a diagnosis dooms, and what is left to watch afterwards."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from safe_dist._diagnose import Assessment
+from safe_dist._diagnose.job import Group, Job, Need
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.ranks import pack
+from safe_dist._model.snapshot import DEAD, DESTROYED, EXITED, TERMINATED, Snapshot
+from safe_dist._model.verdict import Affected, Verdict
+
+_DEPARTURES = ("rank-exited", "rank-crashed", "rank-lost")
+STALLS = ("rank-stalled", "rank-lost", "wait-limit")
+
+
+def _has_left(job: Job, group: Group, rank: int) -> bool:
+    state = group.states.get(rank)
+    destroyed = state is not None and state.destroyed is not None
+    return destroyed or (rank in job.ranks and job.ranks[rank].gone)
+
+
+def _left_undone(job: Job, need: Need, culprits: set[int]) -> bool:
+    """A rank that made its side of a call before it left in good order harms nobody."""
+    left = {rank for rank in culprits & set(need.involved) if _has_left(job, need.group, rank)}
+    killed = any(job.ranks[rank].state in (DEAD, TERMINATED) for rank in left)
+    return killed or not left.isdisjoint(need.missing)
+
+
+def _lost_or_late(assessment: Assessment, culprits: set[int]) -> dict[Group, set[int]]:
+    """This returns the groups with a doomed call, and for each the ranks whose time is up."""
+    job = assessment.job
+    waiters = [waiter for waiter in job.waiters if not waiter.wait.excused]
+    groups: dict[Group, set[int]] = defaultdict(set)
+    groups.update({waiter.need.group: set() for waiter in waiters if waiter.wait.failed})
+    for need in dict.fromkeys(waiter.need for waiter in waiters):
+        if _left_undone(job, need, culprits):
+            groups[need.group] = set()
+    for timing in assessment.timings:
+        if timing.expired(assessment.conditions.max_wait):
+            groups[timing.waiter.need.group].add(timing.waiter.rank)
+    return groups
+
+
+def _follows_from(job: Job, diagnosis: Diagnosis, earlier: Sequence[Verdict]) -> bool:
+    """A rank leaves, or its launcher ends it, because of an error that was reported."""
+    if not all(verdict.recoverable for verdict in earlier):
+        return True
+    blamed = {rank for verdict in earlier for rank in verdict.diagnosis.culprits}
+    names = {group.name for verdict in earlier for group in verdict.groups}
+
+    def follows(rank: int) -> bool:
+        snapshot = job.ranks.get(rank)
+        if rank in blamed or snapshot is None:
+            return rank in blamed
+        was_told = any(state.name in names for state in snapshot.groups)
+        return (
+            snapshot.state == TERMINATED
+            or (was_told and snapshot.state in (DESTROYED, EXITED))
+            or snapshot.error.startswith("safe_dist.DistributedError")
+        )
+
+    plain = bool(earlier and diagnosis.culprits) and diagnosis.code in _DEPARTURES + STALLS
+    return plain and all(map(follows, diagnosis.culprits))
+
+
+def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[Verdict]) -> Verdict:
+    """`errors` are the earlier verdicts that cut calls short."""
+    if diagnosis.severity != "error":
+        return Verdict(diagnosis)
+    job = assessment.job
+    proven = [group for group in job.groups.values() if group.name in diagnosis.groups]
+    culprits = set(diagnosis.culprits)
+    groups = {g: set(g.members) for g in proven} or _lost_or_late(assessment, culprits)
+    on_device = any(state.on_device for group in groups for state in group.states.values())
+    affected = (
+        Affected(
+            group.name,
+            members=pack(group.members),
+            gone=pack([rank for rank in group.members if _has_left(job, group, rank)]),
+            closed=pack(sorted(closed)),
+        )
+        for group, closed in groups.items()
+    )
+    return Verdict(
+        diagnosis,
+        tuple(affected),
+        recoverable=bool(groups) and not (proven or on_device),
+        echo=_follows_from(job, diagnosis, errors),
+    )
+
+
+def still_open(snapshot: Snapshot, errors: Sequence[Verdict]) -> Snapshot:
+    """This leaves out what the verdicts have settled, which would otherwise hide the next fault."""
+    rank = snapshot.rank
+    for verdict in errors:
+        groups = (
+            state._replace(broken=True) if verdict.affected(rank, state.name) else state
+            for state in snapshot.groups
+            if state.name not in verdict.diagnosis.groups
+        )
+        waits = (w for w in snapshot.waits if not verdict.dooms(rank, w.record, failed=w.failed))
+        snapshot = snapshot._replace(groups=tuple(groups), waits=tuple(waits))
+    return snapshot

@@ -1,0 +1,42 @@
+"""These functions look into the interpreter's other threads, and raise in them."""
+
+import ctypes
+import gc
+import itertools
+import operator
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+
+def _without_collector(look: Callable[[], dict[int, Any]]) -> dict[int, Any]:
+    """Before 3.12, a collection inside these looks can freeze the process (CPython gh-106883).
+
+    The steps run with no Python code between them, so no other thread can see the collector off,
+    or turn it off and have it turned on again.
+    """
+    results: list[Any] = []
+    if_it_was_on = itertools.compress([gc.enable], results)
+    steps = itertools.chain([gc.isenabled, gc.disable, look], if_it_was_on)
+    results.extend(map(operator.methodcaller("__call__"), steps))
+    found: dict[int, Any] = results[2]
+    results.clear()
+    return found
+
+
+def current_frames() -> dict[int, FrameType]:
+    return _without_collector(sys._current_frames)
+
+
+def handled_by(thread: int) -> BaseException | None:
+    """This returns the exception whose `except` or `finally` block the thread is in."""
+    handled = _without_collector(sys._current_exceptions).get(thread)
+    error = handled[1] if isinstance(handled, tuple) else handled
+    return error if isinstance(error, BaseException) else None
+
+
+def raise_in(thread: int, kind: type[BaseException] | None) -> None:
+    """None takes back an exception that the thread has not met yet."""
+    exception = kind and ctypes.py_object(kind)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), exception)

@@ -1,0 +1,56 @@
+"""This module publishes a rank's findings, and saves the traces that go with them."""
+
+import contextlib
+
+from safe_dist._journal.local_ranks import LocalRanks
+from safe_dist._model.finding import Finding
+from safe_dist._model.snapshot import DEAD
+from safe_dist._model.verdict import Verdict
+from safe_dist._report.publisher import Publisher, new_run_name
+from safe_dist._stop import other_processes
+from safe_dist._trace.snapshots import SnapshotBuilder
+
+_SAVED_CALLS = 2000
+
+
+class Findings:
+    """The stopper publishes under its lock. The rest only touches files."""
+
+    def __init__(self, snapshots: SnapshotBuilder, report_dir: str) -> None:
+        self._snapshots = snapshots
+        self.publisher = Publisher(new_run_name(), report_dir)
+        self.trace_saved = False
+        self._errors = 0
+
+    def name_run(self, run: str) -> None:
+        self.publisher = Publisher(run, self.publisher.report_dir)
+
+    def publish(self, verdict: Verdict, local_ranks: LocalRanks | None, *, stops: bool) -> Finding:
+        topic = f"error-{self._errors}" if stops else verdict.diagnosis.code
+        self._errors += stops
+        finding, printed = self.publisher.publish(verdict, topic)
+        self.save_trace()
+        if printed and local_ranks:
+            for rank, other in local_ranks.heartbeats(self._snapshots.now).items():
+                if other.gone or other.process:
+                    saved = self.publisher.save_trace(local_ranks.details(other, _SAVED_CALLS, {}))
+                    if saved and other.state == DEAD:
+                        local_ranks.remove_journal(rank)
+        return finding
+
+    def printed_by_a_local_rank(self) -> Verdict | None:
+        return self.publisher.printed_here(f"error-{self._errors}")
+
+    def save_trace(self) -> None:
+        self.trace_saved = self.publisher.save_trace(self._snapshots.details(_SAVED_CALLS, {}))
+
+    def give_up_on(self, finding: Finding) -> None:
+        """The job has failed. Its stuck ranks on this machine are told, or else killed."""
+        if self.publisher.claim("failed"):
+            me = self._snapshots.identity
+            with contextlib.closing(LocalRanks(me.run, me.rank)) as local_ranks:
+                local_ranks.discover()
+                other_processes.kill_frozen(local_ranks, finding.culprits, finding.code)
+
+    def given_up(self) -> bool:
+        return self.publisher.is_claimed("failed")

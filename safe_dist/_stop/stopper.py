@@ -1,0 +1,299 @@
+"""The stopper decides what a verdict does to this rank. docs/settings.md has its policy as a table.
+
+Every error cuts the calls that it dooms short, and they raise. If stock torch would have raised
+there too, the error is recoverable and that is all. Any other is fatal: it also dooms every call
+outside spared work and, under `on_error="stop"`, the process.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, NoReturn
+
+from safe_dist import _log
+from safe_dist._diagnose import guards as guard_reports
+from safe_dist._diagnose.scope import STALLS
+from safe_dist._errors import DistributedError
+from safe_dist._faults import is_interruption
+from safe_dist._journal.local_ranks import LocalRanks
+from safe_dist._model.calls import Operation, Record, Site
+from safe_dist._model.finding import WARNINGS, Diagnosis, Finding
+from safe_dist._model.ranks import unpack
+from safe_dist._model.snapshot import CRASHED, RUNNING, Snapshot
+from safe_dist._model.verdict import Verdict
+from safe_dist._report.publisher import tell_loggers
+from safe_dist._stop import spared
+from safe_dist._stop.findings import Findings
+from safe_dist._stop.interrupt import Interrupter
+from safe_dist._stop.process_exit import process_exit
+from safe_dist._trace.activity import this_thread
+from safe_dist._trace.groups import GroupTrace
+from safe_dist._trace.pending import Call, Description
+from safe_dist._trace.recorder import Recorder
+from safe_dist._trace.snapshots import SnapshotBuilder
+from safe_dist._trace.threads import scripts_own
+
+_FOR_A_VERDICT = 3.0
+_TO_FAIL_BY_ITSELF = 4.0
+"""A message to a rank that is exiting soon fails, and cutting it would close the other links."""
+
+
+class Error(NamedTuple):
+    verdict: Verdict
+    finding: Finding
+    time: float
+    progressed: float
+    """This is when the rank had last made progress, on the watchdog's clock."""
+
+
+class Stopper:
+    """The watchdog, the init handshake and the script's threads all bring verdicts here.
+
+    One lock covers claiming a verdict and cutting calls. Readers take none, since what they
+    read is replaced whole.
+    """
+
+    def __init__(self, recorder: Recorder, snapshots: SnapshotBuilder) -> None:
+        self._recorder = recorder
+        self._snapshots = snapshots
+        self.findings = Findings(snapshots, recorder.settings.report_dir)
+        self.verdicts: tuple[Verdict, ...] = ()
+        self.errors: tuple[Error, ...] = ()
+        self.reported: frozenset[str] = frozenset()
+        self.fatal: Finding | None = None
+        self.to_watchdog: Callable[[Verdict | None], None] | None = None
+        """This wakes the watchdog, if there is one, which tells all ranks of the verdict."""
+        self.explain_unwatched: Callable[[], Diagnosis | None] = lambda: None
+        self.peers_spared = False
+        self.left_by_destroy = False
+        self._interrupter = Interrupter()
+        self._doomed_since: dict[Call, float] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def stops(self) -> bool:
+        return self._recorder.settings.on_error != "warn"
+
+    def warned_of_an_error(self) -> bool:
+        return not (self.stops or self.reported.issubset(WARNINGS))
+
+    def spared_work(self) -> list[spared.Work]:
+        if not self.errors:
+            return []
+        idle = self._snapshots.now - self._snapshots.progressed
+        limit = self._recorder.settings.section_timeout.total_seconds()
+        return spared.work(self.errors[-1].time, idle, limit)
+
+    # Verdicts come in here.
+
+    def act_on(self, verdict: Verdict, local_ranks: LocalRanks | None = None) -> None:
+        """The traces of those `local_ranks` that cannot save their own are saved too."""
+        diagnosis = verdict.diagnosis
+        stops = self.stops and diagnosis.severity == "error"
+        with self._lock:
+            if verdict in self.verdicts or (diagnosis.code in self.reported and not stops):
+                return
+            self.verdicts += (verdict,)
+            is_news = not (self.fatal or (stops and self._is_echo(verdict)))
+            _log.debug(
+                f"verdict {diagnosis.code}: recoverable {verdict.recoverable}, new {is_news}"
+            )
+            if is_news:
+                finding = self.findings.publish(verdict, local_ranks, stops=stops)
+            else:
+                finding = self.fatal or self.errors[-1].finding
+            if stops:
+                self._stop(verdict, finding)
+            self.reported |= {diagnosis.code}
+        if is_news:
+            tell_loggers(finding)
+
+    def _is_echo(self, verdict: Verdict) -> bool:
+        """Two ranks can reach one verdict, in different words, when the store is slow."""
+        known = {group for error in self.errors for group in error.verdict.groups}
+        return bool(self.errors) and (verdict.echo or set() < set(verdict.groups) <= known)
+
+    def _stop(self, verdict: Verdict, finding: Finding) -> None:
+        recorder = self._recorder
+        affected = [t for t in recorder.traces.all if verdict.affected(recorder.rank, t.name)]
+        for trace in affected:
+            trace.stop_comparing("")
+        DistributedError._latest = finding
+        catchable = verdict.recoverable and all(t.backend.fails_catchably for t in affected)
+        # The script's threads may raise as soon as they see the error, so this comes first.
+        error = Error(verdict, finding, time.monotonic(), self._snapshots.progressed)
+        if not catchable:
+            self._become_fatal(error)
+        self.errors += (error,)
+        recorder.stopping = True
+        # As on stock torch, a call that finishes just after its time is up saves nobody.
+        self._cut(t for t in affected if catchable and self._timed_out(t))
+        self.cut_doomed_calls()
+        if not catchable and recorder.settings.on_error == "stop":
+            self.findings.give_up_on(finding)
+
+    def _become_fatal(self, error: Error) -> None:
+        recorder = self._recorder
+        finding = self.fatal = self.fatal or error.finding
+        if self.findings.trace_saved:
+            recorder.journal.unlink()
+        # A rank that left the group, and is blamed only for leaving, is no longer in the job.
+        left = finding.code in ("rank-exited", "rank-crashed") and recorder.rank in finding.culprits
+        if left and self.left_by_destroy:
+            self._interrupter.delivered = True
+        elif recorder.settings.on_error == "stop":
+            process_exit.begin(recorder.rank, finding.code, recorder.settings, self._spared_for)
+
+    def _spared_for(self) -> float:
+        # A rank that ended now would have its launcher end the one that is saving.
+        own = (work.seconds_left for work in self.spared_work())
+        return max(own, default=float(self.peers_spared))
+
+    def _timed_out(self, trace: GroupTrace) -> bool:
+        rank = self._recorder.rank
+        groups = (error.verdict.affected(rank, trace.name) for error in self.errors)
+        return any(group and rank in unpack(group.closed) for group in groups)
+
+    def _finding_for(self, call: Call, spared_threads: set[int]) -> Finding | None:
+        record = call.record()
+        for error in reversed(self.errors):
+            if error.verdict.dooms(self._recorder.rank, record, failed=call.failed):
+                return error.finding
+        return None if call.thread in spared_threads else self.fatal
+
+    def _spared_threads(self) -> set[int]:
+        return {work.thread for work in self.spared_work()} if self.fatal else set()
+
+    def _cut(self, traces: Iterable[GroupTrace]) -> None:
+        chosen = set(traces)
+        if any(trace.on_device for trace in chosen):
+            # A device's queues hold each other up.
+            chosen.update(trace for trace in self._recorder.traces.all if trace.on_device)
+        self._interrupter.cut(chosen, leaving=self._snapshots.leaving.state != RUNNING)
+
+    def cut_doomed_calls(self) -> None:
+        """The watchdog calls this at each beat, since a doomed call can be made at any time."""
+        if not self.errors:
+            return
+        with self._lock:
+            now = time.monotonic()
+            threads = self._spared_threads()
+            calls = (c for c in self._recorder.unfinished() if not (c.failed or c.idle))
+            self._doomed_since = {
+                call: self._doomed_since.get(call, now)
+                for call in calls
+                if self._finding_for(call, threads)
+            }
+            self._cut(
+                what.trace
+                for call, since in self._doomed_since.items()
+                if not ((what := call.description).is_message and len(what.trace.members) > 2)
+                or self.fatal
+                or now - since > _TO_FAIL_BY_ITSELF
+            )
+
+    def end_if_abandoned(self, others: Iterable[Snapshot]) -> None:
+        """A stuck rank would hold its machine for good, once the error has killed the others."""
+        with self._lock:
+            error = self.errors[-1]
+            diagnosis = error.verdict.diagnosis
+            blamed = diagnosis.code in STALLS and self._recorder.rank in diagnosis.culprits
+            cut_in_vain = any(
+                time.monotonic() - since > _TO_FAIL_BY_ITSELF + 1
+                for call, since in self._doomed_since.items()
+                if call.waiter or not call.description.opaque
+            )
+            # A wait-limit is there for the rank that makes progress and still never comes.
+            idle = error.progressed == self._snapshots.progressed or diagnosis.code == "wait-limit"
+            stuck = (blamed or cut_in_vain) and idle
+            crashed = any(other.state == CRASHED for other in others)
+            if stuck and not self.fatal and (crashed or self.findings.given_up()):
+                self._become_fatal(error)
+
+    def crashed(self) -> None:
+        """The process is exiting with an exception that nobody caught."""
+        if self.errors and self._recorder.settings.on_error == "stop":
+            self.findings.give_up_on(self.errors[-1].finding)
+
+    def finish_cutting(self) -> None:
+        self._interrupter.finish()
+
+    # The script's threads come here.
+
+    def _raise(self, finding: Finding, torchs_words: str = "") -> NoReturn:
+        self._interrupter.raising_here()
+        error = DistributedError(finding)
+        if torchs_words:
+            error.args = (f"{error} ({torchs_words})",)  # Scripts tell failures apart by them.
+        # torch's error is an echo, such as of the connections that safe_dist closed to free it.
+        raise error from scripts_own(sys.exc_info()[1])
+
+    def _await(self, done: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _FOR_A_VERDICT + self._snapshots.identity.world / 512
+        while not (done() or self.warned_of_an_error()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def report(self, diagnosis: Diagnosis) -> None:
+        (self.to_watchdog or self.act_on)(Verdict(diagnosis))
+
+    def fail(self, diagnosis: Diagnosis) -> None:
+        """This reports an error that the thread found, and raises it unless the job is to go on."""
+        self.report(diagnosis)
+        self.fail_unless_told_better(diagnosis)
+
+    def fail_unless_told_better(self, diagnosis: Diagnosis) -> None:
+        """The store's first verdict is the one that every rank acts on."""
+        self._await(lambda: self.fatal)
+        self.act_on(Verdict(diagnosis))
+        if self.fatal:
+            self._raise(self.fatal)
+
+    def admit(self, what: Description) -> None:
+        """After a recoverable error a call goes ahead, and fails where it would on stock torch."""
+        rank = self._recorder.rank
+        record = Record(what.trace.name, 0, what.operation, what.site)
+        if self.fatal and (
+            threading.get_ident() not in self._spared_threads()
+            or self._interrupter.has_cut(what.trace)
+            or any(error.verdict.dooms(rank, record) for error in self.errors)
+        ):
+            self._raise(self.fatal)
+        if this_thread.guard and len(what.trace.members) > 1:
+            self.fail(guard_reports.violation(rank, this_thread.guard, record))
+
+    def raise_if_doomed(self, awaited: Call | GroupTrace) -> None:
+        """The thread waits for a call, or else for the whole of a group."""
+        if not self.errors:
+            return
+        if isinstance(awaited, GroupTrace):
+            what = Description(awaited, Operation("barrier"), Site(), 0)
+            awaited = Call(what, awaited.head, 0.0, None)
+        if finding := self._finding_for(awaited, self._spared_threads()):
+            self._raise(finding)
+
+    def raise_if_undelivered(self) -> None:
+        if self.fatal and not (self._interrupter.delivered or self._spared_threads()):
+            self._raise(self.fatal)
+
+    def explain(self, failure: BaseException, failed: list[Call]) -> None:
+        if isinstance(failure, DistributedError) or is_interruption(failure):
+            return
+
+        def explained() -> dict[Call, Finding]:
+            return {call: found for call in failed if (found := self._finding_for(call, set()))}
+
+        if failed and not explained():
+            if wake := self.to_watchdog:
+                wake(None)
+                self._await(explained)
+            elif diagnosis := self.explain_unwatched():
+                self.act_on(Verdict(diagnosis))
+        if self.fatal:
+            self._raise(self.fatal)
+        if found := explained():
+            for call in found:
+                self._recorder.forget(call)
+            call, finding = found.popitem()
+            timed_out = self._timed_out(call.description.trace)
+            self._raise(finding, "Timed out" if timed_out else str(failure).partition("\n")[0])

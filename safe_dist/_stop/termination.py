@@ -1,0 +1,67 @@
+"""This module decides how long a SIGTERM that the script does not handle is put off."""
+
+import socket
+import time
+
+from safe_dist import _log
+from safe_dist._native import process
+from safe_dist._native.sigterm import deferral
+from safe_dist._stop.process_exit import process_exit
+from safe_dist._stop.stopper import Stopper
+from safe_dist._trace.recorder import Recorder
+from safe_dist._trace.threads import main_exception
+
+_WITH_NOTHING_TO_EXPLAIN = 0.3
+_WITH_SOMETHING_TO_EXPLAIN = 2.5
+
+
+class Termination:
+    """Only the watchdog's thread uses this, once it is made."""
+
+    def __init__(self, recorder: Recorder, stopper: Stopper) -> None:
+        self._recorder = recorder
+        self._stopper = stopper
+        self._descriptor = deferral.start()
+        self.since: float | None = None
+
+    def sleep(self, seconds: float, alarm: socket.socket) -> bool:
+        """The alarm ends the sleep, and so does SIGTERM. This returns whether SIGTERM did."""
+        listening = [self._descriptor] if self._descriptor is not None and not self.since else []
+        ready = process.readable([alarm.fileno(), *listening], seconds)
+        if alarm.fileno() in ready:
+            alarm.recv(4096)
+        if signalled := self._descriptor in ready:
+            _log.debug("SIGTERM has come")
+            self.since = time.monotonic()
+        return signalled
+
+    def consider(self, *, spared: bool, trouble: bool) -> None:
+        """The launcher's SIGTERM follows from our own error, so it must not cost a checkpoint."""
+        now = time.monotonic()
+        errors = self._stopper.errors
+        grace = self._recorder.settings.grace.total_seconds()
+        just_reported = bool(errors) and now - errors[-1].time < grace
+        protected = spared or (just_reported and main_exception() is not None)
+        deferral.hold(protected or process_exit.begun)
+        if self.since is None or protected:
+            return
+        explains = trouble and not (just_reported or self._stopper.fatal)
+        if now - self.since >= (
+            _WITH_SOMETHING_TO_EXPLAIN if explains else _WITH_NOTHING_TO_EXPLAIN
+        ):
+            self._die()
+
+    def _die(self) -> None:
+        _log.debug("SIGTERM takes its effect")
+        # Otherwise the journal stays: a job that is ended from outside may have been hanging.
+        if self._stopper.errors and self._stopper.findings.trace_saved:
+            self._recorder.journal.unlink()
+        deferral.die()
+
+    def close(self) -> None:
+        if process_exit.begun:
+            deferral.hold(True)  # `finally` blocks keep their grace when a faster rank has exited.
+            return
+        deferral.stop()
+        if self._descriptor is not None and process.readable([self._descriptor], 0):
+            self._die()

@@ -1,0 +1,162 @@
+"""This client speaks to torch's TCPStore server directly.
+
+torch's own client cannot be left to a background thread of a healthy job. When the store's host
+exits it prints a page of C++ frames, it cannot be woken from a frozen store, it never reconnects,
+and it aborts the process if it returns while the interpreter exits. The requests used here have
+been the same since torch 2.2, and a server drops a connection that does not begin as it expects.
+"""
+
+import socket
+import struct
+import threading
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+from safe_dist._faults import tolerate
+from safe_dist._store.client import PREFIX, StoreGoneError, as_bytes, retried
+
+_R = TypeVar("_R")
+_GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
+_CHECK, _DELETE, _APPEND, _MULTI_GET, _MULTI_SET = b"\x05", b"\x08", b"\x09", b"\x0a", b"\x0b"
+_PRESENT = b"\0"
+_SIZE = struct.Struct("=Q")
+_KEYS_AT_ONCE = 128
+"""The server's time grows with the square of a request's size."""
+_CONNECT = 60.0
+
+
+def _sized(data: bytes) -> bytes:
+    return _SIZE.pack(len(data)) + data
+
+
+class _Connection:
+    def __init__(self, address: tuple[str, int]) -> None:
+        self.socket = socket.create_connection(address, _CONNECT)
+        self.socket.settimeout(None)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._received = bytearray()
+        self.send(_GREETING)
+
+    def send(self, data: bytes) -> None:
+        # A script may have made SIGPIPE fatal again.
+        self.socket.sendall(data, getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def take(self, count: int) -> bytes:
+        while len(self._received) < count:
+            if not (more := self.socket.recv(1 << 16)):
+                raise ConnectionResetError("the store closed the connection")
+            self._received += more
+        data = bytes(self._received[:count])
+        del self._received[:count]
+        return data
+
+    def value(self) -> bytes:
+        return self.take(_SIZE.unpack(self.take(_SIZE.size))[0])
+
+
+class TcpClient:
+    """Threads take turns on one connection, under the lock."""
+
+    def __init__(self, host: str, port: int, namespace: str = "") -> None:
+        self.port = port
+        self._address = host, port
+        self._prefix = f"/{PREFIX}{namespace}"
+        self._mark = f"client/{uuid.uuid4().hex}"
+        """This key tells the job's store from a later one on the same port."""
+        self._lock = threading.RLock()
+        self._gone = False
+        self._latest = _Connection(self._address)
+        self._idle: _Connection | None = self._latest
+        self.put({self._mark: ""})
+        self.peek(self._mark)
+
+    def _key(self, key: str) -> bytes:
+        return _sized((self._prefix + key).encode())
+
+    def _has(self, connection: _Connection, key: str) -> bool:
+        connection.send(_CHECK + _SIZE.pack(1) + self._key(key))
+        return connection.take(1) == _PRESENT
+
+    def _get(self, connection: _Connection, keys: Sequence[str]) -> list[bytes]:
+        values: list[bytes] = []
+        while part := keys[len(values) : len(values) + _KEYS_AT_ONCE]:
+            connection.send(_MULTI_GET + _SIZE.pack(len(part)) + b"".join(map(self._key, part)))
+            values += [connection.value() for _ in part]
+        return values
+
+    def _reconnect(self) -> _Connection | None:
+        """The answer is None if the job's store has gone."""
+        try:
+            connection = self._latest = _Connection(self._address)
+        except ConnectionRefusedError:
+            return None
+        try:
+            if self._has(connection, self._mark):
+                return connection
+        except BaseException:
+            connection.socket.close()
+            raise
+        connection.socket.close()
+        return None
+
+    def still_served(self) -> bool:
+        """This also works once the client is closed."""
+        with tolerate("looking for the last store", OSError):
+            if connection := self._reconnect():
+                connection.socket.close()
+                return True
+        return False
+
+    def _talk(self, exchange: Callable[[_Connection], _R]) -> _R:
+        with self._lock:
+            # A signal handler that talks meanwhile, or that raises, finds no half-made request.
+            connection, self._idle = self._idle, None
+            if self._gone or not (connection := connection or self._reconnect()):
+                self._gone = True
+                raise StoreGoneError
+            try:
+                answer = exchange(connection)
+            except BaseException:
+                connection.socket.close()
+                raise
+            self._idle = self._latest = connection
+            return answer
+
+    @retried
+    def put(self, values: Mapping[str, str | bytes]) -> None:
+        pairs = [self._key(key) + _sized(as_bytes(value)) for key, value in values.items()]
+        parts = (pairs[at : at + _KEYS_AT_ONCE] for at in range(0, len(pairs), _KEYS_AT_ONCE))
+        request = b"".join(_MULTI_SET + _SIZE.pack(len(part)) + b"".join(part) for part in parts)
+        self._talk(lambda connection: connection.send(request))
+
+    @retried
+    def append(self, key: str, text: str | bytes) -> None:
+        request = _APPEND + self._key(key) + _sized(as_bytes(text))
+        self._talk(lambda connection: connection.send(request))
+
+    @retried
+    def delete(self, key: str) -> None:
+        def exchange(connection: _Connection) -> None:
+            connection.send(_DELETE + self._key(key))
+            connection.take(_SIZE.size)
+
+        self._talk(exchange)
+
+    @retried
+    def read(self, keys: Sequence[str]) -> list[bytes]:
+        return self._talk(lambda connection: self._get(connection, keys))
+
+    @retried
+    def peek(self, key: str) -> bytes:
+        def exchange(connection: _Connection) -> bytes:
+            return self._get(connection, [key])[0] if self._has(connection, key) else b""
+
+        return self._talk(exchange)
+
+    def close(self) -> None:
+        """This wakes a thread that is waiting for a frozen store."""
+        self._gone = True
+        with tolerate("closing the store's connection", OSError):
+            self._latest.socket.shutdown(socket.SHUT_RDWR)
+        self._latest.socket.close()

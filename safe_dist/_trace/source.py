@@ -1,0 +1,26 @@
+"""This module reads the script's source, as `linecache` would if it swallowed no exception."""
+
+import importlib.util
+import linecache
+import os
+from functools import lru_cache
+from pathlib import Path
+
+from safe_dist._faults import tolerate
+
+START = ""
+"""Paths are shown relative to this folder, in which the script started."""
+with tolerate("finding the working folder", FileNotFoundError):
+    START = os.getcwd() + os.sep
+
+
+@lru_cache(maxsize=256)
+def lines(file: str) -> list[str]:
+    if len(linecache.cache.get(file, ())) > 1:  # A notebook's cells are only there.
+        return linecache.getlines(file)
+    with tolerate(f"reading {file}", OSError, SyntaxError, ValueError):
+        if (path := Path(START, file)).is_file():
+            return [
+                f"{line}\n" for line in importlib.util.decode_source(path.read_bytes()).split("\n")
+            ]
+    return []
