@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch.compiler import is_compiling
+
 from safe_dist._compat import dispatcher
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._faults import is_interruption
@@ -15,7 +17,7 @@ from safe_dist._trace.recorder import Current, Recorder
 def for_work(original: Function) -> Function:
     @uncompiled
     def wait(work: Any, *timeout: Any, **named: Any) -> Any:
-        if (recorder := Current.recorder) is None:
+        if is_compiling() or (recorder := Current.recorder) is None:
             return original(work, *timeout, **named)
         call = recorder.call_of(work)
         if call is None:
@@ -97,7 +99,7 @@ def future_of_work(original: Function) -> Function:
 def for_future(original: Function) -> Function:
     @uncompiled
     def wait(future: Any) -> Any:
-        if (recorder := Current.recorder) is None:
+        if is_compiling() or (recorder := Current.recorder) is None:
             return original(future)
         return _blocked_in(recorder, recorder.by_future.get(id(future)), original, future)
 
