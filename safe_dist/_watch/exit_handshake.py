@@ -16,6 +16,7 @@ LINGER = 2.0
 LEAVING = 0.1
 """A rank that is waiting to go looks again after this share of a beat."""
 _BEATS_TO_HEAR_OF_A_SAVE = 3
+_FOR_AN_INVESTIGATION = 8.0
 
 
 class ExitHandshake:
@@ -28,10 +29,12 @@ class ExitHandshake:
         self._store = store
         self._client = client
         self._stopper = stopper
+        self._began = 0.0
         self.deadline: float | None = None
 
     def begin(self, *, linger: bool) -> None:
-        self.deadline = time.monotonic() + LINGER * linger
+        self._began = time.monotonic()
+        self.deadline = self._began + LINGER * linger
 
     def is_over(
         self, own: Snapshot, peers: dict[int, Snapshot | None], *, everyone: bool, busy: bool
@@ -42,8 +45,13 @@ class ExitHandshake:
         if own.gone and (self._a_peer_may_be_saving() or self._awaits_a_peer(own, peers)):
             self.deadline = time.monotonic() + LINGER
             return False
+        # On a busy machine, looking into a difference can take longer than the usual wait.
+        now = time.monotonic()
+        in_doubt = busy or any(one.disagrees for one in (own, *peers.values()) if one)
+        if own.gone and in_doubt and now < self._began + _FOR_AN_INVESTIGATION:
+            self.deadline = max(self.deadline, now + LINGER / 2)
         failed = stopper.fatal or (stopper.errors and own.state == CRASHED)
-        if failed or time.monotonic() >= self.deadline:
+        if failed or now >= self.deadline:
             return True
         return own.gone and not busy and may_leave(own, peers, everyone)
 
