@@ -7,7 +7,7 @@ from safe_dist._diagnose import Assessment
 from safe_dist._diagnose.job import Group, Job, Need
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.ranks import pack
-from safe_dist._model.snapshot import DEAD, DESTROYED, EXITED, TERMINATED, Snapshot
+from safe_dist._model.snapshot import DEAD, DESTROYED, EXITED, TERMINATED, GroupState, Snapshot
 from safe_dist._model.verdict import Affected, Verdict
 
 _DEPARTURES = ("rank-exited", "rank-crashed", "rank-lost")
@@ -77,7 +77,7 @@ def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[V
         Affected(
             group.name,
             members=pack(group.members),
-            gone=pack([rank for rank in group.members if _has_left(job, group, rank)]),
+            gone=pack([rank for rank in sorted(culprits) if _has_left(job, group, rank)]),
             closed=pack(sorted(closed)),
         )
         for group, closed in groups.items()
@@ -90,15 +90,27 @@ def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[V
     )
 
 
+def _messages_only(state: GroupState) -> GroupState:
+    """The ranks' collectives on the group are all doomed, however they differ from now on."""
+    return state._replace(calls=0, digest=0, site_sum=0, balance=0, marks=(), broken=False)
+
+
 def still_open(snapshot: Snapshot, errors: Sequence[Verdict]) -> Snapshot:
     """This leaves out what the verdicts have settled, which would otherwise hide the next fault."""
     rank = snapshot.rank
     for verdict in errors:
         groups = (
-            state._replace(broken=True) if verdict.affected(rank, state.name) else state
+            _messages_only(state) if verdict.affected(rank, state.name) else state
             for state in snapshot.groups
             if state.name not in verdict.diagnosis.groups
         )
         waits = (w for w in snapshot.waits if not verdict.dooms(rank, w.record, failed=w.failed))
-        snapshot = snapshot._replace(groups=tuple(groups), waits=tuple(waits))
+        history = (
+            record
+            for record in snapshot.history
+            if record.operation.is_message or not verdict.affected(rank, record.group)
+        )
+        snapshot = snapshot._replace(
+            groups=tuple(groups), waits=tuple(waits), history=tuple(history)
+        )
     return snapshot

@@ -22,7 +22,7 @@ class Affected(NamedTuple):
         if not call.is_message or rank in unpack(self.closed):
             return True
         if call.peer == NONE:
-            return failed or len(unpack(self.gone)) >= len(unpack(self.members)) - 1
+            return failed or set(unpack(self.members)) <= {rank, *unpack(self.gone)}
         return call.peer in unpack(self.gone) or call.peer in unpack(self.closed)
 
 

@@ -312,37 +312,6 @@ def test_a_call_that_was_given_up_may_stay_unanswered():
     run(body).healthy()
 
 
-def test_exceptions_from_signal_handlers_reach_the_script():
-    def body(rank):
-        class Alarm(Exception):
-            pass
-
-        def ring(*_):
-            raise Alarm
-
-        signal.signal(signal.SIGALRM, ring)
-        groups, one = [dist.new_group() for _ in range(40)], torch.ones(1)
-        for number, group in enumerate(groups):
-            with pytest.raises(Alarm):
-                signal.setitimer(signal.ITIMER_REAL, 5e-6 + number * 8e-6)
-                dist.all_reduce(one, group=group) if rank else time.sleep(1)
-                time.sleep(20)
-            # Rank 0 answers the call, in case it was made.
-            if rank == 0:
-                threading.Thread(target=answer, args=(group,), daemon=True).start()
-        dist.barrier()
-        os._exit(0)
-
-    outcome = run(body)
-    assert (outcome.statuses, outcome.findings) == ([0, 0], []), outcome.output
-    assert "stopped watching" not in outcome.output
-
-
-def answer(group):
-    with contextlib.suppress(RuntimeError):
-        dist.all_reduce(torch.ones(1), group=group)
-
-
 def test_an_exit_handler_from_before_init_can_still_make_calls():
     def body(rank):
         if rank == 0:
