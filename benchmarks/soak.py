@@ -1,4 +1,4 @@
-"""Real jobs in numbers: time to a finding, false alarms under load, and clean starts and ends."""
+"""Real jobs in numbers: time to a finding, false alarms, recoveries, and clean starts and ends."""
 
 import argparse
 import os
@@ -7,9 +7,11 @@ import sys
 import time
 from pathlib import Path
 
+import recovery
 import torch
 import torch.distributed as dist
 from common import Job, hardware, run, spread
+from jobs import compare
 from programs import FAULTS, correct, execute, faulty
 
 
@@ -78,6 +80,18 @@ def soak(count):
     print(f"{count} faulty programs: {wrong['faulty']} without the right code and rank")
 
 
+def recoveries(count):
+    different = 0
+    for seed in range(count):
+        options = {"timeout": recovery.TIMEOUT, "grace": 0.5, "limit": 120}
+        try:
+            compare(recovery.program, 3, args=[seed], **options).same()
+        except AssertionError as error:
+            different += 1
+            print(f"seed {seed}: {error}")
+    print(f"{count} recovering programs: {different} with other statuses or files than stock torch")
+
+
 def brief_job(rank):
     dist.all_reduce(torch.ones(1))
     time.sleep(os.getpid() % 4 / 20)
@@ -93,10 +107,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--latency", type=int, default=3, metavar="REPEATS")
     parser.add_argument("--programs", type=int, default=24)
+    parser.add_argument("--recoveries", type=int, default=40)
     parser.add_argument("--starts", type=int, default=100)
     options = parser.parse_args()
     print(hardware())
-    for measure, count in zip((latency, soak, starts), vars(options).values(), strict=True):
+    for measure, count in zip(
+        (latency, soak, recoveries, starts), vars(options).values(), strict=True
+    ):
         if count:
             measure(count)
 
