@@ -3,7 +3,6 @@
 Any thread may call these functions. None of them waits for long, whatever has become of stderr.
 """
 
-import contextlib
 import logging
 import os
 import re
@@ -59,10 +58,13 @@ def forward(text: str, level: int) -> None:
     thread = threading.Thread(
         target=_logger.log, args=(level, "%s", printable(text)), name="safe_dist-log", daemon=True
     )
-    with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter is exiting.
+    try:
         thread.start()
-    if thread.ident:
-        thread.join(_PATIENCE)
+    except RuntimeError as error:
+        if not str(error).startswith("can't"):  # A signal handler raised it.
+            raise
+        return thread.run()  # Python is exiting, or the process has all the threads it may.
+    thread.join(_PATIENCE)
 
 
 def say(text: str, level: int = logging.WARNING) -> None:

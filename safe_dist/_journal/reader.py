@@ -111,7 +111,8 @@ class JournalReader:
         taken: Counter[int] = Counter()
         names: dict[int, str] = {}
         total = 0
-        for serial, position, before, after, started, ended, text, group, *counts in self._rows():
+        for row in self._rows():
+            serial, position, before, after, started, ended, text, group, steps, forwards = row
             wanted = taken[group] < (per_group if total < 4 * per_group else 8)
             if not wanted and focus and (end := focus.get(names[group])):
                 wanted = end - MARK_EVERY - 32 <= position <= end
@@ -120,7 +121,15 @@ class JournalReader:
                 taken[group] += 1
                 total += 1
                 record = Record(
-                    names[group], position, operation, site, started, ended, before, *counts
+                    names[group],
+                    position,
+                    operation,
+                    site,
+                    started=started,
+                    ended=ended,
+                    before=before,
+                    steps=steps,
+                    forwards=forwards,
                 )
                 yield Selected(serial, record, members, after)
 
@@ -158,7 +167,8 @@ def _advance(state: GroupState, record: Record, digest: int) -> GroupState:
     if not operation.is_message:
         newer = record.position > state.calls
         return state._replace(calls=record.position, digest=digest) if newer else state
-    counts, key = dict(state.messages), channel(operation.name, operation.peer, operation.tag)
+    counts = dict(state.messages)
+    key = channel(operation.name, operation.peer, operation.tag)
     if operation.peer != NONE and record.position > counts.get(key, 0):
         return state._replace(messages=tuple({**counts, key: record.position}.items()))
     return state

@@ -91,7 +91,8 @@ class Journal:
     def describe(self, value: object) -> int:
         """This returns the offset at which the value can be read back."""
         data = dumps(value).encode()[: TEXT_SIZE // 8]
-        size, offset = LENGTH.size + len(data), self._written
+        size = LENGTH.size + len(data)
+        offset = self._written
         if offset % TEXT_SIZE + size > TEXT_SIZE:
             offset += TEXT_SIZE - offset % TEXT_SIZE
         self._written = offset + size

@@ -1,4 +1,4 @@
-"""What all ranks of a job must agree on to talk over its store."""
+"""All ranks of a job must agree on this to talk over its store."""
 
 PROTOCOL = 2
 CONTROL = ("lead", "ask", "verdicts", "bye", "noticed", "spared")

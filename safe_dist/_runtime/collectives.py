@@ -87,6 +87,7 @@ def wrap(name: str) -> Callable[..., Any]:
         limit = inspect.Parameter("timeout", inspect.Parameter.KEYWORD_ONLY, default=None)
         signature = signature.replace(parameters=[*signature.parameters.values(), limit])
     collective.__name__ = collective.__qualname__ = name
-    collective.__module__, collective.__doc__ = "safe_dist", function.__doc__
+    collective.__module__ = "safe_dist"
+    collective.__doc__ = function.__doc__
     collective.__signature__ = signature  # type: ignore[attr-defined]
     return collective

@@ -18,7 +18,11 @@ from safe_dist._store.client import PREFIX, StoreGoneError, as_bytes, retried
 
 _R = TypeVar("_R")
 _GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
-_CHECK, _DELETE, _APPEND, _MULTI_GET, _MULTI_SET = b"\x05", b"\x08", b"\x09", b"\x0a", b"\x0b"
+_CHECK = b"\x05"
+_DELETE = b"\x08"
+_APPEND = b"\x09"
+_MULTI_GET = b"\x0a"
+_MULTI_SET = b"\x0b"
 _PRESENT = b"\0"
 _SIZE = struct.Struct("=Q")
 _KEYS_AT_ONCE = 128
@@ -111,7 +115,8 @@ class TcpClient:
     def _talk(self, exchange: Callable[[_Connection], _R]) -> _R:
         with self._lock:
             # A signal handler that talks meanwhile, or that raises, finds no half-made request.
-            connection, self._idle = self._idle, None
+            connection = self._idle
+            self._idle = None
             if self._gone or not (connection := connection or self._reconnect()):
                 self._gone = True
                 raise StoreGoneError
