@@ -2,11 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+NCCL_VENV ?= .venv-nccl
 BIN = $(VENV)/bin
 CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard tests/test_*.py tests/*/test_*.py))
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
-.PHONY: demo test test-core test-torch test-gpu lint bench bench-gpu
+.PHONY: demo test test-core test-torch test-nccl test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.has-test
 	@echo "== With the planted bug"
@@ -28,8 +29,18 @@ test-torch:
 	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.4.*'
 	$(MAKE) test-core VENV=.venv-newest TORCH=torch
 
+# PyPI's torch is the CUDA build. Without two GPUs, the tests run on simulated ones.
+test-nccl:
+	@$(MAKE) --no-print-directory $(NCCL_VENV)/.has-test VENV=$(NCCL_VENV) TORCH=torch==2.14.1
+	@export PATH="$(abspath $(NCCL_VENV))/bin:$$PATH"; \
+	if python -c 'import torch; raise SystemExit(torch.cuda.device_count() < 2)'; then \
+		echo "== NCCL on this machine's GPUs"; pytest -q -m gpu tests/backends; \
+	else \
+		echo "== NCCL on simulated GPUs"; tests/nccl_sim/run pytest -q -n 4 -m gpu tests/backends; \
+	fi
+
 test-gpu: $(VENV)/.has-test
-	$(BIN)/pytest -v -m gpu tests/backends/test_gpu.py
+	$(BIN)/pytest -v -m gpu tests/backends
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -7,7 +7,10 @@ from safe_dist._backends.gloo import Gloo
 from safe_dist._backends.nccl import Nccl
 from safe_dist._compat import c10d
 
-_KINDS: dict[str, type[Backend]] = {"gloo": Gloo, "nccl": Nccl}
+_KINDS: dict[str, type[Backend]] = {
+    "gloo": Gloo,
+    **dict.fromkeys(("nccl", "nccl2", "nccl-legacy", "nccl-lazy"), Nccl),
+}
 
 
 def by_device(spec: object) -> dict[str, Backend]:

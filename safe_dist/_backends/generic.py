@@ -1,14 +1,31 @@
 """Every backend answers these questions. The answers here assume nothing about it."""
 
+import time
+from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
 
-from safe_dist._compat import c10d, nccl
-from safe_dist._compat.nccl import Counters
+from safe_dist._compat import c10d
+
+
+class Ticket:
+    """A device backend finds out by this whether a queued call, or a batch, has finished."""
+
+    __slots__ = ("issued", "messages", "number", "outcome")
+
+    def __init__(self, number: int, outcome: Any, *, messages: bool) -> None:
+        self.number = number
+        self.outcome = outcome
+        """This future, if there is one, is done once the call is over."""
+        self.messages = messages
+        self.issued = time.monotonic()
 
 
 class Backend:
-    """One object stands for one group's backend. It changes only in `bind` and `release`."""
+    """One object stands for one group's backend. It keeps no call and no tensor.
+
+    The script's threads bind it and take tickets. One thread at a time asks what has finished.
+    """
 
     fails_catchably = False
     """A lost peer, a timeout and `unblock` all make the call raise, and spoil nothing else."""
@@ -16,13 +33,11 @@ class Backend:
     def __init__(self, name: str, *, serves_cpu: bool) -> None:
         self.name = name
         self.on_device = not serves_cpu
-        """A call returns when it is queued on a device, and `counters` shows when it finishes."""
+        """A call returns when it is queued on a device, and its ticket shows when it finishes."""
         self.handle: Any = None
-        self.recorder_id: str | None = None
 
     def bind(self, handle: Any) -> None:
         self.handle = handle
-        self.recorder_id = nccl.recorder_id(handle) if self.on_device else None
 
     def release(self) -> None:
         """torch closes a group's connections only when nothing refers to its backend."""
@@ -47,16 +62,44 @@ class Backend:
         """Otherwise only a wait shows that a collective has finished."""
         return self.on_device
 
-    def counters(self) -> Counters | None:
-        return nccl.counters().get(self.recorder_id) if self.recorder_id else None
+    def blind_spot(self) -> str:
+        """This says why the end of a queued call cannot be seen. It is empty if it can."""
+        return f"the backend {self.name} does not show when its calls finish" * self.on_device
+
+    def holds_back(self, work: Any) -> bool:
+        """A call that returned this while coalescing is queued only when coalescing ends."""
+        return True
+
+    def ticket(self, work: Any, *, messages: bool) -> Ticket | None:
+        """A call has just been queued. None means that its end will not be seen."""
+        return None
+
+    def finished(self, tickets: Collection[Ticket]) -> set[Ticket]:
+        return set(tickets)
+
+    def stream(self) -> int:
+        """This is the calling thread's current stream."""
+        return 0
+
+    def failure(self) -> str:
+        """These are the backend's words for a link that has failed with no error raised."""
+        return ""
+
+    def flight_record(self) -> bytes | None:
+        """This is the process's record of its calls, in the form that `torchfrtrace` reads."""
+        return None
 
     def unblock(self) -> None:
         """This ends the unfinished calls. It can block for good, and outputs may be garbage."""
         if abort := getattr(self.handle, "abort", None) or getattr(self.handle, "_shutdown", None):
             abort()
 
-    def gpu_of(self, tensor: Any) -> str | None:
+    def gpu_at(self, device: Any) -> str | None:
         """This names the GPU that no other rank of the group may use. None means not known yet."""
+        return ""
+
+    def gpu_host(self) -> str:
+        """Ranks that differ in this may share a GPU."""
         return ""
 
     def visible_gpus(self) -> tuple[str, ...] | None:

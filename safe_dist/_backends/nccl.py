@@ -1,29 +1,130 @@
 """NCCL queues its calls on a GPU's streams, and needs a GPU for each rank."""
 
 import os
+import time
+from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from safe_dist._backends.generic import Backend
+from safe_dist._backends.generic import Backend, Ticket
 from safe_dist._backends.gpus import visible_gpus
-from safe_dist._compat import c10d, nccl
+from safe_dist._compat import c10d, cuda, nccl, nvidia
+from safe_dist._model.digest import fingerprint
+
+_WORTH_A_DUMP = 0.6
+"""Reading the flight recorder's entries keeps the GIL for tens of milliseconds."""
+
+
+def _sharing_allowed() -> bool:
+    return os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") not in ("", "0")
 
 
 class Nccl(Backend):
+    """A call's `Work` gives a future, which torch's watchdog completes.
+
+    ProcessGroupNCCL returns no `Work` for a synchronous collective. There the flight recorder's
+    counter stands in, which holds the number of the group's last call to finish.
+    """
+
+    def __init__(self, name: str, *, serves_cpu: bool) -> None:
+        super().__init__(name, serves_cpu=serves_cpu)
+        self._recorder_id: int | None = None
+        self._device = cuda.CURRENT
+        self._lowest_message = 0
+        self._highest_message = -2
+        self._dumped_at: tuple[int, int] | None = None
+
+    def bind(self, handle: Any) -> None:
+        super().bind(handle)
+        self._recorder_id = nccl.recorder_id(handle)
+
     @staticmethod
     def default_timeout(spec: object) -> timedelta:
         # A torch without NCCL would warn.
         return c10d.default_timeout(spec) if dist.is_nccl_available() else timedelta(minutes=10)
 
-    def gpu_of(self, tensor: Any) -> str | None:
-        return nccl.gpu_in_use(tensor.device.index) if tensor.is_cuda else None
+    def blind_spot(self) -> str:
+        if not nccl.HAS_OUTCOMES:
+            return f"torch {c10d.TORCH_VERSION} does not show when NCCL's calls finish"
+        if nccl.waits_block():
+            return "with TORCH_NCCL_BLOCKING_WAIT, torch does not show when NCCL's calls finish"
+        if self._recorder_id is not None and nccl.recorder_is_off():
+            return "with the Flight Recorder off, torch does not show when NCCL's calls finish"
+        return ""
+
+    def holds_back(self, work: Any) -> bool:
+        # ProcessGroupNCCL2 holds back only messages, and hands out stand-ins for them.
+        return self._recorder_id is not None or work is None or nccl.outcome_of(work) is None
+
+    def ticket(self, work: Any, *, messages: bool) -> Ticket | None:
+        if work is None:
+            counted = self._recorder_id is not None and not messages
+            return Ticket(c10d.calls_so_far(self.handle), None, messages=False) if counted else None
+        if (outcome := nccl.outcome_of(work)) is None:
+            return None
+        number = nccl.number_of(work) or 0
+        if messages:
+            self._highest_message = max(self._highest_message, number)
+        return Ticket(number, outcome, messages=messages)
+
+    def finished(self, tickets: Collection[Ticket]) -> set[Ticket]:
+        if self._recorder_id is None and nccl.has_failed(self.handle):
+            # ProcessGroupNCCL2 ends the process after a link error, so the script has aborted it.
+            return set(tickets)
+        done = {ticket for ticket in tickets if ticket.outcome and ticket.outcome.done()}
+        if any(ticket.messages for ticket in done):
+            self._lowest_message = min(ticket.number for ticket in tickets if ticket.messages)
+            self._dumped_at = None
+        counted = [ticket for ticket in tickets if not ticket.outcome]
+        if counted and self._recorder_id is not None:
+            done.update(self._counted(counted, self._recorder_id))
+        return done
+
+    def _counted(self, tickets: list[Ticket], uid: int) -> list[Ticket]:
+        last = nccl.last_completed(uid)
+        # Messages are numbered apart from collectives, and one may be finishing at this moment.
+        if not self._lowest_message <= last <= self._highest_message + 1 or last < 0:
+            return [ticket for ticket in tickets if ticket.number <= last]
+        now = time.monotonic()
+        old = [ticket for ticket in tickets if now - ticket.issued > _WORTH_A_DUMP]
+        # If a collective with the counter's own number finishes, the counter does not show it.
+        unsure = any(ticket.number == last for ticket in old)
+        seen = last, max((ticket.number for ticket in old), default=0)
+        if not old or (seen == self._dumped_at and not unsure):
+            return []
+        self._dumped_at = seen
+        unfinished = nccl.unfinished_collectives(uid, self._device)
+        for ticket in old:
+            ticket.issued = now
+        return [ticket for ticket in tickets if ticket.number not in unfinished]
+
+    def stream(self) -> int:
+        return cuda.current_stream(self._device)
+
+    def failure(self) -> str:
+        if self._recorder_id is None or not nccl.has_failed(self.handle):
+            return ""
+        return f"NCCL says: {nvidia.last_nccl_error() or 'the communicator has failed'}"
+
+    def flight_record(self) -> bytes | None:
+        recorded = self._recorder_id is not None and not nccl.recorder_is_off()
+        return nccl.dump(self._device) if recorded else None
+
+    def gpu_at(self, device: Any) -> str | None:
+        if device.type != "cuda" or device.index is None:
+            return None
+        self._device = device.index
+        return "" if _sharing_allowed() else cuda.uuid_of(device.index)
+
+    def gpu_host(self) -> str:
+        return f"{fingerprint(nccl.host_id()):x}"
 
     def visible_gpus(self) -> tuple[str, ...] | None:
-        if nccl.sharing_allowed():
+        if _sharing_allowed():
             return None
-        return visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), nccl.machine_gpus())
+        return visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), cuda.machine_gpus())
 
     def facts(self) -> dict[str, str]:
         return {"the NCCL version": nccl.version()}

@@ -75,6 +75,15 @@ def shares_the_jobs_store(candidate: Any) -> bool:
     return store.address(candidate) == store.address(group_store(dist.group.WORLD))
 
 
+def splits_world() -> bool:
+    """This tells whether torch makes a new group by splitting the default group's communicator."""
+    world: Any = dist.group.WORLD
+    if not getattr(world, "bound_device_id", None):
+        return False
+    by_torchcomms = getattr(module, "_use_torchcomms_enabled", bool)()
+    return not by_torchcomms and module._get_split_source(world) is not None
+
+
 def device_backends(backend: object) -> dict[str, str]:
     """This names each type of device's backend, for what `init_process_group` was given."""
     config = module.BackendConfig(module.Backend(backend or "undefined"))

@@ -14,6 +14,10 @@ from safe_dist._compat import c10d, ddp
 Target = tuple[Any, str]
 
 NEW_GROUP: Target = c10d.module, "_new_process_group_helper"
+SPLIT_GROUP: Target = torch.distributed.ProcessGroup, "split_group"
+SHRINK: Target = getattr(torch._C._distributed_c10d, "Backend", None), "shrink"
+START_COALESCING: Target = torch.distributed.ProcessGroup, "_start_coalescing"
+END_COALESCING: Target = torch.distributed.ProcessGroup, "_end_coalescing"
 ESTIMATE_TIME: Target = c10d.module, "_time_estimator"
 LENGTHEN_TIMEOUTS: Target = c10d.module, "_add_ephemeral_timeout_for_all_pgs"
 WAIT: Target = torch.distributed.Work, "wait"

@@ -32,6 +32,7 @@ class Assessment:
             or groups.gpu_conflict(job)
             or mismatch.collective_mismatch(job)
             or departures.departure(job, self.conditions.store_host)
+            or stalls.failed_link(job)
             or deadlock.deadlock(job)
             or stalls.overdue(job, self.timings, self.conditions.max_wait, self.conditions.cut_off)
         )

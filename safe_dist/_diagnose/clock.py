@@ -54,6 +54,7 @@ def timings(job: Job) -> list[Timing]:
                 waiter.need.group.states[waiter.rank].timeout,
                 allowed.get(waiter.need, 0),
                 job.ranks[waiter.rank].allowance,
+                0 if waiter.wait.timed_for in waiter.need.missing else waiter.wait.set_up_limit,
             ),
         )
         for waiter in job.active

@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from safe_dist._diagnose import queues
 from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
 from safe_dist._diagnose.groups import CREATION_FIX, CREATION_WHY
 from safe_dist._diagnose.job import Job, Need, Waiter
 from safe_dist._diagnose.phrases import call_name, waiter_entries, waiter_sides
+from safe_dist._model.calls import FROM_ROOT, TO_ROOT
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import first, minority
 
 _STEADY = 0.4
-_FROM_ROOT = ("broadcast", "scatter")
-_TO_ROOT = ("reduce", "gather")
 
 
 class _Needed(NamedTuple):
@@ -32,7 +32,7 @@ def _least_needed(waiter: Waiter) -> _Needed:
     operation = waiter.wait.record.operation
     if not need.certain:
         return _Needed(None)
-    if operation.name in _FROM_ROOT + _TO_ROOT and operation.root != waiter.rank:
+    if operation.name in FROM_ROOT + TO_ROOT and operation.root != waiter.rank:
         absent = operation.root not in need.group.states or (
             need.group.states[operation.root].calls < waiter.wait.record.position
         )
@@ -100,7 +100,8 @@ def cycle(job: Job, *, despite_threads: bool = False) -> list[Waiter]:
         moving = any(not waiter.need.missing or waiter.wait.age < _STEADY for waiter in waiters)
         if held and not moving and not snapshot.gone and (despite_threads or not snapshot.threads):
             blocked[rank] = held
-    return core(waiter for rank in sorted(_stuck(blocked)) for waiter in blocked[rank])
+    on_cpus = core(waiter for rank in sorted(_stuck(blocked)) for waiter in blocked[rank])
+    return on_cpus or queues.cycle(job)
 
 
 def _plain_cause(waiters: list[Waiter]) -> Cause:

@@ -72,7 +72,8 @@ def _report(job: Job, number: int, versions: list[Group], elsewhere: list[int]) 
 
 def gpu_conflict(job: Job) -> Diagnosis | None:
     for group in dict.fromkeys(waiter.need.group for waiter in job.waiters):
-        users = sides(((r, s.gpu) for r, s in group.states.items() if s.gpu), str)
+        states = ((rank, state) for rank, state in group.states.items() if state.gpu)
+        users = sides(states, lambda state: (state.gpu_host, state.gpu))
         if not users or len(users[-1]) < 2:
             continue
         ranks = sorted(users[-1])
@@ -81,7 +82,7 @@ def gpu_conflict(job: Job) -> Diagnosis | None:
             "gpu-conflict",
             culprits=tuple(sorted(rank for side in users if len(side) > 1 for rank in side)),
             summary=f"{name_ranks(ranks)} use the same GPU, and NCCL needs one for each rank",
-            context=f"{users[-1][ranks[0]]} on {job.ranks[ranks[0]].host}, in {group}",
+            context=f"{users[-1][ranks[0]].gpu} on {job.ranks[ranks[0]].host}, in {group}",
             entries=(Entry(f"{name_ranks(ranks)}: {call.operation.name}", frames_of(call.site)),),
             why="likely the script never chooses a device, so every rank uses the first",
             fix='call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before using the GPU',

@@ -1,6 +1,6 @@
 """A job indexes the ranks' snapshots for the questions that the rules ask."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -102,17 +102,9 @@ class Job:
     @cached_property
     def active(self) -> list[Waiter]:
         """These waits keep a living rank from finishing."""
-        queued = Counter(group for group, _ in {(w.need.group, w.rank) for w in self.waiters})
 
         def in_doubt(waiter: Waiter) -> bool:
-            """A device's counters can lag for good. A truly stuck call soon holds up everyone."""
-            wait = waiter.wait
-            need = waiter.need
-            if wait.opaque:
-                return not (need.missing or wait.blocked)
-            alone = wait.record.operation.is_message or queued[need.group] < len(need.involved)
-            silent = alone and wait.on_device and not need.missing and not wait.blocked
-            return silent and all(map(self.heard, need.involved[:256]))
+            return waiter.wait.opaque and not (waiter.need.missing or waiter.wait.blocked)
 
         return [
             waiter

@@ -77,14 +77,19 @@ def conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
             "GPU",
             fix="pass the same backend to init on every rank",
         )
-    return (too_few_gpus(infos) or loopback(infos, proven=True)) if complete else None
+    return (
+        (too_few_gpus(infos) or one_gpu(infos) or loopback(infos, proven=True))
+        if complete
+        else None
+    )
 
 
 def too_few_gpus(infos: list[RankInfo]) -> Diagnosis | None:
     by_host: dict[str, list[RankInfo]] = defaultdict(list)
     for info in infos:
-        by_host[info.host].append(info)
-    for host, local in by_host.items():
+        by_host[info.gpu_host or info.host].append(info)
+    for local in by_host.values():
+        host = local[0].host
         if any(info.gpus is None for info in local):
             continue
         gpus = {uuid for info in local for uuid in info.gpus or ()}
@@ -110,6 +115,25 @@ def too_few_gpus(infos: list[RankInfo]) -> Diagnosis | None:
             fix=fix,
         )
     return None
+
+
+def one_gpu(infos: list[RankInfo]) -> Diagnosis | None:
+    users: dict[tuple[str, str], list[RankInfo]] = defaultdict(list)
+    for info in infos:
+        if info.bound_gpu:
+            users[info.gpu_host, info.bound_gpu].append(info)
+    if not (shared := [same for same in users.values() if len(same) > 1]):
+        return None
+    example = shared[0]
+    return Diagnosis(
+        "gpu-conflict",
+        culprits=tuple(sorted(info.rank for same in shared for info in same)),
+        summary=f"{name_ranks(info.rank for info in example)} use the same GPU, and NCCL needs "
+        "one for each rank",
+        context=f"{example[0].bound_gpu} on {example[0].host}",
+        why="these ranks' device_id= name one GPU",
+        fix='pass device_id=torch.device("cuda", int(os.environ["LOCAL_RANK"]))',
+    )
 
 
 def loopback(infos: list[RankInfo], *, proven: bool) -> Diagnosis | None:

@@ -21,6 +21,7 @@ from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import first, minority, sides
 
 CODE = "collective-mismatch"
+_WORTH_ASKING = 0.7
 _Calls = dict[int, Record]
 
 
@@ -115,6 +116,13 @@ def look_back(job: Job) -> dict[str, int]:
             positions[differ]
         ) < sum(state.calls >= differ for state in group.states.values()):
             focus[group.name] = differ
+    for need, wait in {waiter.need: waiter.wait for waiter in job.active}.items():
+        # Digests leave an all-to-all's splits out. A peer that ran ahead shows its own if asked.
+        uneven = wait.record.operation.sends and not need.missing
+        # A rank that waits for its device with the GIL held has its last calls only in its journal.
+        frozen = wait.on_device and not all(map(job.heard, need.missing))
+        if (uneven or frozen) and wait.age >= _WORTH_ASKING and not need.group.broken:
+            focus.setdefault(need.group.name, wait.record.position)
     return focus
 
 

@@ -151,7 +151,7 @@ def waiter_entries(job: Job, waiters: Iterable[Waiter]) -> tuple[Entry, ...]:
         if need.group.label != "default":
             words.append(f"on {need.group}")
         if wait.failed:
-            words.append("which failed")
+            words.append(f"which failed ({wait.error})" if wait.error else "which failed")
         elif need.missing:
             words.append(f"waiting for {'one of ' * need.any_one}{name_ranks(need.missing)}")
         return Entry(f"{who(job, ranks)}: {', '.join(words)}", frames_of(wait.record.site))

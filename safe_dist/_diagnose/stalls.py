@@ -165,6 +165,25 @@ def _transport_stalled(job: Job, timing: Timing, chain: list[Waiter], context: s
     )
 
 
+def failed_link(job: Job) -> Diagnosis | None:
+    """A device backend has noted an error, which torch raises nowhere."""
+    if not (failed := [waiter for waiter in job.waiters if waiter.wait.error]):
+        return None
+    _, wait, need = failed[0]
+    return Diagnosis(
+        "transport-stalled",
+        culprits=(),
+        summary=f"a link failed under {call_name(wait.record)}{at(wait.record.site)} on "
+        f"{name_ranks({waiter.rank for waiter in failed})}; {wait.error}",
+        context=position_in(need.group, wait.record),
+        entries=waiter_entries(job, failed),
+        why="no rank is known to have left, so likely the network or a GPU failed, or a rank "
+        "aborted its communicator",
+        fix="check the network and the GPUs (`dmesg`, `nvidia-smi`, NCCL_DEBUG=INFO), and the "
+        "other ranks' logs",
+    )
+
+
 def _wait_limit(job: Job, waiter: Waiter, limit: str) -> Diagnosis:
     chain, roots = follow(job, waiter)
     record = waiter.wait.record

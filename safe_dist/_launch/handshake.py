@@ -48,11 +48,13 @@ class InitHandshake:
         *,
         fresh_store: bool,
         warn_after: float,
+        waiting: Callable[[], None],
         settled: Callable[[], None],
     ) -> None:
         self._client = client
         self._info = info
         self._fresh_store = fresh_store
+        self._waiting = waiting
         self._settled = settled
         self._next_notice = warn_after
         self.error = ""
@@ -117,6 +119,7 @@ class InitHandshake:
             self._settled()
 
     def _pause(self) -> bool:
+        self._waiting()
         waited = time.monotonic() - self._started
         if waited >= self._next_notice and (self._calling or not self.run):
             self._next_notice = 2 * waited

@@ -2,9 +2,14 @@
 
 import os
 import socket
+from typing import Any
+
+import torch
 
 from safe_dist import _backends
+from safe_dist._backends.generic import Backend
 from safe_dist._compat import c10d
+from safe_dist._faults import tolerate
 from safe_dist._launch.rendezvous import Rendezvous
 from safe_dist._model.protocol import PROTOCOL
 from safe_dist._model.rank_info import RankInfo
@@ -13,7 +18,17 @@ from safe_dist._settings import NAMES, Settings
 from safe_dist._version import VERSION
 
 
-def rank_info(place: Rendezvous, spec: str, settings: Settings, calls_before: int) -> RankInfo:
+def _bound_gpu(backend: Backend, device_id: Any) -> str:
+    """torch complains by itself of a device that does not exist."""
+    with tolerate("naming the GPU of device_id", Exception):
+        if device_id is not None:
+            return backend.gpu_at(torch.device(device_id)) or ""
+    return ""
+
+
+def rank_info(
+    place: Rendezvous, spec: str, settings: Settings, calls_before: int, device_id: Any = None
+) -> RankInfo:
     names = c10d.device_backends(spec)
     backends = _backends.distinct(spec)
     connects_now = not place.attached_late
@@ -40,4 +55,6 @@ def rank_info(place: Rendezvous, spec: str, settings: Settings, calls_before: in
         strict=settings.strict,
         calls_before=calls_before,
         facts=tuple(facts.items()),
+        gpu_host=backends[0].gpu_host(),
+        bound_gpu=_bound_gpu(backends[0], device_id),
     )

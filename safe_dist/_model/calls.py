@@ -10,6 +10,8 @@ NONE = -1
 
 # Different spellings of one exchange, which the backends match with each other.
 _FAMILIES = {"all_gather_into_tensor": "all_gather", "reduce_scatter_tensor": "reduce_scatter"}
+FROM_ROOT = ("broadcast", "scatter")
+TO_ROOT = ("reduce", "gather", "gather_into_tensor")
 
 
 class Frame(NamedTuple):

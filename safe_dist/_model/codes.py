@@ -125,6 +125,7 @@ JOB_CODES = (
         "transport-stalled",
         "every rank made the call, and it does not finish",
         "The calls match and no rank is missing, yet the call has not finished within `timeout`. "
+        "Or NCCL has reported a link error, which is quoted at once. "
         "The fault lies below the calls, so no rank is blamed.",
         (
             "A GPU kernel, hook or callback that was queued earlier and is stuck.",

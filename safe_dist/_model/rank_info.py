@@ -27,3 +27,7 @@ class RankInfo(NamedTuple):
     """The default group made this many calls before safe_dist attached."""
     facts: tuple[tuple[str, str], ...] = ()
     """These versions and settings had better be the same on every rank."""
+    gpu_host: str = ""
+    """The backend knows this machine by this name. Ranks that differ in it may share a GPU."""
+    bound_gpu: str = ""
+    """`device_id` names the GPU with this UUID."""

@@ -6,7 +6,7 @@ Ages are seconds on the rank's own clock, so the ranks' clocks need not agree.
 
 from typing import NamedTuple
 
-from safe_dist._model.calls import Frame, Record, Site
+from safe_dist._model.calls import NONE, Frame, Record, Site
 
 RUNNING = "running"
 EXITED = "exited"
@@ -37,6 +37,16 @@ class Wait(NamedTuple):
     """The script can end without it, so it is timed, but a peer's leaving is no fault."""
     opaque: bool = False
     """Only a wait would show that it has finished."""
+    serial: int = 0
+    """A call that is queued on a device has this number on its rank."""
+    behind: tuple[int, ...] = ()
+    """It cannot begin on the device before the calls with these serials have finished."""
+    set_up_limit: float = 0.0
+    """It is connecting its group, for which torch has no limit and the user has set none."""
+    timed_for: int = NONE
+    """torch does limit the wait for this rank, which hands out the group's id."""
+    error: str = ""
+    """The backend said this of the link that failed."""
 
 
 class GroupState(NamedTuple):
@@ -63,6 +73,8 @@ class GroupState(NamedTuple):
     """A call failed as its caller allowed it to, so positions no longer mean anything."""
     gpu: str = ""
     on_device: bool = False
+    gpu_host: str = ""
+    """The backend knows the machine of `gpu` by this name."""
 
 
 class Forward(NamedTuple):

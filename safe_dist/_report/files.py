@@ -17,12 +17,12 @@ from safe_dist._report.text import render
 FINDING_FORMAT = 1
 
 
-def _write(path: Path, text: str) -> None:
+def _write(path: Path, content: str | bytes) -> None:
     """The file appears whole or not at all, since ranks on several machines can write it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -80,3 +80,8 @@ def load_finding(path: Path) -> Finding:
 
 def save_trace(snapshot: Snapshot, folder: Path) -> None:
     _write(folder / f"trace-{snapshot.rank}.jsonl", encode_snapshot(snapshot) + "\n")
+
+
+def save_flight_record(rank: int, dump: bytes, folder: Path) -> None:
+    """`torchfrtrace` wants a folder in which all names differ only in a last number."""
+    _write(folder / "flight_recorder" / f"rank_{rank}", dump)

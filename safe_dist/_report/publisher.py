@@ -101,6 +101,9 @@ class Publisher:
             return True
         return False
 
+    def save_flight_record(self, rank: int, dump: bytes) -> None:
+        files.save_flight_record(rank, dump, Path(self.report_dir, self.run))
+
 
 def tell_loggers(finding: Finding) -> None:
     _log.forward(finding.text, logging.ERROR if finding.severity == "error" else logging.WARNING)

@@ -73,6 +73,7 @@ class Session:
             recorder.settings = settings
             recorder.traces.chosen_timeout = settings.timeout
             recorder.traces.extend = self.phase is Phase.WATCHING and self.stopper.stops
+            recorder.traces.awaits_handshake = self.phase is Phase.STARTING and self.stopper.stops
             recorder.traces.apply_timeouts()
             self._backstop.configure(publisher.report_dir)
 

@@ -37,7 +37,7 @@ _FOR_THE_LAST_STORE = 4.5
 
 
 class Startup:
-    """The thread that calls `init` runs this. The handshake's thread only calls `_settle`."""
+    """The thread that calls `init` runs this. The handshake's thread calls two methods back."""
 
     _last_client: ClassVar[TcpClient | None] = None
 
@@ -47,6 +47,7 @@ class Startup:
         self._torchs_connections: StoreConnections | None = None
         """This is set while the calling thread is inside torch's rendezvous."""
         self._finished = False
+        self._set_up_began: float | None = None
 
     def initialise(self, call_torch: Callable[[], None], arguments: dict[str, Any]) -> None:
         backend = str(arguments.get("backend") or "").lower()
@@ -70,7 +71,7 @@ class Startup:
         if place is None:
             call_torch()
             return self.attach()
-        self._open(place, client, backend, 0)
+        self._open(place, client, backend, 0, arguments.get("device_id"))
         try:
             self._run_torch(call_torch, limit.total_seconds())
         except BaseException:
@@ -99,16 +100,24 @@ class Startup:
         self._session.recorder.traces.adopt_all()
         self._session.guards.settled.wait(2 * _BRIEFLY)
 
-    def _open(self, place: Rendezvous, client: StoreClient, backend: str, calls: int) -> None:
+    def _open(
+        self,
+        place: Rendezvous,
+        client: StoreClient,
+        backend: str,
+        calls: int,
+        device_id: Any = None,
+    ) -> None:
         settings = self._settings
         self._place = place
         self._client = client
-        self._info = rank_info(place, backend, settings, calls)
+        self._info = rank_info(place, backend, settings, calls, device_id)
         self._handshake = InitHandshake(
             client,
             self._info,
             fresh_store=place.is_fresh,
             warn_after=settings.warn_after.total_seconds(),
+            waiting=self._time_the_set_up,
             settled=self._settle,
         )
         self._session = session = Session(settings, place.rank, place.world, client)
@@ -175,6 +184,30 @@ class Startup:
         return not self._place.attached_late and all(
             trace.on_device and trace.head.calls <= 2 for trace in traces
         )
+
+    def _time_the_set_up(self) -> None:
+        """A device backend connects with no limit, and no watchdog runs before all have come."""
+        stopper = self._session.stopper
+        recorder = self._session.recorder
+        traces = recorder.traces
+        default = traces.default
+        if default is None or stopper.reported:
+            return
+        waits = [call.description.trace for call in recorder.unfinished() if call.connects]
+        if default.on_device and default.connected and not self._finished:
+            waits.append(default)
+        now = time.monotonic()
+        self._set_up_began = (self._set_up_began or now) if waits else None
+        if self._set_up_began is None:
+            return
+        present = self._handshake.outcome.present
+        limit = traces.timeout(waits[0])
+        # Without rank 0, which hands out the group's id, torch would give up at its timeout.
+        if present and not traces.has_users_timeout(waits[0]):
+            limit = max(limit, self._settings.section_timeout.total_seconds())
+        # Where torch raises by itself, the script gets an error that it can catch.
+        if now - self._set_up_began > limit + _BRIEFLY and launch.absent(self._info, present):
+            self._report(launch.incomplete(self._info, present, now - self._began))
 
     def _settle(self) -> None:
         outcome = self._handshake.outcome

@@ -55,7 +55,8 @@ class Backstop:
                 recorder.armed = True
                 section = activity.section(recorder.settings.section_timeout.total_seconds())
                 limit = max(recorder.traces.timeout(trace), section.limit, this_thread.limit)
-                self._timer.set(limit + MARGIN)
+                # A rank that keeps the GIL until a working peer comes is looked at again and again.
+                self._timer.set(limit + MARGIN, then_every=int(limit + MARGIN) * trace.on_device)
 
     def disarm(self) -> None:
         with self._lock:

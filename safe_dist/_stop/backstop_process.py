@@ -64,7 +64,9 @@ def _diagnose(rank: int, known: list[Snapshot]) -> Diagnosis | None:
         # A call on the CPU may have finished unseen, and stock torch would not end the rank for it.
         if waiter.rank != rank or waiter.wait.excused or not (absent or waiter.wait.on_device):
             continue
-        if any(job.heard(r) and job.ranks[r].idle < 2 and not job.ranks[r].gone for r in absent):
+        awaited = (job.ranks[r] for r in absent if job.heard(r) and not job.ranks[r].gone)
+        # Only a call on a device is looked at again, when the peer's section may be over.
+        if any(peer.idle < max(2, peer.allowance * waiter.wait.on_device) for peer in awaited):
             continue
         record = waiter.wait.record
         stuck = sorted({rank, *absent})

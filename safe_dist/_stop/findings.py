@@ -1,7 +1,10 @@
 """This module publishes a rank's findings, and saves the traces that go with them."""
 
 import contextlib
+from collections.abc import Iterable
 
+from safe_dist._backends.generic import Backend
+from safe_dist._faults import tolerate
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.finding import Finding
 from safe_dist._model.snapshot import DEAD
@@ -44,13 +47,23 @@ class Findings:
     def save_trace(self) -> None:
         self.trace_saved = self.publisher.save_trace(self._snapshots.details(_SAVED_CALLS, {}))
 
-    def give_up_on(self, finding: Finding) -> None:
-        """The job has failed. Its stuck ranks on this machine are told, or else killed."""
+    def save_flight_record(self, backends: Iterable[Backend]) -> None:
+        """torch saves it only after a timeout or an error of its own."""
+        with tolerate("saving the flight recorder's dump", Exception):
+            if dump := next(filter(None, (backend.flight_record() for backend in backends)), None):
+                self.publisher.save_flight_record(self._snapshots.identity.rank, dump)
+
+    def give_up_on(self, finding: Finding, *, on_device: bool = False) -> None:
+        """The job has failed. Its stuck ranks on this machine are told, or else killed.
+
+        On a device, any rank can be waiting for a doomed call with the GIL held.
+        """
         if self.publisher.claim("failed"):
             me = self._snapshots.identity
+            ranks = range(me.world) if on_device else finding.culprits
             with contextlib.closing(LocalRanks(me.run, me.rank)) as local_ranks:
                 local_ranks.discover()
-                other_processes.kill_frozen(local_ranks, finding.culprits, finding.code)
+                other_processes.kill_frozen(local_ranks, ranks, finding.code)
 
     def given_up(self) -> bool:
         return self.publisher.is_claimed("failed")

@@ -8,8 +8,7 @@ from safe_dist._backends.generic import Backend
 from safe_dist._errors import DistributedError
 from safe_dist._faults import tolerate
 from safe_dist._native import process
-from safe_dist._native.interpreter import current_frames, raise_in
-from safe_dist._trace import frames
+from safe_dist._native.interpreter import raise_in
 from safe_dist._trace.groups import GroupTrace
 
 
@@ -39,18 +38,14 @@ class Interrupter:
         self._cut: dict[GroupTrace, threading.Thread] = {}
 
     def raising_here(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self.delivered = True
-            raise_in(threading.get_ident(), None)
+        self.delivered |= threading.current_thread() is threading.main_thread()
+        raise_in(threading.get_ident(), None)
 
     def has_cut(self, trace: GroupTrace) -> bool:
         return trace in self._cut
 
-    def cut(self, traces: Collection[GroupTrace], *, leaving: bool) -> None:
+    def cut(self, traces: Collection[GroupTrace]) -> None:
         fresh = [t for t in traces if t not in self._cut and t.backend.handle is not None]
-        # An abort lets the script run on with garbage, so the exception has to be waiting for it.
-        if not leaving and any(trace.on_device for trace in fresh):
-            self._inject()
         for trace in fresh:
             _log.debug(f"cutting the calls of group {trace.name} short")
             # Each has a thread: an abort can wait for a kernel that another communicator holds up.
@@ -62,13 +57,14 @@ class Interrupter:
             if thread.ident is None and not trace.on_device:
                 _unblock(trace.backend)
 
-    def _inject(self) -> None:
-        main = threading.main_thread().ident or 0
-        top = current_frames().get(main)
-        # safe_dist's own code raises the error by itself.
-        if top and not self.delivered and frames.origin(top.f_code.co_filename) != frames.OURS:
-            self.delivered = True
-            raise_in(main, DistributedError)
+    def inject(self, threads: Collection[int]) -> None:
+        """Each thread meets the error as soon as the native call that it is in returns."""
+        main = threading.main_thread().ident
+        for thread in threads:
+            # The thread that has brought the verdict raises by itself.
+            if thread != threading.get_ident() and not (thread == main and self.delivered):
+                self.delivered |= thread == main
+                raise_in(thread, DistributedError)
 
     def finish(self) -> None:
         """A thread that returns from torch while the interpreter exits aborts the process."""

@@ -54,6 +54,12 @@ def kill(pid: int, line: str) -> None:
         os.kill(pid, signal.SIGKILL)
 
 
+def _is_saving_by_itself(local_ranks: LocalRanks, rank: Snapshot) -> bool:
+    """A save that keeps the GIL behind an unfinished call on its device will never finish."""
+    held_up = any(wait.on_device for wait in local_ranks.details(rank, 8, {}).waits)
+    return not held_up and any(map(is_saving, _frozen_stacks(local_ranks, rank)))
+
+
 def kill_frozen(local_ranks: LocalRanks, ranks: Collection[int], code: str) -> None:
     """Such a rank can never learn that the job is over."""
     # Fetching its stack may have freed it for long enough to write one more heartbeat.
@@ -64,7 +70,7 @@ def kill_frozen(local_ranks: LocalRanks, ranks: Collection[int], code: str) -> N
             if rank in first and (seen.gone or seen.process or seen.taken != first[rank]):
                 del first[rank]
                 frozen = seen.process and not seen.paused and local_ranks.is_the_rank(seen)
-                if frozen and not any(map(is_saving, _frozen_stacks(local_ranks, seen))):
+                if frozen and not _is_saving_by_itself(local_ranks, seen):
                     why = f"no Python thread of it can run after error[{code}]"
                     kill(seen.pid, f"killing rank {rank}: {why} (on_error=stop)")
         time.sleep(0.05)

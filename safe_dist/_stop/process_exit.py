@@ -19,6 +19,8 @@ from safe_dist._stop import backstop
 from safe_dist._trace.activity import activity
 
 _LOOK_EVERY = 0.05
+_FOR_THE_OTHERS = 1.5
+"""The other ranks need this long to read the verdict from a store that this process hosts."""
 _LONGEST_STEP = 0.5
 """A longer gap between looks means that this thread could not see what the others did."""
 
@@ -76,6 +78,15 @@ class _Countdown:
         )
         self.timer = _kill_timer(self._line, settings.section_timeout.total_seconds())
 
+    def hurry(self, line: str) -> None:
+        """A save that keeps the GIL is waiting for the device, so the new timer spares none."""
+        if line != self._line:
+            self._line = line
+            self._grace = min(self._grace, _FOR_THE_OTHERS)
+            spent, self.timer = self.timer, _kill_timer(line, 0)
+            spent.delete()
+            self.allow(0)
+
     def allow(self, seconds: float) -> None:
         period = self._grace + backstop.MARGIN
         self.timer.set(seconds + period, then_every=int(period))
@@ -127,6 +138,11 @@ class ProcessExit:
             threading.Thread(
                 target=countdown.run, args=(spared_for,), name="safe_dist-grace", daemon=True
             ).start()
+
+    def hurry(self, rank: int, code: str, why: str) -> None:
+        """No exception will reach the script, so the grace would serve nothing."""
+        if countdown := self._countdown:
+            countdown.hurry(f"ending rank {rank} after error[{code}]: {why} (on_error=stop)")
 
     def _section_opened(self, limit: float) -> None:
         """The section's work may keep the GIL before the grace thread has seen it."""

@@ -20,10 +20,11 @@ from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.finding import WARNINGS, Diagnosis, Finding
 from safe_dist._model.ranks import unpack
-from safe_dist._model.snapshot import CRASHED, RUNNING, Snapshot
+from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._report.publisher import tell_loggers
 from safe_dist._stop import spared
+from safe_dist._stop.device_abort import DeviceAbort
 from safe_dist._stop.findings import Findings
 from safe_dist._stop.interrupt import Interrupter
 from safe_dist._stop.process_exit import process_exit
@@ -68,6 +69,7 @@ class Stopper:
         self.peers_spared = False
         self.left_by_destroy = False
         self._interrupter = Interrupter()
+        self._device_abort = DeviceAbort(recorder)
         self._doomed_since: dict[Call, float] = {}
         self._lock = threading.RLock()
 
@@ -83,7 +85,10 @@ class Stopper:
             return []
         idle = self._snapshots.now - self._snapshots.progressed
         limit = self._recorder.settings.section_timeout.total_seconds()
-        return spared.work(self.errors[-1].time, idle, limit)
+        work = spared.work(self.errors[-1].time, idle, limit)
+        # Whatever else waits for a call that is neither finished nor aborted would wait for good.
+        refused = self._device_abort.refusal
+        return [one for one in work if not refused or one.name == spared.SAVE]
 
     # Verdicts come in here.
 
@@ -127,11 +132,13 @@ class Stopper:
             self._become_fatal(error)
         self.errors += (error,)
         recorder.stopping = True
+        # An abort would mark the unfinished calls as completed.
+        self.findings.save_flight_record(trace.backend for trace in recorder.traces.all)
         # As on stock torch, a call that finishes just after its time is up saves nobody.
         self._cut(t for t in affected if catchable and self._timed_out(t))
         self.cut_doomed_calls()
         if not catchable and recorder.settings.on_error == "stop":
-            self.findings.give_up_on(finding)
+            self.findings.give_up_on(finding, on_device=self._uses_a_device())
 
     def _become_fatal(self, error: Error) -> None:
         recorder = self._recorder
@@ -147,8 +154,11 @@ class Stopper:
 
     def _spared_for(self) -> float:
         # A rank that ended now would have its launcher end the one that is saving.
-        own = (work.seconds_left for work in self.spared_work())
-        return max(own, default=float(self.peers_spared))
+        own = [] if self._device_abort.blocked else self.spared_work()
+        return max((work.seconds_left for work in own), default=float(self.peers_spared))
+
+    def _uses_a_device(self) -> bool:
+        return any(trace.on_device for trace in self._recorder.traces.all)
 
     def _timed_out(self, trace: GroupTrace) -> bool:
         rank = self._recorder.rank
@@ -167,10 +177,21 @@ class Stopper:
 
     def _cut(self, traces: Iterable[GroupTrace]) -> None:
         chosen = set(traces)
-        if any(trace.on_device for trace in chosen):
-            # A device's queues hold each other up.
-            chosen.update(trace for trace in self._recorder.traces.all if trace.on_device)
-        self._interrupter.cut(chosen, leaving=self._snapshots.leaving.state != RUNNING)
+        self._interrupter.cut([trace for trace in chosen if not trace.on_device])
+        if any(trace.on_device and not self._interrupter.has_cut(trace) for trace in chosen):
+            self._abort_devices()
+
+    def _abort_devices(self) -> None:
+        recorder = self._recorder
+        work = self.spared_work()
+        if self._device_abort.allowed(work):
+            # A main thread that is leaving meets the error at the end of its destroy, if at all.
+            if self._snapshots.leaving.state in (RUNNING, TERMINATED):
+                self._interrupter.inject(self._device_abort.threads(work))
+            # A device's queues hold each other up, so all are aborted.
+            self._interrupter.cut([trace for trace in recorder.traces.all if trace.on_device])
+        elif self._device_abort.refusal and self.fatal:
+            process_exit.hurry(recorder.rank, self.fatal.code, self._device_abort.refusal)
 
     def cut_doomed_calls(self) -> None:
         """The watchdog calls this at each beat, since a doomed call can be made at any time."""
@@ -179,7 +200,8 @@ class Stopper:
         with self._lock:
             now = time.monotonic()
             threads = self._spared_threads()
-            calls = (c for c in self._recorder.unfinished() if not (c.failed or c.idle))
+            # A call whose link failed with no error raised is still on its device.
+            calls = (c for c in self._recorder.unfinished() if c.error or not (c.failed or c.idle))
             self._doomed_since = {
                 call: self._doomed_since.get(call, now)
                 for call in calls
@@ -222,6 +244,12 @@ class Stopper:
     # The script's threads come here.
 
     def _raise(self, finding: Finding, torchs_words: str = "") -> NoReturn:
+        if self._uses_a_device():
+            with self._lock:  # The verdict's thread may still be deciding whether to abort.
+                refused = self._device_abort.refusal
+            # The script's handlers would wait for the device, perhaps with a checkpoint open.
+            while refused and process_exit.begun:
+                time.sleep(0.05)
         self._interrupter.raising_here()
         error = DistributedError(finding)
         if torchs_words:

@@ -1,16 +1,23 @@
-"""This module traces the creation of a group, which on gloo is a wait for all its members."""
+"""This module traces the creation of a group and its connecting, which are waits for its members.
 
+gloo connects when a group is made. NCCL does at its first call or, with `device_id`, splits the
+default group's communicator, which takes every rank of the job.
+"""
+
+import contextlib
 import inspect
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
 from safe_dist import _backends
 from safe_dist._compat import c10d
+from safe_dist._faults import tolerate
 from safe_dist._model.digest import fingerprint
-from safe_dist._trace.groups import BACKSTOP
+from safe_dist._trace.groups import BACKSTOP, GroupTrace
 from safe_dist._trace.patching import Function
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Current, Recorder
@@ -25,6 +32,74 @@ def new_group(original: Function) -> Function:
         return _create(recorder, original, signature.bind(*args, **kwargs))
 
     return create
+
+
+@contextlib.contextmanager
+def connecting(recorder: Recorder, call: Call, link: int) -> Iterator[None]:
+    """A device backend fetches its group's id from the store, under the store's own timeout."""
+    traces = recorder.traces
+    trace = call.description.trace
+    call.connects = True
+    before = None
+    # Nothing interrupts that wait, so under `raise`, which ends no process, torch has to time it.
+    timed = (traces.extend or traces.awaits_handshake) and recorder.settings.on_error == "stop"
+    if timed and not trace.connected:
+        with tolerate("lengthening the store's timeout", KeyError, RuntimeError):
+            store = c10d.group_store(trace.group)
+            before = store.timeout
+            store.set_timeout(max(BACKSTOP, before))
+            trace.was_extended = True
+    try:
+        yield
+    finally:
+        # The groups share one client, so another thread may have lengthened it first.
+        if before is not None and before < BACKSTOP:
+            store.set_timeout(before)
+    trace.links.add(link)
+    call.connects = False
+
+
+@contextlib.contextmanager
+def _splitting(recorder: Recorder, parent: GroupTrace | None) -> Iterator[None]:
+    if parent is None or len(parent.members) == 1:
+        yield
+        return
+    with recorder.blocking(recorder.traces.splits_of(parent), "new_group", sys._getframe()) as call:
+        call.connects = True
+        yield
+    if recorder.stopping:
+        recorder.hooks.raise_if_doomed(call)
+
+
+def split_group(original: Function) -> Function:
+    def split(group: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder = Current.recorder
+        if recorder is None or (parent := recorder.traces.on_device(group)) is None:
+            return original(group, *args, **kwargs)
+        with _splitting(recorder, parent):
+            child = original(group, *args, **kwargs)
+        if child is not None and parent is not recorder.traces.default:
+            recorder.traces.parents[child.group_name] = parent.name
+        return child
+
+    return split
+
+
+def shrink(original: Function) -> Function:
+    """The smaller group copies its parent's timeout, which has to be the real one by then."""
+
+    def shrink(handle: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder = Current.recorder
+        traces = recorder.traces.all if recorder else ()
+        trace = next((trace for trace in traces if trace.backend.handle is handle), None)
+        if recorder and trace and trace is recorder.traces.default:
+            recorder.hooks.stand_down("shrink_group gives the job's ranks new numbers")
+        if not (recorder and trace and trace.extended):
+            return original(handle, *args, **kwargs)
+        with c10d.temporary_timeout(trace.group, trace.torch_timeout):
+            return original(handle, *args, **kwargs)
+
+    return shrink
 
 
 def _await_members(recorder: Recorder, creation: Call, store: Any) -> None:
@@ -58,10 +133,15 @@ def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments
     traces.adopt_all()
     made = int(name) + 1 if name.isdecimal() else traces.made
     # With a tag, torch may hand back a group that it already has.
-    if recorder.rank not in members or given.get("pg_tag"):
+    if given.get("pg_tag"):
         result = original(*call.args, **call.kwargs)
         traces.made = made if recorder.rank not in members else traces.made
         return result
+    parent = traces.on_device(dist.group.WORLD) if not is_default and c10d.splits_world() else None
+    if recorder.rank not in members:
+        traces.made = made
+        with _splitting(recorder, parent):
+            return original(*call.args, **call.kwargs)
 
     by_device = _backends.by_device(given["backend"])
     backends = list(by_device.values())
@@ -86,7 +166,9 @@ def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments
             with recorder.blocking(trace, "new_group", sys._getframe(), counted=False) as creation:
                 if not is_default and all(backend.meets_in_the_store() for backend in backends):
                     _await_members(recorder, creation, given["store"])
-                result = original(*call.args, **call.kwargs)
+                creation.connects = trace.on_device
+                with _splitting(recorder, parent if trace.on_device else None):
+                    result = original(*call.args, **call.kwargs)
     except BaseException:
         trace.stop_comparing("")  # There is no group to compare.
         raise

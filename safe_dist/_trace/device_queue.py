@@ -1,39 +1,101 @@
-"""A backend's counters show which of the calls that it queued on a device have finished."""
+"""The device queue follows calls that returned once they were queued, until a device ends them.
 
-from collections import defaultdict
+A stream runs its work in order. A synchronous call is work of the caller's stream. An asynchronous
+one runs aside, after what that stream held, and joins a stream when the script waits for it.
+"""
 
-from safe_dist._compat.nccl import Counters
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
+
+from safe_dist._compat import cuda, nccl
 from safe_dist._trace.groups import GroupTrace
-from safe_dist._trace.pending import Call
+from safe_dist._trace.pending import Call, Join
+
+_UNJOINED_KEPT = 64
+
+
+class _Batches(threading.local):
+    def __init__(self) -> None:
+        self.open: dict[GroupTrace, list[Call]] = {}
 
 
 class DeviceQueue:
-    """Only the thread that times the calls uses this."""
+    """The script's threads submit and join calls. Only the thread that times them polls."""
 
     def __init__(self) -> None:
-        self._completed: dict[int, int] = {}
+        self.batches = _Batches()
+        """A backend holds back this thread's calls on these groups until coalescing ends."""
+        self._unjoined: deque[tuple[int | None, list[Call]]] = deque(maxlen=_UNJOINED_KEPT)
 
-    def finished(self, calls: list[Call]) -> list[Call]:
-        """`calls` must be listed before this reads the counters."""
-        by_trace: dict[GroupTrace, list[Call]] = defaultdict(list)
+    def submit(self, calls: list[Call], work: Any, *, synchronous: bool) -> bool:
+        """The calls were queued as one. This returns whether their end will be seen."""
+        last = calls[-1]
+        trace = last.description.trace
+        if not trace.completion_known or cuda.is_capturing():
+            return False
+        messages = all(call.description.is_message for call in calls)
+        if (ticket := trace.backend.ticket(work, messages=messages)) is None:
+            trace.leave_timing_to_torch("the backend does not show the end of one of its calls")
+            return False
+        stream = trace.backend.stream()
         for call in calls:
-            if call.sequence is not None and not call.failed:
-                by_trace[call.description.trace].append(call)
+            call.queued_with(ticket, stream)
+        if synchronous or work is None:
+            self.join(calls, last.serial)
+        else:
+            self._unjoined.append((ticket.number, calls))
+        return True
+
+    @staticmethod
+    def join(calls: list[Call], serial: int) -> None:
+        """Whatever follows the call `serial` on this thread's stream now waits for these calls."""
+        join = Join(calls[0].description.trace.backend.stream(), serial)
+        for call in calls:
+            call.join = call.join or join
+
+    def join_work(self, work: Any, serial: int) -> None:
+        """A `Work` is known only by its number, since keeping it would keep its tensors."""
+        if not self._unjoined or (number := nccl.number_of(work)) is None:
+            return
+        found = [entry for entry in self._unjoined.copy() if entry[0] == number]
+        found = [(n, calls) for n, calls in found if not (calls[0].join or _is_over(calls[0]))]
+        # Two groups can reach one number. A join that is missed only delays a finding.
+        if len(found) == 1 and (outcome := nccl.outcome_of(work)) and not outcome.done():
+            self.join(found[0][1], serial)
+
+    def poll(self, calls: list[Call]) -> list[Call]:
+        """This returns the calls that have finished, and marks those whose link has failed."""
+        queued = [call for call in calls if call.ticket and not call.failed]
+        by_trace: dict[GroupTrace, list[Call]] = defaultdict(list)
         done = []
-        for trace, queued in by_trace.items():
-            current = trace.backend.counters()
-            # Where a stuck call could be missed, torch's own timeout stays in charge of the group.
-            trace.completion_known = current is not None and not trace.messages
-            done += queued if current is None else self._done(trace, queued, current)
+        # A call that has finished shows that all before it on its stream have.
+        latest: dict[int, int] = {}
+        for call in filter(_is_over, queued):
+            latest[call.stream] = max(latest.get(call.stream, 0), call.serial)
+        for call in queued:
+            by_trace[call.description.trace].append(call)
+        for trace, own in by_trace.items():
+            passed = {c for c in own if c.join and c.join.serial < latest.get(c.join.stream, 0)}
+            tickets = {c.ticket for c in own if c.ticket and (c not in passed or c.ticket.outcome)}
+            finished = trace.backend.finished(tickets)
+            # This is read last, since a call that an error ends can look finished.
+            if error := trace.backend.failure():
+                for call in own:
+                    call.link_failed(error)
+            else:
+                done += [call for call in own if call in passed or call.ticket in finished]
         return done
 
-    def _done(self, trace: GroupTrace, queued: list[Call], current: Counters) -> list[Call]:
-        if not trace.messages:
-            return [call for call in queued if (call.sequence or 0) <= current.completed]
-        # Messages are numbered apart from collectives, yet share the counters, which then show
-        # only whether the queue is empty and whether it moves.
-        previous = self._completed.get(trace.number)
-        self._completed[trace.number] = current.completed
-        if current.enqueued == current.completed:
-            return queued
-        return queued[:-1] if previous not in (None, current.completed) else []
+
+def _is_over(call: Call) -> bool:
+    return bool(call.ticket and call.ticket.outcome and call.ticket.outcome.done())
+
+
+def first_joins(calls: Iterable[Call]) -> dict[int, int]:
+    """On each of these streams, a call with a higher serial waits for one of the calls."""
+    joins: dict[int, int] = {}
+    for stream, serial in filter(None, (call.join for call in calls)):
+        joins[stream] = min(joins.get(stream, serial), serial)
+    return joins

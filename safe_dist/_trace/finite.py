@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from safe_dist._compat import dispatcher, nccl
+from safe_dist._compat import cuda, dispatcher
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._model.calls import Record
 from safe_dist._trace.pending import Call
@@ -40,7 +40,7 @@ class FiniteCheck:
         # An infinity is the usual starting value of a minimum or a maximum.
         nan_only = call.description.operation.reduce in ("min", "max", "")
         for tensor in _tensors(inputs):
-            if tensor.is_cuda and nccl.is_capturing():
+            if tensor.is_cuda and cuda.is_capturing():
                 continue
             # Both ends are finite only if everything is, and this needs no full-size temporary.
             ends = torch.stack(torch.aminmax(tensor))

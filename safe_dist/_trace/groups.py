@@ -68,7 +68,18 @@ class GroupTrace:
         self.extended = False
         """The backend's own timeout has given way to the watchdog's."""
         self.was_extended = False
-        self.completion_known = not backend.on_device
+        self.completion_known = True
+        self.links: set[int] = set()
+        """A device backend has connected to these peers, or for NONE to the whole group."""
+        self.splits: GroupTrace | None = None
+        """Each split is a meeting of all members, in no order with the group's other calls."""
+
+    def leave_timing_to_torch(self, reason: str) -> None:
+        """The reason is empty where it has been given, or where another rank gives it."""
+        was_known = self.completion_known
+        self.completion_known = False
+        if was_known and reason:
+            _log.say(f"{reason}, so its calls keep torch's timeout, even while a rank is working")
 
     def stop_comparing(self, reason: str) -> None:
         """Positions mean nothing from now on. The reason is empty where a finding gives it."""
@@ -107,6 +118,7 @@ class GroupTrace:
             broken=not self.compared,
             gpu=self.gpu or "",
             on_device=self.on_device,
+            gpu_host=self.backend.gpu_host() if self.gpu else "",
         )
 
 
@@ -125,6 +137,11 @@ class GroupTraces:
         self.extend = False
         """The backends' timeouts are to give way to the watchdog's."""
         self.chosen_timeout: timedelta | None = None
+        self.awaits_handshake = False
+        """The init handshake keeps the limits until the watchdog starts."""
+        self.parents: dict[str, str] = {}
+        """The key names a group that was split from another than the default group."""
+        self._blind_spots: set[str] = set()
         self._count = 0
         self._extra = 0.0
         self._extra_until = 0.0
@@ -153,6 +170,10 @@ class GroupTraces:
                 trace.group = group
                 backend.bind(c10d.backend_of(group, device))
                 traces[backend] = trace
+                if reason := backend.blind_spot():
+                    news = reason not in self._blind_spots and backend.handle is not None
+                    self._blind_spots.add(reason)
+                    trace.leave_timing_to_torch(reason if news and self.rank == 0 else "")
         by_device = {device: traces[backend] for device, backend in backends.items()}
         self.by_group[id(group)] = by_device if len(traces) > 1 else first
         self.apply_timeouts()
@@ -171,7 +192,10 @@ class GroupTraces:
             self.ignore(group)
             return None
         backends = _backends.by_device(dist.get_backend(group))
-        trace = self.open(c10d.group_name(group), members, next(iter(backends.values())))
+        name = c10d.group_name(group)
+        # torch names a split after the members' places in their parent, as it does its cousins.
+        name = f"{self.parents.pop(name)}/{name}" if name in self.parents else name
+        trace = self.open(name, members, next(iter(backends.values())))
         trace.label = "default" if group is dist.group.WORLD else c10d.group_label(group)
         usual = _backends.default_timeout(dist.get_backend(group))
         found = c10d.group_timeout(group)
@@ -181,6 +205,21 @@ class GroupTraces:
         self.default = trace if trace.label == "default" else self.default
         self.bind(trace, group, backends)
         return self.by_group[id(group)]
+
+    def on_device(self, group: Any) -> GroupTrace | None:
+        found = self.adopt(group)
+        traces = found.values() if isinstance(found, dict) else [found]
+        return next((trace for trace in traces if trace and trace.on_device), None)
+
+    def splits_of(self, parent: GroupTrace) -> GroupTrace:
+        if parent.splits is None:
+            unbound = Backend(parent.backend.name, serves_cpu=False)
+            parent.splits = trace = self.open(f"{parent.name}/splits", parent.members, unbound)
+            trace.label = f"{parent.label or parent.name}/splits"
+            trace.group = parent.group
+            trace.torch_timeout = parent.torch_timeout
+            trace.own_timeout = parent.own_timeout
+        return parent.splits
 
     def adopt_all(self) -> None:
         for group in c10d.all_groups():
@@ -211,6 +250,10 @@ class GroupTraces:
             limit = self.chosen_timeout or max(limit, (self.default or trace).torch_timeout)
         usual = limit.total_seconds()
         return usual + self._extra * (time.monotonic() < self._extra_until + usual)
+
+    def has_users_timeout(self, trace: GroupTrace) -> bool:
+        inherited = self.default and not c10d.is_torchs_default(self.default.torch_timeout)
+        return bool(trace.own_timeout or self.chosen_timeout or inherited)
 
     def lengthen(self, seconds: float) -> None:
         now = time.monotonic()

@@ -85,6 +85,7 @@ KINDS = {
     "allgather_coalesced_": Kind("all_gather_coalesced", _all_second),
     "allgather_into_tensor_coalesced_": Kind("all_gather_coalesced", _all_second),
     "gather_": Kind("gather", _second),
+    "gather_into_tensor_": Kind("gather_into_tensor", _bare_second),
     "scatter_": Kind("scatter", _first),
     "reduce_scatter_": Kind("reduce_scatter", _scattered, 1),
     "_reduce_scatter_base_": Kind("reduce_scatter_tensor", _bare_first, 1),

@@ -16,9 +16,8 @@ from safe_dist._compat.dispatcher import in_backward
 from safe_dist._compat.dynamo import transparent, uncompiled
 from safe_dist._model.places import at
 from safe_dist._native import stack_dump
-from safe_dist._trace import frames, tap, waits
+from safe_dist._trace import coalescing, creation, frames, tap, waits
 from safe_dist._trace.activity import activity, this_thread
-from safe_dist._trace.creation import new_group
 from safe_dist._trace.patching import Function, Undo, replace
 from safe_dist._trace.recorder import Current
 
@@ -223,7 +222,7 @@ def _bar_iterate(original: Function) -> Function:
 
 
 _PATCHES: tuple[tuple[targets.Target, Callable[[Function], Function]], ...] = (
-    (targets.NEW_GROUP, new_group),
+    (targets.NEW_GROUP, creation.new_group),
     (targets.WAIT, waits.for_work),
     (targets.GET_FUTURE, waits.future_of_work),
     (targets.FUTURE_WAIT, waits.for_future),
@@ -238,6 +237,10 @@ _PATCHES: tuple[tuple[targets.Target, Callable[[Function], Function]], ...] = (
     (targets.WORKER_LOOP, _worker_loop),
 )
 _WHERE_PRESENT = (
+    (targets.SPLIT_GROUP, creation.split_group),
+    (targets.SHRINK, creation.shrink),
+    (targets.START_COALESCING, coalescing.start),
+    (targets.END_COALESCING, coalescing.end),
     (targets.SCALE_LOSS, _scale_loss),
     (targets.ESTIMATE_TIME, _estimate_time),
     (targets.LENGTHEN_TIMEOUTS, _lengthen_timeouts),

@@ -4,8 +4,9 @@ import re
 import threading
 import weakref
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
+from safe_dist._backends.generic import Ticket
 from safe_dist._faults import is_interruption
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.digest import balance, fingerprint
@@ -13,7 +14,7 @@ from safe_dist._trace.groups import GroupTrace, Head
 
 _BROKEN_LINK = re.compile(
     r"connection|socket|timed out|wait timeout|gloo.transport|broken pipe|nccl error|ncclUniqueId"
-    r"|communicator was aborted|duplicate gpu|pair closure",
+    r"|communicator was aborted|duplicate gpu|initialize nccl|pair closure",
     re.IGNORECASE,
 )
 
@@ -61,6 +62,13 @@ class Description:
         self.site_hash = fingerprint(lines) if mixes_values else 0
 
 
+class Join(NamedTuple):
+    """On this stream, every call after the one with this serial waits for a queued call."""
+
+    stream: int
+    serial: int
+
+
 class Call:
     """The thread that makes or waits for a call moves it on, and the watchdog sees it fail.
 
@@ -77,8 +85,16 @@ class Call:
     optional = False
     """Its caller has given up waiting for it."""
     limit = 0.0
-    sequence: int | None = None
-    """The backend gave this number to a call that it queued on a device."""
+    error = ""
+    """The backend said this of a link that failed with no error raised."""
+
+    # These are for a call on a device.
+    connects = False
+    """It is the first to use its link, so it blocks until its peers come."""
+    ticket: Ticket | None = None
+    stream = 0
+    """It begins after what this stream held when it was queued."""
+    join: Join | None = None
 
     # The recorder keeps these, to find the call again.
     work: Any = None
@@ -102,9 +118,24 @@ class Call:
         # The frame itself is not kept, since its variables hold tensors.
         self.frame = (id(frame), frame.f_lasti) if frame else (0, 0)
 
-    def accepted(self, sequence: int | None = None) -> None:
-        self.sequence = sequence
+    def accepted(self) -> None:
         self.entering = False
+
+    def held_back(self) -> None:
+        """The call is not timed, since it does nothing until coalescing ends."""
+        self.excused = True
+        self.entering = False
+
+    def released(self) -> None:
+        self.waiter = threading.get_ident()
+        self.since = None
+        self.excused = False
+
+    def queued_with(self, ticket: Ticket, stream: int) -> None:
+        self.stream = stream
+        self.ticket = ticket
+        self.entering = False
+        self.waiter = 0
 
     def wait_begins(self) -> None:
         self.waiter = threading.get_ident()
@@ -119,14 +150,15 @@ class Call:
     def may_fail(self) -> None:
         self.excused = True
 
-    def link_failed(self) -> None:
+    def link_failed(self, error: str = "") -> None:
+        self.error = error
         self.failed = True
         self.entering = False
 
     @property
     def idle(self) -> bool:
         """A message on the CPU that nobody waits for may never be meant to arrive."""
-        on_cpu = self.description.is_message and self.sequence is None
+        on_cpu = self.description.is_message and not self.description.trace.on_device
         return on_cpu and not (self.waiter or self.entering or self.failed)
 
     def record(self) -> Record:

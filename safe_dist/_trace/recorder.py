@@ -46,6 +46,7 @@ class Recorder:
         self.sites = Sites()
         self.training = TrainingLog(self.sites)
         self.finite = FiniteCheck()
+        self.device_queue = DeviceQueue()
         self.descriptions: dict[Hashable, Description] = {}
         self.pending: dict[int, Call] = {}
         self.by_output: dict[int, Call] = {}
@@ -60,7 +61,6 @@ class Recorder:
         """This goes before the default group's keys, and so before every other group's."""
         self._by_work: dict[int, Call] = {}
         self._followed: deque[Call] = deque()
-        self._device_queue = DeviceQueue()
         self._epoch = 0
         self._lock = threading.RLock()  # A signal handler may make a call inside another.
 
@@ -163,9 +163,7 @@ class Recorder:
         call.work = work
         call.work_id = id(work)
         self._by_work[call.work_id] = call
-        if call.description.functional and (output_id := dispatcher.storage_id(output)):
-            call.output_id = output_id
-            self.by_output[output_id] = call
+        self.follow_output(call, output)
         call.accepted()
         # Nobody waits in Python for DDP's calls, so later calls let go of the finished ones.
         with self._lock:
@@ -176,6 +174,27 @@ class Recorder:
                 followed.append(call)
                 if len(followed) > RECORDS:  # One old call may stay unanswered for good.
                     followed.popleft()
+
+    def follow_output(self, call: Call, output: Any) -> None:
+        if call.description.functional and (output_id := dispatcher.storage_id(output)):
+            call.output_id = output_id
+            self.by_output[output_id] = call
+
+    def queued(self, calls: list[Call], work: Any, *, synchronous: bool) -> None:
+        """The calls have only been queued on a device, as one."""
+        followed = False
+        try:
+            followed = self.device_queue.submit(calls, work, synchronous=synchronous)
+        except Exception as error:
+            self.own_fault(error)
+        if followed:
+            this_thread.last_call = calls[-1]
+        else:
+            self.traces.apply_timeouts()
+            for call in calls:
+                self.finish(call)
+        if self.stopping:
+            self.hooks.raise_if_doomed(calls[-1])  # An aborted barrier returns as a finished one.
 
     def call_of(self, work: Any) -> Call | None:
         """A `Work` that was not held may have left its id to another."""
@@ -207,7 +226,7 @@ class Recorder:
 
     def poll_devices(self) -> set[GroupTrace]:
         """This returns the traces whose queues have moved."""
-        finished = self._device_queue.finished(self.unfinished())
+        finished = self.device_queue.poll(self.unfinished())
         for call in finished:
             self.finish(call)
         return {call.description.trace for call in finished}

@@ -3,13 +3,14 @@
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from safe_dist._journal.reader import JournalReader
-from safe_dist._model.calls import Site
+from safe_dist._model.calls import NONE, Site
 from safe_dist._model.snapshot import RUNNING, Handled, Snapshot, Stack, Training, Wait
 from safe_dist._trace.activity import activity
+from safe_dist._trace.device_queue import first_joins
 from safe_dist._trace.groups import GroupTrace, Head
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Recorder
@@ -65,7 +66,7 @@ class SnapshotBuilder:
         recorder.traces.apply_timeouts()
         for call in calls:
             recorder.poll(call)
-            is_message = call.description.is_message and call.sequence is None
+            is_message = call.description.is_message and not call.description.trace.on_device
             if call.description.opaque and not call.entering and call.since is not None:
                 recorder.loosen(call)
             if call.since is None:
@@ -107,7 +108,11 @@ class SnapshotBuilder:
         free: tuple[str, ...] = ()
         handling: Handled | None = None
         self._paused = False
-        if idle >= _STACK_AFTER or any(c.failed or self._age(c) >= _WORTH_A_LOOK for c in calls):
+        # A rank that is leaving must not take a young call on its device for a finished one.
+        leaving = self.leaving.state != RUNNING
+        if idle >= _STACK_AFTER or any(
+            c.failed or self._age(c) >= _WORTH_A_LOOK or (leaving and c.ticket) for c in calls
+        ):
             threads = Threads()
             waits, blocked = self._waits(calls, threads)
             free = threads.free(blocked) if blocked else ()
@@ -142,24 +147,28 @@ class SnapshotBuilder:
 
     def _waits(self, calls: list[Call], threads: Threads) -> tuple[list[Wait], set[int]]:
         """This returns the oldest call of each kind, and the threads that are blocked."""
+        kinds: dict[Hashable, list[Call]] = {}
         waits: list[Wait] = []
         blocked: set[int] = set()
-        seen = set()
         for call in calls:
             what = call.description
             trace = what.trace
             thread = 0 if call.failed else threads.blocked_thread(call)
             # A message that nobody waits for, or only a listener, may never be meant to arrive.
-            on_cpu = call.sequence is None
+            on_cpu = not trace.on_device
             idle_message = what.is_message and on_cpu and not (thread or call.failed)
             # Some frameworks run the whole script on a daemon thread.
             aside = self._recorder.main_thread_calls or what.operation.name == "recv"
             optional = call.optional or (aside and on_cpu and threads.is_daemon(call.thread))
             excused = call.excused or idle_message or (optional and call.failed)
             blocked |= {thread} if thread and not excused else set()
-            kind = trace, what.is_message and what.operation.peer, excused, thread, bool(call.limit)
-            if kind not in seen and len(waits) < _WAITS_SHOWN:
-                seen.add(kind)
+            # On a device, a rank's send can be stuck behind its recv from the same peer.
+            link = what.is_message and (what.operation.peer, on_cpu or what.operation.name)
+            kind = trace, link, excused, thread, bool(call.limit)
+            if kind in kinds:
+                kinds[kind].append(call)
+            elif len(waits) < _WAITS_SHOWN:
+                kinds[kind] = [call]
                 self._recorder.traces.notice_new_timeout(trace)
                 waits.append(
                     Wait(
@@ -172,9 +181,32 @@ class SnapshotBuilder:
                         on_device=not on_cpu,
                         optional=optional,
                         opaque=what.opaque,
+                        error=call.error,
                     )
                 )
-        return waits, blocked
+        queues = [(same[0], first_joins(same)) for same in kinds.values()]
+        pairs = zip(waits, queues, strict=True)
+        return [self._on_device(wait, call, queues) for wait, (call, _) in pairs], blocked
+
+    def _on_device(self, wait: Wait, call: Call, queues: list[tuple[Call, dict[int, int]]]) -> Wait:
+        """Calls of one kind finish in order, so whatever is behind any is behind the oldest."""
+        recorder = self._recorder
+        trace = call.description.trace
+        if call.ticket:
+            behind = (
+                oldest.serial
+                for oldest, joins in queues
+                if joins.get(call.stream, call.serial) < call.serial
+            )
+            return wait._replace(serial=call.serial, behind=tuple(behind))
+        if not call.connects or recorder.traces.has_users_timeout(trace):
+            return wait
+        peer = call.description.operation.peer
+        root = trace.members[0] if peer == NONE else min(peer, recorder.rank)
+        return wait._replace(
+            set_up_limit=recorder.settings.section_timeout.total_seconds(),
+            timed_for=NONE if trace.connected else root,
+        )
 
     def details(self, per_group: int, focus: Mapping[str, int]) -> Snapshot:
         recorder = self._recorder

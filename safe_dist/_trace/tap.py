@@ -6,12 +6,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from safe_dist._compat import c10d, dispatcher, nccl
+from safe_dist._compat import dispatcher
 from safe_dist._compat.dispatcher import META, Operator, without_torch_function
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._faults import is_interruption, swallow
 from safe_dist._model.calls import NONE
 from safe_dist._trace.activity import this_thread
+from safe_dist._trace.creation import connecting
 from safe_dist._trace.operations import KINDS, Kind, build
 from safe_dist._trace.pending import Call, Description, is_link_failure
 from safe_dist._trace.recorder import Current, Recorder
@@ -72,10 +73,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
                 return known
             # A barrier's tensor is a dummy, which need not be on the device that NCCL uses.
             if trace.gpu is None and name != "barrier":
-                trace.gpu = trace.backend.gpu_of(tensor)
-            if trace.on_device and name in ("send", "recv"):
-                trace.completion_known = False  # See `device_queue`.
-                traces.apply_timeouts()
+                trace.gpu = trace.backend.gpu_at(tensor.device)
             operation = build(name, trace, tensor, extra, reduce, other, tag)
             description = recorder.describe(key, trace, operation, site)
             description.functional = dispatcher.is_functional(frame)
@@ -116,16 +114,25 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
             try:
                 if settings.check_finite and kind.inputs != NONE:
                     recorder.finite.inspect(call, args[kind.inputs])
-                result = redispatch(keyset & below, *args)
+                if trace.on_device and _link(recorder, what) not in trace.links:
+                    with connecting(recorder, call, _link(recorder, what)):
+                        result = redispatch(keyset & below, *args)
+                else:
+                    result = redispatch(keyset & below, *args)
             except Exception as error:
                 if not is_interruption(error):
                     _refused(recorder, call, error)
                 raise
-            if not results:
-                recorder.finish(call)
-            elif trace.on_device:
-                _enqueued(recorder, call)
-            elif (work := unbox_work(result[-1] if results > 1 else result)) is None:
+            work = unbox_work(result[-1] if results > 1 else result) if results else None
+            if trace.on_device and results:
+                recorder.follow_output(call, args[0])
+                batch = recorder.device_queue.batches.open.get(trace)
+                if batch is None or not trace.backend.holds_back(work):
+                    recorder.queued([call], work, synchronous=synchronous)
+                else:
+                    call.held_back()
+                    batch.append(call)
+            elif work is None:
                 recorder.finish(call)
             else:
                 recorder.follow(call, work, args[0])
@@ -136,6 +143,12 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
         return result
 
     return kernel
+
+
+def _link(recorder: Recorder, what: Description) -> int:
+    """A lone message can have a communicator of its own. Other calls use the group's."""
+    alone = what.is_message and what.trace not in recorder.device_queue.batches.open
+    return what.operation.peer if alone else NONE
 
 
 def _refused(recorder: Recorder, call: Call, error: BaseException) -> None:
@@ -149,18 +162,6 @@ def _refused(recorder: Recorder, call: Call, error: BaseException) -> None:
         recorder.hooks.retract(call)
     if call.failed or recorder.stopping:
         recorder.hooks.explain(error, [call] * call.failed)
-
-
-def _enqueued(recorder: Recorder, call: Call) -> None:
-    """The call has only been queued on the device; `device_queue` sees it finish."""
-    trace = call.description.trace
-    if trace.backend.recorder_id is None or nccl.is_capturing():
-        recorder.finish(call)
-    else:
-        call.accepted(c10d.calls_so_far(trace.backend.handle))
-        this_thread.last_call = call
-    if recorder.stopping:
-        recorder.hooks.raise_if_doomed(call)  # An aborted barrier returns as if it had succeeded.
 
 
 def install() -> Callable[[], None]:

@@ -49,7 +49,7 @@ class Threads:
         # long backward pass, but that uses the CPU.
         top = self._frames.get(call.thread)
         thread = self._threads.get(call.thread)
-        if call.sequence is not None or not top or (id(top), top.f_lasti) != call.frame:
+        if call.description.trace.on_device or not top or (id(top), top.f_lasti) != call.frame:
             return 0
         # After a fork, the main thread's `native_id` is still the parent's.
         native_id = os.getpid() if thread is self._main else thread and thread.native_id

@@ -57,6 +57,7 @@ def for_work(original: Function) -> Function:
     def wait_on_device(recorder: Recorder, work: Any, timeout: Any, named: Any) -> Any:
         """The call is on a device, where only a barrier blocks here, or it is already over."""
         call = this_thread.last_call
+        recorder.device_queue.join_work(work, recorder.journal.serial)
         barrier = call if call and call.description.operation.name == "barrier" else None
         result = _blocked_in(recorder, barrier, original, work, *timeout, **named)
         # An aborted communicator lets the wait return, with garbage in the outputs.
@@ -117,7 +118,9 @@ def _for_tensor(operator: dispatcher.Operator) -> Function:
             return operator.redispatch(keyset & below, tensor)
         call = recorder.by_output.get(dispatcher.storage_id(tensor))
         result = _blocked_in(recorder, call, operator.redispatch, keyset & below, tensor)
-        if call:
+        if call and call.description.trace.on_device:
+            recorder.device_queue.join([call], recorder.journal.serial)
+        elif call:
             recorder.finish(call)
         return result
 

@@ -42,7 +42,7 @@ class ExitHandshake:
         if self.deadline is None:
             return False
         stopper = self._stopper
-        if own.gone and (self._a_peer_may_be_saving() or self._awaits_a_peer(own, peers)):
+        if own.gone and (self._a_peer_may_be_saving() or self._awaits_its_device(own)):
             self.deadline = time.monotonic() + LINGER
             return False
         # On a busy machine, looking into a difference can take longer than the usual wait.
@@ -65,12 +65,10 @@ class ExitHandshake:
         since = time.monotonic() - stopper.errors[0].time
         return stopper.peers_spared or since < _BEATS_TO_HEAR_OF_A_SAVE * self._exchange.beat
 
-    def _awaits_a_peer(self, own: Snapshot, peers: dict[int, Snapshot | None]) -> bool:
+    def _awaits_its_device(self, own: Snapshot) -> bool:
         """torch would wait for these calls too, with nobody left to say why they never finish."""
-        queued = {wait.record.group: wait.record.position for wait in own.waits if wait.on_device}
-        groups = (group for peer in peers.values() if peer for group in peer.groups)
         timed = own.state == DESTROYED and self._stopper.stops and not self._stopper.fatal
-        return timed and any(group.calls < queued.get(group.name, 0) for group in groups)
+        return timed and any(wait.on_device and not wait.excused for wait in own.waits)
 
     def send(self, patience: float, reads: list[str] | None = None) -> dict[str, bytes] | None:
         """This sends whatever has been posted. The answer is None if the store gives none."""

@@ -70,14 +70,24 @@ class Investigator:
         self._cycle: Hashable = frozenset()
         self._focus: dict[str, int] = {}
         self._undecided_since: float | None = None
+        self._left_at: dict[int, float] = {}
 
     def _request(self, now: float, stuck: tuple[int, ...] = ()) -> None:
         self._asks += 1
         self.ask = Ask(f"{self._name}.{self._asks}", tuple(self._focus.items()), stuck)
         self.asked_at = now
 
+    def _aged(self, snapshots: list[Snapshot], now: float) -> list[Snapshot]:
+        """A rank that has left publishes no more, so its last progress would stay recent."""
+        return [
+            s._replace(idle=max(s.idle, now - self._left_at.setdefault(s.rank, now)))
+            if s.gone
+            else s
+            for s in snapshots
+        ]
+
     def review(self, heartbeats: list[Snapshot], inquiry: Inquiry, now: float) -> None:
-        assessment = inquiry.assess(heartbeats)
+        assessment = inquiry.assess(self._aged(heartbeats, now))
         suspicion = assessment.diagnosis(inquiry.reported)
         flagged = any(heartbeat.disagrees and not heartbeat.silent for heartbeat in heartbeats)
         differs = "collective-mismatch" not in inquiry.reported and bool(assessment.look_back())
@@ -95,7 +105,7 @@ class Investigator:
             self._give_notice(assessment, inquiry.warn_after)
 
     def conclude(self, details: list[Snapshot], inquiry: Inquiry, now: float) -> Verdict | None:
-        assessment = inquiry.assess(details)
+        assessment = inquiry.assess(self._aged(details, now))
         self.ask = None
         if not self._focus and (focus := assessment.look_back()):
             self._focus = focus

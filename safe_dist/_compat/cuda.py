@@ -1,0 +1,50 @@
+"""These functions say which GPUs and streams there are, and wait for none of them."""
+
+import os
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from safe_dist._faults import swallow
+
+CURRENT = -1
+"""As a device's index, this stands for the calling thread's current device."""
+_C: Any = torch._C
+
+
+def machine_gpus() -> list[str] | None:
+    """NVML gives every GPU's UUID and creates no CUDA context. None means unknown."""
+    if torch.version.hip:
+        return None
+    if not torch.version.cuda:
+        return []
+    if not os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/dxg"):
+        return []
+    try:
+        return torch.cuda._raw_device_uuid_nvml()
+    except (AttributeError, OSError) as error:
+        swallow("asking NVML", error)
+        return None
+
+
+def uuid_of(index: int) -> str:
+    """The UUID is empty where it may not tell one device from another, as with partitions."""
+    if torch.version.hip or "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
+        return ""
+    properties = torch.cuda.get_device_properties(index)
+    uuid = getattr(properties, "uuid", None)
+    return f"GPU-{uuid}" if uuid and "MIG" not in properties.name else ""
+
+
+def device(index: int) -> AbstractContextManager[object]:
+    """Without this, a CUDA call on a thread of safe_dist's could make a context on GPU 0."""
+    return torch.cuda.device(index)
+
+
+def current_stream(index: int) -> int:
+    return int(_C._cuda_getCurrentRawStream(index))
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,105 @@
+"""A rank that is slow and working outlasts the timeout, wherever its peers wait for it."""
+
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from setups import (
+    BOUND,
+    GLOO,
+    LAZY,
+    NCCL2,
+    NCCL2_BOUND,
+    everywhere,
+    exchange,
+    on,
+    start,
+    total,
+    work,
+)
+
+import safe_dist
+
+TIMEOUT = 3
+SLOW = 5
+
+
+@everywhere
+def test_a_section_before_the_first_call(setup):
+    def body(rank):
+        start(rank, TIMEOUT)
+        if rank == 0:
+            with safe_dist.section("tokenise", timeout="2h"):
+                time.sleep(SLOW)
+        return total()
+
+    assert setup.run(body).healthy().results == [2, 2]
+
+
+@everywhere
+def test_a_new_groups_first_call(setup):
+    def body(rank):
+        start(rank, TIMEOUT)
+        group = dist.new_group(timeout=timedelta(seconds=TIMEOUT))
+        work(SLOW * (rank == 0))
+        return total(group)
+
+    assert setup.run(body).healthy().results == [2, 2]
+
+
+@on(GLOO, LAZY, BOUND, NCCL2_BOUND)
+def test_new_group_while_an_outsider_works(setup):
+    def body(rank):
+        start(rank, TIMEOUT)
+        total()
+        work(SLOW * (rank == 2))
+        dist.new_group([0, 1], timeout=timedelta(seconds=TIMEOUT))
+        return total()
+
+    assert setup.run(body, 3).healthy().results == [3, 3, 3]
+
+
+@everywhere
+def test_a_pipelines_first_and_later_messages(setup):
+    def body(rank):
+        start(rank, TIMEOUT)
+        received = []
+        for step in range(2):
+            work(SLOW * (rank == 0))
+            value = torch.full((1,), float(step))
+            dist.recv(value, 0) if rank else dist.send(value, 1)
+            received.append(value.item())
+        return received
+
+    assert setup.run(body).healthy().results == [[0, 1], [0, 1]]
+
+
+@everywhere
+def test_a_batch_of_messages(setup):
+    def body(rank):
+        start(rank, TIMEOUT)
+        exchange(rank)
+        work(SLOW * (rank == 0))
+        return exchange(rank)
+
+    assert setup.run(body).healthy().results == [1, 0]
+
+
+@on(LAZY, BOUND, NCCL2)
+def test_finished_calls_of_every_kind_are_not_timed(setup):
+    """A message that finishes last hides the collective before it from torch's counters."""
+
+    def body(rank):
+        start(rank, TIMEOUT)
+        value = torch.ones(1)
+        with dist._coalescing_manager(device=value.device):
+            dist.broadcast(value, 0)
+            dist.broadcast(value, 1)
+        exchange(rank)
+        dist.all_reduce(value)
+        dist.recv(value, 0) if rank else dist.send(value, 1)
+        time.sleep(SLOW)
+        return value.item()
+
+    assert setup.run(body).healthy().results == [2, 2]
