@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from torch.distributed import DistError
+from torch.distributed import DistError, DistNetworkError, DistStoreError
 
 from safe_dist._model.finding import Finding
 
@@ -20,12 +20,28 @@ class DistributedError(DistError):
         own = f"[{self.finding.code}] {self.finding.summary}"
         super().__init__(finding if isinstance(finding, str) else own)
 
+    def _saying(self, torchs_words: str) -> "DistributedError":
+        """Scripts tell failures apart by torch's words."""
+        if torchs_words:
+            self.args = (f"{self} ({torchs_words})",)
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.finding,)
 
 
 class LaunchError(DistributedError, ValueError):
     """torch raises `ValueError` for a missing variable, which scripts catch to run on their own."""
+
+
+class RendezvousError(DistributedError, DistNetworkError, DistStoreError):
+    """torch raises one of these where ranks do not meet, which scripts catch to try again."""
+
+    __module__ = "safe_dist"
+    __qualname__ = "DistributedError"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DistributedError, (self.finding,)
 
 
 class RankZeroError(RuntimeError):

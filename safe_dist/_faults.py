@@ -23,9 +23,14 @@ def note_handlers() -> set[CodeType]:
         while isinstance(handler, functools.partial):
             handler = handler.func
         for function in (handler, type(handler).__call__):
-            if isinstance(code := getattr(function, "__code__", None), CodeType):
+            # A decorator's own code is shared with functions that are no handlers.
+            if isinstance(code := getattr(inspect.unwrap(function), "__code__", None), CodeType):
                 _handlers.add(code)
     return _handlers
+
+
+def handler_names() -> tuple[str, ...]:
+    return tuple(sorted({code.co_name for code in note_handlers().copy()}))
 
 
 def _was_given_a_signal(frame: FrameType) -> bool:

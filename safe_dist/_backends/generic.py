@@ -63,7 +63,7 @@ class Backend:
         return self.on_device
 
     def blind_spot(self) -> str:
-        """This says why the end of a queued call cannot be seen. It is empty if it can."""
+        """This says why only torch can time the calls, if that is so."""
         return f"the backend {self.name} does not show when its calls finish" * self.on_device
 
     def holds_back(self, work: Any) -> bool:

@@ -26,8 +26,12 @@ class Gloo(Backend):
         lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower()
         return lazy not in ("1", "y", "yes", "t", "true")
 
+    def blind_spot(self) -> str:
+        lazy = not self.meets_in_the_store()
+        return "gloo cannot be interrupted while it connects lazily" * lazy
+
     def timeout_is_fixed(self) -> bool:
-        return not hasattr(dist.ProcessGroupGloo, "set_timeout")
+        return self.meets_in_the_store() and not hasattr(dist.ProcessGroupGloo, "set_timeout")
 
     def shows_completion(self, operation: str) -> bool:
         # gloo finishes a reduce-scatter inside its `wait`, and says "not completed" even then.

@@ -64,7 +64,9 @@ def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
     by_need: dict[Need, list[Waiter]] = {}
     for waiter in job.waiters:
         wait = waiter.wait
+        may_yet_finish = wait.lenient and not wait.failed
         expected = wait.excused or wait.optional or (wait.failed and waiter.need.group.broken)
+        expected = expected or may_yet_finish
         if not expected and job.ranks[waiter.rank].state != DEAD:
             by_need.setdefault(waiter.need, []).append(waiter)
     # A rank whose own call failed left because of somebody else.

@@ -11,6 +11,7 @@ from safe_dist._model.ranks import name_ranks, pack, unpack
 from safe_dist._model.vote import first, minority, sides
 
 MISMATCH = "launch-mismatch"
+INCOMPLETE = "rendezvous-incomplete"
 _HOSTS_SHOWN = 8
 
 
@@ -197,7 +198,7 @@ def still_waiting(me: RankInfo, present: Presence, waited: float) -> str:
 def incomplete(me: RankInfo, present: Presence, waited: float, address: str = "") -> Diagnosis:
     missing = absent(me, present)
     return Diagnosis(
-        "rendezvous-incomplete",
+        INCOMPLETE,
         culprits=tuple(missing),
         summary=f"{name_ranks(missing)} never came; waited {spell(waited)} for "
         f"WORLD_SIZE={me.world}",

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from safe_dist._diagnose import Assessment
+from safe_dist._diagnose import Assessment, deadlock
 from safe_dist._diagnose.job import Group, Job, Need
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.ranks import pack
@@ -33,12 +33,27 @@ def _lost_or_late(assessment: Assessment, culprits: set[int]) -> dict[Group, set
     waiters = [waiter for waiter in job.waiters if not waiter.wait.excused]
     groups: dict[Group, set[int]] = defaultdict(set)
     groups.update({waiter.need.group: set() for waiter in waiters if waiter.wait.failed})
-    for need in dict.fromkeys(waiter.need for waiter in waiters):
+    for need in dict.fromkeys(w.need for w in waiters if not (w.wait.lenient or w.wait.optional)):
         if _left_undone(job, need, culprits):
             groups[need.group] = set()
     for timing in assessment.timings:
         if timing.expired(assessment.conditions.max_wait):
             groups[timing.waiter.need.group].add(timing.waiter.rank)
+    return groups
+
+
+def _first_to_time_out(assessment: Assessment, diagnosis: Diagnosis) -> dict[Group, set[int]]:
+    """A wait with a shorter limit than the rest of its cycle ends it on stock torch, catchably."""
+    cycle = deadlock.cycle(assessment.job)
+    names = {waiter.need.group.name for waiter in cycle}
+    if names != set(diagnosis.groups) or any(waiter.wait.on_device for waiter in cycle):
+        return {}
+    limits = [w.wait.limit or w.need.group.states[w.rank].timeout for w in cycle]
+    shortest = min(limits) if len(set(limits)) > 1 else None
+    groups: dict[Group, set[int]] = defaultdict(set)
+    for waiter, limit in zip(cycle, limits, strict=True):
+        if limit == shortest:
+            groups[waiter.need.group].add(waiter.rank)
     return groups
 
 
@@ -71,7 +86,11 @@ def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[V
     job = assessment.job
     proven = [group for group in job.groups.values() if group.name in diagnosis.groups]
     culprits = set(diagnosis.culprits)
-    groups = {g: set(g.members) for g in proven} or _lost_or_late(assessment, culprits)
+    if proven and (groups := _first_to_time_out(assessment, diagnosis)):
+        proven = []
+        diagnosis = diagnosis._replace(groups=())
+    else:
+        groups = {g: set(g.members) for g in proven} or _lost_or_late(assessment, culprits)
     on_device = any(state.on_device for group in groups for state in group.states.values())
     affected = (
         Affected(

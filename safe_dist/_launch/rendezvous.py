@@ -28,13 +28,14 @@ _LAUNCHER = "start the script with torchrun, or set RANK, WORLD_SIZE, MASTER_ADD
 
 
 class BadLaunchError(Exception):
-    def __init__(self, diagnosis: Diagnosis) -> None:
+    def __init__(self, diagnosis: Diagnosis, torchs_words: str = "") -> None:
         self.diagnosis = diagnosis
+        self.torchs_words = torchs_words
+        """These are given for a fault of the network, which may pass."""
 
 
-def _refuse(summary: str, why: str, fix: str, rank: int | None = None) -> NoReturn:
-    culprits = () if rank is None else (rank,)
-    raise BadLaunchError(Diagnosis(launch.MISMATCH, culprits, summary, why=why, fix=fix))
+def _refuse(summary: str, why: str, fix: str) -> NoReturn:
+    raise BadLaunchError(Diagnosis(launch.MISMATCH, (), summary, why=why, fix=fix))
 
 
 def _variable(name: str) -> str:
@@ -101,13 +102,16 @@ class Rendezvous:
         except RuntimeError as error:
             if not re.search("EADDRINUSE|address already in use", str(error), re.IGNORECASE):
                 raise
-            _refuse(
-                f"MASTER_PORT={self.port} on {socket.gethostname()}: address already in use",
-                "another job, a process left from an earlier run, or a second process with RANK=0 "
-                "is listening there (EADDRINUSE)",
-                "choose another MASTER_PORT (torchrun --master-port), or end that process",
-                0,
+            in_use = Diagnosis(
+                launch.MISMATCH,
+                culprits=(0,),
+                summary=f"MASTER_PORT={self.port} on {socket.gethostname()}: "
+                "address already in use",
+                why="another job, a process left from an earlier run, or a second process with "
+                "RANK=0 is listening there (EADDRINUSE)",
+                fix="choose another MASTER_PORT (torchrun --master-port), or end that process",
             )
+            raise BadLaunchError(in_use, "EADDRINUSE") from None
 
     def _await_server(self, timeout: float, warn_after: float) -> None:
         started = time.monotonic()
@@ -124,7 +128,7 @@ class Rendezvous:
                 problem = self._problem(error, waited)
                 unresolved = isinstance(error, socket.gaierror)
             if waited >= timeout:
-                raise BadLaunchError(problem)
+                raise BadLaunchError(problem, "The client socket has timed out")
             # A cluster's name service can learn the name late, so that is no error yet.
             if waited >= notice_at or (unresolved and notice_at == warn_after):
                 notice_at = max(2 * waited, warn_after + 0.001)

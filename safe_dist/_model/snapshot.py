@@ -47,6 +47,8 @@ class Wait(NamedTuple):
     """torch does limit the wait for this rank, which hands out the group's id."""
     error: str = ""
     """The backend said this of the link that failed."""
+    lenient: bool = False
+    """A save or an exit handler made it. Those of a rank that has left may still make its side."""
 
 
 class GroupState(NamedTuple):
@@ -150,6 +152,9 @@ class Snapshot(NamedTuple):
     stack_file: int = -1
     handling: Handled | None = None
     """The main thread is in its `except` or `finally` block."""
+
+    handlers: tuple[str, ...] = ()
+    """These functions handle signals, which a reader of a frozen rank's stack has to know."""
 
     @property
     def gone(self) -> bool:

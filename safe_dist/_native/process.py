@@ -24,6 +24,10 @@ def catches(pid: int, signal_number: int) -> bool:
     return bool(int(_status(pid, "SigCgt") or "0", 16) >> (signal_number - 1) & 1)
 
 
+def is_running(pid: int) -> bool:
+    return _status(pid, "State") not in ("", "Z")
+
+
 def is_stopped(pid: int) -> bool:
     return _status(pid, "State") == "T"
 

@@ -49,6 +49,15 @@ def _semaphore(value: int) -> int:
 
 
 def _start_native_thread(calls: list[tuple[int, ...]]) -> bool:
+    # The thread and its contexts inherit the mask: a signal handled there would end its wait.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        return _chain_and_start(calls)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _chain_and_start(calls: list[tuple[int, ...]]) -> bool:
     following = 0
     for function, *arguments in reversed(calls):
         context = allocate(_CONTEXT_SIZE)
@@ -63,6 +72,14 @@ def _start_native_thread(calls: list[tuple[int, ...]]) -> bool:
     thread = ctypes.c_ulong()
     start = ctypes.c_void_p(address_of(libc.setcontext))
     return not libc.pthread_create(ctypes.byref(thread), None, start, ctypes.c_void_p(following))
+
+
+def _dying() -> list[tuple[int, ...]]:
+    return [
+        (address_of(libc.signal), signal.SIGTERM, 0),
+        (address_of(libc.kill), os.getpid(), signal.SIGTERM),
+        (address_of(libc.pause),),
+    ]
 
 
 def _installed_handler() -> int:
@@ -88,6 +105,7 @@ class _Deferral:
         self._lock = threading.RLock()
         self._notice: int | None = None
         self._handler = 0
+        self._signalled = 0
         self._gate = 0
         self._held = False
 
@@ -126,7 +144,7 @@ class _Deferral:
         os.kill(os.getpid(), signal.SIGTERM)
 
     def _prepare(self) -> bool:
-        signalled = _semaphore(0)
+        signalled = self._signalled = _semaphore(0)
         if not (handler := _handler_that_posts(signalled)):
             return False
         self._notice, writer = os.pipe()
@@ -136,16 +154,9 @@ class _Deferral:
             (address_of(libc.write), writer, allocate(1), 1),
             (address_of(libc.usleep), int(LONGEST_DELAY * 1e6)),
             (address_of(libc.sem_wait), self._gate),
-            (address_of(libc.signal), signal.SIGTERM, 0),
-            (address_of(libc.kill), os.getpid(), signal.SIGTERM),
-            (address_of(libc.pause),),
+            *_dying(),
         ]
-        # The thread inherits the mask: a signal handled there would end its wait.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            self._handler = handler if _start_native_thread(calls) else 0
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._handler = handler if _start_native_thread(calls) else 0
         return bool(self._handler)
 
     def _before_fork(self) -> None:
@@ -161,6 +172,9 @@ class _Deferral:
     def _in_child(self) -> None:
         if self._active:
             libc.signal(signal.SIGTERM, None)
+        elif self._handler and _installed_handler() and not signal.getsignal(signal.SIGTERM):
+            # A native handler that was set over this one may pass the signal on to it.
+            _start_native_thread([(address_of(libc.sem_wait), self._signalled), *_dying()])
         self._reset()
         self._after_fork()
 

@@ -18,7 +18,7 @@ from safe_dist._compat import c10d
 from safe_dist._faults import swallow
 from safe_dist._model.calls import Site
 from safe_dist._model.durations import spell
-from safe_dist._model.snapshot import CRASHED, DESTROYED
+from safe_dist._model.snapshot import DESTROYED
 from safe_dist._report import publisher
 from safe_dist._runtime.exits import WatchedExit, exits, leaving_here, watch_child_crash
 from safe_dist._runtime.session import Session
@@ -167,9 +167,8 @@ def _on_init(original: Function, *args: Any, **kwargs: Any) -> Any:
 def _destroy_the_job(session: Session, destroy: Callable[[], None]) -> None:
     stopper = exits.last_stopper = session.stopper
     stopper.left_by_destroy = True
-    how = leaving_here(DESTROYED)
     groups = weakref.WeakSet(c10d.all_groups())
-    leftovers = session.leave(how)
+    leftovers = session.leave(leaving_here(DESTROYED))
     line = (
         f"killing rank {session.recorder.rank}: a call that destroy_process_group waits for has "
         f"outlasted its limit (timeout={spell(leftovers.limit_on_devices)})"
@@ -178,7 +177,7 @@ def _destroy_the_job(session: Session, destroy: Callable[[], None]) -> None:
         destroy()
     if not groups:
         leftovers.drain()
-    if how.state != CRASHED:
+    if not isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt):
         stopper.raise_if_undelivered()
 
 

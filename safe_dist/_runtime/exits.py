@@ -37,10 +37,11 @@ def _crash(error: BaseException) -> Leaving:
 
 
 def _is_a_cause(error: BaseException | None) -> bool:
-    """A script that leaves while it handles safe_dist's error is keeping its own course."""
-    return error is not None and not isinstance(
-        error, DistributedError | SystemExit | GeneratorExit
-    )
+    """A script that leaves after safe_dist's error, in whatever words, keeps its own course."""
+    if error is None or isinstance(error, SystemExit | GeneratorExit):
+        return False
+    stopper = Session.current.stopper if Session.current else exits.last_stopper
+    return not (isinstance(error, DistributedError) or (stopper and stopper.unsettled))
 
 
 def _failed(status: object) -> bool:
@@ -130,9 +131,7 @@ class _Exits:
 
     def requested(self, status: object) -> None:
         handled = sys.exc_info()[1]
-        if (_failed(status) and handled and _is_a_cause(handled)) or (
-            isinstance(handled, DistributedError) and self._is_torchs_wrapper()
-        ):
+        if _failed(status) and handled and (_is_a_cause(handled) or self._is_torchs_wrapper()):
             how = _crash(handled)
         else:
             note = f"status {status or 0}" + (f", after {handled!r:.200}" if handled else "")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from safe_dist import _backends, _log
 from safe_dist._compat import c10d
 from safe_dist._diagnose import launch
-from safe_dist._errors import DistributedError, LaunchError
+from safe_dist._errors import DistributedError, LaunchError, RendezvousError
 from safe_dist._faults import swallow
 from safe_dist._launch import rendezvous
 from safe_dist._launch.handshake import FAILED, READY, WAITING, InitHandshake
@@ -64,7 +64,7 @@ class Startup:
                 warn_after = self._settings.warn_after.total_seconds()
                 client = place.connect(limit.total_seconds(), warn_after)
         except BadLaunchError as refusal:
-            self._refuse(refusal.diagnosis, "")
+            self._refuse(refusal.diagnosis, "", torchs_words=refusal.torchs_words)
         except (OSError, RuntimeError, ValueError, TypeError) as error:
             swallow("connecting before torch", error)
             place = None  # torch will meet the same fault, or else the session attaches late.
@@ -251,11 +251,15 @@ class Startup:
         self._handshake.give_up(cause)
         self._refuse(cause, self._handshake.run)
 
-    def _refuse(self, diagnosis: Diagnosis, run: str, *, linger: bool = False) -> NoReturn:
+    def _refuse(
+        self, diagnosis: Diagnosis, run: str, *, linger: bool = False, torchs_words: str = ""
+    ) -> NoReturn:
         """This only raises, whatever `on_error` says: no job exists yet, and a script may retry."""
         finding = publish_unwatched(diagnosis, self._settings.report_dir, run)
         if linger:
             time.sleep(_BRIEFLY)  # The others read the verdict from this process's store.
+        if diagnosis.code == launch.INCOMPLETE or torchs_words:
+            raise RendezvousError(finding)._saying(torchs_words or "Timed out") from None
         raise LaunchError(finding) from None
 
     def _abandon(self) -> None:

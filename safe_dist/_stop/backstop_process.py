@@ -15,24 +15,28 @@ from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._report.publisher import Publisher
 from safe_dist._stop import other_processes
-from safe_dist._stop.spared import is_saving
+from safe_dist._stop.spared import in_spared_code
 
 _SECOND_LOOK = 2.0
 
 
-def end(pid: str, stack_file: str, spare_until: str, line: str) -> None:
-    """This kills the parent, unless that is saving a checkpoint: the timer then fires again."""
+def end(pid: str, stack_file: str, spare_until: str, line: str, *handlers: str) -> None:
+    """This kills the parent, unless that is in spared work: the timer then fires again."""
     parent = int(pid)
     if os.getppid() == parent:
         stacks = other_processes.fetch_stacks(parent, parent, int(stack_file))
-        spared = time.monotonic() < float(spare_until) and any(map(is_saving, stacks))
+        in_time = time.monotonic() < float(spare_until)
+        spared = in_time and any(in_spared_code(stack, handlers) for stack in stacks)
         if not spared and os.getppid() == parent:
             other_processes.kill(parent, line)
 
 
 def diagnose(journal: str, report_dir: str, on_error: str) -> None:
     """A call of the journal's rank has outlasted its timeout."""
-    file = JournalFile(Path(journal))
+    try:
+        file = JournalFile(Path(journal))
+    except FileNotFoundError:
+        return  # The rank has left its group meanwhile.
     before = file.reader().published()
     # A job that was suspended finds its timers expired, and its watchdog comes back.
     time.sleep(_SECOND_LOOK)

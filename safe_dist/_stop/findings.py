@@ -1,19 +1,22 @@
 """This module publishes a rank's findings, and saves the traces that go with them."""
 
 import contextlib
+import time
 from collections.abc import Iterable
 
 from safe_dist._backends.generic import Backend
 from safe_dist._faults import tolerate
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.finding import Finding
-from safe_dist._model.snapshot import DEAD
+from safe_dist._model.snapshot import CRASHED, DEAD
 from safe_dist._model.verdict import Verdict
+from safe_dist._native import process
 from safe_dist._report.publisher import Publisher, new_run_name
 from safe_dist._stop import other_processes
 from safe_dist._trace.snapshots import SnapshotBuilder
 
 _SAVED_CALLS = 2000
+_FOR_A_CULPRITS_EXIT = 3.0
 
 
 class Findings:
@@ -24,6 +27,7 @@ class Findings:
         self.publisher = Publisher(new_run_name(), report_dir)
         self.trace_saved = False
         self._errors = 0
+        self._crashing: list[int] = []
 
     def name_run(self, run: str) -> None:
         self.publisher = Publisher(run, self.publisher.report_dir)
@@ -33,13 +37,25 @@ class Findings:
         self._errors += stops
         finding, printed = self.publisher.publish(verdict, topic)
         self.save_trace()
-        if printed and local_ranks:
-            for rank, other in local_ranks.heartbeats(self._snapshots.now).items():
-                if other.gone or other.process:
+        if local_ranks:
+            others = local_ranks.heartbeats(self._snapshots.now)
+            blamed = (other for rank, other in others.items() if rank in finding.culprits)
+            self._crashing = [other.pid for other in blamed if other.state == CRASHED]
+            for rank, other in others.items():
+                if printed and (other.gone or other.process):
                     saved = self.publisher.save_trace(local_ranks.details(other, _SAVED_CALLS, {}))
                     if saved and other.state == DEAD:
                         local_ranks.remove_journal(rank)
+            if self._snapshots.identity.rank in finding.culprits:
+                self._crashing = []
         return finding
+
+    def let_culprits_exit_first(self) -> None:
+        """A launcher shows the exception of the first rank to exit, which must not be an echo."""
+        deadline = time.monotonic() + _FOR_A_CULPRITS_EXIT
+        while any(map(process.is_running, self._crashing)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self._crashing = []
 
     def printed_by_a_local_rank(self) -> Verdict | None:
         return self.publisher.printed_here(f"error-{self._errors}")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from safe_dist import _log
-from safe_dist._faults import tolerate
+from safe_dist._faults import handler_names, tolerate
 from safe_dist._model.durations import spell
 from safe_dist._native import libc
 from safe_dist._native.sigterm import deferral
@@ -47,7 +47,7 @@ def _exit_now() -> NoReturn:
 
 def _kill_timer(line: str, spare_for: float) -> libc.KernelTimer:
     until = time.monotonic() + spare_for
-    return backstop.timer("end", os.getpid(), activity.stack_file, until, line)
+    return backstop.timer("end", os.getpid(), activity.stack_file, until, line, *handler_names())
 
 
 @contextlib.contextmanager

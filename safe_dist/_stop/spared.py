@@ -3,9 +3,10 @@
 The backstop process uses this module too, so it must not import torch.
 """
 
+import re
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import FrameType
 from typing import NamedTuple
 
@@ -17,25 +18,13 @@ from safe_dist._trace.frames import Raw
 
 SAVE = "a checkpoint save"
 HANDLER = "a signal handler"
+_WRITES = re.compile(r"\.(dump|save\w*)\(")
 
 
 class Work(NamedTuple):
     thread: int
     name: str
     seconds_left: float
-
-
-def _saves(raw: Raw) -> bool:
-    path = raw.file.replace("\\", "/")
-    if "/torch/distributed/checkpoint/" in path:
-        return True
-    writes = "/torch/serialization.py" in path or "/safetensors/" in path
-    # A framework's save is several of torch's, with work in between.
-    return "save" in raw.function and (writes or frames.is_framework(raw.file))
-
-
-def is_saving(stack: Iterable[Raw]) -> bool:
-    return any(map(_saves, stack))
 
 
 def _in_a_handler(frame: FrameType | None) -> bool:
@@ -45,13 +34,29 @@ def _in_a_handler(frame: FrameType | None) -> bool:
     return frame is not None
 
 
+def likely_saving() -> bool:
+    """A line such as `pickle.dump(...)` is enough to put off a kill, though not a peer's exit."""
+    stacks = (frames.walk(frame) for frame in current_frames().values())
+    return any(_WRITES.search(frames.text(raw)) for stack in stacks for raw in _users(stack))
+
+
+def _users(stack: Iterable[Raw]) -> Iterable[Raw]:
+    return (raw for raw in stack if frames.origin(raw.file) == frames.USER)
+
+
+def in_spared_code(stack: list[Raw], handlers: Collection[str]) -> bool:
+    """Of a process that cannot be asked, only its stack and its handlers' names are known."""
+    own = (raw.function in handlers or _WRITES.search(frames.text(raw)) for raw in _users(stack))
+    return frames.is_saving(stack) or any(own)
+
+
 def work(error_time: float, idle: float, section_timeout: float) -> list[Work]:
     """This lists the spared work that still has time, counted from the error and from progress."""
     now = time.monotonic()
     left = section_timeout - max(now - error_time, idle)
     found = []
     for thread, frame in current_frames().items():
-        if is_saving(frames.walk(frame)):
+        if frames.is_saving(frames.walk(frame)):
             found.append(Work(thread, SAVE, left))
         elif thread == threading.main_thread().ident and _in_a_handler(frame):
             found.append(Work(thread, HANDLER, left))

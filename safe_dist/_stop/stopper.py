@@ -14,10 +14,11 @@ from typing import NamedTuple, NoReturn
 from safe_dist import _log
 from safe_dist._diagnose import guards as guard_reports
 from safe_dist._diagnose.scope import STALLS
-from safe_dist._errors import DistributedError
+from safe_dist._errors import DistributedError, RendezvousError
 from safe_dist._faults import is_interruption
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.calls import Operation, Record, Site
+from safe_dist._model.durations import spell
 from safe_dist._model.finding import WARNINGS, Diagnosis, Finding
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
@@ -70,6 +71,7 @@ class Stopper:
         self.left_by_destroy = False
         self._interrupter = Interrupter()
         self._device_abort = DeviceAbort(recorder)
+        self._needed_until = 0.0
         self._doomed_since: dict[Call, float] = {}
         self._lock = threading.RLock()
 
@@ -80,8 +82,17 @@ class Stopper:
     def warned_of_an_error(self) -> bool:
         return not (self.stops or self.reported.issubset(WARNINGS))
 
-    def spared_work(self) -> list[spared.Work]:
+    @property
+    def unsettled(self) -> bool:
+        """A rank has recovered from an error once its calls work again, well after it."""
         if not self.errors:
+            return False
+        error_time = time.time() - (time.monotonic() - self.errors[-1].time)
+        settled_at = error_time + self._recorder.settings.grace.total_seconds()
+        return bool(self.fatal) or self._recorder.latest_success < settled_at
+
+    def spared_work(self) -> list[spared.Work]:
+        if not self.unsettled:
             return []
         idle = self._snapshots.now - self._snapshots.progressed
         limit = self._recorder.settings.section_timeout.total_seconds()
@@ -130,6 +141,7 @@ class Stopper:
         error = Error(verdict, finding, time.monotonic(), self._snapshots.progressed)
         if not catchable:
             self._become_fatal(error)
+        self._needed_until = self._snapshots.now
         self.errors += (error,)
         recorder.stopping = True
         # An abort would mark the unfinished calls as completed.
@@ -155,7 +167,11 @@ class Stopper:
     def _spared_for(self) -> float:
         # A rank that ended now would have its launcher end the one that is saving.
         own = [] if self._device_abort.blocked else self.spared_work()
-        return max((work.seconds_left for work in own), default=float(self.peers_spared))
+        limit = self._recorder.settings.section_timeout.total_seconds()
+        in_time = bool(self.errors) and time.monotonic() - self.errors[-1].time < limit
+        held_up = self._device_abort.blocked or self._device_abort.refusal
+        others = self.peers_spared or (in_time and not held_up and spared.likely_saving())
+        return max((work.seconds_left for work in own), default=float(others))
 
     def _uses_a_device(self) -> bool:
         return any(trace.on_device for trace in self._recorder.traces.all)
@@ -230,20 +246,30 @@ class Stopper:
             idle = error.progressed == self._snapshots.progressed or diagnosis.code == "wait-limit"
             stuck = (blamed or cut_in_vain) and idle
             crashed = any(other.state == CRASHED for other in others)
-            if stuck and not self.fatal and (crashed or self.findings.given_up()):
+            abandoned = stuck and not self.fatal and (crashed or self.findings.given_up())
+            settings = self._recorder.settings
+            if not abandoned or settings.on_error != "stop" or self._spared_for():
+                self._needed_until = self._snapshots.now
+            elif self._snapshots.now - self._needed_until > settings.grace.total_seconds():
                 self._become_fatal(error)
+                grace = spell(settings.grace.total_seconds())
+                why = f"it is still stuck grace={grace} after another rank died of the error"
+                process_exit.hurry(self._recorder.rank, diagnosis.code, why)
 
     def crashed(self) -> None:
         """The process is exiting with an exception that nobody caught."""
         if self.errors and self._recorder.settings.on_error == "stop":
             self.findings.give_up_on(self.errors[-1].finding)
+        self.findings.let_culprits_exit_first()
 
     def finish_cutting(self) -> None:
         self._interrupter.finish()
 
     # The script's threads come here.
 
-    def _raise(self, finding: Finding, torchs_words: str = "") -> NoReturn:
+    def _raise(
+        self, finding: Finding, torchs_words: str = "", call: Call | None = None
+    ) -> NoReturn:
         if self._uses_a_device():
             with self._lock:  # The verdict's thread may still be deciding whether to abort.
                 refused = self._device_abort.refusal
@@ -251,11 +277,17 @@ class Stopper:
             while refused and process_exit.begun:
                 time.sleep(0.05)
         self._interrupter.raising_here()
-        error = DistributedError(finding)
-        if torchs_words:
-            error.args = (f"{error} ({torchs_words})",)  # Scripts tell failures apart by them.
+        creating = call and call.description.operation.name == "new_group"
+        error = (RendezvousError if creating else DistributedError)(finding)
         # torch's error is an echo, such as of the connections that safe_dist closed to free it.
-        raise error from scripts_own(sys.exc_info()[1])
+        raise error._saying(torchs_words) from scripts_own(sys.exc_info()[1])
+
+    def _torchs_words(self, call: Call, failure: str = "") -> str:
+        """Stock torch would have said this, had safe_dist not cut the call short."""
+        trace = call.description.trace
+        if self._timed_out(trace):
+            return "Timed out"
+        return failure if failure and "pair closure" not in failure else "Connection closed by peer"
 
     def _await(self, done: Callable[[], object]) -> None:
         deadline = time.monotonic() + _FOR_A_VERDICT + self._snapshots.identity.world / 512
@@ -298,7 +330,7 @@ class Stopper:
             what = Description(awaited, Operation("barrier"), Site(), 0)
             awaited = Call(what, awaited.head, 0.0, None)
         if finding := self._finding_for(awaited, self._spared_threads()):
-            self._raise(finding)
+            self._raise(finding, "" if self.fatal else self._torchs_words(awaited), awaited)
 
     def raise_if_undelivered(self) -> None:
         if self.fatal and not (self._interrupter.delivered or self._spared_threads()):
@@ -323,5 +355,4 @@ class Stopper:
             for call in found:
                 self._recorder.forget(call)
             call, finding = found.popitem()
-            timed_out = self._timed_out(call.description.trace)
-            self._raise(finding, "Timed out" if timed_out else str(failure).partition("\n")[0])
+            self._raise(finding, self._torchs_words(call, str(failure).partition("\n")[0]), call)

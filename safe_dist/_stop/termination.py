@@ -5,14 +5,20 @@ import time
 
 from safe_dist import _log
 from safe_dist._native import process
+from safe_dist._native.interpreter import current_frames
 from safe_dist._native.sigterm import deferral
 from safe_dist._stop.process_exit import process_exit
 from safe_dist._stop.stopper import Stopper
+from safe_dist._trace import frames
 from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.threads import main_exception
 
-_WITH_NOTHING_TO_EXPLAIN = 0.3
+_WHILE_IN_A_CALL = 0.3
 _WITH_SOMETHING_TO_EXPLAIN = 2.5
+
+
+def _is_saving() -> bool:
+    return any(frames.is_saving(frames.walk(top)) for top in current_frames().values())
 
 
 class Termination:
@@ -23,6 +29,7 @@ class Termination:
         self._stopper = stopper
         self._descriptor = deferral.start()
         self.since: float | None = None
+        self._was_saving = False
 
     def sleep(self, seconds: float, alarm: socket.socket) -> bool:
         """The alarm ends the sleep, and so does SIGTERM. This returns whether SIGTERM did."""
@@ -33,22 +40,24 @@ class Termination:
         if signalled := self._descriptor in ready:
             _log.debug("SIGTERM has come")
             self.since = time.monotonic()
+            self._was_saving = _is_saving()
         return signalled
 
-    def consider(self, *, spared: bool, trouble: bool) -> None:
+    def consider(self, *, spared: bool, trouble: bool, waiting: bool) -> None:
         """The launcher's SIGTERM follows from our own error, so it must not cost a checkpoint."""
         now = time.monotonic()
         errors = self._stopper.errors
         grace = self._recorder.settings.grace.total_seconds()
         just_reported = bool(errors) and now - errors[-1].time < grace
         protected = spared or (just_reported and main_exception() is not None)
+        # On stock torch, a save that began after the signal would not have touched its file.
+        protected |= self.since is not None and not self._was_saving and _is_saving()
         deferral.hold(protected or process_exit.begun)
         if self.since is None or protected:
             return
         explains = trouble and not (just_reported or self._stopper.fatal)
-        if now - self.since >= (
-            _WITH_SOMETHING_TO_EXPLAIN if explains else _WITH_NOTHING_TO_EXPLAIN
-        ):
+        delay = _WITH_SOMETHING_TO_EXPLAIN if explains else _WHILE_IN_A_CALL * waiting
+        if now - self.since >= delay:
             self._die()
 
     def _die(self) -> None:

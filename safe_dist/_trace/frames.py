@@ -60,8 +60,17 @@ def origin(file: str) -> str:
     return PYTHON if file.startswith((_STANDARD, "<frozen")) else USER
 
 
-def is_framework(file: str) -> bool:
-    return origin(file) in _FRAMEWORKS.values()
+def _saves(raw: Raw) -> bool:
+    path = raw.file.replace("\\", "/")
+    if "/torch/distributed/checkpoint/" in path:
+        return True
+    writes = "/torch/serialization.py" in path or "/safetensors/" in path
+    # A framework's save is several of torch's, with work in between.
+    return "save" in raw.function and (writes or origin(raw.file) in _FRAMEWORKS.values())
+
+
+def is_saving(stack: Iterable[Raw]) -> bool:
+    return any(map(_saves, stack))
 
 
 def walk(frame: FrameType | None) -> Iterator[Raw]:
@@ -81,10 +90,12 @@ def walk_traceback(traceback: TracebackType | None) -> list[Raw]:
     return frames
 
 
+def text(raw: Raw) -> str:
+    return "".join(source.lines(raw.file)[raw.line - 1 : raw.line]).strip()[:160]
+
+
 def _frame(raw: Raw) -> Frame:
-    file, line, function = raw
-    text = "".join(source.lines(file)[line - 1 : line]).strip()[:160]
-    return Frame(file.removeprefix(source.START), line, function, text)
+    return Frame(raw.file.removeprefix(source.START), raw.line, raw.function, text(raw))
 
 
 def _via(inside: list[Raw], backward: bool) -> str:

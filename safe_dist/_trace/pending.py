@@ -79,6 +79,7 @@ class Call:
     """The call is still inside the backend's function, which may yet refuse it."""
     waiter = 0
     """This thread is waiting for the call in Python."""
+    wait_frame = 0
     failed = False
     excused = False
     """Its caller expects that it may fail."""
@@ -137,7 +138,8 @@ class Call:
         self.entering = False
         self.waiter = 0
 
-    def wait_begins(self) -> None:
+    def wait_begins(self, frame: FrameType | None = None) -> None:
+        self.wait_frame = id(frame) if frame else 0
         self.waiter = threading.get_ident()
         self.optional = False
 

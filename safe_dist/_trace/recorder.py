@@ -53,6 +53,8 @@ class Recorder:
         self.by_future: dict[int, Call] = {}
         self.main_thread_calls = False
         self.voided: deque[int] = deque(maxlen=64)
+        self.latest_success = 0.0
+        """The last call to finish had started at this time."""
         self.armed = False
         """The backstop is set."""
         self.stopping = False
@@ -251,6 +253,7 @@ class Recorder:
 
     def finish(self, call: Call) -> None:
         self.journal.end(call.serial, time.time())
+        self.latest_success = call.started
         activity.ticks += 1
         if (what := call.description).needs_all and call.position > what.trace.all_reached:
             what.trace.all_reached = call.position

@@ -6,6 +6,7 @@ import time
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+from safe_dist._faults import handler_names
 from safe_dist._journal.reader import JournalReader
 from safe_dist._model.calls import NONE, Site
 from safe_dist._model.snapshot import RUNNING, Handled, Snapshot, Stack, Training, Wait
@@ -143,6 +144,7 @@ class SnapshotBuilder:
             training=training if stacks or waits or marks > 1 else Training(*training[:5]),
             non_finite=recorder.finite.first(),
             handling=handling,
+            handlers=handler_names(),
         )
 
     def _waits(self, calls: list[Call], threads: Threads) -> tuple[list[Wait], set[int]]:
@@ -182,6 +184,7 @@ class SnapshotBuilder:
                         optional=optional,
                         opaque=what.opaque,
                         error=call.error,
+                        lenient=on_cpu and threads.saves_or_exits(call.thread),
                     )
                 )
         queues = [(same[0], first_joins(same)) for same in kinds.values()]

@@ -6,6 +6,7 @@ from types import FrameType
 
 from safe_dist._compat import targets
 from safe_dist._errors import DistributedError
+from safe_dist._faults import note_handlers
 from safe_dist._model.snapshot import Handled, Stack
 from safe_dist._native.interpreter import current_frames, handled_by
 from safe_dist._native.process import thread_cpu_time
@@ -41,8 +42,23 @@ class Threads:
         """A thread that Python did not start is autograd's or a callback's, at the user's work."""
         return not isinstance(self._threads.get(ident), threading._DummyThread | None)
 
+    def saves_or_exits(self, ident: int) -> bool:
+        return not self._main.is_alive() or frames.is_saving(self._stack(ident))
+
+    def _handler_interrupts(self, call: Call) -> bool:
+        """A signal that comes during a wait has its handler run as the wait returns."""
+        handlers = note_handlers()
+        frame = self._frames.get(call.waiter) if call.wait_frame else None
+        while frame is not None and id(frame) != call.wait_frame:
+            if frame.f_code in handlers:
+                return True
+            frame = frame.f_back
+        return False
+
     def blocked_thread(self, call: Call) -> int:
         """This returns the thread that cannot go on until the call finishes, or 0."""
+        if call.waiter and self._handler_interrupts(call):
+            return 0
         if call.waiter or call.entering:
             return call.waiter or call.thread
         # DDP waits in C++, with the frame that issued the call still on top. So it is during a

@@ -1,17 +1,40 @@
 """Each way to wait for a call shows which thread is blocked, and explains a failure."""
 
+import sys
+import threading
+from concurrent.futures import Future
 from typing import Any
 
 from torch.compiler import is_compiling
 
 from safe_dist._compat import dispatcher
 from safe_dist._compat.dynamo import uncompiled
+from safe_dist._errors import DistributedError
 from safe_dist._faults import is_interruption
+from safe_dist._model.calls import NONE
 from safe_dist._trace.activity import this_thread
 from safe_dist._trace.groups import BACKSTOP
 from safe_dist._trace.patching import Function, Undo
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Current, Recorder
+
+
+def _wait_aside(recorder: Recorder, call: Call, wait: Function) -> Any:
+    """Nothing but its timeout wakes gloo's `recv` from any rank, so another thread waits in it."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(wait())
+        except RuntimeError as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="safe_dist-recv", daemon=True)
+    thread.start()
+    while thread.is_alive():
+        recorder.hooks.raise_if_doomed(call)
+        thread.join(0.05)
+    return outcome.result()
 
 
 def for_work(original: Function) -> Function:
@@ -32,11 +55,14 @@ def for_work(original: Function) -> Function:
             named = {}
         try:
             if not timed:
-                call.wait_begins()
-            result = original(work, *timeout, **named)
+                call.wait_begins(sys._getframe())
+            if timeout and not timed and call.description.operation.peer == NONE and is_message:
+                result = _wait_aside(recorder, call, lambda: original(work, *timeout))
+            else:
+                result = original(work, *timeout, **named)
         except RuntimeError as error:
             call.wait_ends()
-            if is_interruption(error):
+            if is_interruption(error) or isinstance(error, DistributedError):
                 raise
             # A collective goes on after a wait with its own timeout has given up on it.
             if timed and not (is_message or work.is_completed()):
@@ -74,7 +100,7 @@ def _blocked_in(
 ) -> Any:
     try:
         if call:
-            call.wait_begins()
+            call.wait_begins(sys._getframe())
         return wait(*args, **kwargs)
     except RuntimeError as error:
         if call and call.description.opaque and not is_interruption(error):

@@ -7,7 +7,7 @@ import time
 
 from safe_dist import _log
 from safe_dist._diagnose import Conditions, scope
-from safe_dist._faults import note_handlers, tolerate
+from safe_dist._faults import tolerate
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model import codec
 from safe_dist._model.snapshot import RUNNING, TERMINATED, Snapshot
@@ -161,7 +161,6 @@ class Watchdog:
         exchange = self._exchange
         self._snapshots.tick(exchange.beat + 0.75)
         self._backstop.push()
-        note_handlers()
         now = self._snapshots.now
         if exchange.request:
             self._answers.answer(exchange.request, may_signal=self._stopper.stops)
@@ -267,7 +266,8 @@ class Watchdog:
             or any(wait.failed for wait in heartbeat.waits)
             or any(other.gone and other.state != TERMINATED for other in local)
         )
-        self._termination.consider(spared=spared, trouble=trouble)
+        waiting = bool(self._recorder.pending)
+        self._termination.consider(spared=spared, trouble=trouble, waiting=waiting)
 
     def _say_goodbye(self) -> None:
         exchange = self._exchange

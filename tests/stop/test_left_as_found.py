@@ -6,6 +6,7 @@ import faulthandler
 import gc
 import inspect
 import itertools
+import multiprocessing
 import os
 import pickle
 import signal
@@ -259,3 +260,32 @@ def test_a_background_threads_progress_does_not_hide_a_stuck_rank(sign):
         time.sleep(600) if rank else dist.barrier()
 
     run(body, args=[sign], timeout=1, grace=0.2).stopped("rank-stalled", [1])
+
+
+def test_a_forked_child_dies_of_a_sigterm_that_faulthandler_passes_on():
+    def body(rank):
+        faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(30,))
+        child.start()
+        time.sleep(0.3)
+        child.terminate()
+        child.join()
+        return child.exitcode
+
+    assert compare(body).same().results == [-signal.SIGTERM] * 2
+
+
+def crash_first(rank):
+    safe_dist.init("gloo", rank=rank, world_size=3)
+    if rank == 0:
+        raise MemoryError("planted")
+    dist.barrier()
+
+
+def test_spawn_shows_the_exception_of_the_rank_that_crashed():
+    def body(rank):
+        with pytest.raises(torch.multiprocessing.ProcessRaisedException) as caught:
+            torch.multiprocessing.start_processes(crash_first, nprocs=3, start_method="fork")
+        return caught.value.error_index
+
+    assert run(body, 1, start=None).results == [0]

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import socket
 import sys
 import time
 from datetime import timedelta
@@ -221,3 +222,75 @@ def test_destroying_a_group_waits_for_a_call_no_longer_than_its_timeout():
             time.sleep(0.05)
 
     assert compare(body, timeout=3).same().statuses == [0, 0]
+
+
+def test_a_recv_from_any_rank_raises_once_nobody_is_left():
+    def body(rank):
+        if rank:
+            os._exit(0)
+        with pytest.raises(RuntimeError):
+            dist.recv(torch.empty(1))
+
+    assert compare(body, timeout=2).same().statuses == [0, 0]
+
+
+def test_a_slow_rank_outlives_a_peer_that_wraps_the_error_and_starts_again():
+    def body(rank):
+        time.sleep(4 * rank)
+        try:
+            try:
+                total()
+            except RuntimeError as error:
+                raise LookupError from error
+            finally:
+                dist.destroy_process_group()
+        except LookupError:
+            place = f"file://{os.getcwd()}/tmp/again"
+            dist.init_process_group("gloo", place, timedelta(seconds=20), 2, rank)
+        return total()
+
+    assert compare(body, timeout=1.5, grace=0.2).same().results == [2, 2]
+
+
+@pytest.mark.parametrize("creating", [False, True])
+def test_a_cycle_that_a_short_timeout_ends_is_no_fatal_deadlock(creating):
+    def body(rank, creating):
+        short = timedelta(seconds=2)
+        side = None if creating else dist.new_group(timeout=short)
+        if rank == 0:
+            with pytest.raises(dist.DistStoreError if creating else RuntimeError):
+                dist.new_group(timeout=short) if creating else total(side)
+        return total()
+
+    assert compare(body, args=[creating], grace=0.2).same().results == [2, 2]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="gloo cannot connect lazily")
+def test_a_lazy_groups_first_call_keeps_its_timeout():
+    def body(rank):
+        while rank and not Path("raised").exists():
+            time.sleep(0.05)
+        if rank == 0:
+            with pytest.raises(RuntimeError):
+                total()
+            Path("raised").touch()
+
+    compare(body, timeout=2, env={"TORCH_GLOO_LAZY_INIT": "1"}).same()
+
+
+def test_a_failed_rendezvous_raises_what_a_retry_loop_catches():
+    def body(rank):
+        address = f"tcp://127.0.0.1:{os.environ['MASTER_PORT']}"
+        with (
+            socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"]))),
+            pytest.raises(dist.DistNetworkError, match="EADDRINUSE") as busy,
+        ):
+            safe_dist.init("gloo", address, rank=0, world_size=2)
+        with pytest.raises(dist.DistStoreError, match="Timed out") as absent:
+            safe_dist.init("gloo", address, rank=0, world_size=2, timeout=1)
+        errors = busy.value, absent.value
+        return [
+            isinstance(e, safe_dist.DistributedError) > isinstance(e, ValueError) for e in errors
+        ]
+
+    assert run(body, 1, start=None).results == [[True, True]]

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -197,3 +198,72 @@ def test_a_preempted_job_saves_in_its_handler_whoever_else_has_gone():
         job.signal_all(signal.SIGTERM)
 
     assert compare(body, 3, during=preempt, grace=0.2).same().statuses == [0, 0, 0]
+
+
+@pytest.mark.patient
+@pytest.mark.parametrize("crashing", [[1], [0, 1]])
+def test_a_background_save_outlives_an_uncaught_exception(crashing):
+    def body(rank, crashing):
+        import torch.distributed.checkpoint as checkpoint
+
+        state = {"weights": torch.ones(2), f"slow{rank}": Slow(2.5 * rank)}
+        saved = checkpoint.async_save(
+            state, checkpoint_id="tmp/last", process_group=dist.new_group()
+        )
+        if rank in crashing:
+            raise KeyError
+        saved.result()
+
+    outcome = compare(body, args=[crashing], limit=90).same()
+    assert (outcome.folder / "tmp/last/.metadata").exists(), outcome.output
+
+
+@pytest.mark.parametrize("work", ["handler", "pickle"])
+def test_a_rank_that_saves_is_not_ended_when_its_peer_dies_of_the_timeout(work):
+    def body(rank, work):
+        def handler(*_):
+            end = time.monotonic() + 6
+            while time.monotonic() < end:
+                ctypes.PyDLL(None).sleep(6)
+
+        signal.signal(signal.SIGUSR1, handler)
+        time.sleep(0.6)
+        if rank:
+            dist.barrier()
+        with open("last", "wb") as file:
+            if work == "handler":
+                signal.raise_signal(signal.SIGUSR1)
+            pickle.dump(Slow(5 * (work == "pickle")), file)
+
+    assert compare(body, args=[work], timeout=1.5, grace=0.2).same().statuses == [0, 1]
+
+
+def test_a_handler_that_runs_as_a_wait_returns_is_no_stall():
+    def body(rank):
+        signal.signal(signal.SIGALRM, lambda *_: time.sleep(3.5))
+        if rank:
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            return dist.recv(torch.empty(1), 0)
+        time.sleep(0.6)
+        dist.send(torch.ones(1), 1)
+        time.sleep(3.5)
+
+    compare(body, timeout=1.5).same().healthy()
+
+
+def test_sigterm_is_not_held_once_the_job_has_recovered():
+    def body(rank):
+        trainers, side = dist.new_group([0, 1]), dist.new_group([0, 2])
+        dist.barrier()
+        if rank == 2:
+            os._exit(0)
+        with contextlib.suppress(RuntimeError):
+            rank or dist.barrier(side)
+        dist.barrier(trainers)
+        time.sleep(1)
+        dist.barrier(trainers)
+        with safe_dist.section("evaluate"):
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(600)
+
+    assert run(body, 3, grace=0.2).statuses == [-signal.SIGTERM, -signal.SIGTERM, 0]

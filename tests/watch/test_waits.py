@@ -126,7 +126,11 @@ def test_a_crash_in_a_loader_worker_shows_the_workers_own_error():
             raise FileNotFoundError("clip-17.mp4")  # HERE
 
         if rank:
-            next(iter(DataLoader([0], num_workers=1, collate_fn=load)))
+            next(
+                iter(
+                    DataLoader([0], num_workers=1, collate_fn=load, multiprocessing_context="fork")
+                )
+            )
         dist.barrier()
 
     line = marked_lines(body)[0].rpartition(":")[2]
