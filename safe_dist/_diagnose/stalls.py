@@ -143,6 +143,17 @@ def _rank_lost(
     )
 
 
+def _queued_since(job: Job, waiter: Waiter) -> list[Entry]:
+    """A rank's CPU runs ahead of its device, so the script may seem to hang at a later line."""
+    stuck = waiter.wait.record
+    calls = job.collectives(waiter.need.group, waiter.rank)
+    last = calls[max(calls)] if calls else stuck
+    if stuck.operation.is_message or not waiter.wait.on_device or last.position <= stuck.position:
+        return []
+    heading = f"rank {waiter.rank} has queued calls behind it, up to #{last.position}"
+    return [Entry(f"{heading}: {describe(last)}", frames_of(last.site))]
+
+
 def _transport_stalled(job: Job, timing: Timing, chain: list[Waiter], context: str) -> Diagnosis:
     record = timing.waiter.wait.record
     callbacks = [
@@ -157,7 +168,7 @@ def _transport_stalled(job: Job, timing: Timing, chain: list[Waiter], context: s
         summary=f"every rank made its side of {call_name(record)}{at(record.site)}, and it has not "
         f"finished in {spell(timing.quiet)}",
         context=context,
-        entries=(*waiter_entries(job, chain), *callbacks[:1]),
+        entries=(*waiter_entries(job, chain), *_queued_since(job, timing.waiter), *callbacks[:1]),
         why="the calls match and no rank is missing, so the fault lies below them: likely a stuck "
         "kernel or callback queued earlier, or a failed link",
         fix="check the network and the GPUs (`dmesg`, `nvidia-smi`, NCCL_DEBUG=INFO), and any "

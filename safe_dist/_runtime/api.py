@@ -191,6 +191,8 @@ def _on_destroy(original: Function, group: Any = None) -> None:
             if session.watchdog:
                 session.watchdog.wake()
     original(group)
+    if session:
+        session.recorder.finish_destroyed()
 
 
 def init(*args: Any, **kwargs: "Unpack[_InitKeywords]") -> None:

@@ -233,6 +233,13 @@ class Recorder:
             self.finish(call)
         return {call.description.trace for call in finished}
 
+    def finish_destroyed(self) -> None:
+        """Destroying a group waits for its device, and leaves nobody to note the calls' end."""
+        for call in self.unfinished():
+            trace = call.description.trace
+            if trace.on_device and trace.destroyed is not None:
+                self.finish(call)
+
     def unfinished(self) -> list[Call]:
         return list(self.pending.copy().values())
 

@@ -44,6 +44,8 @@ class Setup(NamedTuple):
             "TEST_BOUND": "1" * self.bound,
             "TEST_STOCK": "1" * stock,
             "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",  # torch lingers for four times this.
+            # torch's own monitor would poll the store, and print C++ frames when its host exits.
+            "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
         }
 
         def variables(rank):

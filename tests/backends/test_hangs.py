@@ -213,6 +213,7 @@ def test_a_last_call_sticks_while_the_group_is_destroyed(setup):
         if rank == 1:
             torch.cuda._sleep(FOR_GOOD)
         dist.all_reduce(torch.ones(1))  # HERE
+        dist.all_reduce(torch.ones(2))  # HERE
         dist.destroy_process_group()
 
     setup.run(body).stopped("transport-stalled", None, *marked_lines(body))

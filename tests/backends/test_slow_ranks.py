@@ -37,6 +37,23 @@ def test_a_section_before_the_first_call(setup):
     assert setup.run(body).healthy().results == [2, 2]
 
 
+@on(LAZY)
+def test_a_section_on_a_rank_that_came_after_its_peers_first_call(setup):
+    def body(rank):
+        time.sleep(3 * (rank == 0))
+        store = dist.FileStore("store", 2)
+        torch.cuda.set_device(rank)
+        safe_dist.init("nccl", store=store, rank=rank, world_size=2, timeout=TIMEOUT + 1)
+        if rank == 0:
+            with safe_dist.section("tokenise", timeout="2h"):
+                time.sleep(SLOW)
+        value = torch.ones(1, device="cuda")
+        dist.all_reduce(value)
+        return value.item()
+
+    assert setup.run(body).healthy().results == [2, 2]
+
+
 @everywhere
 def test_a_new_groups_first_call(setup):
     def body(rank):

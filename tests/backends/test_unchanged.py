@@ -198,6 +198,20 @@ def test_the_script_may_abort_a_group_of_its_own(setup):
     assert (outcome.results, outcome.findings) == ([2, 2], []), outcome.output
 
 
+@everywhere
+def test_a_group_that_is_destroyed_straight_after_a_call(setup):
+    def body(rank):
+        start(rank, 3)
+        side = dist.new_group(timeout=timedelta(seconds=3))
+        value = torch.ones(1)
+        dist.all_reduce(value, group=side)
+        dist.destroy_process_group(side)
+        time.sleep(5)
+        return value.item()
+
+    assert setup.run(body).healthy().results == [2, 2]
+
+
 @on(MIXED)
 def test_each_device_of_a_mixed_group_has_its_own_sequence(setup):
     def body(rank):
