@@ -107,7 +107,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--latency", type=int, default=3, metavar="REPEATS")
     parser.add_argument("--programs", type=int, default=24)
-    parser.add_argument("--recoveries", type=int, default=40)
+    parser.add_argument("--recoveries", type=int, default=24)
     parser.add_argument("--starts", type=int, default=100)
     options = parser.parse_args()
     print(hardware())

@@ -79,12 +79,13 @@ def test_exceptions_from_signal_handlers_reach_the_script(kind):
     assert "stopped watching" not in outcome.output
 
 
-def test_sigterm_on_one_of_gloos_threads_is_noticed():
+def test_sigterm_on_a_thread_that_is_not_pythons_is_noticed():
     def body(rank):
         pythons = {thread.native_id for thread in threading.enumerate()}
         tasks = Path("/proc/self/task").iterdir()
-        gloos = [int(t.name) for t in tasks if "gloo" in (t / "comm").read_text()]
-        ctypes.CDLL(None).tgkill(os.getpid(), min(set(gloos) - pythons), signal.SIGTERM)
+        unmasked = f"SigBlk:\t{0:016}"
+        natives = {int(t.name) for t in tasks if unmasked in (t / "status").read_text()} - pythons
+        ctypes.CDLL(None).tgkill(os.getpid(), max(natives), signal.SIGTERM)
         time.sleep(600)
 
     outcome = run(body, env={"SAFE_DIST_DEBUG": "1"})

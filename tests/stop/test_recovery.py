@@ -200,6 +200,10 @@ def test_a_lazy_group_is_made_at_different_moments():
     compare(body, env={"TORCH_GLOO_LAZY_INIT": "1"}).same().healthy()
 
 
+drains = pytest.mark.skipif(torch.__version__ < "2.5", reason="stock torch deadlocks here")
+
+
+@drains
 @pytest.mark.parametrize("peer_comes", [True, False])
 def test_an_unawaited_call_at_exit_keeps_the_exit_status(peer_comes):
     def body(rank, peer_comes):
@@ -212,6 +216,7 @@ def test_an_unawaited_call_at_exit_keeps_the_exit_status(peer_comes):
     assert compare(body, args=[peer_comes]).same().statuses == [0, 0]
 
 
+@drains
 def test_destroying_a_group_waits_for_a_call_no_longer_than_its_timeout():
     def body(rank):
         if rank:
