@@ -27,6 +27,7 @@ from safe_dist._trace.sites import KnownSite, Sites
 from safe_dist._trace.training import TrainingLog
 
 _REMEMBERED = 2048
+_TO_COMPLETE = 0.5
 _new_tuple = tuple.__new__
 
 
@@ -328,9 +329,17 @@ class Recorder:
 
     def explain(self, error: BaseException) -> None:
         """This raises the finding, if there is one, for an error from torch code that waits."""
-        if is_link_failure(error):
+        if not is_link_failure(error):
+            return
+        # gloo fails a call's future, which wakes the script, just before it completes the call.
+        deadline = time.monotonic() + _TO_COMPLETE
+        while True:
             self.poll_all()
-            self.hooks.explain(error, [call for call in self.unfinished() if call.failed])
+            calls = self.unfinished()
+            failed = [call for call in calls if call.failed]
+            if failed or all(call.work is None for call in calls) or time.monotonic() > deadline:
+                return self.hooks.explain(error, failed)
+            time.sleep(0.002)
 
     def guarded(self, action: Callable[[], object]) -> None:
         try:
