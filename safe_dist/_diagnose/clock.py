@@ -1,12 +1,10 @@
 """This module times how long each call has waited without progress by the ranks that it needs."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from safe_dist._diagnose.job import Job, Need, Waiter
-from safe_dist._model.snapshot import Snapshot
 
 
 class Timing(NamedTuple):
@@ -42,16 +40,14 @@ def _inherit(job: Job, ranked: Iterable[tuple[float, int]]) -> dict[Need, float]
     return values
 
 
-def _idle(snapshot: Snapshot) -> float:
-    """A rank that has left shows no more progress, though its snapshot stays as it was."""
-    return math.inf if snapshot.gone else 0 if snapshot.paused else snapshot.idle + snapshot.silent
-
-
 def timings(job: Job) -> list[Timing]:
     if not job.active:
         return []
     snapshots = job.ranks.values()
-    idle = _inherit(job, sorted((_idle(s), s.rank) for s in snapshots))
+    idle = _inherit(job, sorted((0 if s.paused else s.idle + s.silent, s.rank) for s in snapshots))
+    # A rank that left without making its side shows no more progress, though its snapshot stays.
+    gone = {snapshot.rank for snapshot in snapshots if snapshot.gone}
+    idle = {need: t for need, t in idle.items() if not (need.missing and gone >= {*need.missing})}
     allowed = _inherit(job, sorted(((s.allowance, s.rank) for s in snapshots), reverse=True))
     return [
         Timing(

@@ -65,3 +65,11 @@ def test_a_second_fault_is_news_unless_the_first_error_caused_it():
         now = [*snapshots[:3], snapshots[3]._replace(error=error)]
         assessment = Assessment(still_open(snapshot, [first]) for snapshot in now)
         assert verdict_for(assessment, assessment.error(), [first]).echo == echo
+
+
+@pytest.mark.parametrize("made_its_side", [True, False])
+def test_a_long_wait_ends_with_a_rank_that_left_only_if_that_never_made_its_side(made_its_side):
+    waiting, left = at_rest(Program([(0, 1)], [[Step("call", 1, 0, SUM)], []]), TIMEOUT + 1)
+    waiting = waiting._replace(waits=(waiting.waits[0]._replace(lenient=True),))
+    left = left._replace(idle=0, groups=waiting.groups if made_its_side else left.groups)
+    assert (Assessment([waiting, left]).error() is None) == made_its_side
