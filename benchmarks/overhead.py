@@ -17,8 +17,8 @@ from common import hardware, run, spread
 from torch import nn
 
 import safe_dist
-from safe_dist import _runtime
 from safe_dist._compat import dispatcher
+from safe_dist._runtime import api
 from safe_dist._runtime.session import Session
 from safe_dist._trace import patches
 
@@ -97,7 +97,7 @@ def take_turns(rank, rounds, device, chosen):
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     checked = dist.new_group()
     dist.set_debug_level(dist.DebugLevel.OFF)
-    _runtime._installed.undo.close()
+    api._installed.undo.close()
     results, order = {}, random.Random(0)
     for name, repeats, call in workloads(device):
         contenders = CONTENDERS if repeats > 1 else CONTENDERS[:3]
