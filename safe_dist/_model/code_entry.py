@@ -1,0 +1,16 @@
+"""A `Code` is one entry in the table of finding codes."""
+
+from typing import NamedTuple
+
+ERROR = "error"
+WARNING = "warning"
+NOTE = "note"
+
+
+class Code(NamedTuple):
+    name: str
+    summary: str
+    meaning: str
+    causes: tuple[str, ...]
+    fix: str
+    severity: str = ERROR
