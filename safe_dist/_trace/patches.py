@@ -59,7 +59,7 @@ def _ddp_init(original: Function) -> Function:
             recorder.explain(error)
             raise
         recorder.poll_all()
-        recorder.guarded(lambda: recorder.training.wrapped(self))
+        recorder.guarded(lambda: recorder.replicas.wrapped(self))
 
     return __init__
 
@@ -87,6 +87,7 @@ def _ddp_forward(original: Function) -> Function:
             recorder.explain(error)
             raise
         recorder.training.forward_synced(self)
+        recorder.guarded(lambda: recorder.replicas.forward(self))
         if recorder.pending:
             recorder.poll_all()
         return result
@@ -178,9 +179,10 @@ def _after_step(optimizer: Any, *_: Any) -> None:
     if not is_compiling():
         activity.note_work()
         if (recorder := Current.recorder) and not this_thread.guard:
+            recorder.training.steps += 1
             frame = sys._getframe(1)
             recorder.guarded(
-                lambda: recorder.training.step(optimizer, frame, recorder.hooks.drifted)
+                lambda: recorder.replicas.step(optimizer, frame, recorder.hooks.drifted)
             )
 
 

@@ -23,6 +23,7 @@ from safe_dist._trace.finite import FiniteCheck
 from safe_dist._trace.groups import CHANNELS, RECENT, GroupTrace, GroupTraces, Head
 from safe_dist._trace.hooks import Hooks
 from safe_dist._trace.pending import Call, Description, is_link_failure
+from safe_dist._trace.replicas import Replicas
 from safe_dist._trace.sites import KnownSite, Sites
 from safe_dist._trace.training import TrainingLog
 
@@ -46,6 +47,7 @@ class Recorder:
         self.traces = GroupTraces(rank)
         self.sites = Sites()
         self.training = TrainingLog(self.sites)
+        self.replicas = Replicas(self.sites, self.training)
         self.finite = FiniteCheck()
         self.device_queue = DeviceQueue()
         self.descriptions: dict[Hashable, Description] = {}

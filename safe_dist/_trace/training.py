@@ -1,8 +1,7 @@
-"""What the training loop has done is the evidence for a report's reasons, and for replica drift."""
+"""What the training loop has done is the evidence for a report's reasons."""
 
 import weakref
 from collections import deque
-from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -10,36 +9,9 @@ import torch
 
 from safe_dist._compat import ddp
 from safe_dist._compat.dynamo import uncompiled
-from safe_dist._model.calls import Site
-from safe_dist._model.snapshot import DRIFT_STEPS, Forward, Training
+from safe_dist._model.snapshot import Forward, Training
 from safe_dist._trace.activity import activity
 from safe_dist._trace.sites import Sites
-
-
-class _Replica:
-    """This notes what happened to a DDP model's parameters since they last went through DDP."""
-
-    def __init__(self, wrapper: Any, volume: int) -> None:
-        self.wrapper = weakref.ref(wrapper)
-        trained = [(n, p) for n, p in wrapper.module.named_parameters() if p.requires_grad]
-        ignored = ddp.ignored_names(wrapper)
-        self.names: dict[int, str] = {id(p): name for name, p in trained if name not in ignored}
-        self.size = sum(p.numel() for _, p in trained)
-        self.steps = 0
-        self.volume = volume
-        self.backward = -1
-        self.owns: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-
-    def stepped(self, optimizer: Any) -> str | None:
-        """This names a parameter of this model that the optimizer has just changed."""
-        if self.owns.get(optimizer, True):
-            own = (p for g in optimizer.param_groups for p in g["params"] if id(p) in self.names)
-            self.owns[optimizer] = False
-            for parameter in own:
-                self.owns[optimizer] = True
-                if parameter.grad is not None:
-                    return self.names[id(parameter)]
-        return None
 
 
 class _Awaiting(NamedTuple):
@@ -65,11 +37,6 @@ class TrainingLog:
         self._unanswered: deque[Forward] = deque(maxlen=8)
         self._awaiting: dict[int, _Awaiting] = {}
         self._unfinished: dict[int, tuple[weakref.ref[Any], tuple[str, ...]]] = {}
-        self._replicas: dict[int, _Replica] = {}
-
-    def wrapped(self, wrapper: Any) -> None:
-        if wrapper.process_group.size() > 1:
-            self._replicas[id(wrapper)] = _Replica(wrapper, self.volume)
 
     @uncompiled
     def forward(self, wrapper: Any, frame: FrameType | None) -> None:
@@ -81,8 +48,6 @@ class TrainingLog:
             return
         self.forwards += 1
         self._last_forward = Forward(self.forwards, site, self.steps)
-        if replica := self._replicas.get(id(wrapper)):
-            replica.steps = 0
         if earlier := self._awaiting.pop(id(wrapper), None):
             self._unanswered.append(earlier.forward)
             self.unusual = True
@@ -111,25 +76,6 @@ class TrainingLog:
             else:
                 self._unfinished.pop(key, None)
                 self.unusual |= self._noted_unfinished
-
-    @uncompiled
-    def step(self, optimizer: Any, frame: FrameType, drifted: Callable[[str, Site], None]) -> None:
-        self.steps += 1
-        for key, replica in list(self._replicas.items()):
-            if (wrapper := replica.wrapper()) is None:
-                del self._replicas[key]
-                continue
-            # With an optimizer for each parameter, one backward pass is followed by many steps.
-            if replica.backward == self.backwards or (name := replica.stepped(optimizer)) is None:
-                continue
-            replica.backward = self.backwards
-            # A script that averages gradients or weights by itself sends about a model's worth.
-            by_hand = self.volume - replica.volume >= replica.size / 2
-            replica.volume = self.volume
-            excused = by_hand or not ddp.will_sync_gradients(wrapper) or self.joins > 0
-            replica.steps = 0 if excused else replica.steps + 1
-            if replica.steps == DRIFT_STEPS:
-                drifted(name, self._sites.find(frame).site)
 
     def note(self) -> Training:
         self.unusual = self.in_forward = False
