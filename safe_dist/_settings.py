@@ -2,14 +2,17 @@
 
 import difflib
 import os
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import TypedDict
 
 from safe_dist._log import DEBUG_VARIABLE, YES
+from safe_dist._model.codes import CODES
 from safe_dist._model.durations import parse_duration
+from safe_dist._model.finding import WARNINGS
 
 _PREFIX = "SAFE_DIST_"
 _NO = ("0", "false", "no", "n", "off")
@@ -39,6 +42,24 @@ def _folder(name: str, value: object) -> str:
     return os.path.expanduser(path)
 
 
+def _warning_codes(name: str, value: object) -> frozenset[str]:
+    items = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError(
+            f"safe-dist: {name}={value!r} is not a list of codes; choose from {', '.join(WARNINGS)}"
+        )
+    # A variable often holds a list as Python or YAML would write it.
+    codes = re.findall(r"""[^\s,;'"()\[\]{}]+""", " ".join(items).lower())
+    for code in codes:
+        if code not in WARNINGS:
+            problem = "is not a warning, so it stays on" if code in CODES else "is not a code"
+            hint = (
+                f"choose from {', '.join(WARNINGS)}" if code in CODES else nearest(code, WARNINGS)
+            )
+            raise ValueError(f"safe-dist: {name}={value!r}: {code!r} {problem}; {hint}")
+    return frozenset(codes)
+
+
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     "timeout": parse_duration,
     "section_timeout": parse_duration,
@@ -50,6 +71,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "check_finite": _switch,
     "keep_trace": _switch,
     "report_dir": _folder,
+    "ignore": _warning_codes,
 }
 NAMES = tuple(_PARSERS)
 
@@ -68,6 +90,7 @@ class KeywordsButTimeout(TypedDict, total=False):
     check_finite: bool | int | str | None
     keep_trace: bool | int | str | None
     report_dir: str | os.PathLike[str] | None
+    ignore: str | Collection[str] | None
 
 
 class Keywords(KeywordsButTimeout, total=False):
@@ -92,6 +115,7 @@ class Settings:
     check_finite: bool = False
     keep_trace: bool = False
     report_dir: str = "safe_dist_reports"
+    ignore: frozenset[str] = frozenset()
 
     def __init__(self, /, **values: object) -> None:
         for name, value in values.items():

@@ -32,12 +32,15 @@ def _keys(block: object) -> dict[str, object] | None:
 
 def _variables(keys: dict[str, object]) -> dict[str, str]:
     settings = safe_dist.Settings(**keys)
-    values = {name: getattr(settings, name) for name, value in keys.items() if value is not None}
-    # Plain seconds, since DeepSpeed's launcher forwards no value that has a space in it.
-    return {
-        name: f"{value.total_seconds():.15g}" if isinstance(value, timedelta) else str(value)
-        for name, value in values.items()
-    }
+    given = (name for name, value in keys.items() if value is not None)
+    return {name: _as_text(getattr(settings, name)) for name in given}
+
+
+def _as_text(value: object) -> str:
+    """DeepSpeed's launcher forwards no value that has a space in it."""
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():.15g}"
+    return ",".join(sorted(value)) if isinstance(value, frozenset) else str(value)
 
 
 def hand_to_workers(block: object, file: str) -> None:

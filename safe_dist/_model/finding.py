@@ -6,7 +6,8 @@ from typing import NamedTuple
 from safe_dist._model.calls import Frame
 from safe_dist._model.codes import CODES, ERROR, WARNING
 
-WARNINGS = tuple(name for name, code in CODES.items() if code.severity == WARNING)
+WARNINGS = (*(name for name, code in CODES.items() if code.severity == WARNING), "value-mismatch")
+"""A finding with one of these codes can be a warning, which `ignore` turns off."""
 
 
 class Entry(NamedTuple):
@@ -27,11 +28,13 @@ class Diagnosis(NamedTuple):
     """Ranks that have not arrived yet could change who is blamed."""
     groups: tuple[str, ...] = ()
     """The ranks' own calls prove that these groups cannot go on."""
+    level: str = ""
+    """This is the severity, where it is not the usual one for the code."""
 
     @property
     def severity(self) -> str:
         # A rank that runs a later release can send a code that this one lacks.
-        return CODES[self.code].severity if self.code in CODES else ERROR
+        return self.level or (CODES[self.code].severity if self.code in CODES else ERROR)
 
 
 @dataclass(frozen=True)

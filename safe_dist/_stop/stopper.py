@@ -19,7 +19,7 @@ from safe_dist._faults import is_interruption
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.durations import spell
-from safe_dist._model.finding import WARNINGS, Diagnosis, Finding
+from safe_dist._model.finding import Diagnosis, Finding
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
 from safe_dist._model.verdict import Verdict
@@ -80,7 +80,7 @@ class Stopper:
         return self._recorder.settings.on_error != "warn"
 
     def warned_of_an_error(self) -> bool:
-        return not (self.stops or self.reported.issubset(WARNINGS))
+        return not self.stops and any(v.diagnosis.severity == "error" for v in self.verdicts)
 
     @property
     def unsettled(self) -> bool:
@@ -111,6 +111,9 @@ class Stopper:
             if verdict in self.verdicts or (diagnosis.code in self.reported and not stops):
                 return
             self.verdicts += (verdict,)
+            if diagnosis.severity != "error" and diagnosis.code in self._recorder.settings.ignore:
+                self.reported |= {diagnosis.code}  # So nobody goes on looking into it.
+                return
             is_news = not (self.fatal or (stops and self._is_echo(verdict)))
             _log.debug(
                 f"verdict {diagnosis.code}: recoverable {verdict.recoverable}, new {is_news}"

@@ -1,9 +1,11 @@
 import subprocess
 import sys
+import time
 from datetime import timedelta
 
 import pytest
 import torch.distributed
+from jobs import run
 
 import safe_dist
 from safe_dist import Settings
@@ -47,6 +49,51 @@ def test_a_wrong_key_or_value_gets_the_nearest_right_one():
     with pytest.raises(ValueError, match="SAFE_DIST_GRACE='x'"):
         resolve({}, {"SAFE_DIST_GRACE": "x"})
     assert "SAFE_DIST_TIMEOUT" in unknown_variables({"SAFE_DIST_TIMOUT": "1"})[0]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ["non-finite", "value-mismatch"],
+        ("non-finite", "value-mismatch"),
+        {"non-finite", "value-mismatch"},
+        ["non-finite, value-mismatch"],
+        "non-finite,value-mismatch,",
+        " Non-Finite  value-mismatch\r\n",
+        "['non-finite', \"value-mismatch\"]",
+    ],
+)
+def test_codes_to_ignore_as_users_type_them(value):
+    assert Settings(ignore=value).ignore == {"non-finite", "value-mismatch"}
+    assert resolve({}, {"SAFE_DIST_IGNORE": str(value)}) == Settings(ignore=value)
+    assert resolve({"ignore": []}, {"SAFE_DIST_IGNORE": str(value)}).ignore == set()
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ("replica_drift", "'replica_drift' is not a code; did you mean 'replica-drift'"),
+        (["non-finite", "deadlock"], "'deadlock' is not a warning, so it stays on; choose from"),
+        ("all", "'all' is not a code; choose from .*non-finite"),
+        (True, "ignore=True is not a list of codes"),
+        ({"non-finite": False}, "is not a list of codes"),
+        ([None], "is not a list of codes"),
+    ],
+)
+def test_only_warnings_can_be_ignored(value, words):
+    with pytest.raises(ValueError, match=words):
+        Settings(ignore=value)
+
+
+def test_an_ignored_warning_is_not_given_and_an_error_with_its_code_still_is():
+    def body(rank):
+        torch.distributed.all_reduce(torch.tensor([float("nan") if rank else 1.0]))
+        time.sleep(1.5)
+        safe_dist.check_same({"seed": rank})
+
+    outcome = run(body, check_finite=True, ignore="non-finite value-mismatch")
+    outcome.stopped("value-mismatch")
+    assert "non-finite" not in outcome.output
 
 
 def test_a_keyword_beats_its_variable():
