@@ -155,3 +155,9 @@ def test_notice_when_several_processes_are_asked_for_and_one_starts(save, capsys
     assert "safe-dist" not in capsys.readouterr().err
     workers_variables(file)
     assert "num_processes is 2, but Accelerate is starting one" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("codes", ["[non-finite, replica-drift]", "non-finite replica-drift"])
+def test_codes_to_ignore_reach_the_workers_with_no_space(save, codes):
+    variables = workers_variables(save(f"{HEAD}safe_dist:\n  ignore: {codes}\n"))
+    assert variables["SAFE_DIST_IGNORE"] == "non-finite,replica-drift"
