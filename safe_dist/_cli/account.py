@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from safe_dist._cli.loading import Run
 from safe_dist._diagnose import post_mortem, verdicts
+from safe_dist._diagnose.circumstances import with_circumstances
 from safe_dist._diagnose.divergence import DIFFERENT_CALLS, Divergence, divergences
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.phrases import plural
-from safe_dist._diagnose.saved_run import SavedRun
+from safe_dist._diagnose.saved_run import SavedRun, last_seen_at
 from safe_dist._model.codes import NO_FAULT, UNKNOWN
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Finding
@@ -39,8 +40,9 @@ class Account(NamedTuple):
         return [mark for mark in found if code != NO_FAULT or mark.kind == DIFFERENT_CALLS]
 
 
-def _render(diagnosis: Diagnosis) -> Finding:
-    report = render(diagnosis)
+def _render(diagnosis: Diagnosis, saved: SavedRun) -> Finding:
+    last_moment = max(map(last_seen_at, saved.snapshots.values()))
+    report = render(with_circumstances(diagnosis, saved.snapshots), when=last_moment)
     if diagnosis.code not in (NO_FAULT, UNKNOWN):
         return dataclasses.replace(report, text=report.text.rstrip())
     body = report.text.partition("\n")[2]
@@ -55,13 +57,14 @@ def _reports(run: Run) -> list[Finding]:
     if reports and reports[0].severity == "error":
         lost = reports[0].culprits if reports[0].code == "rank-lost" else ()
         older = post_mortem.older_trouble(run.saved, lost)
-        return [*reports, _render(older)] if older else reports
+        return [*reports, _render(older, run.saved)] if older else reports
     known = {finding.code for finding in reports}
-    reports += [_render(d) for d in post_mortem.warnings(run.saved) if d.code not in known]
+    warnings = post_mortem.warnings(run.saved)
+    reports += [_render(warning, run.saved) for warning in warnings if warning.code not in known]
     diagnosis = post_mortem.diagnose(run.saved)
     if diagnosis.code == NO_FAULT and not run.read_whole:
         diagnosis = verdicts.partly_read(diagnosis)
-    verdict = _render(diagnosis)
+    verdict = _render(diagnosis, run.saved)
     if verdict.code == NO_FAULT:
         return reports or [verdict]
     return [*reports, verdict] if verdict.code == UNKNOWN else [verdict, *reports]

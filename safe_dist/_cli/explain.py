@@ -17,7 +17,7 @@ from safe_dist._report.files import as_json
 
 def _explain_code(code: Code, options: Namespace) -> int:
     data = {"code": code.name, "severity": code.severity, "summary": code.summary}
-    answer(manual.as_text(code), data, as_json=options.json)
+    answer(manual.as_text(code), {**data, "retry": code.retry}, as_json=options.json)
     return OK
 
 
@@ -47,6 +47,10 @@ def _explain_run(options: Namespace) -> int:
         "code": lead.code,
         "summary": lead.summary,
         "culprits": lead.culprits,
+        "hosts": lead.hosts,
+        "time": lead.time,
+        "step": lead.step,
+        "retry": lead.retry,
         "run": run.name,
         "missing": sorted(run.saved.unknown),
         "findings": [as_json(finding) for finding in account.findings],

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from safe_dist._diagnose import call_sites, clock, deadlock, departures, groups, mismatch, stalls
+from safe_dist._diagnose.circumstances import with_circumstances
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.non_finite import non_finite
 from safe_dist._model.finding import Diagnosis
@@ -39,8 +40,12 @@ class Assessment:
 
     def diagnosis(self, reported: Collection[str] = ()) -> Diagnosis | None:
         """This returns the most serious finding whose code has not been reported yet."""
-        if (error := self.error()) is not None:
-            return None if error.code in reported else error
+        found = self.error() or self._warning(reported)
+        if found is None or found.code in reported:
+            return None
+        return with_circumstances(found, self.job.ranks)
+
+    def _warning(self, reported: Collection[str]) -> Diagnosis | None:
         warnings = (non_finite(self.job), call_sites.call_site_mismatch(self.job))
         return next((found for found in warnings if found and found.code not in reported), None)
 

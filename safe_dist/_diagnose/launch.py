@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from safe_dist._diagnose.phrases import entries, have, plural
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
-from safe_dist._model.rank_info import Presence, RankInfo
+from safe_dist._model.rank_info import Presence, RankInfo, hosts_of
 from safe_dist._model.ranks import name_ranks, pack, unpack
 from safe_dist._model.vote import first, minority, sides
 
@@ -49,6 +49,11 @@ def _backends_clash(infos: list[RankInfo]) -> bool:
 
 
 def conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
+    found = _conflict(infos, complete)
+    return found and found._replace(hosts=hosts_of(found.culprits, presence(infos)))
+
+
+def _conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
     if len({info.world for info in infos}) > 1:
         return _disagreement(
             infos,
@@ -158,6 +163,7 @@ def stray(info: RankInfo) -> Diagnosis:
     return Diagnosis(
         MISMATCH,
         culprits=(info.rank,),
+        hosts=(info.host,),
         summary="the job at this address is complete without this process, which has "
         f"RANK={info.rank} and WORLD_SIZE={info.world}",
         why="another process has this RANK, the others have a smaller WORLD_SIZE, or another job "

@@ -25,6 +25,8 @@ UNWATCHED = "unwatched"
 FAILED = "failed"
 _VOTE = 1.0
 _STRAY_AFTER = 3.0
+_HOSTS_TOLD = 512
+"""Every rank reads the list of machines, so the store's load grows with the square of this."""
 
 
 class Outcome(NamedTuple):
@@ -171,7 +173,8 @@ class InitHandshake:
         host = next((info.rank for info in infos if info.hosts_store), None)
         loopback = launch.loopback(infos, proven=False)
         strict = all(info.strict for info in infos)
-        self._post(Outcome(READY, diagnosis=loopback, store_host=host, strict=strict))
+        present = outcome.present if len(outcome.present) <= _HOSTS_TOLD else ()
+        self._post(Outcome(READY, present, loopback, store_host=host, strict=strict))
 
     def _answer(self) -> None:
         old: dict[str, float] = {}

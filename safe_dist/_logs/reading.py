@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import dataclass, field
 
 from safe_dist._model.codes import NO_FAULT
+from safe_dist._model.finding import usual_retry
 
 _WIDTH = 100
 _LABEL_WIDTH = 14
@@ -23,6 +24,10 @@ class Reading:
     next_steps: list[str] = field(default_factory=list)
     culprits: set[int] = field(default_factory=set)
     victims: set[int] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
+    """The log names these as the culprits' machines."""
+    retry_override: bool | None = None
+    """The log shows better than the code does whether a restart may help."""
 
     @property
     def found(self) -> bool:
@@ -58,5 +63,9 @@ class Reading:
             "summary": self.summary,
             "culprits": sorted(self.culprits),
             "victims": sorted(self.victims),
+            "hosts": sorted(self.hosts),
+            "time": "",
+            "step": None,
+            "retry": usual_retry(self.code) if self.retry_override is None else self.retry_override,
             "text": self.text(),
         }

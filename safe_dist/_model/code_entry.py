@@ -14,3 +14,5 @@ class Code(NamedTuple):
     causes: tuple[str, ...]
     fix: str
     severity: str = ERROR
+    retry: bool | None = None
+    """True means that a restart may help, False that the fault will recur, and None either."""

@@ -39,6 +39,7 @@ JOB_CODES = (
         "Make every rank issue the same calls in the same order. Decide together with "
         "`safe_dist.any_rank()`, put one rank's work under `@safe_dist.on_rank_zero`, and pad "
         "tensors to one size. `safe-dist explain --calls` shows the calls that led up to it.",
+        retry=False,
     ),
     Code(
         "group-mismatch",
@@ -51,6 +52,7 @@ JOB_CODES = (
         ),
         "Call `new_group` for every group on every rank, in one order, and keep the one that you "
         "need; or pass `use_local_synchronization=True`.",
+        retry=False,
     ),
     Code(
         "deadlock",
@@ -65,6 +67,7 @@ JOB_CODES = (
         ),
         "Make the calls on all groups in one order on every rank. Let one side send while the "
         "other receives, or use `batch_isend_irecv`.",
+        retry=False,
     ),
     Code(
         "rank-exited",
@@ -79,6 +82,7 @@ JOB_CODES = (
         ),
         "Leave together, with `if safe_dist.any_rank(stop): break`. Give every rank the same "
         "number of batches, and use `model.module` for work on one rank.",
+        retry=False,
     ),
     Code(
         "rank-crashed",
@@ -103,6 +107,7 @@ JOB_CODES = (
         ),
         "Read that rank's own log, the launcher's summary and `dmesg` on its machine. There, "
         "`safe-dist explain` shows its last calls, and `safe-dist status` shows it if it lives.",
+        retry=True,
     ),
     Code(
         "rank-stalled",
@@ -132,6 +137,7 @@ JOB_CODES = (
         ),
         "Check `dmesg`, `nvidia-smi` and the output of `NCCL_DEBUG=INFO`, and any custom kernel "
         "or hook that runs before the call.",
+        retry=True,
     ),
     Code(
         "wait-limit",
@@ -171,6 +177,7 @@ JOB_CODES = (
         ),
         "Give every process the same `WORLD_SIZE` and backend and its own `RANK`, and every job "
         "its own port. For gloo, set `GLOO_SOCKET_IFNAME` to the interface between the machines.",
+        retry=False,
     ),
     Code(
         "gpu-conflict",
@@ -183,6 +190,7 @@ JOB_CODES = (
         ),
         "Launch one rank for each GPU, and call "
         '`torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))` before using it.',
+        retry=False,
     ),
     Code(
         "model-mismatch",
@@ -197,6 +205,7 @@ JOB_CODES = (
         ),
         "Build the model from one configuration, in a fixed order, on every rank. "
         "`safe_dist.check_same(config)` shows where the configurations differ.",
+        retry=False,
     ),
     Code(
         "value-mismatch",
@@ -205,6 +214,7 @@ JOB_CODES = (
         "ranks lack counts as a difference.",
         ("Each rank works the value out from its own clock, random state or share of the data.",),
         "Work it out once, in a function decorated with `@safe_dist.on_rank_zero`.",
+        retry=False,
     ),
     Code(
         "guard-violation",
@@ -217,6 +227,7 @@ JOB_CODES = (
         ),
         "Move the call out of the guarded function, and inside it compute from this rank's data "
         "alone.",
+        retry=False,
     ),
     Code(
         "call-site-mismatch",
@@ -231,6 +242,7 @@ JOB_CODES = (
         ),
         "Make every rank issue these calls in the same order.",
         severity=WARNING,
+        retry=False,
     ),
     Code(
         "replica-drift",
@@ -245,6 +257,7 @@ JOB_CODES = (
         ),
         "Call the wrapper itself in the training loop, and move any custom step into `forward`.",
         severity=WARNING,
+        retry=False,
     ),
     Code(
         "non-finite",

@@ -1,13 +1,17 @@
 """The ranks share a diagnosis, and the user gets it as a finding."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from safe_dist._model.calls import Frame
 from safe_dist._model.codes import CODES, ERROR, WARNING
 
 WARNINGS = (*(name for name, code in CODES.items() if code.severity == WARNING), "value-mismatch")
 """A finding with one of these codes can be a warning, which `ignore` turns off."""
+
+
+def usual_retry(code: str) -> bool | None:
+    return CODES[code].retry if code in CODES else None
 
 
 class Entry(NamedTuple):
@@ -30,11 +34,20 @@ class Diagnosis(NamedTuple):
     """The ranks' own calls prove that these groups cannot go on."""
     level: str = ""
     """This is the severity, where it is not the usual one for the code."""
+    hosts: tuple[str, ...] = ()
+    """These are the culprits' machines. A rule may leave this and `step` to be filled in."""
+    step: int | None = None
+    retry_override: bool | None = None
+    """The evidence shows better than the code does whether a restart may help."""
 
     @property
     def severity(self) -> str:
         # A rank that runs a later release can send a code that this one lacks.
         return self.level or (CODES[self.code].severity if self.code in CODES else ERROR)
+
+    @property
+    def retry(self) -> bool | None:
+        return usual_retry(self.code) if self.retry_override is None else self.retry_override
 
 
 @dataclass(frozen=True)
@@ -51,3 +64,15 @@ class Finding:
     """This is the report's headline."""
     text: str
     """This is the whole report, as printed."""
+    hosts: list[str] = field(default_factory=list)
+    """These are the names of the culprits' machines, as far as they are known."""
+    time: str = ""
+    """This says when it was found, in ISO 8601 with the offset from UTC."""
+    step: int | None = None
+    """So many optimizer steps had been made. It is None if none was seen."""
+    retry: bool | None = None
+    """True means that a restart may help, False that the fault will recur, and None either."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle lacks the later fields, and the class has no `hosts`."""
+        vars(self).update({"hosts": [], **state})

@@ -39,6 +39,7 @@ LOG_CODES = (
         ),
         "Freeze the unused parameters or pass `find_unused_parameters=True`. For a gradient that "
         "comes twice, checkpoint with `use_reentrant=False` or pass `static_graph=True`.",
+        retry=False,
     ),
     Code(
         "gpu-out-of-memory",
@@ -75,6 +76,7 @@ LOG_CODES = (
         ),
         "After SIGKILL, read `dmesg -T` on that machine. After a native crash, rerun with "
         "`PYTHONFAULTHANDLER=1` to get the Python line.",
+        retry=True,
     ),
     Code(
         "stopped-from-outside",
@@ -87,6 +89,7 @@ LOG_CODES = (
         ),
         "Read the scheduler's record of the job, and resume from a checkpoint. If it had stopped "
         "making progress, rerun with `SAFE_DIST=1`.",
+        retry=True,
     ),
     Code(
         "address-in-use",
@@ -98,6 +101,7 @@ LOG_CODES = (
         ),
         "Find the holder with `ss -ltnp`, or choose another `--master-port`. On one machine, "
         "`torchrun --standalone` picks a free one.",
+        retry=True,
     ),
     Code(
         "connection-lost",

@@ -1,9 +1,17 @@
 """Each process sends its rank info in the init handshake. Add fields at the end, with a default."""
 
+from collections.abc import Collection
 from typing import NamedTuple
+
+from safe_dist._model.ranks import unpack
 
 Presence = tuple[tuple[str, str], ...]
 """Each pair holds a host and its packed ranks."""
+
+
+def hosts_of(ranks: Collection[int], present: Presence) -> tuple[str, ...]:
+    wanted = set(ranks)
+    return tuple(sorted(host for host, there in present if not wanted.isdisjoint(unpack(there))))
 
 
 class RankInfo(NamedTuple):

@@ -5,16 +5,27 @@ import dataclasses
 import json
 import os
 import tempfile
+import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from safe_dist._model.codec import UnreadableError, encode_snapshot, parse
-from safe_dist._model.finding import Diagnosis, Finding
+from safe_dist._model.codec import UnreadableError, build, encode_snapshot, parse
+from safe_dist._model.finding import Diagnosis, Finding, usual_retry
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._report.text import render
 
 FINDING_FORMAT = 1
+
+
+class _LaterKeys(NamedTuple):
+    """The first release saved none of these."""
+
+    hosts: tuple[str, ...]
+    time: str
+    step: int | None
+    retry: bool | None
 
 
 def _write(path: Path, content: str | bytes) -> None:
@@ -48,13 +59,13 @@ def save_finding(diagnosis: Diagnosis, folder: Path, number: int) -> Finding:
     for place in places:
         try:
             path = place() / f"finding-{number}.json"
-            finding = render(diagnosis, _shown(path) + (problem and f" ({problem})"))
+            finding = render(diagnosis, _shown(path) + (problem and f" ({problem})"), time.time())
             _write(path, json.dumps(as_json(finding), indent=2) + "\n")
         except OSError as error:
             problem = problem or f"report_dir {folder.parent} cannot be written: {error.strerror}"
         else:
             return finding
-    return render(diagnosis, f"nowhere ({problem})")
+    return render(diagnosis, f"nowhere ({problem})", time.time())
 
 
 def load_finding(path: Path) -> Finding:
@@ -67,12 +78,18 @@ def load_finding(path: Path) -> Finding:
         code, severity, summary, text = (
             str(data[k]) for k in ("code", "severity", "summary", "text")
         )
+        absent = {"hosts": [], "time": "", "step": None, "retry": usual_retry(code)}
+        later = build(_LaterKeys, [data.get(key, default) for key, default in absent.items()])
         return Finding(
             code=code,
             severity=severity,
             culprits=[int(rank) for rank in data["culprits"]],
             summary=summary,
             text=text,
+            hosts=list(later.hosts),
+            time=later.time,
+            step=later.step,
+            retry=later.retry,
         )
     except (KeyError, TypeError, ValueError) as error:
         raise UnreadableError(f"damaged finding: {error}") from None

@@ -1,5 +1,6 @@
 """This module lays out the manual of findings, for the terminal and as docs/findings.md."""
 
+import json
 import textwrap
 
 from safe_dist._model.codes import CODES, EXPLAIN_CODES, JOB_CODES, Code
@@ -12,6 +13,7 @@ _INTRODUCTION = """\
 
 Every report begins with a code, and `safe-dist explain CODE` prints that code's entry from this
 page. An error stops the job, unless `on_error` says otherwise. After a warning the job goes on.
+The tables give the usual value of [`retry`](formats.md#finding-njson).
 """
 _EXPLAIN_ONLY = """
 Only `safe-dist explain` gives the following, as the `code` of its JSON, for a [log](logs.md) or a
@@ -47,8 +49,11 @@ def as_text(code: Code) -> str:
 
 
 def _index(codes: tuple[Code, ...]) -> str:
-    rows = (f"| [`{c.name}`](#{c.name}) | {c.severity} | {c.summary} |" for c in codes)
-    return "\n".join(["| Code | Severity | Means |", "|---|---|---|", *rows])
+    rows = (
+        f"| [`{c.name}`](#{c.name}) | {c.severity} | {json.dumps(c.retry)} | {c.summary} |"
+        for c in codes
+    )
+    return "\n".join(["| Code | Severity | `retry` | Means |", "|---|---|---|---|", *rows])
 
 
 def as_markdown() -> str:

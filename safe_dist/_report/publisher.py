@@ -86,12 +86,16 @@ class Publisher:
                 return codec.decode_or_none(Verdict, marker.read_bytes())
         return None
 
-    def publish(self, verdict: Verdict, topic: str) -> Published:
+    def publish(
+        self, verdict: Verdict, topic: str, diagnosis: Diagnosis | None = None
+    ) -> Published:
+        """The `diagnosis` is the verdict's, with whatever only this rank could add."""
+        diagnosis = diagnosis or verdict.diagnosis
         self._count += 1
         if not self.claim(topic, codec.dumps(verdict)):
-            return Published(render(verdict.diagnosis), printed=False)
+            return Published(render(diagnosis, when=time.time()), printed=False)
         folder = Path(self.report_dir, self.run)
-        finding = files.save_finding(verdict.diagnosis, folder, self._count)
+        finding = files.save_finding(diagnosis, folder, self._count)
         _log.write("\n" + finding.text + "\n")
         return Published(finding, printed=True)
 

@@ -1,6 +1,7 @@
 """This module lays out a diagnosis as the user reads it."""
 
 import textwrap
+from datetime import datetime, timezone
 
 from safe_dist._log import printable
 from safe_dist._model.calls import Frame
@@ -30,7 +31,14 @@ def _labelled(label: str, text: str) -> list[str]:
     )
 
 
-def render(diagnosis: Diagnosis, saved: str = "") -> Finding:
+def _iso(when: float) -> str:
+    try:
+        return datetime.fromtimestamp(when, timezone.utc).isoformat(timespec="seconds")
+    except (OverflowError, OSError, ValueError):  # A damaged trace can hold any number.
+        return ""
+
+
+def render(diagnosis: Diagnosis, saved: str = "", when: float = 0.0) -> Finding:
     summary = printable(diagnosis.summary.replace("\n", " "))
     lines = [f"safe-dist: {diagnosis.severity}[{diagnosis.code}]: {summary}"]
     if diagnosis.context:
@@ -52,4 +60,8 @@ def render(diagnosis: Diagnosis, saved: str = "") -> Finding:
         culprits=list(diagnosis.culprits),
         summary=summary,
         text=text,
+        hosts=list(diagnosis.hosts),
+        time=_iso(when) if when else "",
+        step=diagnosis.step,
+        retry=diagnosis.retry,
     )

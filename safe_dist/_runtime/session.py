@@ -90,6 +90,7 @@ class Session:
                 return
             self.guards.run = run
             self.stopper.findings.name_run(run)
+            self.stopper.findings.present = outcome.present
             self.snapshots.identity = self.snapshots.identity._replace(run=run)
             self.recorder.journal.rename(run, self.recorder.rank)
             self.watchdog = Watchdog(

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from safe_dist._diagnose import Assessment, stalls
+from safe_dist._diagnose.circumstances import with_circumstances
 from safe_dist._diagnose.phrases import waiter_entries, whereabouts
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._journal.reader import JournalFile
@@ -74,7 +75,7 @@ def _diagnose(rank: int, known: list[Snapshot]) -> Diagnosis | None:
             continue
         record = waiter.wait.record
         stuck = sorted({rank, *absent})
-        return Diagnosis(
+        diagnosis = Diagnosis(
             "rank-stalled",
             culprits=tuple(absent or [rank]),
             summary=f"{record.operation.name}{at(record.site)} on rank {rank} has outlasted its "
@@ -85,4 +86,5 @@ def _diagnose(rank: int, known: list[Snapshot]) -> Diagnosis | None:
             why="likely a native call that keeps the GIL and never returns",
             fix="fix the call shown; if it is only slow, raise the timeout",
         )
+        return with_circumstances(diagnosis, job.ranks)
     return None

@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from safe_dist._backends.generic import Backend
 from safe_dist._faults import tolerate
 from safe_dist._journal.local_ranks import LocalRanks
-from safe_dist._model.finding import Finding
+from safe_dist._model.finding import Diagnosis, Finding
+from safe_dist._model.rank_info import Presence, hosts_of
 from safe_dist._model.snapshot import CRASHED, DEAD
 from safe_dist._model.verdict import Verdict
 from safe_dist._native import process
 from safe_dist._report.publisher import Publisher, new_run_name
 from safe_dist._stop import other_processes
+from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.snapshots import SnapshotBuilder
 
 _SAVED_CALLS = 2000
@@ -22,9 +24,12 @@ _FOR_A_CULPRITS_EXIT = 3.0
 class Findings:
     """The stopper publishes under its lock. The rest only touches files."""
 
-    def __init__(self, snapshots: SnapshotBuilder, report_dir: str) -> None:
+    def __init__(self, recorder: Recorder, snapshots: SnapshotBuilder) -> None:
+        self._recorder = recorder
         self._snapshots = snapshots
-        self.publisher = Publisher(new_run_name(), report_dir)
+        self.publisher = Publisher(new_run_name(), recorder.settings.report_dir)
+        self.present: Presence = ()
+        """This names the machine of a rank that cannot be heard from, too."""
         self.trace_saved = False
         self._errors = 0
         self._crashing: list[int] = []
@@ -33,9 +38,10 @@ class Findings:
         self.publisher = Publisher(run, self.publisher.report_dir)
 
     def publish(self, verdict: Verdict, local_ranks: LocalRanks | None, *, stops: bool) -> Finding:
-        topic = f"error-{self._errors}" if stops else verdict.diagnosis.code
+        diagnosis = verdict.diagnosis
+        topic = f"error-{self._errors}" if stops else f"{diagnosis.severity}-{diagnosis.code}"
         self._errors += stops
-        finding, printed = self.publisher.publish(verdict, topic)
+        finding, printed = self.publisher.publish(verdict, topic, self._completed(diagnosis))
         self.save_trace()
         if local_ranks:
             others = local_ranks.heartbeats(self._snapshots.now)
@@ -49,6 +55,12 @@ class Findings:
             if self._snapshots.identity.rank in finding.culprits:
                 self._crashing = []
         return finding
+
+    def _completed(self, diagnosis: Diagnosis) -> Diagnosis:
+        """A rank that finds a fault by itself, as in a guard, has no snapshots of the others."""
+        hosts = {*diagnosis.hosts, *hosts_of(diagnosis.culprits, self.present)}
+        step = diagnosis.step or self._recorder.training.steps or None
+        return diagnosis._replace(hosts=tuple(sorted(hosts)), step=step)
 
     def let_culprits_exit_first(self) -> None:
         """A launcher shows the exception of the first rank to exit, which must not be an echo."""

@@ -59,7 +59,7 @@ class Stopper:
     def __init__(self, recorder: Recorder, snapshots: SnapshotBuilder) -> None:
         self._recorder = recorder
         self._snapshots = snapshots
-        self.findings = Findings(snapshots, recorder.settings.report_dir)
+        self.findings = Findings(recorder, snapshots)
         self.verdicts: tuple[Verdict, ...] = ()
         self.errors: tuple[Error, ...] = ()
         self.reported: frozenset[str] = frozenset()
@@ -108,7 +108,9 @@ class Stopper:
         diagnosis = verdict.diagnosis
         stops = self.stops and diagnosis.severity == "error"
         with self._lock:
-            if verdict in self.verdicts or (diagnosis.code in self.reported and not stops):
+            kinds = {(known.diagnosis.code, known.diagnosis.severity) for known in self.verdicts}
+            repeats = (diagnosis.code, diagnosis.severity) in kinds
+            if verdict in self.verdicts or (repeats and not stops):
                 return
             self.verdicts += (verdict,)
             if diagnosis.severity != "error" and diagnosis.code in self._recorder.settings.ignore:

@@ -1,0 +1,34 @@
+"""This module adds to a diagnosis what a program acts on: the machines, the step, and `retry`."""
+
+import re
+from collections.abc import Mapping
+
+from safe_dist._diagnose.phrases import frames_of
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.snapshot import Snapshot
+
+_HARDWARE = re.compile(
+    r"uncorrectable (ECC|NVLink) error|\bXid\b|fallen off the bus|GPU is lost|busy or unavailable"
+    r"|ncclRemoteError|ncclSystemError|Input/output error|Stale file handle"
+)
+
+
+def _by_accident(snapshot: Snapshot) -> bool:
+    """A rank that left from a signal handler was likely preempted."""
+    signalled = any(frame.function in snapshot.handlers for frame in frames_of(snapshot.left_at))
+    return signalled or bool(_HARDWARE.search(snapshot.error))
+
+
+def with_circumstances(diagnosis: Diagnosis, ranks: Mapping[int, Snapshot]) -> Diagnosis:
+    """Whatever the diagnosis says of these already is kept."""
+    blamed = [ranks[rank] for rank in diagnosis.culprits if rank in ranks]
+    if not diagnosis.hosts:
+        diagnosis = diagnosis._replace(hosts=tuple(sorted({s.host for s in blamed if s.host})))
+    if diagnosis.step is None:
+        counted = ([s.training.steps for s in some] for some in (blamed, ranks.values()))
+        steps = (min(filter(None, counts), default=None) for counts in counted)
+        diagnosis = diagnosis._replace(step=next(filter(None, steps), None))
+    left = diagnosis.code in ("rank-crashed", "rank-exited")
+    if left and diagnosis.retry_override is None and any(map(_by_accident, blamed)):
+        diagnosis = diagnosis._replace(retry_override=True)
+    return diagnosis
