@@ -6,7 +6,7 @@ Every Python program pays for this file, so it imports only what the interpreter
 import os
 import sys
 
-from _safe_dist_shared import debug, say, switch, switch_complaint
+from _safe_dist_shared import debug, say, say_on_first_rank, switch, switch_complaint
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -104,8 +104,7 @@ def _complain_of_the_switch(c10d: "Any") -> None:
         # Where the script has started safe_dist, that gives the notice itself.
         if function.__code__ is unpatched and (complaint := switch_complaint()):
             debug("standing down: SAFE_DIST is not a switch")
-            if os.environ.get("LOCAL_RANK", os.environ.get("RANK", "0")) == "0":
-                say(complaint)
+            say_on_first_rank(complaint)
 
     _before_first_group(c10d, complain)
 
@@ -120,6 +119,12 @@ def _adapt_accelerate_state(state: "Any") -> None:
     from safe_dist_accelerate._state import adapt
 
     adapt(state.PartialState)
+
+
+def _adapt_mmengine_runner(runner_class: "Any") -> None:
+    from _safe_dist_mmengine_key import adapt
+
+    adapt(runner_class)
 
 
 def _is_accelerates_command() -> bool:
@@ -140,7 +145,9 @@ def start() -> None:
         debug("standing down: SAFE_DIST is off")
         return
     actions: dict[str, Action] = {
-        "accelerate.commands.config.config_args": _adapt_accelerate_config
+        "accelerate.commands.config.config_args": _adapt_accelerate_config,
+        "mmengine.runner.runner": lambda m: _adapt_mmengine_runner(m.Runner),
+        "mmengine.runner._flexible_runner": lambda m: _adapt_mmengine_runner(m.FlexibleRunner),
     }
     if wanted and not accelerates_command:
         actions[_C10D] = lambda c10d: _before_first_group(c10d, _install)

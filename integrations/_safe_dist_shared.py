@@ -37,6 +37,12 @@ def say(text: str) -> None:
         _log(f"cannot print {text!r}", error)
 
 
+def say_on_first_rank(text: str) -> None:
+    """Before there is a group, only the launcher's variables tell which rank this is."""
+    if os.environ.get("LOCAL_RANK", os.environ.get("RANK", "0")) == "0":
+        say(text)
+
+
 def debug(text: str, error: "Exception | None" = None) -> None:
     """The line goes to the `safe_dist` logger at DEBUG, and to stderr under `SAFE_DIST_DEBUG=1`."""
     _log(text, error)

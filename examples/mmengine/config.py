@@ -1,5 +1,4 @@
-custom_imports = dict(imports=["safe_dist_mmengine"])
-custom_hooks = [dict(type="SafeDistHook", timeout="10m")]
+safe_dist = dict(timeout="10m")
 
 # The rest is an ordinary config.
 model = dict(type="Line")

@@ -1,7 +1,6 @@
-"""This package adapts safe_dist to MMEngine. A config needs two lines:
+"""This package adapts safe_dist to MMEngine. A config needs one line, which loads it:
 
-custom_imports = dict(imports=["safe_dist_mmengine"])
-custom_hooks = [dict(type="SafeDistHook", timeout="10m")]
+safe_dist = dict(timeout="10m")
 """
 
 from safe_dist_mmengine._hook import SafeDistHook

@@ -59,12 +59,10 @@ def _phase(runner: Any, mode: str) -> str:
 def _say_what_was_missed(runner: Any) -> None:
     flexible = isinstance(runner, FlexibleRunner)
     missed = "the launch checks" + ("" if flexible else " and the model check before DDP")
-    runner_type = "SafeDistFlexibleRunner" if flexible else "SafeDistRunner"
     notice(
         f"SafeDistHook was loaded after the process group was made, and missed {missed}. "
-        'Keep it in custom_hooks, and add custom_imports = dict(imports=["safe_dist_mmengine"]) '
-        "to the config file; with --cfg-options or a pure-Python config, add "
-        f'runner_type = "safe_dist_mmengine.{runner_type}"'
+        "Add safe_dist = dict() to the config or, in a script, import safe_dist_mmengine and "
+        "pass the hook to the runner in custom_hooks"
     )
 
 

@@ -1,14 +1,14 @@
 """A runner builds its hooks only after the group, so this module reads their settings first."""
 
-import copy
-import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmengine.registry import HOOKS, RUNNERS
 from mmengine.runner import FlexibleRunner, Runner
 
+import safe_dist
+from _safe_dist_mmengine_key import adapt
 from _safe_dist_shared import debug
 from safe_dist_mmengine._hook import SafeDistHook
 from safe_dist_mmengine._relay import relay
@@ -16,6 +16,14 @@ from safe_dist_mmengine._start import notice, start
 from safe_dist_mmengine._strategy import check_model_in_time
 
 _MMENGINES_KEYS = ("type", "priority", "_scope_")
+
+
+class SafeDistRunner(Runner):
+    """This `runner_type` adds the hook if the config has none, and needs no start-up line."""
+
+
+class SafeDistFlexibleRunner(FlexibleRunner):
+    """This is `SafeDistRunner` for a config that is written for `FlexibleRunner`."""
 
 
 def _class_of(hook: object) -> object:
@@ -26,11 +34,13 @@ def _class_of(hook: object) -> object:
     return kind if isinstance(kind, type) else HOOKS.module_dict.get(str(kind).split(".")[-1])
 
 
-def _our_hooks(options: Any) -> Iterator[Any]:
-    defaults = options.get("default_hooks") or {}
-    for hook in (*defaults.values(), *(options.get("custom_hooks") or ())):
-        if isinstance(kind := _class_of(hook), type) and issubclass(kind, SafeDistHook):
-            yield hook
+def _is_ours(hook: object) -> bool:
+    return isinstance(kind := _class_of(hook), type) and issubclass(kind, SafeDistHook)
+
+
+def _our_hooks(arguments: Mapping[str, Any]) -> list[Any]:
+    defaults = arguments.get("default_hooks") or {}
+    return list(filter(_is_ours, (*defaults.values(), *(arguments.get("custom_hooks") or ()))))
 
 
 def _settings_of(hook: Any) -> dict[str, Any]:
@@ -41,68 +51,46 @@ def _settings_of(hook: Any) -> dict[str, Any]:
     return {key: hook[key] for key in hook if key not in _MMENGINES_KEYS}
 
 
-def _start_early(runner_class: Any) -> None:
-    original = runner_class.__init__
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
-        call = signature.bind(self, *args, **kwargs)
-        call.apply_defaults()
-        hooks = list(_our_hooks(call.arguments))
-        if not hooks:
-            debug("standing down: the runner has no SafeDistHook")
-        for hook in hooks:
-            relay.follow(self)
-            if start(_settings_of(hook), call.arguments["work_dir"]):
-                notice(
-                    "the process group was made before the runner, so SafeDistHook missed the "
-                    "launch checks. Add safe_dist.install() before the line that makes it"
-                )
-        original(self, *args, **kwargs)
-        if hooks:
-            check_model_in_time(self)
-
-    runner_class.__init__ = initialise
+def _give_to_hook(arguments: dict[str, Any], settings: dict[str, Any]) -> None:
+    """A new hook goes to the runner and not into its config, which is dumped as it was written."""
+    safe_dist.Settings(**settings)  # Else `type` would be taken for the hook's.
+    hooks = _our_hooks(arguments)
+    for hook in hooks:
+        (hook._settings if isinstance(hook, SafeDistHook) else hook).update(settings)
+    if not hooks:
+        ours = {"type": SafeDistHook, **settings}
+        arguments["custom_hooks"] = [*(arguments["custom_hooks"] or ()), ours]
 
 
-def _with_hook(cfg: Any) -> Any:
-    """`--cfg-options` cannot add to a list, so the settings come as `safe_dist.timeout=10m`."""
-    cfg = copy.deepcopy(cfg)
-    settings = cfg.pop("safe_dist", None) or {}
-    if not isinstance(settings, Mapping):
-        raise ValueError(
-            f"safe-dist: safe_dist={settings!r} is not a dict of settings; "
-            "write, for example, safe_dist.timeout=10m"
-        )
-    hook = next(_our_hooks(cfg), None)
-    if hook is None:
-        ours = {"type": "safe_dist_mmengine.SafeDistHook", **settings}
-        cfg["custom_hooks"] = [*(cfg.get("custom_hooks") or ()), ours]
-    elif isinstance(hook, SafeDistHook):
-        hook._settings.update(settings)
-    else:
-        hook.update(settings)
-    return cfg
+def initialise_watched(
+    original: Callable[..., None],
+    settings: dict[str, Any] | None,
+    runner: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """This runs a runner's own `__init__`. The settings are those of the config's key, if any."""
+    call = inspect.signature(original).bind(runner, *args, **kwargs)
+    call.apply_defaults()
+    if settings is not None or isinstance(runner, SafeDistRunner | SafeDistFlexibleRunner):
+        _give_to_hook(call.arguments, settings or {})
+    hooks = _our_hooks(call.arguments)
+    if not hooks:
+        debug("standing down: the runner has no SafeDistHook")
+    for hook in hooks:
+        relay.follow(runner)
+        if start(_settings_of(hook) | (settings or {}), call.arguments["work_dir"]):
+            notice(
+                "the process group was made before the runner, so SafeDistHook missed the "
+                "launch checks. Add safe_dist.install() before the line that makes it"
+            )
+    original(*call.args, **call.kwargs)
+    if hooks:
+        check_model_in_time(runner)
 
 
-class SafeDistRunner(Runner):
-    """This `runner_type` adds the hook if need be, where MMEngine ignores `custom_imports`."""
-
-    @classmethod
-    def from_cfg(cls, cfg: Any) -> Any:
-        return super().from_cfg(_with_hook(cfg))
-
-
-class SafeDistFlexibleRunner(FlexibleRunner):
-    """This is `SafeDistRunner` for a config that is written for `FlexibleRunner`."""
-
-    @classmethod
-    def from_cfg(cls, cfg: Any) -> Any:
-        return super().from_cfg(_with_hook(cfg))
-
-
-_start_early(Runner)
-_start_early(FlexibleRunner)
+adapt(Runner)
+adapt(FlexibleRunner)
 RUNNERS.register_module(module=SafeDistRunner)
 RUNNERS.register_module(module=SafeDistFlexibleRunner)

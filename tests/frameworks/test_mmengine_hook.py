@@ -78,7 +78,12 @@ def differing_models(rank, route):
     import mmengine_parts as parts
 
     text, options = parts.BASE, {"model.extra_layer": rank == 1}
-    if route == "custom_imports":
+    if route == "key in cfg-options":
+        text += parts.FLEXIBLE
+        options["safe_dist.timeout"] = "7m"
+    elif route == "key in pure Python":
+        text = f'from mmengine.hooks import EMAHook\n{text}safe_dist = dict(timeout="7m")'
+    elif route == "custom_imports":
         text += parts.two_lines(timeout="7m")
     elif route == "cfg-options":
         options |= {"runner_type": "safe_dist_mmengine.SafeDistRunner", "safe_dist.timeout": "7m"}
@@ -95,7 +100,15 @@ def differing_models(rank, route):
 
 
 @pytest.mark.parametrize(
-    "route", ["custom_imports", "cfg-options", "flexible cfg-options", "pure Python"]
+    "route",
+    [
+        "key in cfg-options",
+        "key in pure Python",
+        "custom_imports",
+        "cfg-options",
+        "flexible cfg-options",
+        "pure Python",
+    ],
 )
 @pytest.mark.patient
 def test_each_route_comes_before_the_group_and_ddp(route):
@@ -127,7 +140,7 @@ def test_a_late_hook_attaches_and_says_what_it_missed():
     assert list(outcome.folder.glob("work/safe_dist_reports/*/finding*.json"))
     for text in (outcome.output, runners_log(outcome)):
         assert text.count("missed the launch checks and the model check") == 1, text
-        assert 'add custom_imports = dict(imports=["safe_dist_mmengine"])' in text
+        assert "Add safe_dist = dict() to the config" in text
 
 
 @pytest.mark.parametrize("switch", ["", "0"], ids=["on", "switched off"])

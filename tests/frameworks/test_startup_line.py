@@ -67,6 +67,21 @@ def test_the_wheel_carries_the_adapters_and_the_line_loads_only_its_own_modules(
     assert sorted(loaded - set(python("print(*sys.modules)", executable).split())) == STARTUP
 
 
+def test_an_mmengine_config_loads_safe_dist_only_with_the_key_and_survives_its_failure(bare):
+    executable, packages = bare
+    (packages / "mmengine" / "runner").mkdir(parents=True)
+    (packages / "mmengine" / "config.py").write_text("class Config: ...")
+    runner = "import mmengine.config\nclass Runner:\n    def __init__(self, cfg): print('built')"
+    (packages / "mmengine" / "runner" / "runner.py").write_text(runner)
+    code = f"from mmengine.runner.runner import Runner; Runner(cfg=dict(%s)); print({OURS})"
+    loaded = sorted([*STARTUP, "_safe_dist_mmengine_key"])
+    for keys in ("model=1", "safe_dist=False"):
+        assert python(code % keys, executable) == f"built\n{loaded}"
+    assert python(code % "safe_dist={}", executable, SAFE_DIST="0") == f"built\n{STARTUP}"
+    output = python(code % "safe_dist={}", executable)
+    assert output.startswith("built") and "not watching this job" in output
+
+
 def test_a_damaged_installation_does_not_disturb_the_interpreter(bare):
     executable, packages = bare
     boot = packages / "_safe_dist_boot.py"
