@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,7 +67,18 @@ def _say_once_that_processes_are_apart() -> None:
         )
 
 
-def _check_distributed(shared_state: dict[str, Any]) -> None:
+@functools.cache
+def _adapt_training_arguments(kind: Any) -> None:
+    debug("Trainer's main_process_first now runs in a section")
+    kind.main_process_first = _turn_in_section(kind.main_process_first)
+
+
+def _on_state(shared_state: dict[str, Any]) -> None:
+    # `TrainingArguments` has barriers of its own. It makes a state before it can use them, so
+    # Transformers is met here whenever it is imported, and never has to be imported for this.
+    kind = getattr(sys.modules.get("transformers.training_args"), "TrainingArguments", None)
+    if hasattr(kind, "main_process_first"):
+        _adapt_training_arguments(kind)
     if shared_state.get("distributed_type") == "NO":
         _say_once_that_processes_are_apart()
 
@@ -84,7 +96,7 @@ def adapt(partial_state: Any) -> None:
     @functools.wraps(original)
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        _check_distributed(vars(self))
+        _on_state(vars(self))
 
     partial_state.__init__ = initialise
-    _check_distributed(partial_state._shared_state)
+    _on_state(partial_state._shared_state)
