@@ -21,6 +21,7 @@ if _TYPE_CHECKING:
     from safe_dist._model.finding import Finding
     from safe_dist._runtime.api import init, install, shutdown
     from safe_dist._settings import Settings
+    from safe_dist._stop.callbacks import on_finding
 
 __all__ = [
     "DistributedError",
@@ -33,6 +34,7 @@ __all__ = [
     "check_same",
     "init",
     "install",
+    "on_finding",
     "on_rank_zero",
     "progress",
     "rank_zero_first",
@@ -49,6 +51,7 @@ _HOMES = {
     "_model.finding": ("Finding",),
     "_runtime.api": ("init", "install", "shutdown"),
     "_settings": ("Settings",),
+    "_stop.callbacks": ("on_finding",),
 }
 
 

@@ -8,9 +8,10 @@ from typing import ClassVar
 
 from safe_dist._errors import DistributedError
 from safe_dist._model.finding import Diagnosis
-from safe_dist._report.publisher import publish_unwatched
 from safe_dist._settings import Settings, resolve
+from safe_dist._stop.raiser import Raiser
 from safe_dist._stop.stopper import Stopper
+from safe_dist._stop.unwatched import publish_unwatched
 from safe_dist._store.client import StoreClient
 from safe_dist._trace.recorder import Recorder
 
@@ -23,6 +24,7 @@ class GuardContext:
 
     recorder: Recorder
     stopper: Stopper
+    raiser: Raiser
     client: StoreClient
     run: str = ""
     """This is empty unless all ranks have announced themselves."""
@@ -44,7 +46,7 @@ def settings() -> Settings:
 def fail(diagnosis: Diagnosis) -> None:
     """This raises, unless `on_error` is `warn`."""
     if context := GuardContext.current:
-        return context.stopper.fail(diagnosis)
-    finding = publish_unwatched(diagnosis, settings().report_dir)
+        return context.raiser.fail(diagnosis)
+    finding = publish_unwatched(diagnosis, settings())
     if settings().on_error != "warn":
         raise DistributedError(finding)

@@ -100,7 +100,7 @@ class StoreCollectives:
             yield
             waited = time.monotonic() - started
             if context and self._trace:
-                context.stopper.raise_if_doomed(self._call or self._trace)
+                context.raiser.raise_if_doomed(self._call or self._trace)
                 if self._optional and (not context.watched or context.stopper.warned_of_an_error()):
                     raise AbandonedError(f"{self._kind} is given up")
             timed = context and context.watched and context.stopper.stops

@@ -113,12 +113,9 @@ def tell_loggers(finding: Finding) -> None:
     _log.forward(finding.text, logging.ERROR if finding.severity == "error" else logging.WARNING)
 
 
-def publish_unwatched(diagnosis: Diagnosis, report_dir: str, run: str = "") -> Finding:
+def unwatched_publisher(diagnosis: Diagnosis, report_dir: str, run: str) -> Publisher:
     """Processes that never agreed on a run know each other by their launcher and complaint."""
     _times_published[diagnosis.summary] += 1
     attempt = _times_published[diagnosis.summary]
     likeness = os.getppid(), diagnosis.summary, attempt, time.time() // _TOGETHER
-    publisher = Publisher(run or new_run_name(), report_dir, run or f"{fingerprint(likeness):x}")
-    finding = publisher.publish(Verdict(diagnosis), "refusal").finding
-    tell_loggers(finding)
-    return finding
+    return Publisher(run or new_run_name(), report_dir, run or f"{fingerprint(likeness):x}")

@@ -178,7 +178,7 @@ def _destroy_the_job(session: Session, destroy: Callable[[], None]) -> None:
     if not groups:
         leftovers.drain()
     if not isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt):
-        stopper.raise_if_undelivered()
+        session.raiser.raise_if_undelivered()
 
 
 def _on_destroy(original: Function, group: Any = None) -> None:

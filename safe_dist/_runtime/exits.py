@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from safe_dist._errors import DistributedError
 from safe_dist._model.snapshot import CRASHED, EXITED
 from safe_dist._runtime.session import Session
+from safe_dist._stop.callbacks import callbacks
 from safe_dist._stop.leftovers import Leftovers
 from safe_dist._stop.process_exit import process_exit
 from safe_dist._stop.stopper import Stopper
@@ -120,6 +121,7 @@ class _Exits:
 
     def listen(self) -> None:
         self._noted = self.last_stopper = None
+        callbacks.start()
         if self._pid == os.getpid():
             return
         self._pid = os.getpid()
@@ -165,6 +167,7 @@ class _Exits:
             stopper.crashed()
 
     def _finish(self, fails: bool, *, after_python: bool) -> None:
+        callbacks.wait()
         if not fails and os.getpid() == self._pid:
             process_exit.fail_the_exit(after_python=after_python)
 

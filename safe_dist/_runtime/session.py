@@ -17,6 +17,7 @@ from safe_dist._report.publisher import absolute
 from safe_dist._settings import Settings
 from safe_dist._stop.backstop import Backstop
 from safe_dist._stop.leftovers import Leftovers
+from safe_dist._stop.raiser import Raiser
 from safe_dist._stop.stopper import Stopper
 from safe_dist._store.client import StoreClient
 from safe_dist._trace.hooks import Hooks
@@ -38,16 +39,17 @@ class Session:
         self.recorder = Recorder(rank, settings)
         self.snapshots = SnapshotBuilder(self.recorder, world)
         self.stopper = stopper = Stopper(self.recorder, self.snapshots)
-        self.guards = GuardContext(self.recorder, stopper, client)
+        self.raiser = raiser = Raiser(self.recorder, stopper, world)
+        self.guards = GuardContext(self.recorder, stopper, raiser, client)
         self.watchdog: Watchdog | None = None
         self.on_leaving: Callable[[], None] = lambda: None
         self._backstop = Backstop(self.recorder)
-        self._strict = StrictCheck(client, stopper)
+        self._strict = StrictCheck(client, stopper, raiser)
         self._lock = threading.RLock()
         self.recorder.hooks = Hooks(
-            admit=stopper.admit,
-            raise_if_doomed=stopper.raise_if_doomed,
-            explain=stopper.explain,
+            admit=raiser.admit,
+            raise_if_doomed=raiser.raise_if_doomed,
+            explain=raiser.explain,
             compare_first=self._strict.compare_first,
             retract=self._strict.retract,
             before_wrap=functools.partial(model_check.before_wrap, self.guards),

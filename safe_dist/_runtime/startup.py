@@ -19,10 +19,10 @@ from safe_dist._launch.rank_info import rank_info
 from safe_dist._launch.rendezvous import BadLaunchError, Rendezvous
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.verdict import Verdict
-from safe_dist._report.publisher import publish_unwatched
 from safe_dist._runtime.session import Session
 from safe_dist._settings import Settings
 from safe_dist._stop.interrupt import StoreConnections
+from safe_dist._stop.unwatched import publish_unwatched
 from safe_dist._store.client import StoreClient
 from safe_dist._store.folder import FolderClient
 from safe_dist._store.tcp import TcpClient
@@ -255,7 +255,7 @@ class Startup:
         self, diagnosis: Diagnosis, run: str, *, linger: bool = False, torchs_words: str = ""
     ) -> NoReturn:
         """This only raises, whatever `on_error` says: no job exists yet, and a script may retry."""
-        finding = publish_unwatched(diagnosis, self._settings.report_dir, run)
+        finding = publish_unwatched(diagnosis, self._settings, run)
         if linger:
             time.sleep(_BRIEFLY)  # The others read the verdict from this process's store.
         if diagnosis.code == launch.INCOMPLETE or torchs_words:

@@ -15,8 +15,7 @@ from safe_dist._model.places import at
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._report.publisher import Publisher
-from safe_dist._stop import other_processes
-from safe_dist._stop.spared import in_spared_code
+from safe_dist._stop import other_processes, spared
 
 _SECOND_LOOK = 2.0
 
@@ -27,8 +26,8 @@ def end(pid: str, stack_file: str, spare_until: str, line: str, *handlers: str) 
     if os.getppid() == parent:
         stacks = other_processes.fetch_stacks(parent, parent, int(stack_file))
         in_time = time.monotonic() < float(spare_until)
-        spared = in_time and any(in_spared_code(stack, handlers) for stack in stacks)
-        if not spared and os.getppid() == parent:
+        busy = in_time and any(spared.kind_of(stack, handlers) for stack in stacks)
+        if not busy and os.getppid() == parent:
             other_processes.kill(parent, line)
 
 

@@ -4,21 +4,34 @@ An abort lets the device run on, with garbage where the calls' results should be
 the process instead, so an abort must not let a script save what it could not have saved there.
 """
 
+import re
 import threading
 import time
 from collections.abc import Hashable
 
 from safe_dist._native.interpreter import current_frames
-from safe_dist._stop.spared import SAVE, Work
+from safe_dist._stop.spared import CALLBACK, SAVE, Work
 from safe_dist._trace import frames
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.threads import Threads
 
+_READS_A_TENSOR = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(|\bfloat\(")
+
 
 def _holds_something_up(call: Call) -> bool:
     """torch's own code, such as DDP's reducer, waits for its calls unseen."""
     return bool(call.join or call.entering or call.waiter or call.description.site.via)
+
+
+def _may_wait_for_the_device(work: Work) -> bool:
+    """A callback that stands still may as well be waiting for a server, so its line decides."""
+    if work.name != CALLBACK:
+        return work.name == SAVE
+    top = next(frames.walk(current_frames().get(work.thread)), None)
+    return top is not None and bool(
+        "/torch/" in top.file or _READS_A_TENSOR.search(frames.text(top))
+    )
 
 
 def _places(threads: list[int]) -> Hashable:
@@ -35,6 +48,8 @@ class DeviceAbort:
         """This says why the process has to end with its calls left as they are."""
         self.blocked = False
         """The spared work is likely waiting for the doomed calls, so it gets no extra time."""
+        self.put_off = False
+        """A callback is running, and whatever in it reads a tensor waits for the doomed calls."""
         self._places: Hashable = ()
         self._moved = 0.0
 
@@ -43,10 +58,11 @@ class DeviceAbort:
 
     def allowed(self, work: list[Work]) -> bool:
         holding = [call for call in self._calls() if _holds_something_up(call)]
+        self.put_off = bool(holding) and any(one.name == CALLBACK for one in work)
         if self.refusal or (work and not holding):
             return False
         settings = self._recorder.settings
-        if savers := [one.thread for one in work if one.name == SAVE]:
+        if savers := [one.thread for one in work if _may_wait_for_the_device(one)]:
             places = _places(savers)
             self.blocked = places == self._places
             self._places = places
@@ -55,6 +71,8 @@ class DeviceAbort:
             stuck = time.monotonic() - self._moved > max(settings.grace.total_seconds(), 1)
             return stuck and settings.on_error == "raise"
         self.blocked = False
+        if self.put_off:
+            return False
         if settings.on_error == "stop":
             self.refusal = self._danger(holding)
         return not self.refusal

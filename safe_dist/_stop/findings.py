@@ -14,6 +14,7 @@ from safe_dist._model.verdict import Verdict
 from safe_dist._native import process
 from safe_dist._report.publisher import Publisher, new_run_name
 from safe_dist._stop import other_processes
+from safe_dist._stop.callbacks import callbacks
 from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.snapshots import SnapshotBuilder
 
@@ -42,6 +43,8 @@ class Findings:
         topic = f"error-{self._errors}" if stops else f"{diagnosis.severity}-{diagnosis.code}"
         self._errors += stops
         finding, printed = self.publisher.publish(verdict, topic, self._completed(diagnosis))
+        limit = self._recorder.settings.section_timeout.total_seconds()
+        callbacks.tell(finding, limit, self.publisher.claim, stops=stops)
         self.save_trace()
         if local_ranks:
             others = local_ranks.heartbeats(self._snapshots.now)

@@ -12,7 +12,7 @@ from safe_dist._native.interpreter import raise_in
 from safe_dist._trace.groups import GroupTrace
 
 
-def _unblock(backend: Backend) -> None:
+def unblock(backend: Backend) -> None:
     with tolerate(f"unblocking {backend.name}", Exception):
         backend.unblock()
 
@@ -50,12 +50,12 @@ class Interrupter:
             _log.debug(f"cutting the calls of group {trace.name} short")
             # Each has a thread: an abort can wait for a kernel that another communicator holds up.
             thread = self._cut[trace] = threading.Thread(
-                target=_unblock, args=(trace.backend,), name="safe_dist-cut", daemon=True
+                target=unblock, args=(trace.backend,), name="safe_dist-cut", daemon=True
             )
             with tolerate("starting a thread", RuntimeError):  # The interpreter is exiting.
                 thread.start()
             if thread.ident is None and not trace.on_device:
-                _unblock(trace.backend)
+                unblock(trace.backend)
 
     def inject(self, threads: Collection[int]) -> None:
         """Each thread meets the error as soon as the native call that it is in returns."""

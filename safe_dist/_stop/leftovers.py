@@ -11,6 +11,7 @@ from safe_dist._faults import tolerate
 from safe_dist._model.durations import spell
 from safe_dist._model.ranks import pack
 from safe_dist._model.verdict import Affected, Verdict
+from safe_dist._stop.interrupt import unblock
 from safe_dist._stop.stopper import Stopper
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Recorder
@@ -127,5 +128,4 @@ class Leftovers:
             _log.say(
                 f"rank {rank} gives up an unfinished {name}: its timeout of {spell(limit)} is over"
             )
-        with tolerate("cutting a call short", Exception):
-            trace.backend.unblock()
+        unblock(trace.backend)

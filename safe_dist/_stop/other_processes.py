@@ -13,7 +13,7 @@ from safe_dist._faults import tolerate
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.snapshot import Snapshot, Stack
 from safe_dist._native import stack_dump
-from safe_dist._stop.spared import in_spared_code
+from safe_dist._stop import spared
 from safe_dist._trace import frames
 from safe_dist._trace.frames import Raw
 
@@ -58,7 +58,7 @@ def _is_saving_by_itself(local_ranks: LocalRanks, rank: Snapshot) -> bool:
     """A save that keeps the GIL behind an unfinished call on its device will never finish."""
     held_up = any(wait.on_device for wait in local_ranks.details(rank, 8, {}).waits)
     stacks = () if held_up else _frozen_stacks(local_ranks, rank)
-    return any(in_spared_code(stack, rank.handlers) for stack in stacks)
+    return any(spared.kind_of(stack, rank.handlers) for stack in stacks)
 
 
 def kill_frozen(local_ranks: LocalRanks, ranks: Collection[int], code: str) -> None:

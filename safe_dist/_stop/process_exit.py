@@ -45,8 +45,8 @@ def _exit_now() -> NoReturn:
     os._exit(1)
 
 
-def _kill_timer(line: str, spare_for: float) -> libc.KernelTimer:
-    until = time.monotonic() + spare_for
+def _kill_timer(line: str, until: float) -> libc.KernelTimer:
+    """The timer leaves spared work alone `until` that time."""
     return backstop.timer("end", os.getpid(), activity.stack_file, until, line, *handler_names())
 
 
@@ -76,20 +76,33 @@ class _Countdown:
             f"ending rank {rank}: it is still running after error[{code}] "
             f"(on_error=stop, grace={spell(self._grace)})"
         )
-        self.timer = _kill_timer(self._line, settings.section_timeout.total_seconds())
+        self._spare_until = time.monotonic() + settings.section_timeout.total_seconds()
+        self._spares = True
+        self.timer = _kill_timer(self._line, self._spare_until)
 
-    def hurry(self, line: str) -> None:
+    def _replace_timer(self) -> None:
+        spent = self.timer
+        self.timer = _kill_timer(self._line, self._spare_until if self._spares else 0)
+        spent.delete()
+        self.allow(0)
+
+    def hurry(self, why: str) -> None:
         """A save that keeps the GIL is waiting for the device, so the new timer spares none."""
+        line = f"ending rank {self.rank} after error[{self.code}]: {why} (on_error=stop)"
         if line != self._line:
             self._line = line
             self._grace = min(self._grace, _FOR_THE_OTHERS)
-            spent, self.timer = self.timer, _kill_timer(line, 0)
-            spent.delete()
-            self.allow(0)
+            self._spare_until = 0
+            self._replace_timer()
+
+    def spare_if_frozen(self, spares: bool) -> None:
+        if spares != self._spares:
+            self._spares = spares
+            self._replace_timer()
 
     def allow(self, seconds: float) -> None:
         period = self._grace + backstop.MARGIN
-        self.timer.set(seconds + period, then_every=int(period))
+        self.timer.set(seconds * self._spares + period, then_every=int(period))
 
     def run(self, spared_for: Callable[[], float]) -> None:
         used = 0.0
@@ -139,10 +152,15 @@ class ProcessExit:
                 target=countdown.run, args=(spared_for,), name="safe_dist-grace", daemon=True
             ).start()
 
-    def hurry(self, rank: int, code: str, why: str) -> None:
+    def hurry(self, why: str) -> None:
         """No exception will reach the script, so the grace would serve nothing."""
         if countdown := self._countdown:
-            countdown.hurry(f"ending rank {rank} after error[{code}]: {why} (on_error=stop)")
+            countdown.hurry(why)
+
+    def spare_if_frozen(self, spares: bool) -> None:
+        """Work that keeps the GIL while a doomed call holds its device will never finish."""
+        if countdown := self._countdown:
+            countdown.spare_if_frozen(spares)
 
     def _section_opened(self, limit: float) -> None:
         """The section's work may keep the GIL before the grace thread has seen it."""

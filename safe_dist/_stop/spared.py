@@ -1,4 +1,4 @@
-"""Stopping spares the work that saves a run: a signal handler, a section, or a checkpoint save.
+"""Stopping spares the work that saves a run: a signal handler, a section, a save, a callback.
 
 The backstop process uses this module too, so it must not import torch.
 """
@@ -6,18 +6,22 @@ The backstop process uses this module too, so it must not import torch.
 import re
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from types import FrameType
 from typing import NamedTuple
 
 from safe_dist._faults import note_handlers
 from safe_dist._native.interpreter import current_frames
+from safe_dist._stop.callbacks import callbacks, is_in_a_callback
 from safe_dist._trace import frames
 from safe_dist._trace.activity import activity
 from safe_dist._trace.frames import Raw
 
 SAVE = "a checkpoint save"
 HANDLER = "a signal handler"
+CALLBACK = "an on_finding callback"
+WRITE = "a line that writes a file"
+"""A line such as `pickle.dump(...)` is enough to put off a kill, though not a peer's exit."""
 _WRITES = re.compile(r"\.(dump|save\w*)\(")
 
 
@@ -34,32 +38,36 @@ def _in_a_handler(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def likely_saving() -> bool:
-    """A line such as `pickle.dump(...)` is enough to put off a kill, though not a peer's exit."""
-    stacks = (frames.walk(frame) for frame in current_frames().values())
-    return any(_WRITES.search(frames.text(raw)) for stack in stacks for raw in _users(stack))
-
-
-def _users(stack: Iterable[Raw]) -> Iterable[Raw]:
-    return (raw for raw in stack if frames.origin(raw.file) == frames.USER)
-
-
-def in_spared_code(stack: list[Raw], handlers: Collection[str]) -> bool:
+def kind_of(stack: list[Raw], handlers: Collection[str] = ()) -> str:
     """Of a process that cannot be asked, only its stack and its handlers' names are known."""
-    own = (raw.function in handlers or _WRITES.search(frames.text(raw)) for raw in _users(stack))
-    return frames.is_saving(stack) or any(own)
+    own = [raw for raw in stack if frames.origin(raw.file) == frames.USER]
+    if frames.is_saving(stack):
+        return SAVE
+    if is_in_a_callback(stack):
+        return CALLBACK
+    if any(raw.function in handlers for raw in own):
+        return HANDLER
+    return WRITE if any(_WRITES.search(frames.text(raw)) for raw in own) else ""
+
+
+def doing() -> dict[int, str]:
+    """This says what kind of spared work each thread of this process is in, if any."""
+    tops = current_frames()
+    kinds = {thread: kind_of(list(frames.walk(top))) for thread, top in tops.items()}
+    main = threading.main_thread().ident or 0
+    if kinds.get(main) != SAVE and _in_a_handler(tops.get(main)):
+        kinds[main] = HANDLER
+    return kinds
 
 
 def work(error_time: float, idle: float, section_timeout: float) -> list[Work]:
     """This lists the spared work that still has time, counted from the error and from progress."""
     now = time.monotonic()
     left = section_timeout - max(now - error_time, idle)
-    found = []
-    for thread, frame in current_frames().items():
-        if frames.is_saving(frames.walk(frame)):
-            found.append(Work(thread, SAVE, left))
-        elif thread == threading.main_thread().ident and _in_a_handler(frame):
-            found.append(Work(thread, HANDLER, left))
+    found = [
+        Work(thread, kind, left) for thread, kind in doing().items() if kind in (SAVE, HANDLER)
+    ]
+    found += [Work(thread, CALLBACK, seconds) for thread, seconds in callbacks.running().items()]
     for section in activity.open_sections(section_timeout):
         used = max(now - max(section.began, error_time), idle)
         # A script that opens one section after another does not put off its end for ever.

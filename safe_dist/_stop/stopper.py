@@ -5,19 +5,15 @@ there too, the error is recoverable and that is all. Any other is fatal: it also
 outside spared work and, under `on_error="stop"`, the process.
 """
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from safe_dist import _log
-from safe_dist._diagnose import guards as guard_reports
 from safe_dist._diagnose.scope import STALLS
-from safe_dist._errors import DistributedError, RendezvousError
-from safe_dist._faults import is_interruption
+from safe_dist._errors import DistributedError
 from safe_dist._journal.local_ranks import LocalRanks
-from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Finding
 from safe_dist._model.ranks import unpack
@@ -25,18 +21,16 @@ from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._report.publisher import tell_loggers
 from safe_dist._stop import spared
+from safe_dist._stop.callbacks import callbacks
 from safe_dist._stop.device_abort import DeviceAbort
 from safe_dist._stop.findings import Findings
 from safe_dist._stop.interrupt import Interrupter
 from safe_dist._stop.process_exit import process_exit
-from safe_dist._trace.activity import this_thread
 from safe_dist._trace.groups import GroupTrace
-from safe_dist._trace.pending import Call, Description
+from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.snapshots import SnapshotBuilder
-from safe_dist._trace.threads import scripts_own
 
-_FOR_A_VERDICT = 3.0
 _TO_FAIL_BY_ITSELF = 4.0
 """A message to a rank that is exiting soon fails, and cutting it would close the other links."""
 
@@ -69,7 +63,7 @@ class Stopper:
         self.explain_unwatched: Callable[[], Diagnosis | None] = lambda: None
         self.peers_spared = False
         self.left_by_destroy = False
-        self._interrupter = Interrupter()
+        self.interrupter = Interrupter()
         self._device_abort = DeviceAbort(recorder)
         self._needed_until = 0.0
         self._doomed_since: dict[Call, float] = {}
@@ -101,13 +95,15 @@ class Stopper:
         refused = self._device_abort.refusal
         return [one for one in work if not refused or one.name == spared.SAVE]
 
-    # Verdicts come in here.
+    def report(self, diagnosis: Diagnosis) -> None:
+        (self.to_watchdog or self.act_on)(Verdict(diagnosis))
 
     def act_on(self, verdict: Verdict, local_ranks: LocalRanks | None = None) -> None:
         """The traces of those `local_ranks` that cannot save their own are saved too."""
         diagnosis = verdict.diagnosis
         stops = self.stops and diagnosis.severity == "error"
-        with self._lock:
+        # A callback that keeps the GIL must find the timers set.
+        with self._lock, callbacks.lock:
             kinds = {(known.diagnosis.code, known.diagnosis.severity) for known in self.verdicts}
             repeats = (diagnosis.code, diagnosis.severity) in kinds
             if verdict in self.verdicts or (repeats and not stops):
@@ -152,7 +148,7 @@ class Stopper:
         # An abort would mark the unfinished calls as completed.
         self.findings.save_flight_record(trace.backend for trace in recorder.traces.all)
         # As on stock torch, a call that finishes just after its time is up saves nobody.
-        self._cut(t for t in affected if catchable and self._timed_out(t))
+        self._cut(t for t in affected if catchable and self.timed_out(t))
         self.cut_doomed_calls()
         if not catchable and recorder.settings.on_error == "stop":
             self.findings.give_up_on(finding, on_device=self._uses_a_device())
@@ -165,7 +161,7 @@ class Stopper:
         # A rank that left the group, and is blamed only for leaving, is no longer in the job.
         left = finding.code in ("rank-exited", "rank-crashed") and recorder.rank in finding.culprits
         if left and self.left_by_destroy:
-            self._interrupter.delivered = True
+            self.interrupter.delivered = True
         elif recorder.settings.on_error == "stop":
             process_exit.begin(recorder.rank, finding.code, recorder.settings, self._spared_for)
 
@@ -175,44 +171,47 @@ class Stopper:
         limit = self._recorder.settings.section_timeout.total_seconds()
         in_time = bool(self.errors) and time.monotonic() - self.errors[-1].time < limit
         held_up = self._device_abort.blocked or self._device_abort.refusal
-        others = self.peers_spared or (in_time and not held_up and spared.likely_saving())
+        writing = in_time and not held_up and spared.WRITE in spared.doing().values()
+        others = self.peers_spared or writing
         return max((work.seconds_left for work in own), default=float(others))
 
     def _uses_a_device(self) -> bool:
         return any(trace.on_device for trace in self._recorder.traces.all)
 
-    def _timed_out(self, trace: GroupTrace) -> bool:
+    def timed_out(self, trace: GroupTrace) -> bool:
         rank = self._recorder.rank
         groups = (error.verdict.affected(rank, trace.name) for error in self.errors)
         return any(group and rank in unpack(group.closed) for group in groups)
 
-    def _finding_for(self, call: Call, spared_threads: set[int]) -> Finding | None:
+    def finding_for(self, call: Call, spared_threads: set[int]) -> Finding | None:
         record = call.record()
         for error in reversed(self.errors):
             if error.verdict.dooms(self._recorder.rank, record, failed=call.failed):
                 return error.finding
         return None if call.thread in spared_threads else self.fatal
 
-    def _spared_threads(self) -> set[int]:
+    def spared_threads(self) -> set[int]:
         return {work.thread for work in self.spared_work()} if self.fatal else set()
 
     def _cut(self, traces: Iterable[GroupTrace]) -> None:
         chosen = set(traces)
-        self._interrupter.cut([trace for trace in chosen if not trace.on_device])
-        if any(trace.on_device and not self._interrupter.has_cut(trace) for trace in chosen):
+        self.interrupter.cut([trace for trace in chosen if not trace.on_device])
+        if any(trace.on_device and not self.interrupter.has_cut(trace) for trace in chosen):
             self._abort_devices()
 
     def _abort_devices(self) -> None:
         recorder = self._recorder
         work = self.spared_work()
-        if self._device_abort.allowed(work):
+        allowed = self._device_abort.allowed(work)
+        process_exit.spare_if_frozen(not self._device_abort.put_off)
+        if allowed:
             # A main thread that is leaving meets the error at the end of its destroy, if at all.
             if self._snapshots.leaving.state in (RUNNING, TERMINATED):
-                self._interrupter.inject(self._device_abort.threads(work))
+                self.interrupter.inject(self._device_abort.threads(work))
             # A device's queues hold each other up, so all are aborted.
-            self._interrupter.cut([trace for trace in recorder.traces.all if trace.on_device])
+            self.interrupter.cut([trace for trace in recorder.traces.all if trace.on_device])
         elif self._device_abort.refusal and self.fatal:
-            process_exit.hurry(recorder.rank, self.fatal.code, self._device_abort.refusal)
+            process_exit.hurry(self._device_abort.refusal)
 
     def cut_doomed_calls(self) -> None:
         """The watchdog calls this at each beat, since a doomed call can be made at any time."""
@@ -220,13 +219,13 @@ class Stopper:
             return
         with self._lock:
             now = time.monotonic()
-            threads = self._spared_threads()
+            threads = self.spared_threads()
             # A call whose link failed with no error raised is still on its device.
             calls = (c for c in self._recorder.unfinished() if c.error or not (c.failed or c.idle))
             self._doomed_since = {
                 call: self._doomed_since.get(call, now)
                 for call in calls
-                if self._finding_for(call, threads)
+                if self.finding_for(call, threads)
             }
             self._cut(
                 what.trace
@@ -259,7 +258,7 @@ class Stopper:
                 self._become_fatal(error)
                 grace = spell(settings.grace.total_seconds())
                 why = f"it is still stuck grace={grace} after another rank died of the error"
-                process_exit.hurry(self._recorder.rank, diagnosis.code, why)
+                process_exit.hurry(why)
 
     def crashed(self) -> None:
         """The process is exiting with an exception that nobody caught."""
@@ -268,96 +267,18 @@ class Stopper:
         self.findings.let_culprits_exit_first()
 
     def finish_cutting(self) -> None:
-        self._interrupter.finish()
+        self.interrupter.finish()
 
-    # The script's threads come here.
-
-    def _raise(
-        self, finding: Finding, torchs_words: str = "", call: Call | None = None
-    ) -> NoReturn:
-        if self._uses_a_device():
-            with self._lock:  # The verdict's thread may still be deciding whether to abort.
+    def before_raising(self) -> None:
+        """The script gets its error after its callbacks, and on a device only after the abort."""
+        on_device = self._uses_a_device()
+        callbacks.wait(briefly=not on_device)
+        if on_device:
+            # The abort was put off for the callbacks, or the verdict's thread is still deciding.
+            with self._lock:
+                self.cut_doomed_calls()
                 refused = self._device_abort.refusal
             # The script's handlers would wait for the device, perhaps with a checkpoint open.
             while refused and process_exit.begun:
                 time.sleep(0.05)
-        self._interrupter.raising_here()
-        creating = call and call.description.operation.name == "new_group"
-        error = (RendezvousError if creating else DistributedError)(finding)
-        # torch's error is an echo, such as of the connections that safe_dist closed to free it.
-        raise error._saying(torchs_words) from scripts_own(sys.exc_info()[1])
-
-    def _torchs_words(self, call: Call, failure: str = "") -> str:
-        """Stock torch would have said this, had safe_dist not cut the call short."""
-        trace = call.description.trace
-        if self._timed_out(trace):
-            return "Timed out"
-        return failure if failure and "pair closure" not in failure else "Connection closed by peer"
-
-    def _await(self, done: Callable[[], object]) -> None:
-        deadline = time.monotonic() + _FOR_A_VERDICT + self._snapshots.identity.world / 512
-        while not (done() or self.warned_of_an_error()) and time.monotonic() < deadline:
-            time.sleep(0.02)
-
-    def report(self, diagnosis: Diagnosis) -> None:
-        (self.to_watchdog or self.act_on)(Verdict(diagnosis))
-
-    def fail(self, diagnosis: Diagnosis) -> None:
-        """This reports an error that the thread found, and raises it unless the job is to go on."""
-        self.report(diagnosis)
-        self.fail_unless_told_better(diagnosis)
-
-    def fail_unless_told_better(self, diagnosis: Diagnosis) -> None:
-        """The store's first verdict is the one that every rank acts on."""
-        self._await(lambda: self.fatal)
-        self.act_on(Verdict(diagnosis))
-        if self.fatal:
-            self._raise(self.fatal)
-
-    def admit(self, what: Description) -> None:
-        """After a recoverable error a call goes ahead, and fails where it would on stock torch."""
-        rank = self._recorder.rank
-        record = Record(what.trace.name, 0, what.operation, what.site)
-        if self.fatal and (
-            threading.get_ident() not in self._spared_threads()
-            or self._interrupter.has_cut(what.trace)
-            or any(error.verdict.dooms(rank, record) for error in self.errors)
-        ):
-            self._raise(self.fatal)
-        if this_thread.guard and len(what.trace.members) > 1:
-            self.fail(guard_reports.violation(rank, this_thread.guard, record))
-
-    def raise_if_doomed(self, awaited: Call | GroupTrace) -> None:
-        """The thread waits for a call, or else for the whole of a group."""
-        if not self.errors:
-            return
-        if isinstance(awaited, GroupTrace):
-            what = Description(awaited, Operation("barrier"), Site(), 0)
-            awaited = Call(what, awaited.head, 0.0, None)
-        if finding := self._finding_for(awaited, self._spared_threads()):
-            self._raise(finding, "" if self.fatal else self._torchs_words(awaited), awaited)
-
-    def raise_if_undelivered(self) -> None:
-        if self.fatal and not (self._interrupter.delivered or self._spared_threads()):
-            self._raise(self.fatal)
-
-    def explain(self, failure: BaseException, failed: list[Call]) -> None:
-        if isinstance(failure, DistributedError) or is_interruption(failure):
-            return
-
-        def explained() -> dict[Call, Finding]:
-            return {call: found for call in failed if (found := self._finding_for(call, set()))}
-
-        if failed and not explained():
-            if wake := self.to_watchdog:
-                wake(None)
-                self._await(explained)
-            elif diagnosis := self.explain_unwatched():
-                self.act_on(Verdict(diagnosis))
-        if self.fatal:
-            self._raise(self.fatal)
-        if found := explained():
-            for call in found:
-                self._recorder.forget(call)
-            call, finding = found.popitem()
-            self._raise(finding, self._torchs_words(call, str(failure).partition("\n")[0]), call)
+        self.interrupter.raising_here()

@@ -1,15 +1,16 @@
 """This module decides how long a SIGTERM that the script does not handle is put off."""
 
+import contextlib
 import socket
 import time
+from collections.abc import Iterator
 
 from safe_dist import _log
 from safe_dist._native import process
-from safe_dist._native.interpreter import current_frames
 from safe_dist._native.sigterm import deferral
 from safe_dist._stop.process_exit import process_exit
+from safe_dist._stop.spared import SAVE, doing
 from safe_dist._stop.stopper import Stopper
-from safe_dist._trace import frames
 from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.threads import main_exception
 
@@ -18,7 +19,20 @@ _WITH_SOMETHING_TO_EXPLAIN = 2.5
 
 
 def _is_saving() -> bool:
-    return any(frames.is_saving(frames.walk(top)) for top in current_frames().values())
+    return SAVE in doing().values()
+
+
+@contextlib.contextmanager
+def sigterm_put_off() -> Iterator[None]:
+    """This stands in for a watchdog. The block must have a time limit of its own."""
+    descriptor = deferral.start()
+    deferral.hold(True)
+    try:
+        yield
+    finally:
+        deferral.stop()
+        if descriptor is not None and process.readable([descriptor], 0):
+            deferral.die()
 
 
 class Termination:
@@ -47,11 +61,14 @@ class Termination:
         """The launcher's SIGTERM follows from our own error, so it must not cost a checkpoint."""
         now = time.monotonic()
         errors = self._stopper.errors
-        grace = self._recorder.settings.grace.total_seconds()
-        just_reported = bool(errors) and now - errors[-1].time < grace
+        settings = self._recorder.settings
+        just_reported = bool(errors) and now - errors[-1].time < settings.grace.total_seconds()
         protected = spared or (just_reported and main_exception() is not None)
         # On stock torch, a save that began after the signal would not have touched its file.
-        protected |= self.since is not None and not self._was_saving and _is_saving()
+        if self.since is not None and not self._was_saving:
+            protected |= (
+                now - self.since < settings.section_timeout.total_seconds() and _is_saving()
+            )
         deferral.hold(protected or process_exit.begun)
         if self.since is None or protected:
             return

@@ -5,6 +5,7 @@ import time
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model import codec
 from safe_dist._model.snapshot import CRASHED, DEAD, DESTROYED, TERMINATED, Snapshot
+from safe_dist._stop.callbacks import callbacks
 from safe_dist._stop.stopper import Stopper
 from safe_dist._store.client import StoreClient
 from safe_dist._store.folder import FolderClient
@@ -42,7 +43,11 @@ class ExitHandshake:
         if self.deadline is None:
             return False
         stopper = self._stopper
-        if own.gone and (self._a_peer_may_be_saving() or self._awaits_its_device(own)):
+        # The watchdog is what keeps the launcher's SIGTERM from a callback.
+        calling_back = stopper.errors and callbacks.running()
+        if own.gone and (
+            calling_back or self._a_peer_may_be_saving() or self._awaits_its_device(own)
+        ):
             self.deadline = time.monotonic() + LINGER
             return False
         # On a busy machine, looking into a difference can take longer than the usual wait.

@@ -14,6 +14,7 @@ from safe_dist._diagnose.mismatch import compatible
 from safe_dist._faults import tolerate
 from safe_dist._model import codec
 from safe_dist._model.calls import NONE, Operation
+from safe_dist._stop.raiser import Raiser
 from safe_dist._stop.stopper import Stopper
 from safe_dist._store.client import StoreClient
 from safe_dist._trace.pending import Call
@@ -104,9 +105,10 @@ def _agrees(
 class StrictCheck:
     """The threads that make calls use this. They share only the client."""
 
-    def __init__(self, client: StoreClient, stopper: Stopper) -> None:
+    def __init__(self, client: StoreClient, stopper: Stopper, raiser: Raiser) -> None:
         self._client = client
         self._stopper = stopper
+        self._raiser = raiser
         self._run = ""
         self._insist: Callable[[], None] = lambda: None
 
@@ -133,10 +135,10 @@ class StrictCheck:
             self._insist()
             trace = call.description.trace
             refusal = refused_call(trace.members[trace.index], call.record())
-            stopper.fail_unless_told_better(refusal)
+            self._raiser.fail_unless_told_better(refusal)
             call.wait_ends()
         elif stopper.fatal:
-            stopper.raise_if_doomed(call)
+            self._raiser.raise_if_doomed(call)
 
     def retract(self, call: Call) -> None:
         if self._applies(call) and (posted := call.description.posted):

@@ -13,6 +13,7 @@ from safe_dist._model import codec
 from safe_dist._model.snapshot import RUNNING, TERMINATED, Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._stop.backstop import Backstop
+from safe_dist._stop.callbacks import callbacks
 from safe_dist._stop.stopper import Stopper
 from safe_dist._stop.termination import Termination
 from safe_dist._store.client import StoreClient
@@ -250,6 +251,7 @@ class Watchdog:
         """An error and a SIGTERM each need looking after at every beat."""
         stopper = self._stopper
         now = self._snapshots.now
+        callbacks.mention_slow_ones()
         if not stopper.errors and self._termination.since is None:
             return
         local = self._local_ranks.heartbeats(now).values()
@@ -259,7 +261,7 @@ class Watchdog:
             stopper.end_if_abandoned([*self._exchange.departed(), *local])
             # Two ranks must not end up staying for each other.
             waits = self._exit.deadline is not None or any(w.blocked for w in heartbeat.waits)
-            self._exchange.tell_spared(spared and not waits)
+            self._exchange.tell_spared(spared and (not waits or bool(callbacks.running())))
             stopper.peers_spared = not self._store.lost and self._exchange.others_spared(now)
         trouble = (
             heartbeat.disagrees
