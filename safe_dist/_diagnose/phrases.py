@@ -47,7 +47,8 @@ def numbers(values: Sequence[int]) -> str:
 
 
 def frames_of(site: Site | None) -> tuple[Frame, ...]:
-    return site.inner + site.frames if site else ()
+    """The user's frames come first, so that a framework's never crowd them out."""
+    return site.frames + site.inner if site else ()
 
 
 def lines_of(site: Site) -> tuple[tuple[str, int], ...]:

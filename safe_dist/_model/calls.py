@@ -14,6 +14,24 @@ FROM_ROOT = ("broadcast", "scatter")
 TO_ROOT = ("reduce", "gather", "gather_into_tensor")
 
 
+class Branch(NamedTuple):
+    """A branch is a statement that decides whether a line runs, or how often."""
+
+    kind: str
+    """It is `if`, `else`, `except`, `try`, `for`, `while` or `decorator` around the line, or a
+    `continue`, `break` or `return` that can jump over it."""
+    line: int
+    first: int
+    last: int
+    """It decides about the lines from `first` to `last`."""
+    text: str
+    """This quotes it, as in `if loss < best`. A jump quotes the condition under which it is."""
+    names: tuple[str, ...] = ()
+    """These plain names are what it tests, or a loop's variables."""
+    opaque: bool = False
+    """More than these names decides it, such as a function's result."""
+
+
 class Frame(NamedTuple):
     file: str
     line: int
@@ -22,7 +40,9 @@ class Frame(NamedTuple):
     arms: tuple[tuple[int, int], ...] = ()
     """Each pair holds the line of a branching statement around this one, and which arm this is."""
     rank_test: str = ""
-    """This is the condition of the innermost enclosing branch that singles out a rank."""
+    """Only the first release's files have this: an enclosing condition that singles out a rank."""
+    branches: tuple[Branch, ...] = ()
+    """The outermost comes first."""
 
 
 class Site(NamedTuple):
@@ -36,6 +56,14 @@ class Site(NamedTuple):
     """This framework function made the call, such as `Accelerate's gather`."""
     inner: tuple[Frame, ...] = ()
     """These are the framework's innermost frames."""
+    called: str = ""
+    """The user's code called this framework function, such as `Transformers's save_model`."""
+    frameworks: tuple[str, ...] = ()
+    """These frameworks are on the stack, innermost first."""
+    serves: str = ""
+    """The call is for this, such as `FSDP module layers.1` or `pipeline stage 1, micro-batch 3`."""
+    thread: str = ""
+    """This names the thread that made the call, unless that is the main one or autograd's."""
 
 
 class Operation(NamedTuple):

@@ -5,6 +5,7 @@ from types import CodeType, FrameType
 
 from safe_dist._compat.dispatcher import in_backward
 from safe_dist._model.calls import Site
+from safe_dist._model.sites import USER_FRAMES, is_the_scripts
 from safe_dist._native.interpreter import current_frames
 from safe_dist._trace import frames
 from safe_dist._trace.branches import with_arms
@@ -24,7 +25,7 @@ class KnownSite:
 
 class _IsUser(dict[str, bool]):
     def __missing__(self, file: str) -> bool:
-        self[file] = frames.origin(file) == frames.USER
+        self[file] = is_the_scripts(file)
         return self[file]
 
 
@@ -45,7 +46,7 @@ class Sites:
         # The list grows by one on a device's autograd thread, which has none of the user's frames.
         for frame in tops:
             for _ in range(_DEEPEST):
-                if frame is None or users == frames.USER_FRAMES:
+                if frame is None or users == USER_FRAMES:
                     break
                 code = frame.f_code
                 key += id(code), frame.f_lasti
