@@ -58,6 +58,10 @@ def _parser() -> argparse.ArgumentParser:
     watching.add_argument(
         "folder", nargs="?", metavar="TMPDIR", help="the job's temporary folder, if not this one's"
     )
+    watching.add_argument("--watch", action="store_true", help="redraw every second, until Ctrl-C")
+    watching.add_argument(
+        "--prometheus", action="store_true", help="print metrics in Prometheus's text format"
+    )
 
     drawing = command("timeline", "draw a run as an HTML page", "print a trace for Perfetto")
     drawing.set_defaults(act=timeline)

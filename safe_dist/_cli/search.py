@@ -44,10 +44,13 @@ def files_under(path: Path) -> Iterator[Path]:
 
 
 def local_journals(shared: Path | None = None) -> list[Path]:
-    """The user's journals lie in a private subfolder; the first release kept them at the top."""
-    shared = shared or trust.temporary_folder()
+    return local_files(JOURNAL, shared or trust.temporary_folder())
+
+
+def local_files(pattern: str, shared: Path) -> list[Path]:
+    """The user's files lie in a private subfolder; the first release kept them at the top."""
     private = filter(trust.is_own, shared.glob(f"{layout.FOLDER_PREFIX}*/"))
-    found = (path for folder in (shared, *private) for path in folder.glob(JOURNAL))
+    found = (path for folder in (shared, *private) for path in folder.glob(pattern))
     return sorted(filter(trust.is_own, found))
 
 
@@ -71,9 +74,13 @@ def _stated_run(path: Path) -> str:
         with contextlib.suppress(OSError, UnreadableError):
             trust.require_file(path)
             # A finding says where it was saved, which outlasts a copy to another folder.
-            if named := _RUN_NAME.findall(load_finding(path).text.rpartition("\n")[2]):
-                return str(named[-1])
-    named = _RUN_NAME.findall(path.name) or _RUN_NAME.findall(_folder_name(path))
+            if named := run_named_in(load_finding(path).text.rpartition("\n")[2]):
+                return named
+    return run_named_in(path.name) or run_named_in(_folder_name(path))
+
+
+def run_named_in(text: str) -> str:
+    named = _RUN_NAME.findall(text)
     return str(named[-1]) if named else ""
 
 

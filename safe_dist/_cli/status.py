@@ -2,21 +2,37 @@
 
 import contextlib
 import os
+import sys
+import time
 from argparse import Namespace
 from pathlib import Path
+from typing import NamedTuple, NoReturn
 
-from safe_dist._cli import search
+from safe_dist._cli import search, terminal
 from safe_dist._cli.loading import load_run
+from safe_dist._cli.printed import printed_findings
 from safe_dist._cli.terminal import CANNOT_TELL, OK, InputError, answer
 from safe_dist._cli.trust import temporary_folder
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.phrases import plural
 from safe_dist._journal.reader import JournalFile
 from safe_dist._model.codec import UnreadableError
+from safe_dist._model.finding import Diagnosis
 from safe_dist._report.calls import one_line
-from safe_dist._report.status import describe_job
+from safe_dist._report.prometheus import metrics
+from safe_dist._report.status import RunStatus, describe_job
 
 _RECENT_CALLS = 256
+_REDRAW_EVERY = 1.0
+
+
+class _Look(NamedTuple):
+    runs: list[RunStatus]
+    findings: dict[str, list[Diagnosis]]
+    text: str
+
+    def as_json(self) -> dict[str, object]:
+        return {"runs": [run.as_json(self.findings.get(run.run, ())) for run in self.runs]}
 
 
 def _lives(path: Path) -> bool:
@@ -28,12 +44,8 @@ def _lives(path: Path) -> bool:
     return False
 
 
-def status(options: Namespace) -> int:
-    folder = Path(options.folder) if options.folder else temporary_folder()
-    if not os.path.isdir(folder):
-        raise InputError(f"{folder} is not a folder; give the job's temporary folder, its TMPDIR")
-    texts = []
-    runs = []
+def _look(folder: Path) -> _Look:
+    jobs = {}
     notes = []
     ended = 0
     starting = 0
@@ -41,15 +53,16 @@ def status(options: Namespace) -> int:
         if not (alive := sum(map(_lives, paths))):
             ended += 1
         elif (run := load_run(name, paths, _RECENT_CALLS)).saved.live:
-            text, data = describe_job(Job(run.saved.at_the_end()))
-            texts.append(text)
-            runs.append(data)
+            jobs[name] = Job(run.saved.at_the_end())
             notes += run.problems
         else:
             starting += alive
+    findings = printed_findings(folder, jobs.keys())
+    described = [describe_job(name, job, findings.get(name, ())) for name, job in jobs.items()]
+    texts = [text for text, _ in described]
     if starting:
         notes.append(f"{plural(starting, 'process', 'processes')} not watched yet: still in init")
-    if runs:
+    if jobs:
         notes.append("only the ranks on this machine are seen")
     else:
         texts.append(f"safe-dist: no watched job of yours is running with its journals in {folder}")
@@ -57,5 +70,39 @@ def status(options: Namespace) -> int:
         if ended:
             notes.append(f"`safe-dist explain` reads the journals of {plural(ended, 'ended run')}")
     texts.append("\n".join(f"note: {one_line(note)}" for note in notes))
-    answer("\n\n".join(texts), {"runs": runs}, as_json=options.json)
-    return OK if runs else CANNOT_TELL
+    return _Look([run for _, run in described], findings, "\n\n".join(texts))
+
+
+def _watch(folder: Path, as_json: bool) -> NoReturn:
+    """It outlives the job, so that it shows the next one too."""
+    in_place = terminal.obeys_escapes() and not as_json
+    if in_place:
+        terminal.clear()
+    while True:
+        look = _look(folder)
+        frame = f"{time.strftime('%H:%M:%S')}, Ctrl-C ends\n{look.text}"
+        if in_place:
+            terminal.redraw(frame)
+        else:
+            answer(look.text if as_json else frame + "\n", look.as_json(), as_json=as_json)
+        time.sleep(_REDRAW_EVERY)
+
+
+def status(options: Namespace) -> int:
+    folder = Path(options.folder) if options.folder else temporary_folder()
+    if not os.path.isdir(folder):
+        raise InputError(f"{folder} is not a folder; give the job's temporary folder, its TMPDIR")
+    if options.prometheus and (options.json or options.watch):
+        raise InputError(
+            "--prometheus prints once, in its own format; leave out --json and --watch"
+        )
+    if options.watch:
+        _watch(folder, options.json)
+    look = _look(folder)
+    if options.prometheus:
+        # The format is UTF-8 under any locale, and to a collector an idle machine is no failure.
+        sys.stdout.buffer.write(metrics(look.runs, look.findings).encode())
+        sys.stdout.flush()
+        return OK
+    answer(look.text, look.as_json(), as_json=options.json)
+    return OK if look.runs else CANNOT_TELL

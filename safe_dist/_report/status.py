@@ -1,7 +1,8 @@
 """This module describes a live job for `safe-dist status`, from the ranks on one machine."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from safe_dist._diagnose.clock import follow
 from safe_dist._diagnose.deadlock import cycle
@@ -10,10 +11,13 @@ from safe_dist._diagnose.lateness import latest_arriver
 from safe_dist._diagnose.phrases import call_name, last_seen, plural, position_in
 from safe_dist._diagnose.stalls import doing
 from safe_dist._model.durations import spell
+from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
 from safe_dist._model.ranks import list_ranks, name_ranks
+from safe_dist._model.snapshot import CRASHED, DEAD, DESTROYED, EXITED, RUNNING, TERMINATED
 from safe_dist._report.calls import one_line
 
+STATES = (RUNNING, "waiting", "paused", "silent", EXITED, DESTROYED, CRASHED, TERMINATED, DEAD)
 _WORTH_NAMING = 0.1
 """Some rank is always last, so a delay of fewer seconds than this is not named."""
 _NOT_YET_A_WAIT = 0.25
@@ -34,6 +38,24 @@ class RankStatus(NamedTuple):
     batches: int
     calls: int
     note: str
+
+
+class RunStatus(NamedTuple):
+    run: str
+    host: str
+    world: int
+    most_awaited: int | None
+    ranks: list[RankStatus]
+
+    def as_json(self, findings: Sequence[Diagnosis]) -> dict[str, object]:
+        return {
+            **self._asdict(),
+            "ranks": [status._asdict() for status in self.ranks],
+            "findings": [
+                {"code": found.code, "severity": found.severity, "summary": found.summary}
+                for found in findings
+            ],
+        }
 
 
 def _longest_wait(job: Job, rank: int) -> Waiter | None:
@@ -113,8 +135,7 @@ def _activity(job: Job, status: RankStatus) -> str:
     return f"waiting {spell(status.waited)} for {whom}"
 
 
-def describe_job(job: Job) -> tuple[str, dict[str, Any]]:
-    """The description comes as text and as JSON."""
+def describe_job(run: str, job: Job, findings: Sequence[Diagnosis]) -> tuple[str, RunStatus]:
     example = next(iter(job.ranks.values()))
     statuses = [_rank_status(job, rank) for rank in sorted(job.ranks)]
     rows: list[tuple[str, ...]] = [("rank", "pid", "steps", "batches", "calls", "state")]
@@ -126,7 +147,7 @@ def describe_job(job: Job) -> tuple[str, dict[str, Any]]:
     table = ["  ".join([*map(str.rjust, row, widths), one_line(row[-1])]) for row in rows]
     lines = [
         one_line(
-            f"run {example.run} on {example.host}: {len(statuses)} of "
+            f"run {run} on {example.host}: {len(statuses)} of "
             f"{plural(example.world, 'rank')} ({list_ranks(job.ranks)})"
         ),
         "",
@@ -136,11 +157,6 @@ def describe_job(job: Job) -> tuple[str, dict[str, Any]]:
         detail = one_line("; ".join(filter(None, (status.where, status.note))))
         lines += [line, " " * (sum(widths) + 2 * len(widths) + 2) + detail][: 1 + bool(detail)]
     rank, reason = _most_awaited(job)
-    lines += ["", f"most awaited: {reason}"]
-    data = {
-        "run": example.run,
-        "world": example.world,
-        "most_awaited": rank,
-        "ranks": [status._asdict() for status in statuses],
-    }
-    return "\n".join(lines), data
+    lines += ["", *(one_line(f"{d.severity}[{d.code}]: {d.summary}") for d in findings)]
+    lines.append(f"most awaited: {reason}")
+    return "\n".join(lines), RunStatus(run, example.host, example.world, rank, statuses)

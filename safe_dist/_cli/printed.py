@@ -1,0 +1,30 @@
+"""A machine prints each finding once, and the marker that ensures it holds the finding."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+from safe_dist._cli import search
+from safe_dist._journal import layout
+from safe_dist._model.codec import decode_or_none
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.verdict import Verdict
+
+_KEPT_IN_VIEW = 3600.0
+"""An error ends its job within seconds, long before a collector would have come by."""
+
+
+def printed_findings(folder: Path, live: Collection[str]) -> dict[str, list[Diagnosis]]:
+    """The findings come by run: all those of the live runs, and the recent ones of the rest."""
+    found = defaultdict(list)
+    for path in search.local_files(f"{layout.PREFIX}*.printed", folder):
+        name = path.name.removeprefix(layout.PREFIX)
+        runs = (run for run in live if name.startswith(f"{run}-"))
+        run = max(runs, key=len, default=search.run_named_in(name) or name.partition("-")[0])
+        with contextlib.suppress(OSError):
+            in_view = run in live or time.time() - path.stat().st_mtime < _KEPT_IN_VIEW
+            if in_view and (verdict := decode_or_none(Verdict, path.read_bytes())):
+                found[run].append(verdict.diagnosis)
+    return dict(found)

@@ -1,0 +1,59 @@
+"""This module writes the ranks' status in Prometheus's text format."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from safe_dist._log import printable
+from safe_dist._model.finding import Diagnosis
+from safe_dist._report.status import STATES, RunStatus
+
+_Sample = tuple[Mapping[str, object], float]
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+_OF_A_RANK = (
+    ("steps", "steps_total", "Optimizer steps made."),
+    ("batches", "batches_total", "Batches taken from DataLoaders."),
+    ("calls", "calls_total", "Collectives and messages issued."),
+    ("idle", "idle_seconds", "Time since the last sign of progress."),
+    ("waited", "waiting_seconds", "Time in the current wait for other ranks."),
+)
+
+
+def _quoted(value: object) -> str:
+    return f'"{printable(str(value)).translate(_ESCAPES)}"'
+
+
+def _family(name: str, about: str, samples: Iterable[_Sample]) -> Iterator[str]:
+    yield f"# HELP safe_dist_{name} {about}"
+    yield f"# TYPE safe_dist_{name} {'counter' if name.endswith('_total') else 'gauge'}"
+    for labels, value in samples:
+        pairs = ",".join(f"{label}={_quoted(text)}" for label, text in labels.items())
+        yield f"safe_dist_{name}{pairs and f'{{{pairs}}}'} {value}"
+
+
+def metrics(runs: Sequence[RunStatus], findings: Mapping[str, Sequence[Diagnosis]]) -> str:
+    ranks = [
+        ({"run": run.run, "host": run.host, "rank": status.rank}, status)
+        for run in runs
+        for status in run.ranks
+    ]
+    worlds = (({"run": run.run}, run.world) for run in runs)
+    lines = [
+        *_family("runs", "Watched jobs with a live rank on this machine.", [({}, len(runs))]),
+        *_family("world_size", "Ranks of the job, on all machines.", worlds),
+    ]
+    for field, name, about in _OF_A_RANK:
+        values = ((labels, getattr(status, field)) for labels, status in ranks)
+        lines += _family(f"rank_{name}", about, values)
+    states = (
+        ({**labels, "state": state}, int(state == status.state))
+        for labels, status in ranks
+        for state in dict.fromkeys((*STATES, status.state))
+    )
+    lines += _family("rank_state", "1 for the state that the rank is in, and else 0.", states)
+    counts = Counter((run, d.code, d.severity) for run, found in findings.items() for d in found)
+    by_code = (
+        ({"run": run, "code": code, "severity": severity}, count)
+        for (run, code, severity), count in sorted(counts.items())
+    )
+    lines += _family("findings", "Findings of live runs, and of the last hour.", by_code)
+    return "\n".join(lines) + "\n"
