@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from statistics import median
 from typing import NamedTuple
 
-from safe_dist._model.calls import Record
+from safe_dist._model.calls import NEEDS_EVERYONE, Record
 from safe_dist._model.snapshot import Snapshot
 
-_NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 _RECENT = 64
 _SEEN_LATE = 1.0
 """An asynchronous call can be found finished this long after it was."""
@@ -47,7 +46,7 @@ def keyed_collectives(snapshot: Snapshot) -> Iterator[tuple[CallKey, Record]]:
 def synchronizing_calls(snapshot: Snapshot) -> Iterator[tuple[CallKey, Record]]:
     """These finished calls could not finish before every member had begun them."""
     for key, call in keyed_collectives(snapshot):
-        if call.ended and key.family in _NEEDS_EVERYONE and call.operation.numel != 0:
+        if call.ended and key.family in NEEDS_EVERYONE and call.operation.numel != 0:
             yield key, call
 
 

@@ -12,6 +12,8 @@ NONE = -1
 _FAMILIES = {"all_gather_into_tensor": "all_gather", "reduce_scatter_tensor": "reduce_scatter"}
 FROM_ROOT = ("broadcast", "scatter")
 TO_ROOT = ("reduce", "gather", "gather_into_tensor")
+NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+"""A call of these families finishes on no rank before every member has begun it."""
 
 
 class Branch(NamedTuple):
