@@ -21,10 +21,6 @@ class Line(lightning.LightningModule):
         super().__init__()
         self.linear = torch.nn.Linear(1, 1)
 
-    @safe_dist.section("preparing the data")
-    def prepare_data(self):
-        """One process would download the data here, while the others wait."""
-
     def train_dataloader(self):
         x = torch.linspace(-1, 1, 64).unsqueeze(1)
         return DataLoader(TensorDataset(x, 3 * x + 1), batch_size=4)
