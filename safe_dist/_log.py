@@ -72,8 +72,12 @@ def say(text: str, level: int = logging.WARNING) -> None:
     forward(f"safe-dist: {text}", level)
 
 
+def is_debugging() -> bool:
+    return os.environ.get(DEBUG_VARIABLE, "").strip().lower() in YES
+
+
 def debug(text: str) -> None:
     line = f"safe-dist: debug: {text} (pid {os.getpid()}, {threading.current_thread().name})"
-    if os.environ.get(DEBUG_VARIABLE, "").strip().lower() in YES:
+    if is_debugging():
         write(line)
     forward(line, logging.DEBUG)

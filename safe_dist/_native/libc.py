@@ -1,7 +1,9 @@
 """This module reaches the C library, for timers that the kernel keeps."""
 
 import ctypes
+import mmap
 import platform
+import struct
 import sys
 import threading
 from typing import Any
@@ -27,12 +29,32 @@ def allocate(size: int) -> int:
     return int(libc.calloc(1, size))
 
 
-def exit_after_python(status: int) -> bool:
-    """This replaces the exit status, once the interpreter has run the script's exit handlers."""
-    at_exit = getattr(libc, "__cxa_atexit", None) if AVAILABLE else None
-    return at_exit is not None and not at_exit(
-        ctypes.c_void_p(address_of(libc._exit)), status, None
-    )
+def executable(code: bytes) -> int:
+    """This returns the code's address, or 0 where the system lets no new code run."""
+    page = -(-allocate(2 * mmap.PAGESIZE) // mmap.PAGESIZE) * mmap.PAGESIZE
+    ctypes.memmove(page, code, len(code))
+    refused = libc.mprotect(ctypes.c_void_p(page), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC)
+    return 0 if refused else page
+
+
+def fail_after_python() -> bool:
+    """This turns an exit status of 0 into 1, once the interpreter has run the exit handlers.
+
+    Only the C library learns the status of `raise SystemExit(75)`, and by then no Python can run.
+    """
+    if not (AVAILABLE and hasattr(libc, "on_exit")):
+        return False
+    leave = address_of(libc._exit)
+    if platform.machine() == "x86_64":
+        # endbr64; test dil, dil; jz +1; ret; mov edi, 1; movabs rax, leave; jmp rax
+        opening = b"\xf3\x0f\x1e\xfa\x40\x84\xff\x74\x01\xc3\xbf\x01\x00\x00\x00\x48\xb8"
+        code = opening + struct.pack("<Q", leave) + b"\xff\xe0"
+    else:
+        # tst w0, #255; b.eq +8; ret; mov w0, #1; ldr x16, leave; br x16
+        words = 0x72001C1F, 0x54000040, 0xD65F03C0, 0x52800020, 0x58000050, 0xD61F0200
+        code = struct.pack("<6IQ", *words, leave)
+    handler = executable(code)
+    return bool(handler) and not libc.on_exit(ctypes.c_void_p(handler), None)
 
 
 class _Event(ctypes.Structure):

@@ -11,7 +11,6 @@ of C library calls, chained with `makecontext`, and never enters Python.
 """
 
 import ctypes
-import mmap
 import os
 import platform
 import signal
@@ -19,7 +18,7 @@ import struct
 import threading
 
 from safe_dist import _log
-from safe_dist._native.libc import AVAILABLE, address_of, allocate, libc
+from safe_dist._native.libc import AVAILABLE, address_of, allocate, executable, libc
 
 LONGEST_DELAY = 3.0
 _CONTEXT_SIZE = 8192
@@ -36,10 +35,7 @@ def _handler_that_posts(semaphore: int) -> int:
     else:
         # ldr x0, semaphore; ldr x16, post; br x16; nop
         code = struct.pack("<4I2Q", 0x58000080, 0x580000B0, 0xD61F0200, 0xD503201F, semaphore, post)
-    page = -(-allocate(2 * mmap.PAGESIZE) // mmap.PAGESIZE) * mmap.PAGESIZE
-    ctypes.memmove(page, code, len(code))
-    refused = libc.mprotect(ctypes.c_void_p(page), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC)
-    return 0 if refused else page
+    return executable(code)
 
 
 def _semaphore(value: int) -> int:

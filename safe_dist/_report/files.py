@@ -28,7 +28,7 @@ class _LaterKeys(NamedTuple):
     retry: bool | None
 
 
-def _write(path: Path, content: str | bytes) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     """The file appears whole or not at all, since ranks on several machines can write it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -60,7 +60,7 @@ def save_finding(diagnosis: Diagnosis, folder: Path, number: int) -> Finding:
         try:
             path = place() / f"finding-{number}.json"
             finding = render(diagnosis, _shown(path) + (problem and f" ({problem})"), time.time())
-            _write(path, json.dumps(as_json(finding), indent=2) + "\n")
+            write_whole(path, json.dumps(as_json(finding), indent=2) + "\n")
         except OSError as error:
             problem = problem or f"report_dir {folder.parent} cannot be written: {error.strerror}"
         else:
@@ -96,9 +96,9 @@ def load_finding(path: Path) -> Finding:
 
 
 def save_trace(snapshot: Snapshot, folder: Path) -> None:
-    _write(folder / f"trace-{snapshot.rank}.jsonl", encode_snapshot(snapshot) + "\n")
+    write_whole(folder / f"trace-{snapshot.rank}.jsonl", encode_snapshot(snapshot) + "\n")
 
 
 def save_flight_record(rank: int, dump: bytes, folder: Path) -> None:
     """`torchfrtrace` wants a folder in which all names differ only in a last number."""
-    _write(folder / "flight_recorder" / f"rank_{rank}", dump)
+    write_whole(folder / "flight_recorder" / f"rank_{rank}", dump)

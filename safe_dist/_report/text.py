@@ -1,5 +1,6 @@
 """This module lays out a diagnosis as the user reads it."""
 
+import re
 import textwrap
 from datetime import datetime, timezone
 
@@ -65,3 +66,15 @@ def render(diagnosis: Diagnosis, saved: str = "", when: float = 0.0) -> Finding:
         step=diagnosis.step,
         retry=diagnosis.retry,
     )
+
+
+def gist(finding: Finding) -> str:
+    """This is the report without its evidence."""
+    headline, _, rest = finding.text.partition("\n")
+    return headline + "\n" + rest.rpartition("\n\n")[2].strip("\n")
+
+
+def fix_line(finding: Finding) -> str:
+    """This is the report's fix on one whole line, or nothing if it has none."""
+    fix = re.search(r"^  fix: (.*(\n {9}.*)*)", gist(finding), re.MULTILINE)
+    return f"  fix: {' '.join(fix[1].split())}\n" if fix else ""

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from safe_dist import _backends, _log, _settings
-from safe_dist._compat import c10d
+from safe_dist._compat import c10d, launchers
 from safe_dist._faults import swallow
 from safe_dist._model.calls import Site
 from safe_dist._model.durations import spell
@@ -24,6 +24,7 @@ from safe_dist._runtime.exits import WatchedExit, exits, leaving_here, watch_chi
 from safe_dist._runtime.session import Session
 from safe_dist._runtime.startup import Startup
 from safe_dist._settings import Duration, Keywords, KeywordsButTimeout, Settings
+from safe_dist._stop.last_words import last_words
 from safe_dist._stop.process_exit import killed_after, process_exit
 from safe_dist._trace import patches
 from safe_dist._trace.patching import Function, divert, replace
@@ -78,6 +79,9 @@ class _Installation:
                 if not (problem := c10d.unsupported()):
                     self.undo.callback(patches.apply())
                     self.undo.callback(replace((sys, "exit"), WatchedExit))
+                    # A hook of the script's own decides for itself what is printed.
+                    if launchers.is_plain_excepthook(sys.excepthook):
+                        self.undo.callback(replace((sys, "excepthook"), last_words.shorten))
                     if sys.version_info >= (3, 13):
                         self.undo.callback(replace((traceback, "print_exc"), watch_child_crash))
             except Exception as error:

@@ -12,10 +12,13 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from safe_dist._compat.launchers import SpawnReport
 from safe_dist._errors import DistributedError
+from safe_dist._faults import tolerate
 from safe_dist._model.snapshot import CRASHED, EXITED
 from safe_dist._runtime.session import Session
 from safe_dist._stop.callbacks import callbacks
+from safe_dist._stop.last_words import last_words
 from safe_dist._stop.leftovers import Leftovers
 from safe_dist._stop.process_exit import process_exit
 from safe_dist._stop.stopper import Stopper
@@ -30,6 +33,8 @@ class _Exit(NamedTuple):
     fails: bool
     """The status will not be 0."""
     ticks: int = 0
+    uncaught: BaseException | None = None
+    spawn_report: SpawnReport | None = None
 
 
 def _crash(error: BaseException) -> Leaving:
@@ -122,6 +127,7 @@ class _Exits:
     def listen(self) -> None:
         self._noted = self.last_stopper = None
         callbacks.start()
+        last_words.withdraw()
         if self._pid == os.getpid():
             return
         self._pid = os.getpid()
@@ -133,7 +139,9 @@ class _Exits:
 
     def requested(self, status: object) -> None:
         handled = sys.exc_info()[1]
-        if _failed(status) and handled and (_is_a_cause(handled) or self._is_torchs_wrapper()):
+        if _failed(status) and handled and self._is_torchs_wrapper():
+            return self.child_crashed(handled, SpawnReport.find(sys._getframe()))
+        if _failed(status) and handled and _is_a_cause(handled):
             how = _crash(handled)
         else:
             note = f"status {status or 0}" + (f", after {handled!r:.200}" if handled else "")
@@ -146,25 +154,33 @@ class _Exits:
         origins = (frames.origin(raw.file) for raw in frames.walk(sys._getframe()))
         return next((found for found in origins if found != frames.OURS), None) == frames.TORCH
 
-    def child_crashed(self, error: BaseException) -> None:
-        self._noted = _Exit(_crash(error), True, activity.ticks)
+    def child_crashed(self, error: BaseException, report: SpawnReport | None = None) -> None:
+        self._noted = _Exit(_crash(error), True, activity.ticks, error, report)
 
     def _how(self) -> _Exit:
         if (error := getattr(sys, "last_value", None)) is not None:
-            return _Exit(_crash(error), not (sys.flags.inspect or "pytest" in sys.modules))
+            fails = not (sys.flags.inspect or "pytest" in sys.modules)
+            return _Exit(_crash(error), fails, uncaught=error)
         # Any progress since means that the SystemExit was caught.
         if self._noted and self._noted.ticks == activity.ticks:
             return self._noted
         return _Exit(Leaving(EXITED, when=time.time()), False)
 
-    def _leave(self, how: Leaving) -> None:
+    def _leave(self, ended: _Exit) -> None:
         if os.getpid() != self._pid:
             return
+        how = ended.how
+        if error := ended.uncaught:
+            last_words.uncaught(error)
         stopper = Session.current.stopper if Session.current else self.last_stopper
         if session := Session.current:
             session.leave(how)
         if stopper and how.state == CRASHED:
             stopper.crashed()
+        # A rank that crashed learns of its finding only as it leaves.
+        if error and ended.spawn_report and (text := last_words.for_the_parent(error)):
+            with tolerate("rewording the error for the parent", OSError):
+                ended.spawn_report.write(text)
 
     def _finish(self, fails: bool, *, after_python: bool) -> None:
         callbacks.wait()
@@ -174,31 +190,34 @@ class _Exits:
     def _main_thread_ended(self) -> None:
         if (ended := self._how()).how.state == CRASHED:
             self._noted = ended
-            self._leave(ended.how)
+            self._leave(ended)
 
     def _process_target_ended(self) -> None:
         """A forked child of multiprocessing runs no `atexit` function."""
-        how, fails, _ = self._how()
-        if (error := sys.exc_info()[1]) is not None and how.site is None:
-            how = leaving_here(EXITED) if isinstance(error, SystemExit) else _crash(error)
-            fails = not isinstance(error, SystemExit) or _failed(error.code)
+        ended = self._how()
+        if (error := sys.exc_info()[1]) is not None and ended.how.site is None:
+            if isinstance(error, SystemExit):
+                ended = ended._replace(how=leaving_here(EXITED), fails=_failed(error.code))
+            else:
+                ended = ended._replace(how=_crash(error), fails=True, uncaught=error)
+        crashed = ended.how.state == CRASHED
         spawned = any(raw.function == "spawn_main" for raw in frames.walk(sys._getframe()))
-        if spawned and how.state != CRASHED:
-            self._noted = _Exit(how, fails, activity.ticks)  # A spawned one does run them.
+        if spawned and not crashed:
+            self._noted = ended._replace(ticks=activity.ticks)  # A spawned one does run them.
             return
         others = (t for t in threading.enumerate() if t is not threading.current_thread())
-        if how.state == CRASHED or all(thread.daemon for thread in others):
-            self._leave(how)
-        self._noted = _Exit(how, fails, activity.ticks)
-        self._finish(fails, after_python=False)
+        if crashed or all(thread.daemon for thread in others):
+            self._leave(ended)
+        self._noted = ended._replace(ticks=activity.ticks)
+        self._finish(ended.fails, after_python=False)
 
     def _at_exit(self) -> Callable[[], None]:
-        how, fails, _ = self._how()
+        ended = self._how()
 
         def finish() -> None:
-            self._leave(how._replace(when=time.time()))
-            Leftovers.before_exit(patient=how.state != CRASHED)
-            self._finish(fails, after_python=True)
+            self._leave(ended._replace(how=ended.how._replace(when=time.time())))
+            Leftovers.before_exit(patient=ended.how.state != CRASHED)
+            self._finish(ended.fails, after_python=True)
 
         return finish
 
@@ -208,6 +227,7 @@ class _Exits:
         Session.make_current(None)
         Leftovers.running.clear()
         process_exit.forget()
+        last_words.forget()
 
 
 exits = _Exits()

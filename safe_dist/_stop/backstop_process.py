@@ -14,6 +14,7 @@ from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.verdict import Verdict
+from safe_dist._report import error_file
 from safe_dist._report.publisher import Publisher
 from safe_dist._stop import other_processes, spared
 
@@ -53,7 +54,8 @@ def diagnose(journal: str, report_dir: str, on_error: str) -> None:
     known = [other_processes.with_stacks(local_ranks, details) for details in known]
     if diagnosis := _diagnose(last.rank, known):
         publisher = Publisher(last.run, report_dir)
-        publisher.publish(Verdict(diagnosis), "error-0")
+        finding = publisher.publish(Verdict(diagnosis), "error-0").finding
+        error_file.write(finding, time.time() - 1)
         for snapshot in known:
             publisher.save_trace(snapshot)
         if on_error == "stop":

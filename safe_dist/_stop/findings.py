@@ -9,17 +9,23 @@ from safe_dist._faults import tolerate
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.finding import Diagnosis, Finding
 from safe_dist._model.rank_info import Presence, hosts_of
-from safe_dist._model.snapshot import CRASHED, DEAD
+from safe_dist._model.snapshot import CRASHED, DEAD, Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._native import process
 from safe_dist._report.publisher import Publisher, new_run_name
 from safe_dist._stop import other_processes
 from safe_dist._stop.callbacks import callbacks
+from safe_dist._stop.last_words import last_words
 from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.snapshots import SnapshotBuilder
 
 _SAVED_CALLS = 2000
 _FOR_A_CULPRITS_EXIT = 3.0
+_ITS_OWN_END = ("rank-crashed", "rank-exited")
+
+
+def _is_a_cause(rank: Snapshot) -> bool:
+    return rank.state == CRASHED and not rank.error.startswith("safe_dist.DistributedError")
 
 
 class Findings:
@@ -46,18 +52,27 @@ class Findings:
         limit = self._recorder.settings.section_timeout.total_seconds()
         callbacks.tell(finding, limit, self.publisher.claim, stops=stops)
         self.save_trace()
-        if local_ranks:
-            others = local_ranks.heartbeats(self._snapshots.now)
-            blamed = (other for rank, other in others.items() if rank in finding.culprits)
-            self._crashing = [other.pid for other in blamed if other.state == CRASHED]
-            for rank, other in others.items():
-                if printed and (other.gone or other.process):
-                    saved = self.publisher.save_trace(local_ranks.details(other, _SAVED_CALLS, {}))
-                    if saved and other.state == DEAD:
-                        local_ranks.remove_journal(rank)
-            if self._snapshots.identity.rank in finding.culprits:
-                self._crashing = []
+        others = local_ranks.heartbeats(self._snapshots.now) if local_ranks else {}
+        is_blamed = self._recorder.rank in finding.culprits
+        blamed = [other for rank, other in others.items() if rank in finding.culprits]
+        self._crashing = [other.pid for other in blamed if _is_a_cause(other) and not is_blamed]
+        if stops:
+            binding = not verdict.recoverable or (is_blamed and finding.code in _ITS_OWN_END)
+            dead = [other for other in others.values() if other.state == DEAD]
+            last_words.note(finding, self._time_for_torchrun(blamed + dead), binding=binding)
+        for rank, other in others.items():
+            if local_ranks and printed and (other.gone or other.process):
+                saved = self.publisher.save_trace(local_ranks.details(other, _SAVED_CALLS, {}))
+                if saved and other.state == DEAD:
+                    local_ranks.remove_journal(rank)
         return finding
+
+    def _time_for_torchrun(self, suspects: list[Snapshot]) -> float:
+        """The finding goes before a killed rank's silence, and after a crashed one's traceback."""
+        if any(map(process.is_running, self._crashing)):
+            return time.time() + _FOR_A_CULPRITS_EXIT
+        ends = (one.taken + (1 if _is_a_cause(one) else -1) for one in suspects if one.gone)
+        return min(ends, default=time.time() - 1)
 
     def _completed(self, diagnosis: Diagnosis) -> Diagnosis:
         """A rank that finds a fault by itself, as in a guard, has no snapshots of the others."""

@@ -177,11 +177,11 @@ class ProcessExit:
             self._countdown = None
 
     def fail_the_exit(self, *, after_python: bool) -> None:
-        """The script is about to exit with status 0. Its exit handlers still run where they can."""
+        """The script is exiting, likely with status 0. Its exit handlers run where they can."""
         if countdown := self._countdown:
             why = f"the script went on after error[{countdown.code}] (on_error=stop)"
-            _log.say(f"ending rank {countdown.rank} with status 1: {why}")
-            if not (after_python and libc.exit_after_python(1)):
+            _log.say(f"ending rank {countdown.rank} with status 1, if its own is 0: {why}")
+            if not (after_python and libc.fail_after_python()):
                 _exit_now()
 
 

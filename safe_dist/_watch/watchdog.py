@@ -14,6 +14,7 @@ from safe_dist._model.snapshot import RUNNING, TERMINATED, Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._stop.backstop import Backstop
 from safe_dist._stop.callbacks import callbacks
+from safe_dist._stop.last_words import last_words
 from safe_dist._stop.stopper import Stopper
 from safe_dist._stop.termination import Termination
 from safe_dist._store.client import StoreClient
@@ -256,6 +257,8 @@ class Watchdog:
             return
         local = self._local_ranks.heartbeats(now).values()
         spared = bool(stopper.spared_work())
+        if not stopper.unsettled:
+            last_words.withdraw()
         if stopper.errors:
             stopper.cut_doomed_calls()
             stopper.end_if_abandoned([*self._exchange.departed(), *local])

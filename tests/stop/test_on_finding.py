@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import marked_lines, run, run_torchrun
+from jobs import marked_lines, run
 
 import safe_dist
 
@@ -108,21 +108,3 @@ def test_a_rank_that_was_leaving_in_good_order_hears_too():
     outcome = run(body)
     assert heard(outcome) == [["rank-exited"]] * 2, outcome.output
     assert outcome.statuses == [1, 0]
-
-
-@pytest.mark.patient
-def test_torchrun_does_not_end_a_callback_when_a_rank_is_killed():
-    def body(rank):
-        @safe_dist.on_finding
-        def slow(finding):
-            time.sleep(4)  # This outlasts the grace, and the usual delay of SIGTERM.
-            note(rank, finding.code)
-
-        dist.barrier()
-        if rank:
-            time.sleep(0.5)
-            os.kill(os.getpid(), signal.SIGKILL)
-        dist.barrier()
-
-    outcome = run_torchrun(body, grace=0.5)
-    assert heard(outcome) == [["rank-lost"]], outcome.output

@@ -1,0 +1,36 @@
+"""torch's own code reports a rank's uncaught exception in these private ways."""
+
+import inspect
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+
+
+def is_plain_excepthook(hook: Callable[..., object]) -> bool:
+    """Each `init_process_group` wraps the hook in one that only puts the rank before each line."""
+    while getattr(hook, "__name__", "") == "_distributed_excepthook" and inspect.isfunction(hook):
+        hook = inspect.getclosurevars(hook).nonlocals.get("old_hook", print)
+    return hook is sys.__excepthook__
+
+
+class SpawnReport:
+    """The parent of `torch.multiprocessing.spawn` raises the text in this file."""
+
+    def __init__(self, path: str) -> None:
+        self._path = Path(path)
+
+    @classmethod
+    def find(cls, frame: FrameType | None) -> "SpawnReport | None":
+        while frame and frame.f_globals.get("__name__") != "torch.multiprocessing.spawn":
+            frame = frame.f_back
+        path = frame.f_locals.get("error_file") if frame else None
+        return cls(path) if isinstance(path, str) else None
+
+    def write(self, text: str) -> None:
+        # A rank that is ended meanwhile must not leave its parent half a pickle.
+        draft = self._path.with_suffix(".draft")
+        with draft.open("xb") as file:
+            pickle.dump(text, file)
+        draft.replace(self._path)

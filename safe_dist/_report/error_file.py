@@ -1,0 +1,40 @@
+"""torchrun ends its output with the error file of the failed rank whose file has the oldest time.
+
+A rank that leaves no file counts as having failed when torchrun noticed. A script's `@record`
+writes the same file.
+"""
+
+import json
+import os
+from pathlib import Path
+
+from safe_dist._faults import tolerate
+from safe_dist._model.finding import Finding
+from safe_dist._report.files import write_whole
+from safe_dist._report.text import gist
+
+_OPENING = '{"safe_dist": 1, '
+
+
+def _path() -> Path | None:
+    name = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    # A device or a pipe, such as /dev/null, must be neither replaced nor read.
+    return Path(name) if name and (os.path.isfile(name) or not os.path.lexists(name)) else None
+
+
+def _is_the_scripts(path: Path) -> bool:
+    return path.exists() and not path.read_bytes().startswith(_OPENING.encode())
+
+
+def write(finding: Finding, when: float, *, over_the_scripts: bool = False) -> None:
+    with tolerate("writing torchrun's error file", OSError):
+        if (path := _path()) and (over_the_scripts or not _is_the_scripts(path)):
+            details = {"py_callstack": gist(finding), "timestamp": str(int(when))}
+            message = {"message": finding.text.partition("\n")[0], "extraInfo": details}
+            write_whole(path, f'{_OPENING}"message": {json.dumps(message)}}}')
+
+
+def withdraw() -> None:
+    with tolerate("removing torchrun's error file", OSError):
+        if (path := _path()) and not _is_the_scripts(path):
+            path.unlink(missing_ok=True)
