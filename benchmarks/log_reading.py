@@ -9,6 +9,8 @@ reader's CPU time and memory its peak resident size, the interpreter included.
 import subprocess
 import sys
 
+from safe_dist._logs.scan import CUES
+
 READER = """
 import resource, time
 from safe_dist._logs import read_logs
@@ -16,9 +18,11 @@ start = time.process_time()
 assert read_logs(["-"]).victims == {1}
 print(time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
-TRAINING = b"2025-03-14 09:00:00 INFO epoch 3 step 1200/9000 loss 0.4312 lr 0.0003 time 0.21\n"
+TRAINING = b"2025-03-14 09:00:00 INFO epoch 3 step 1200/9000 loss 0.4312 lr 0.0003 memory 7012\n"
 BAR = b"[=====>    ] 1200/9000, 137.6 task/s, elapsed: 81s "
 NOISY = b"2025-03-14 09:00:00 WARNING upload failed with TimeoutError, will try again in 5 s\n"
+# Every pattern is tried on this line, which has all the cues and long runs for it to backtrack on.
+HOSTILE = " ".join([*CUES, "[Rank 1] " * 50, "a.1" * 300, "1" * 900, "\n"]).encode()
 FAILURE = (
     b"[rank1]:[E314 09:10:00.1 ProcessGroupNCCL.cpp:629] [Rank 1] Watchdog caught collective "
     b"operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE, Timeout(ms)=600000) ran for 600001\n"
@@ -45,6 +49,7 @@ def main() -> None:
         ("of training lines", TRAINING, 10 * size),
         ("in one line", BAR, size),
         ("with an error's name in every line", NOISY, size // 10),
+        ("of long lines with every cue", HOSTILE, size // 10),
     ):
         seconds, peak = measure(filler, megabytes)
         ratios = f"time {seconds / base_seconds:.2f}x, memory {peak / base_peak:.2f}x"

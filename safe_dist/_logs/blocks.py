@@ -55,7 +55,7 @@ class Blocks:
 
     def _last_error(self, number: int, text: str) -> None:
         if self._last_error_column is not None:
-            detail = printable(text[self._last_error_column :][:200])
+            detail = printable(text[self._last_error_column :][:300])
             # NCCL often leaves the line empty, and then the next one is something else.
             if detail and not detail.startswith(("Exception raised", "[", "Traceback")):
                 self._evidence.add(Event("nccl-detail", self._source, number, {"text": detail}))

@@ -4,11 +4,13 @@ Nearly all of a log is training output. Searching a whole block for each cue run
 so Python sees only the lines that hold a cue and the few that follow one.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from .phrases import without_escapes
+from .wrapping import rejoined
 
 # A message is assumed to lie within this many characters of its cue.
 REACH = 2048
@@ -55,7 +57,7 @@ def _whole_lines(blocks: Iterable[str]) -> Iterator[tuple[str, int | None]]:
     block are left to the next one, where their message is whole.
     """
     rest = ""
-    for block in blocks:
+    for block in _with_last_line_ended(blocks):
         text = rest + block
         end = max(text.rfind("\n"), text.rfind("\r")) + 1
         if len(text) - end > 4 * REACH:
@@ -63,8 +65,13 @@ def _whole_lines(blocks: Iterable[str]) -> Iterator[tuple[str, int | None]]:
             yield without_escapes(text), -REACH // 2
         else:
             rest = text[end:]
-            yield without_escapes(text[:end]), None
-    yield without_escapes(rest), None
+            yield rejoined(without_escapes(text[:end])), None
+
+
+def _with_last_line_ended(blocks: Iterable[str]) -> Iterator[str]:
+    """A log's last line stays in the block of the line before, whose wrapped end it may be."""
+    for block, following in itertools.pairwise(itertools.chain(filter(None, blocks), [""])):
+        yield block if following else block + "\n"
 
 
 def _find_all(block: str, cues: Sequence[str], limit: int | None) -> list[int]:

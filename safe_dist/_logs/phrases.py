@@ -16,6 +16,9 @@ _OPERATIONS = {
     "alltoall": "all_to_all",
     "alltoall_base": "all_to_all_single",
     "broadcast_coalesced": "broadcast",
+    "allreduce_coalesced": "coalesced all_reduce",
+    "allgather_coalesced": "coalesced all_gather",
+    "reduce_scatter_coalesced": "coalesced reduce_scatter",
     "coalesced": "a batch of calls",
     "": "a collective",
 }
@@ -39,6 +42,11 @@ def printable(text: str) -> str:
 
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3].rstrip() + "..."
+
+
+def amount(size: float) -> str:
+    """This words a number of bytes."""
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
 
 
 def first_few(statements: list[str]) -> list[str]:

@@ -14,6 +14,8 @@ _DAYS_BEFORE_MONTH = (0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334)
 def rank_before(text: str, position: int) -> int | None:
     """torch prints the global rank as "[rankN]:" from 2.2 on, and the nearest one counts."""
     start = text.rfind("[rank", 0, position)
+    if text.startswith("[rank=", start):  # ProcessGroupNCCL2 adds the rank within the group.
+        start = text.rfind("[rank", 0, start)
     match = _RANK.match(text, start) if start >= 0 else None
     # The C++ runtime prints "what():" bare, so a prefix before it belongs to another's line.
     if match is None or "what():" in text[match.end() : position + len("what():")]:

@@ -2,6 +2,7 @@
 
 import textwrap
 from dataclasses import dataclass, field
+from types import EllipsisType
 
 from safe_dist._model.codes import NO_FAULT
 from safe_dist._model.finding import usual_retry
@@ -26,8 +27,8 @@ class Reading:
     victims: set[int] = field(default_factory=set)
     hosts: set[str] = field(default_factory=set)
     """The log names these as the culprits' machines."""
-    retry_override: bool | None = None
-    """The log shows better than the code does whether a restart may help."""
+    retry: bool | EllipsisType | None = ...
+    """A rule sets this where the log shows better than the code whether a restart may help."""
 
     @property
     def found(self) -> bool:
@@ -66,6 +67,6 @@ class Reading:
             "hosts": sorted(self.hosts),
             "time": "",
             "step": None,
-            "retry": usual_retry(self.code) if self.retry_override is None else self.retry_override,
+            "retry": usual_retry(self.code) if self.retry is ... else self.retry,
             "text": self.text(),
         }

@@ -2,7 +2,7 @@
 
 from . import blocks, tracebacks
 from .evidence import Event, Evidence
-from .patterns import PATTERNS, Pattern
+from .patterns import ASIDES, PATTERNS, Pattern
 from .phrases import printable, shorten
 from .prefixes import rank_before, time_before
 
@@ -26,14 +26,14 @@ class Scanner:
 
     def feed(self, number: int, text: str) -> None:
         events = self._events_in(number, text)
-        self._tracebacks.feed(number, text, events)
+        self._tracebacks.feed(number, text, [e for e in events if e.kind not in ASIDES])
         self._blocks.feed(number, text)
         for event in events + self._rejoined(number, text):
             kept = self._evidence.add(event)
             kept.place = kept.place or event.place
 
     def _rejoined(self, number: int, text: str) -> list[Event]:
-        """A watchdog line copied from a terminal is broken where the window ended."""
+        """One broken line does not show `wrapping` a terminal's width, but it shows its own cut."""
         before = self._unfinished
         self._unfinished = ""
         if _WATCHDOG in text:

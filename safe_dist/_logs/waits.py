@@ -12,8 +12,12 @@ DEFAULT_GROUP = "the default group"
 # Ranks may pass different sizes to the other operations.
 _EQUAL_SIZES = {"ALLREDUCE", "BROADCAST", "REDUCE", "ALLGATHER", "REDUCE_SCATTER"}
 _EQUAL_SIZES |= {"_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"}
+_EQUAL_SIZES |= {"ALLREDUCE_COALESCED", "ALLGATHER_COALESCED", "REDUCE_SCATTER_COALESCED"}
+_RESIZING = {"_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"}
+_RESIZING |= {"ALLGATHER_COALESCED", "REDUCE_SCATTER_COALESCED"}
 # Sends and receives are numbered apart from collectives, and a batch may hold either.
 _UNORDERED = {"SEND", "RECV", "RECVANYSOURCE", "COALESCED", ""}
+_UNSET_SIZE = (1 << 64) - 1
 
 
 @dataclass(slots=True)
@@ -39,18 +43,30 @@ class Wait:
         return self.event.number("seq")
 
     @property
+    def op(self) -> str:
+        """Only a batch of collectives logs sizes, its first tensor's, and they show its kind."""
+        logged = self.event["op"]
+        size = self.event.number("size")
+        size_out = self.event.number("size_out")
+        if not logged.endswith("COALESCED") or not size or not size_out or size == _UNSET_SIZE:
+            return logged
+        if size == size_out:
+            return "ALLREDUCE_COALESCED"
+        return "ALLGATHER_COALESCED" if size < size_out else "REDUCE_SCATTER_COALESCED"
+
+    @property
     def is_ordered(self) -> bool:
-        return self.event["op"] not in _UNORDERED
+        return self.op not in _UNORDERED
 
     @property
     def size(self) -> int | None:
         """The element count is given only where all ranks have to agree on it."""
-        return self.event.number("size") if self.event["op"] in _EQUAL_SIZES else None
+        return self.event.number("size") if self.op in _EQUAL_SIZES else None
 
     @property
     def group_size(self) -> int | None:
         sizes = sorted(filter(None, (self.event.number("size"), self.event.number("size_out"))))
-        if self.event["op"] in ("_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE") and len(sizes) == 2:
+        if self.op in _RESIZING and len(sizes) == 2:
             return sizes[1] // sizes[0]
         return None
 
@@ -60,10 +76,13 @@ class Wait:
 
     def waited(self) -> str:
         milliseconds = self.event.number("ms")
-        return f"waited {spell(milliseconds / 1000)}" if milliseconds else "timed out"
+        if not milliseconds:
+            return "timed out"
+        # ProcessGroupNCCL2 logs the time that had passed, which is up to a second over the limit.
+        return f"waited {spell(milliseconds // 1000 or milliseconds / 1000)}"
 
     def call(self, sized: bool = True) -> str:
-        text = operation(self.event["op"]) + (f" #{self.seq}" if self.seq is not None else "")
+        text = operation(self.op) + (f" #{self.seq}" if self.seq is not None else "")
         if sized and self.size is not None:
             text += f" ({self.size:,} element{'s' * (self.size != 1)})"
         return text
@@ -92,13 +111,34 @@ def describe(waits: list[Wait]) -> list[str]:
     return statements
 
 
+def describe_counters(waits: list[Wait], evidence: Evidence) -> list[str]:
+    """torch counts the calls that each rank has issued and finished in the group."""
+    timed_out = {(wait.event.rank, wait.event["member"], wait.event["seq"]): wait for wait in waits}
+    positions: dict[tuple[int, int], list[Wait]] = {}
+    for status in evidence.of("nccl-status"):
+        wait = timed_out.get((status.rank, status["member"], status["seq"]))
+        if wait and wait.is_ordered and status["enqueued"]:
+            position = (int(status["completed"]), int(status["enqueued"]))
+            positions.setdefault(position, []).append(wait)
+    return [f"{who(same)} {counted(*position)}" for position, same in sorted(positions.items())]
+
+
+def counted(completed: int, enqueued: int) -> str:
+    if enqueued < 1:
+        return "had issued no call"
+    if completed >= enqueued:
+        return f"had issued and finished calls up to #{enqueued}"
+    finished = f"up to #{completed}" if completed > 0 else "none"
+    return f"had issued calls up to #{enqueued} and finished {finished}"
+
+
 def group_of(status: Event) -> tuple[str, bool]:
     """This returns a group's name, and whether that name means the same group on every rank."""
-    number = status["guid"] or status["pg"]
+    number = status["guid"] or status["comm"] or status["pg"]
     if status["name"] == "default_pg" or number == "0":
         return DEFAULT_GROUP, True
     name = f" ({status['name']})" if status["name"] not in ("", "undefined") else ""
-    return f"group {number}{name}" if number else "", bool(status["guid"])
+    return f"group {number}{name}" if number else "", bool(status["guid"] or status["comm"])
 
 
 def nccl_waits(evidence: Evidence) -> list[Wait]:
@@ -106,7 +146,7 @@ def nccl_waits(evidence: Evidence) -> list[Wait]:
     groups = {
         (status.rank, status["member"], status["seq"]): group_of(status)
         for status in evidence.of("nccl-status")
-        if status["pg"]
+        if status["pg"] or status["guid"]
     }
     places = {
         event.rank if event.rank is not None else event.number("member"): event.place
@@ -124,9 +164,9 @@ def nccl_waits(evidence: Evidence) -> list[Wait]:
         if is_repeat or (not event["ms"] and member in complete):
             continue
         wait = Wait(event, int(member), noticed=event.place)
-        wait.group, wait.group_is_certain = groups.get(
-            (event.rank, member, event["seq"]), ("", False)
-        )
+        # A status line that was cut before its call number still names the group.
+        named = groups.get((event.rank, member, event["seq"]), groups.get((event.rank, member, "")))
+        wait.group, wait.group_is_certain = named or group_of(event)
         wait.place = places.get(wait.rank)
         waits.setdefault((event.rank, wait.member), wait)
     return _first_run(sorted(waits.values(), key=lambda wait: (wait.rank or 0, wait.member)))

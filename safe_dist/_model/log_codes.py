@@ -44,8 +44,8 @@ LOG_CODES = (
     Code(
         "gpu-out-of-memory",
         "a log shows that a rank ran out of GPU memory",
-        "An allocation on the GPU failed. Timeouts and closed connections on the other ranks "
-        "follow from that.",
+        "An allocation on the GPU failed, in torch or in NCCL. Where the message has figures, the "
+        "reading says who held the memory. The other ranks' errors follow from that.",
         (
             "A batch that is too large, or one unusually long sample.",
             "Another process on that GPU, or ranks that all load a checkpoint onto the first GPU.",
@@ -55,14 +55,27 @@ LOG_CODES = (
     ),
     Code(
         "host-out-of-memory",
-        "a log shows that a process was killed for lack of RAM",
-        "The kernel, SLURM or Kubernetes reported an out-of-memory kill. That is the machine's or "
-        "the container's memory, not the GPU's.",
+        "a log shows that a machine or container ran out of RAM",
+        "The kernel, a scheduler or Ray reported an out-of-memory kill, or an allocation on the "
+        "CPU failed. That is the machine's or the container's memory, not the GPU's.",
         (
             "Every rank and DataLoader worker holds its own copy of the data or a checkpoint.",
             "A cache that keeps growing, or a memory request that is too small.",
         ),
         "Ask for more host memory, or use fewer DataLoader workers and smaller caches.",
+    ),
+    Code(
+        "hardware-error",
+        "a log shows that a GPU or its link failed",
+        "CUDA reported an uncorrectable error, or the driver logged an Xid that stands for a fault "
+        "of the hardware. Xids that a program can cause, such as 13, 31 and 43, do not count.",
+        (
+            "An ECC error in the GPU's memory.",
+            "A GPU that fell off the bus, a firmware timeout, or a failed NVLink or NVSwitch.",
+        ),
+        "Restart without that machine. Find the GPU with `dmesg -T | grep Xid`, and have it reset "
+        "or replaced.",
+        retry=True,
     ),
     Code(
         "rank-killed",
@@ -89,7 +102,6 @@ LOG_CODES = (
         ),
         "Read the scheduler's record of the job, and resume from a checkpoint. If it had stopped "
         "making progress, rerun with `SAFE_DIST=1`.",
-        retry=True,
     ),
     Code(
         "address-in-use",
@@ -115,6 +127,7 @@ LOG_CODES = (
         ),
         "Pass the logs of all machines together, and look for an out-of-memory kill in their "
         "`dmesg`.",
+        retry=True,
     ),
     Code(
         "nccl-error",

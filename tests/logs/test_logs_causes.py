@@ -48,7 +48,7 @@ FINGERPRINTS = (
         (
             NCCL + "unhandled system error\nLast error:\nError while creating /dev/shm/nccl-a",
             "nccl-error",
-            "shared memory is too small",
+            "likely shared memory is too small",
         ),
         (
             PORT_TAKEN,

@@ -154,5 +154,8 @@ def test_damaged_logs_never_crash_the_reader(read):
 
 def test_the_json_keys(read):
     data = json.loads(json.dumps(read(CRASH).as_json()))
-    assert list(data) == ["format", "found", "code", "summary", "culprits", "victims", "text"]
+    assert list(data) == [
+        *("format", "found", "code", "summary", "culprits", "victims"),
+        *("hosts", "time", "step", "retry", "text"),
+    ]
     assert (data["format"], data["found"], data["culprits"]) == (1, True, [1])

@@ -28,7 +28,7 @@ def test_a_tie_blames_nobody(read):
     assert (reading.code, reading.culprits) == ("collective-mismatch", set())
 
 
-@pytest.mark.parametrize("op", ["ALLTOALL_BASE", "COALESCED", "SEND"])
+@pytest.mark.parametrize("op", ["ALLTOALL_BASE", "SEND"])
 def test_sizes_that_may_differ_are_no_mismatch(read, op):
     assert read(watchdog(0, op=op, size=8) + watchdog(1, op=op, size=9)).code == "timeout"
 
@@ -120,8 +120,43 @@ def test_a_lone_waiter_is_a_victim_despite_torchrun(read):
 
 def test_dump_signals_prove_who_never_called(read):
     reading = read(watchdog(1) + dump_signal(0, 70, 69) + dump_signal(2, 69, 69))
-    assert reading.summary.startswith("rank 2 never issued the call")
+    assert reading.summary.endswith("for rank 2, which had not issued that call")
     assert reading.culprits == {2}
+
+
+def test_a_rank_that_finished_the_call_is_not_called_absent(read):
+    reading = read(watchdogs([0, 1, 3]) + dump_signal(2, 70, 70))
+    assert reading.summary.endswith("a call that rank 2 had finished")
+    assert not reading.culprits
+
+
+def test_dump_signals_alone_point_to_another_log(read):
+    reading = read(dump_signal(8, 69, 69) + dump_signal(9, 70, 69))
+    assert reading.summary.startswith("rank 1 reported a timeout")
+    assert "rank 8 had issued and finished calls up to #69" in reading.proven
+
+
+def test_a_cut_status_line_still_names_the_group(read):
+    cut = watchdog(1, size=9, guid="3").partition(" watchdog at")[0]
+    assert read(watchdog(0, guid="3") + cut).summary.startswith("rank 0 called")
+
+
+def test_a_status_line_alone_shows_that_a_rank_waited(read):
+    status = watchdog(3).splitlines(keepends=True)[1]
+    assert read(watchdogs([0, 2, 4]) + status).culprits == {1}
+    assert read(watchdog(0) + status).summary.endswith("rank 3 had issued it too")
+    assert read(status).summary.startswith("rank 3 reported a timeout or error")
+
+
+def test_the_heartbeat_monitor(read):
+    lead = "[rank3]:[E314 09:10:00.1 ProcessGroupNCCL.cpp:1484] [PG ID 0 PG GUID 0 Rank 3] "
+    reading = read(
+        f"{lead}ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress\n"
+        f"{lead}Could not acquire GIL within 300 ms on exit, possible GIL induced hang\n"
+        + torchrun(3, -6, stopped=3)
+    )
+    assert "stuck for 8m on rank 3" in reading.summary
+    assert "keeping the GIL" in reading.proven[-1] and not reading.culprits
 
 
 def test_dump_signals_say_nothing_of_a_subgroup(read):

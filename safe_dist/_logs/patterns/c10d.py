@@ -19,6 +19,15 @@ GLOO = [
     ),
     *patterns("no-mesh", "Error", r"Gloo connectFullMesh failed|Unable to find address for"),
     *patterns(
+        "gloo-loopback",
+        "gloo",
+        r"(?:connect |remote=)\[(?P<address>127\.[\d.]{5,11}|::1)\]:#(?:.{0,40}Connection refused)",
+        r"Connection refused, remote=\[(?P<address>127\.[\d.]{5,11}|::1)\]",
+    ),
+    *patterns("gloo-loopback", "loopback", r"Using the loopback address as fallback"),
+    *patterns("no-mesh", "gloo", r"pair\.cc:#\] connect \[[\w.:%]{1,60}\]:#: [A-Z][\w ]{1,40}"),
+    *patterns("no-mesh", "gloo", r"SO_ERROR: (?:Connection refused|No route to host)"),
+    *patterns(
         "barrier-absent",
         "monitoredBarrier",
         r"Ranks? (?P<absent>#(?:, #){0,400}) failed to pass monitoredBarrier in (?P<ms>#)",
@@ -64,6 +73,16 @@ STORE = [
         RAISED + r"(?:Connection reset by peer|Broken pipe|[Ff]ailed to recv, got 0 bytes)",
         r"Rendezvous(?:Connection|Closed)Error(?![\w(])",
     ),
+    *patterns(
+        "store-lost",
+        "TCPStore",
+        r"(?P<warning>(?:recv|send)\w{1,30}) failed on SocketImpl\(.{0,200}?"
+        r"remote=\[(?:::ffff:)?(?P<host>[^\]]{1,100})\]:(?P<port>#)\): "
+        r"(?:Connection reset by peer|Broken pipe|[Ff]ailed to recv, got 0 bytes)",
+        r'(?P<warning>Failed to check) the "should dump" flag on TCPStore',
+        r'(?P<warning>TCPStore check) for dump key "\w{1,40}" failed',
+    ),
+    *patterns("store-lost", "ProcessGroupNCCL", r"(?P<warning>Failed to get) exception dump flag"),
     *patterns("exit-barrier", "Error", r"Error waiting on exit barrier"),
 ]
 
@@ -87,13 +106,26 @@ MISMATCHES = [
         r"(?:params|replicas\[0\])\[(?P<index>#)\] in this process with .{0,100}? appears not to "
         r"match (?P<aspect>sizes|strides)",
     ),
-    *patterns("ddp-unused", "Error", r"Expected to have finished reduction in the prior iteration"),
+    *patterns(
+        "ddp-unused",
+        "Error",
+        r"Expected to have finished reduction in the prior iteration"
+        r"(?:.{0,200}?(?:(?P<static>training graph has changed)|(?P<searched>Since `find_)))?",
+        r"Your (?P<static>training graph has changed) in this iteration",
+        r"your (?P<lightning>LightningModule) has parameters that were not used",
+    ),
     *patterns(
         "ddp-unused-list",
         "receive grad",
-        r"did not receive grad for rank #: (?P<which>\S.{0,100})",
+        r"Parameter(?:s|(?P<indices> indices)) which did not receive grad for rank (?P<member>#): "
+        r"(?P<which>\S.{0,200})",
     ),
     *patterns("ddp-twice", "Error", r"Expected to mark a variable ready only once"),
+    *patterns(
+        "ddp-twice-which",
+        "ready twice",
+        r"Parameter at index (?P<index>#) (?:with name (?P<name>\S{1,200}) )?has been marked as",
+    ),
 ]
 
 # torch's own source line is often all that an excerpt or an interleaving leaves of a traceback.

@@ -1,4 +1,4 @@
-"""These patterns match what launchers, schedulers, the kernel and safe_dist itself print."""
+"""These patterns match what launchers, schedulers and safe_dist itself print."""
 
 from .pattern import patterns
 
@@ -40,6 +40,13 @@ LAUNCHERS = [
         r"srun: error: (?P<host>\S{1,80}): tasks? (?P<task>[\d,-]{1,40}): "
         r"(?:Exited with exit code (?P<code>#)|(?P<signal>Killed|Segmentation|Bus error|Aborted))",
     ),
+    *patterns("task-exit", "Killed", r"line #: {1,8}# (?P<signal>Killed) "),
+    *patterns(
+        "ray-death",
+        "Worker exit",
+        r"(?:Worker IP address: (?P<host>[\d.]{7,15}) .{0,80}?)?Worker exit type: SYSTEM_ERROR "
+        r"Worker exit detail: Worker unexpectedly exits",
+    ),
     *patterns("root-cause", "Root Cause", r"Root Cause \(first observed failure\)|Root Cause:"),
     *patterns("terminated", " signal", r"Sending process (?P<pid>#) closing signal"),
     *patterns("forced", "forcefully", r"Unable to shutdown process (?P<pid>#) via"),
@@ -51,7 +58,4 @@ LAUNCHERS = [
     ),
     *patterns("restart", "attempts left", r"attempts left; will restart worker group"),
     *patterns("cancelled", "CANCELLED", r"CANCELLED AT \S+(?: DUE TO (?P<why>[A-Z ]{1,20}[A-Z]))?"),
-    *patterns("oom-kill", "kill", r"Detected # oom[-_]kill events?|oom-kill:constraint"),
-    *patterns("oom-kill", "Killed", r"OOMKilled|[Oo]ut of memory: Killed process #"),
-    *patterns("oom-kill", "srun: error", r"tasks? [\d,-]{1,40}: Out Of Memory"),
 ]

@@ -2,11 +2,23 @@
 
 from .pattern import patterns
 
-# "[PG 1 Rank 0]", "[PG 0 (default_pg) Rank 0]", "[PG ID 2 PG GUID 5(tp) Rank 0]" or "[Rank 0]".
+# "[Rank 0]", "[PG 1 Rank 0]", "[PG 0 (default_pg) Rank 0]", "[PG ID 2 PG GUID 5(tp) Rank 0]",
+# "[PG GUID 5(tp) Rank 0]", or ProcessGroupNCCL2's "[TC][rank=0][name=5]".
 _GROUP = (
-    r"\[(?:PG (?:ID )?(?P<pg>\w{1,64})(?: PG GUID (?P<guid>[^\s(]{1,64}))? ?"
-    r"(?:\((?P<name>[^)]{0,60})\))? ?)?Rank (?P<member>#)\] {0,2}"
+    r"\[(?:(?:PG (?:ID )?(?!GUID)(?P<pg>\w{1,64}) ?)?(?:PG GUID (?P<guid>[^\s(]{1,64}) ?)?"
+    r"(?:\((?P<name>[^)]{0,60})\) ?)?Rank |TC\]\[rank=)(?P<member>#)\]"
+    r"(?:\[name=(?P<comm>[^\]]{1,64})\])? {0,2}"
 )
+_COUNTERS = (
+    r"[Ll]ast enqueued (?:NCCL )?work: (?P<enqueued>-?#), (?:last started [^,]{1,80}, )?"
+    r"last completed (?:NCCL )?work: (?P<completed>-?#)"
+)
+_RESULT = (
+    r"(?P<what>invalid usage|invalid argument|internal error|unhandled \w+ error"
+    r"|remote process exited)"
+)
+# NCCL starts a warning with "host:pid:thread [GPU] file:line", and lately "(function)".
+_ORIGIN = r"(?<![\w.-])(?P<host>[\w.-]{1,80}):#:# \[(?P<gpu>#)\] \S{1,200}(?: \(\w{1,80}\))? "
 # Each field needs its closing mark, so that a number cut by another rank's output is not read.
 _WORK = (
     r"WorkNCCL\((?:SeqNum=(?P<seq>#), )?(?:OpType=(?P<op>\w{1,40})[,)])?"
@@ -18,10 +30,11 @@ NCCL = [
     *patterns(
         "nccl-timeout",
         "imeout",
-        rf"\[Rank (?P<member>#)\] (?:Watchdog c|C)aught collective operation timeout:? ?"
-        rf"(?:{_WORK})?",
-        rf"\[Rank (?P<member>#)\] Work {_WORK} timed out in blocking wait",
+        _GROUP + rf"(?:Watchdog c|C)aught collective operation timeout:? ?(?:{_WORK})?",
+        _GROUP + rf"Work {_WORK} timed out in blocking wait",
+        _GROUP + r"Aborting process (?:on rank # )?due to timeout",
     ),
+    *patterns("nccl-timeout", "imed out", _GROUP + r"Operation timed out after (?P<ms>#) ms"),
     *patterns("bare-timeout", "imeout", r"(?<!\] )Watchdog caught collective operation timeout: "),
     *patterns("bare-timeout", "imed out", r"RuntimeError: Operation timed out!"),
     *patterns(
@@ -30,10 +43,13 @@ NCCL = [
         r"\[(?P<absent>#(?:, #){0,400})\] finished collective .#, but didn't join collective",
     ),
     *patterns(
+        "desync", "lagging ranks", r"\[(?P<absent>#(?:, #){0,400})\] are the lagging ranks that"
+    ),
+    *patterns(
         "nccl-status",
-        "ast enqueued",
-        _GROUP + r"(?:Exception \(either[^:]{0,60}|Timeout at NCCL work|failure detected by"
-        r"[^:]{0,60}): (?P<seq>#)\b",
+        "ProcessGroupNCCL",
+        _GROUP + r"(?:Exception \(either|Timeout at NCCL|failure detected by)"
+        rf"(?:[^:]{{0,60}}: (?P<seq>#)\b(?:.{{1,14}}{_COUNTERS})?)?",
     ),
     *patterns(
         "nccl-status",
@@ -43,27 +59,28 @@ NCCL = [
     *patterns(
         "dump-signal",
         "ast enqueued",
-        _GROUP + r"Received a .{0,200}?Last enqueued NCCL work: (?P<enqueued>-?#), "
-        r"last completed NCCL work: (?P<completed>-?#)[.,]",
+        _GROUP + r"Received a (?:dump signal due to a collective timeout from {1,2}rank "
+        rf"(?P<sender>#) )?.{{0,200}}?{_COUNTERS}[.,]",
     ),
+    *patterns("dumped", "ProcessGroupNCCL", r"ProcessGroupNCCL preparing to dump debug info"),
     *patterns(
         "watchdog-stuck",
         "ProcessGroupNCCL",
-        _GROUP + r"(?:ProcessGroupNCCL's watchdog got stuck|Heartbeat monitor timed out)",
+        r"ProcessGroupNCCL's watchdog got stuck(?: for (?P<seconds>#) ?seconds)?",
+        r"Heartbeat monitor timed out|due to ProcessGroupNCCL watchdog hang",
     ),
-    *patterns(
-        "nccl-error",
-        "NCCL error",
-        r"NCCL error(?: in: \S{1,300},|:) (?P<what>invalid usage|invalid argument|internal error"
-        r"|unhandled \w+ error|remote process exited)",
-    ),
+    *patterns("gil-held", "ProcessGroupNCCL", r"Could not acquire GIL within"),
+    *patterns("nccl-error", "NCCL error", rf"NCCL error(?: in: \S{{1,300}},|:) {_RESULT}"),
+    *patterns("nccl-error", "Error", rf"Error: NCCL (?!error)[\w ]{{1,40}}: {_RESULT}"),
+    *patterns("nccl-error", "nccl", rf"nccl hit async error(?: on rank #)?: {_RESULT}"),
     *patterns(
         "nccl-error",
         "nccl",
         r"nccl(?P<code>InvalidUsage|InvalidArgument|(?:Internal|System|UnhandledCuda|Remote)Error):",
     ),
     *patterns("nccl-aborted", "Error", r"NCCL communicator was aborted"),
-    *patterns("nccl-detail", "NCCL WARN", r"NCCL WARN (?P<text>.{1,200})"),
+    *patterns("nccl-detail", "NCCL WARN", rf"(?:{_ORIGIN})?NCCL WARN (?P<text>.{{1,300}})"),
+    *patterns("nccl-detail", "Error", r"NCCL Last Error: (?P<text>\S.{0,300})"),
     *patterns(
         "duplicate-gpu",
         "Duplicate GPU",
@@ -72,13 +89,16 @@ NCCL = [
     *patterns(
         "no-nccl-id",
         "nccl",
-        r"\[(?P<member>#)\] is setting up NCCL communicator and retr\w+ ncclUniqueId"
+        r"\[(?P<member>#)\] is setting up NCCL communicators? and retr\w+ ncclUniqueId"
         r"(?:.{0,80}? by key '(?P<key>[^']{0,40})'.{0,80}? got \w+: (?P<why>.{0,60}))?",
     ),
+    *patterns("duplicate-gpu", "same GPU", r"Multiple Ranks are using the same GPU"),
+    *patterns("native-exception", "what():", r"what\(\): {1,2}(?P<text>\S.{0,200})"),
     *patterns("group-size", "nranks", r" nranks (?P<size>#) "),
     *patterns(
         "cuda-error",
         "CUDA error",
         r"(?:terminated with exception:|what\(\): ) (?P<text>CUDA error: .{1,120})",
+        r"(?P<text>CUDA error during \w+ event query: .{1,120})",
     ),
 ]

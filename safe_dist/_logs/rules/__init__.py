@@ -1,37 +1,55 @@
 """These rules turn evidence into a reading. Each knows one failure; the first cause wins."""
 
 from safe_dist._model.codes import NO_FAULT
+from safe_dist._model.finding import usual_retry
 
 from ..evidence import Evidence
 from ..phrases import shorten
 from ..reading import Reading
-from . import crashes, deaths, mismatches, startup, timeouts, transport
-from .case import Case
+from . import (
+    crashes,
+    deaths,
+    gradients,
+    hardware,
+    mismatches,
+    nccl_errors,
+    startup,
+    timeouts,
+    transport,
+)
+from .case import Case, hosts_of
 
 # Causes come before the symptoms that they produce on other ranks.
 _RULES = (
+    hardware.hardware_error,
     startup.gpu_conflict,
     startup.address_in_use,
     crashes.certain_crash,
     mismatches.fingerprints,
     mismatches.gloo_sizes,
     mismatches.ddp_models,
-    mismatches.ddp_gradients,
+    gradients.ddp_gradients,
     deaths.killed,
+    nccl_errors.own_fault,
     deaths.stopped_from_outside,
     crashes.probable_crash,
+    startup.gloo_on_loopback,
     deaths.failed_first,
     timeouts.monitored_barrier,
-    transport.nccl_error_first,
+    transport.store_lost_first,
+    nccl_errors.nccl_error_first,
     timeouts.nccl_timeout,
     timeouts.gloo_timeout,
     timeouts.bare_timeout,
     startup.no_nccl_id,
-    transport.stuck_watchdog,
+    timeouts.stuck_watchdog,
     startup.rendezvous,
-    transport.nccl_error,
+    deaths.ray_worker_died,
+    nccl_errors.nccl_error,
+    timeouts.timeout_elsewhere,
     transport.lost_peer,
     deaths.unexplained_exit,
+    crashes.lone_out_of_memory,
 )
 
 
@@ -39,6 +57,8 @@ def diagnose(evidence: Evidence) -> Reading:
     case = Case(evidence)
     readings = (rule(case) for rule in (_own_finding, *_RULES))
     reading = next(filter(None, readings), None) or _nothing_found(evidence)
+    reading.hosts |= hosts_of([e for e in evidence.of("exit") if e.rank in reading.culprits])
+    hardware.add_other_reports(case, reading)
     if evidence.first("restart"):
         reading.unknown.append(
             "torchrun restarted the workers, so these lines may come from different attempts; "
@@ -67,6 +87,7 @@ def _own_finding(case: Case) -> Reading | None:
             f'search the log for "error[{first["code"]}]" and read the lines under it'
             + (f"; the report is also saved as {saved[0]['path']}" if saved else "")
         ],
+        retry=usual_retry(first["code"]),
     )
 
 
@@ -83,6 +104,15 @@ def _nothing_found(evidence: Evidence) -> Reading:
     if crashed := evidence.of("crash"):
         reading.proven.append(
             f"there is an exception, but nothing ties it to a rank: {crashed[-1].quote}"
+        )
+    if evidence.first("gloo-loopback"):
+        reading.proven.append(
+            "gloo fell back to the loopback address: if the job spans machines, set "
+            "GLOO_SOCKET_IFNAME"
+        )
+    if detail := evidence.first("nccl-detail"):
+        reading.proven.append(
+            f'NCCL warned "{shorten(detail["text"], 120)}", which may be harmless'
         )
     if warning := evidence.first("safe-dist"):
         reading.proven.append(f"safe_dist warned: {shorten(warning.quote, 180)}")

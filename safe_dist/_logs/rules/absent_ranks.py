@@ -7,8 +7,9 @@ waiting too may never print its timeout, and a log may cover only one machine.
 from safe_dist._model.ranks import name_ranks
 
 from ..frames import DDP_CONSTRUCTOR
+from ..phrases import first_few
 from ..reading import Reading
-from ..waits import DEFAULT_GROUP, Wait, group_of, who
+from ..waits import DEFAULT_GROUP, Wait, counted, group_of, who
 from .case import ALL_LOGS, RERUN, Case
 
 _ELSEWHERE = "slow, stuck or on another path (evaluating, saving, loading data, out of batches)"
@@ -20,28 +21,42 @@ _MAX_GROUP_SIZE = 1 << 20
 def absent_ranks(case: Case) -> Reading:
     waits = case.waits
     first = max(waits, key=lambda wait: len(wait.event.facts))
-    call = first.call(sized=False) if first.is_ordered or len(waits) == 1 else "unfinished calls"
+    is_one_call = first.is_ordered or not first.op or len(waits) == 1
+    call = first.call(sized=False) if is_one_call else "unfinished calls"
     if first.place and first.place.activity == DDP_CONSTRUCTOR:
         call = "DDP's constructor"
     waited = f"{first.waited()} in {call}{first.of_group()}"
     reading = Reading("timeout", "", victims=set(case.waiters))
     present = {wait.member for wait in waits}
-    never_called, also_waiting = _reported_positions(case, first)
+    never_called, also_waiting, finished = _reported_positions(case, first)
+    joined = ""
+    if also_waiting - present:
+        scope = "group " if any(wait.rank != wait.member for wait in waits) else ""
+        joined = f"{scope}{name_ranks(also_waiting - present)} had issued it too"
+        reading.proven.append(joined)
     present |= also_waiting
-    if also_waiting - case.waiters:
-        reading.proven.append(f"{name_ranks(also_waiting - case.waiters)} had issued it too")
     size = _least_size(case, first, present)
     silent = set() if "nccl-timeout" in case.evidence.overflowed else set(range(size)) - present
+    silent -= finished
 
     if never_called := never_called - present:
         reading.code = "rank-stalled"
         reading.culprits = never_called
         absent = name_ranks(never_called)
-        reading.summary = f"{absent} never issued the call: {who(waits)} {waited}"
-        reading.proven.append(f"by torch's count, {absent} had not issued that call")
+        reading.summary = f"{who(waits)} {waited} for {absent}, which had not issued that call"
+        reading.proven += first_few(dump_counters(case, never_called)) or [
+            f"by torch's count, {absent} had not issued that call"
+        ]
         reading.likely.append(f"{absent}: {_ELSEWHERE}")
         reading.unknown.append(f"where in the script that was, for {absent}")
-    elif not first.is_ordered and first.event["op"]:
+    elif finished := finished - present:
+        past = name_ranks(finished)
+        reading.summary = f"{who(waits)} {waited}, a call that {past} had finished"
+        reading.proven += first_few(dump_counters(case, finished))
+        reading.likely.append("the calls differed in size, dtype or root, or a GPU or link stalled")
+        reading.unknown.append("which side is wrong")
+        reading.victims = set()
+    elif not first.is_ordered and first.op:
         reading.summary = f"{who(waits)} {waited}; the log does not name the cause"
         reading.likely.append("a send and its receive were not both issued, or not in one order")
         reading.unknown.append("the peers; and call numbers of sends and receives do not compare")
@@ -53,17 +68,20 @@ def absent_ranks(case: Case) -> Reading:
     elif silent and len(silent) <= len(present) and (len(present) > 2 or _is_counted(case, first)):
         _few_are_silent(reading, waits, first, waited=waited, silent=silent)
     else:
-        _few_waited(reading, case, first, waited)
+        _few_waited(reading, case, first, waited, joined=joined)
+        if 0 < len(silent) < len(present) and not first.in_subgroup:
+            reading.next_steps.insert(0, f"look first at {name_ranks(silent)}: no timeout there")
     if reading.victims:
         reading.bystanders.append(f"{who(waits)} only waited; a timeout names who waits, not why")
     reading.next_steps.append(_FIND_IT)
     return reading
 
 
-def _reported_positions(case: Case, first: Wait) -> tuple[set[int], set[int]]:
+def _reported_positions(case: Case, first: Wait) -> tuple[set[int], set[int], set[int]]:
     """Asked for a dump, every live rank prints its count of calls in the default group."""
     never_called: set[int] = set()
     also_waiting: set[int] = set()
+    finished: set[int] = set()
     if first.group == DEFAULT_GROUP and first.seq is not None and first.is_ordered:
         for event in case.evidence.of("dump-signal"):
             if group_of(event)[0] != DEFAULT_GROUP:
@@ -72,10 +90,26 @@ def _reported_positions(case: Case, first: Wait) -> tuple[set[int], set[int]]:
                 never_called.add(int(event["member"]))
             elif int(event["completed"]) < first.seq:
                 also_waiting.add(int(event["member"]))
+            else:
+                finished.add(int(event["member"]))
+    # The line with the timeout may be lost, and the status line that follows it kept.
+    for status in case.evidence.of("nccl-status"):
+        is_same_group = not first.group or group_of(status)[0] == first.group
+        if status["seq"] and status.number("seq") == first.seq and is_same_group:
+            also_waiting.add(int(status["member"]))
     # TORCH_NCCL_DESYNC_DEBUG's report counts within the group.
     if not first.in_subgroup and (desync := case.evidence.first("desync")):
         never_called |= {int(rank) for rank in desync["absent"].split(",")}
-    return never_called, also_waiting
+    return never_called, also_waiting, finished
+
+
+def dump_counters(case: Case, ranks: set[int]) -> list[str]:
+    positions: dict[tuple[int, int], set[int]] = {}
+    for event in case.evidence.of("dump-signal"):
+        if int(event["member"]) in ranks and group_of(event)[0] == DEFAULT_GROUP:
+            position = (int(event["completed"]), int(event["enqueued"]))
+            positions.setdefault(position, set()).add(int(event["member"]))
+    return [f"{name_ranks(same)} {counted(*at)}" for at, same in sorted(positions.items())]
 
 
 def _is_counted(case: Case, first: Wait) -> bool:
@@ -152,9 +186,9 @@ def _few_are_silent(
     reading.culprits = silent if is_global else set()
 
 
-def _few_waited(reading: Reading, case: Case, first: Wait, waited: str) -> None:
+def _few_waited(reading: Reading, case: Case, first: Wait, waited: str, joined: str) -> None:
     waiters = who(case.waits)
-    reading.summary = f"{waiters} {waited}; no other rank logged a timeout"
+    reading.summary = f"{waiters} {waited}; {joined or 'no other rank logged a timeout'}"
     alive = len(case.evidence.of("terminated"))
     if alive:
         reading.proven.append(

@@ -10,7 +10,9 @@ from ..waits import describe, nccl_waits
 
 RERUN = "rerun as `SAFE_DIST=1 torchrun ...` or with safe_dist.init()"
 ALL_LOGS = "pass the logs of all machines together"
+PEER_GONE = "a peer ended first (crashed, was killed, or finished early); less often, the network"
 
+MISMATCHES = ("fingerprint", "gloo-size", "ddp-count", "ddp-shape", "ddp-unused", "ddp-twice")
 _TIMEOUTS = ("nccl-timeout", "gloo-timeout")
 _LOSSES = ("peer-closed", "store-lost", "nccl-aborted", "no-nccl-id", "nccl-error")
 _STALLS = ("watchdog-stuck", "store-timeout", "bare-timeout")
@@ -32,6 +34,17 @@ def ranks_of(events: list[Event]) -> set[int]:
 def where(events: list[Event]) -> str:
     """This words the first known place so that it can follow a clause."""
     return next((f" {event.place}" for event in events if event.place and str(event.place)), "")
+
+
+def hosts_of(events: list[Event]) -> set[str]:
+    return {event["host"] for event in events} - {"", "localhost"}
+
+
+def on_hosts(events: list[Event]) -> str:
+    """This words the machines so that they can follow a clause."""
+    hosts = sorted(hosts_of(events))
+    more = f" and {len(hosts) - 2} more" if len(hosts) > 2 else ""
+    return f" on {', '.join(hosts[:2])}{more}" if hosts else ""
 
 
 class Case:

@@ -58,7 +58,7 @@ def compare_calls(waits: list[Wait]) -> Reading | None:
 
 def _unequal_calls(waits: list[Wait]) -> Reading | None:
     for peers in sorted(split(waits, lambda wait: wait.seq), key=lambda same: same[0].seq or 0):
-        sides = split(peers, lambda wait: wait.event["op"])
+        sides = split(peers, lambda wait: wait.op)
         same_operation = len(sides) == 1
         if same_operation:
             sides = split([wait for wait in peers if wait.size is not None], lambda wait: wait.size)
@@ -111,9 +111,15 @@ def _out_of_step(waits: list[Wait]) -> Reading | None:
     )
     if 2 * len(positions[-1]) > len(waits):
         odd = who([wait for same in positions[:-1] for wait in same])
+        verb = "is" if len(waits) - len(positions[-1]) == 1 else "are"
+        reading.summary = reading.summary.replace("the ranks are", f"{odd} {verb}")
         reading.next_steps.insert(0, f"look first at what {odd} did and the majority did not")
+        if positions[-1] is behind:
+            reading.likely.append(
+                f"{odd} got past #{behind[0].seq} alone, as a rank does that passes fewer elements"
+            )
     if not all(wait.group_is_certain for wait in waits):
-        reading.summary = reading.summary.replace("are out", "are likely out")
+        reading.summary = reading.summary.replace(" out of step", " likely out of step")
         reading.unknown.append("whether the calls were in one group; each group counts its own")
     return reading
 

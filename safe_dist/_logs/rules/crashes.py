@@ -7,13 +7,22 @@ from safe_dist._model.ranks import name_ranks
 from ..evidence import Event
 from ..phrases import shorten
 from ..reading import Reading
-from .case import Case, name_processes, ranks_of, where
+from .case import MISMATCHES, Case, name_processes, ranks_of, where
+from .deaths import MEMORY_ADVICE
+from .gpu_memory import add_memory_figures
 
 # An exception followed by this much output was survived, unless something says otherwise.
 _NEARBY_LINES = 300
-_OUT_OF_MEMORY = re.compile(r"(?:CUDA|HIP|XPU|NPU)(?: error:)? out of memory|OutOfMemoryError")
+_OUT_OF_MEMORY = re.compile(r"(?i:CUDA|HIP|XPU|NPU)(?: [Ee]rror:)? out of memory|OutOfMemoryError")
+_NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator: (?:can't|not enough)|^(?:Array)?MemoryError")
+_CHILD_KILLED = re.compile(r"DataLoader worker.*(?:Killed|exited unexpectedly)|Actor\w*Error")
 _TOLD_TO_STOP = re.compile(r"killed by signal: (?:Terminated|Hangup|Interrupt)")
 _ADVICE = (
+    (
+        re.compile(r"more than 1EB"),
+        "so large a size is garbage: if this is an object collective, the ranks' calls differed",
+    ),
+    (_NO_HOST_MEMORY, MEMORY_ADVICE),
     (_OUT_OF_MEMORY, "lower the batch size or the longest input, and check who else uses that GPU"),
     (
         re.compile(r"DataLoader worker.*(?:Bus error|shared memory)"),
@@ -24,7 +33,7 @@ _ADVICE = (
         "a loader's worker died, likely for lack of host memory: check dmesg, lower num_workers",
     ),
     (
-        re.compile(r"ECC error|NVLink|nvlink|launch failure"),
+        re.compile(r"NVLink|nvlink|launch failure"),
         "this may be faulty hardware: look for Xid lines in that machine's dmesg",
     ),
     (
@@ -37,7 +46,9 @@ _ADVICE = (
 def certain_crash(case: Case) -> Reading | None:
     """The log shows that nothing caught the exception."""
     crashes = [e for e in case.causes("crash", "cuda-error") if e["uncaught"] or e.kind != "crash"]
-    mismatches = case.causes("fingerprint", "gloo-size", "ddp-count", "ddp-shape", "ddp-unused")
+    if case.evidence.first("oom-kill"):
+        crashes = [crash for crash in crashes if not _CHILD_KILLED.search(crash["text"])]
+    mismatches = case.causes(*MISMATCHES)
     if not crashes or any(mismatch.precedes(crashes[0]) for mismatch in mismatches):
         return None
     # A rank that lost its peer, or was told to stop, often fails again while it cleans up.
@@ -75,6 +86,12 @@ def probable_crash(case: Case) -> Reading | None:
     return _reading(case, crashes[::-1], certain=False) if crashes else None
 
 
+def lone_out_of_memory(case: Case) -> Reading | None:
+    """An excerpt often holds the failed allocation and nothing about the job's end."""
+    crashes = [e for e in case.evidence.of("crash") if _OUT_OF_MEMORY.search(e["text"])]
+    return _reading(case, crashes[::-1], certain=False) if crashes else None
+
+
 def _first_per_source(events: list[Event]) -> dict[int, Event]:
     return {event.source: event for event in sorted(events, key=lambda event: -event.line)}
 
@@ -97,12 +114,16 @@ def _reading(case: Case, crashes: list[Event], certain: bool) -> Reading:
 
     out_of_memory = _OUT_OF_MEMORY.search(first["text"])
     what = "ran out of GPU memory" if out_of_memory else f"raised {shorten(first['text'], 90)}"
+    quote = first["text"].partition(". Tried to allocate")[0]
     reading = Reading(
         "gpu-out-of-memory" if out_of_memory else "rank-crashed",
         f"{who} {what}" if certain else f"likely first cause: {who} {what}",
-        proven=[f"{name_processes(same)} failed{where(same)} with {first['text']}"],
+        proven=[f"{name_processes(same)} failed{where(same)} with {quote}"],
         culprits=culprits,
     )
+    if _NO_HOST_MEMORY.search(first["text"]):
+        reading.code = "host-out-of-memory"
+        reading.summary = reading.summary.replace(what, "could not allocate host memory")
     if others:
         reading.proven.append(
             f"{name_processes([e for e in others if _gist(e) == _gist(others[0])])} also raised "
@@ -123,6 +144,8 @@ def _reading(case: Case, crashes: list[Event], certain: bool) -> Reading:
         reading.misleading.append("NCCL's watchdog only noticed the CUDA error; a kernel made it")
     advice = next((text for pattern, text in _ADVICE if pattern.search(first["text"])), None)
     reading.next_steps.append(advice or "fix that exception; its full traceback is in the log")
+    if out_of_memory:
+        add_memory_figures(reading, case, first)
     case.add_victims(reading)
     # A rank with an exception of its own is no mere victim.
     reading.victims -= ranks_of(others)

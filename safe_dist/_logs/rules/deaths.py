@@ -3,11 +3,11 @@
 from safe_dist._model.durations import spell
 
 from ..exits import Exit, signal_name
-from ..phrases import first_few
+from ..phrases import amount, first_few, shorten
 from ..reading import Reading
-from .case import ALL_LOGS, RERUN, Case, ranks_of, where
+from .case import ALL_LOGS, RERUN, Case, hosts_of, on_hosts, ranks_of, where
 
-_MEMORY_ADVICE = "ask for more host memory, or use fewer DataLoader workers and smaller caches"
+MEMORY_ADVICE = "ask for more host memory, or use fewer DataLoader workers and smaller caches"
 _NATIVE_ADVICE = "rerun with PYTHONFAULTHANDLER=1, which prints the Python line of a native crash"
 _SLURM_REASONS = {
     "TIME LIMIT": ("it reached its time limit", "raise --time, or resume from a checkpoint"),
@@ -33,23 +33,79 @@ def killed(case: Case) -> Reading | None:
     reading.culprits = ranks_of([exit.event for exit in exits])
     who = exits[0].who() if exits else "a process"
     if oom:
-        reading.code = "host-out-of-memory"
-        reading.summary = f"the job ran out of host memory, and {who} was killed"
-        reading.proven.append(f'the system reported "{oom.quote}"; this is RAM, not GPU memory')
-        reading.next_steps.append(_MEMORY_ADVICE)
+        _add_oom_kill(reading, case, who)
     elif exits[0].signal == "SIGKILL":
         reading.summary = f"{who} was killed by SIGKILL, likely for lack of host memory"
         reading.likely.append("the kernel's OOM killer or a container's limit: RAM, not GPU memory")
         reading.unknown.append("who sent the signal; a scheduler or a person can send it too")
         reading.next_steps.append('look for "Killed process" in `dmesg -T` on that machine')
-        reading.next_steps.append(f"if it is there, {_MEMORY_ADVICE}")
+        reading.next_steps.append(f"if it is there, {MEMORY_ADVICE}")
     else:
         reading.summary = f"{who} crashed in native code with {exits[0].signal}"
         if exits[0].signal == "SIGBUS":
             reading.likely.append("/dev/shm is full (docker --shm-size), or a mapped file shrank")
+        reading.retry = None
         reading.unknown.append("which library crashed")
         reading.next_steps.append(_NATIVE_ADVICE)
     return case.add_victims(reading)
+
+
+def _add_oom_kill(reading: Reading, case: Case, who: str) -> None:
+    kills = case.causes("oom-kill")
+    gauges = case.evidence.of("node-memory")
+    fullest = max(kills, key=lambda event: len(event.facts))
+    by_ray = fullest["workers"] or "the node running low" in fullest.quote
+    killed = f"{who} was killed"
+    if by_ray:
+        workers = fullest.number("workers") or 1
+        killed = f"Ray killed {workers} worker{'s' * (workers > 1)}"
+    elif fullest["program"] and not reading.culprits:
+        killed = f"the kernel killed {fullest['program']}"
+    reading.code = "host-out-of-memory"
+    reading.summary = f"host memory ran out{on_hosts(kills + gauges)}, and {killed}"
+    reading.hosts = hosts_of(kills + gauges)
+    reading.proven.append(
+        f'the system reported "{shorten(fullest.quote.partition(", 0 Workers")[0], 120)}"; this is RAM, not GPU memory'
+    )
+    reading.proven += [f"{e['used']} of {e['total']} were in use" for e in gauges[:1]]
+    if kilobytes := fullest.number("kilobytes"):
+        reading.proven.append(f"that process held {amount(1024 * kilobytes)}")
+    if fullest["cgroup"]:
+        reading.proven.append("the limit was the container's or the job's, not the machine's")
+    reading.next_steps.append(MEMORY_ADVICE)
+    if by_ray:
+        reading.misleading.append("Ray kills its newest worker, which need not be the largest")
+        reading.next_steps.append('`ray logs raylet.out` on that node lists the "Top 10" users')
+
+
+def ray_worker_died(case: Case) -> Reading | None:
+    deaths = case.causes("ray-death")
+    if not deaths:
+        return None
+    reading = Reading(
+        "rank-killed",
+        f"a Ray worker{on_hosts(deaths)} ended abruptly, and Ray does not know why",
+        proven=["Ray lost its connection to a worker"],
+        likely=["the kernel's OOM killer, a crash in native code, or `ray stop`"],
+        next_steps=[
+            'look for "Killed process" in `dmesg -T` on that node, and read its worker log'
+        ],
+        hosts=hosts_of(deaths),
+    )
+    _add_native_exception(reading, case)
+    return case.add_victims(reading)
+
+
+def _add_native_exception(reading: Reading, case: Case) -> None:
+    """A C++ exception that nothing catches aborts its process, and names no rank."""
+    if thrown := case.evidence.first("native-exception"):
+        text = shorten(thrown["text"], 70)
+        reading.summary = f'{reading.summary.partition(", and ")[0]}, likely after "{text}"'
+        reading.proven.append(f'native code threw "{shorten(thrown["text"], 200)}"')
+        reading.likely = ["nothing caught that exception, so it aborted the process"]
+        reading.unknown = ["which process threw it: the line carries no rank"]
+        reading.next_steps = [_NATIVE_ADVICE]
+        reading.retry = None
 
 
 def _came_first(case: Case, exit: Exit) -> bool:
@@ -79,6 +135,7 @@ def stopped_from_outside(case: Case) -> Reading | None:
         reading.summary = "SLURM cancelled the job" + (f": {why}" if why else "")
         reading.proven.append(f'SLURM reported "{stop.quote}"')
         reading.next_steps.append(advice)
+        reading.retry = True if why else None
     else:
         reading.summary = f"the job was stopped from outside by {signal}"
         reading.proven.append(f"the job received {signal}; no rank is seen to fail before that")
@@ -137,6 +194,7 @@ def unexplained_exit(case: Case) -> Reading | None:
         reading.likely.append("something outside the process stopped it: a launcher or scheduler")
     elif case.exits[0].signal:
         reading.next_steps.append(_NATIVE_ADVICE)
+        _add_native_exception(reading, case)
     if crashes := case.evidence.of("crash"):
         reading.proven.append(f"the last exception in the log is {crashes[-1].quote}")
     if case.evidence.first("root-cause"):
@@ -159,4 +217,5 @@ def _exit_reading(exits: list[Exit]) -> Reading:
             )
         ],
         culprits=ranks_of([exit.event for exit in exits]),
+        retry=None,
     )

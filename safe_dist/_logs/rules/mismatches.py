@@ -6,7 +6,7 @@ from safe_dist._model.vote import minority
 from ..evidence import Event
 from ..phrases import first_few, operation
 from ..reading import Reading
-from .case import RERUN, Case, name_processes, ranks_of, where
+from .case import RERUN, Case, name_processes, where
 
 DIVERGED = (
     "the ranks took different paths: a call under `if rank == 0`, a skipped batch, or unequal "
@@ -131,28 +131,3 @@ def ddp_models(case: Case) -> Reading | None:
     reading.likely.append("the ranks built different models, or froze different parameters")
     reading.next_steps.append("call safe_dist.check_model(model) before the wrap: it names them")
     return reading
-
-
-def ddp_gradients(case: Case) -> Reading | None:
-    events = case.causes("ddp-unused", "ddp-twice")
-    if not events:
-        return None
-    events = [event for event in events if event.kind == events[0].kind]
-    who = name_processes(events)
-    reading = Reading("ddp-gradients", "", culprits=ranks_of(events))
-    if events[0].kind == "ddp-unused":
-        reading.summary = f"DDP on {who} began a step before the last one's gradients were all in"
-        reading.proven.append(f"{who} failed{where(events)}: the last reduction was unfinished")
-        if listed := case.evidence.first("ddp-unused-list"):
-            reading.proven.append(f"parameters without a gradient: {listed['which']}")
-        reading.likely.append("some parameters played no part in the loss, or backward was skipped")
-        reading.next_steps.append(
-            "freeze those parameters or pass find_unused_parameters=True; "
-            "TORCH_DISTRIBUTED_DEBUG=INFO prints their names"
-        )
-    else:
-        reading.summary = f"DDP on {who} received one parameter's gradient twice in a step"
-        reading.proven.append(f"{who} failed{where(events)}: a variable was marked ready twice")
-        reading.likely.append("reentrant checkpointing, or a parameter used outside forward")
-        reading.next_steps.append("checkpoint with use_reentrant=False, or set static_graph=True")
-    return case.add_victims(reading) if reading.culprits else reading

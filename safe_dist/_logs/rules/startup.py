@@ -6,12 +6,14 @@ from ..frames import INIT
 from ..phrases import operation
 from ..reading import Reading
 from .case import ALL_LOGS, RERUN, Case, name_processes, ranks_of, where
+from .nccl_faults import named_fault
 
 _ONE_GPU_EACH = [
     "compare --nproc-per-node with torch.cuda.device_count() on each machine",
     "call torch.cuda.set_device(LOCAL_RANK) before the first collective",
 ]
 _SHARED_GPU = "more ranks were launched than there are GPUs, or two ranks chose the same one"
+_GLOO_INTERFACE = "set GLOO_SOCKET_IFNAME to the interface that joins the machines"
 
 
 def gpu_conflict(case: Case) -> Reading | None:
@@ -19,10 +21,14 @@ def gpu_conflict(case: Case) -> Reading | None:
     errors = case.causes("nccl-error")
     misuse = [e for e in errors if e["what"] == "invalid usage" or e["code"] == "InvalidUsage"]
     absent = [e for e in case.causes("crash", "cuda-error") if "device ordinal" in e["text"]]
-    if pairs := case.evidence.of("duplicate-gpu"):
+    duplicates = case.evidence.of("duplicate-gpu")
+    if pairs := [event for event in duplicates if event["a"]]:
         ranks = {int(pair[side]) for pair in pairs for side in "ab"}
         reading.summary = f"{name_ranks(ranks)} do not each have a GPU of their own, as NCCL needs"
         reading.proven.append(f"NCCL found ranks {pairs[0]['a']} and {pairs[0]['b']} on one GPU")
+    elif duplicates:
+        reading.summary = "several ranks use one GPU, and NCCL needs one for each"
+        reading.proven.append(f'NCCL said "{duplicates[0].quote}"')
     elif absent:
         who = name_processes(absent)
         reading.summary = f"{who} asked for a GPU that does not exist"
@@ -31,7 +37,7 @@ def gpu_conflict(case: Case) -> Reading | None:
         reading.next_steps[1] = "choose the device by LOCAL_RANK, and check CUDA_VISIBLE_DEVICES"
         reading.culprits = ranks_of(absent)
         return case.add_victims(reading)
-    elif misuse and not _has_other_reason(case):
+    elif misuse and not named_fault(case.evidence.of("nccl-detail")):
         calls = {operation(event["op"]) for event in case.evidence.of("call")}
         # A loose source line belongs to no known error, so it counts only if all agree.
         place = where(misuse) or (f" in {calls.pop()}" if len(calls) == 1 else "")
@@ -47,13 +53,6 @@ def gpu_conflict(case: Case) -> Reading | None:
     if any(event["code"] for event in misuse):
         reading.misleading.append("the text after ncclInvalidUsage is generic, not about this job")
     return reading
-
-
-def _has_other_reason(case: Case) -> bool:
-    """NCCL sometimes says itself what the invalid usage was."""
-    reasons = ("truncated", "mismatch", "CUDA graph", "not found", "driver")
-    details = case.evidence.of("nccl-detail")
-    return any(reason in detail["text"] for detail in details for reason in reasons)
 
 
 def address_in_use(case: Case) -> Reading | None:
@@ -74,6 +73,25 @@ def address_in_use(case: Case) -> Reading | None:
                 "`torchrun --standalone` picks a free one"
             )
         ],
+    )
+
+
+def gloo_on_loopback(case: Case) -> Reading | None:
+    """Loopback is right for a job on one machine, so it counts only where connecting failed."""
+    signs = case.evidence.of("gloo-loopback")
+    failures = case.causes("no-mesh")
+    if not signs or not failures:
+        return None
+    address = next((event["address"] for event in signs if event["address"]), "")
+    seen = f"a peer's address is {address}" if address else "it fell back to the loopback address"
+    return Reading(
+        "launch-mismatch",
+        f"gloo could not connect the ranks, likely because {seen}",
+        proven=[f'{name_processes(failures)} got "{failures[0].quote}"{where(failures)}', seen],
+        likely=["a host name resolves to loopback or to nothing, so other machines can't reach it"],
+        unknown=["whether the job spans machines; if it does not, a peer had ended"],
+        next_steps=[f"{_GLOO_INTERFACE}, on each of them; or correct /etc/hosts"],
+        retry=None if address and len(signs) == 1 else False,
     )
 
 
@@ -146,7 +164,7 @@ def rendezvous(case: Case) -> Reading | None:
         reading.likely.append(
             "a host name resolves to loopback or a wrong interface, or a peer died"
         )
-        reading.next_steps.append("set GLOO_SOCKET_IFNAME to the interface that joins the machines")
+        reading.next_steps.append(_GLOO_INTERFACE)
     elif events := evidence.of("store-timeout"):
         who = name_processes(events)
         at_start = INIT in where(events) or "Rendezvous" in events[0].quote

@@ -7,13 +7,17 @@ from ..evidence import Event
 from ..frames import DDP_CONSTRUCTOR
 from ..phrases import first_few, shorten
 from ..reading import Reading
-from ..waits import describe
-from .absent_ranks import absent_ranks
-from .case import RERUN, Case, name_processes, ranks_of, where
+from ..waits import describe, describe_counters
+from .absent_ranks import absent_ranks, dump_counters
+from .case import ALL_LOGS, RERUN, Case, name_processes, ranks_of, where
 from .comparison import compare_calls
-from .transport import add_network_warning
+from .nccl_errors import add_network_warning
 
 _GARBAGE = "follows the timeout: an aborted call returns garbage"
+_READ_THE_DUMPS = (
+    "torch dumped its Flight Recorder (see TORCH_FR_DUMP_TEMP_FILE): pass that folder to "
+    "`safe-dist explain` for each rank's calls and lines"
+)
 
 
 def nccl_timeout(case: Case) -> Reading | None:
@@ -21,16 +25,64 @@ def nccl_timeout(case: Case) -> Reading | None:
     if not waits:
         return None
     reading = compare_calls(waits) or absent_ranks(case)
-    reading.proven[:0] = first_few(describe(waits))
-    if any(wait.size == 1 and wait.event["op"] == "ALLREDUCE" for wait in waits):
+    counters = describe_counters(waits, case.evidence)
+    # Counters that are the same everywhere say nothing about who was behind.
+    reading.proven[:0] = first_few(describe(waits)) + (counters if 1 < len(counters) < 4 else [])
+    if case.evidence.first("dumped"):
+        reading.next_steps.insert(0, _READ_THE_DUMPS)
+    if any(wait.size == 1 and wait.op == "ALLREDUCE" for wait in waits):
         if not all(wait.place and wait.place.activity for wait in waits):
             reading.misleading.append("a barrier is logged as an ALLREDUCE of 1 element")
-    elif any(wait.size is None and wait.event["op"] == "ALLREDUCE" for wait in waits):
+    elif any(wait.size is None and wait.op == "ALLREDUCE" for wait in waits):
         reading.misleading.append("the call may be a barrier, which is also logged as ALLREDUCE")
     case.explain_group_ranks(reading)
     if reading.code != "collective-mismatch":
         add_network_warning(case, reading)
     _add_echoes(case, reading)
+    return reading
+
+
+def timeout_elsewhere(case: Case) -> Reading | None:
+    """A rank that times out asks all the others for a dump, so other machines' logs show it."""
+    signals = case.evidence.of("dump-signal")
+    statuses = case.evidence.of("nccl-status")
+    if not signals and not statuses:
+        return None
+    senders = {int(event["sender"]) for event in signals if event["sender"]} | ranks_of(statuses)
+    sender = name_ranks(senders) if senders else "a rank"
+    heard = {int(event["member"]) for event in signals}
+    reading = Reading(
+        "timeout",
+        f"{sender} reported a timeout or error, whose own message is not in this log",
+        proven=first_few([status.quote for status in statuses] + dump_counters(case, heard)),
+        unknown=["which call it was"],
+        next_steps=[ALL_LOGS, _READ_THE_DUMPS],
+    )
+    if signals:
+        reading.likely.append("a rank that had finished all that it issued may be the awaited one")
+        reading.misleading.append("the causes that the dump signal lists are generic")
+    return reading
+
+
+def stuck_watchdog(case: Case) -> Reading | None:
+    events = case.evidence.of("watchdog-stuck")
+    if not events:
+        return None
+    who = name_processes(events)
+    lasted = next((f" for {spell(int(e['seconds']))}" for e in events if e["seconds"]), "")
+    reading = Reading(
+        "timeout",
+        f"torch's NCCL watchdog was itself stuck{lasted} on {who}; the log does not name the cause",
+        proven=[f"torch's heartbeat monitor saw no progress from the watchdog thread of {who}"],
+        likely=[
+            "a CUDA or NCCL call blocked it, often behind a collective that a peer never joined"
+        ],
+        misleading=["raising TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC helps only if the wait would end"],
+        unknown=["which call it was, and whether these ranks are the cause or victims"],
+        next_steps=[f"{RERUN}; or run `py-spy dump --native` on every rank while the job hangs"],
+    )
+    if held := case.evidence.of("gil-held"):
+        reading.proven.append(f"a thread of {name_processes(held)} was keeping the GIL")
     return reading
 
 
@@ -138,6 +190,10 @@ def _add_echoes(case: Case, reading: Reading) -> None:
         reading.unknown.append(
             f'whether "{shorten(earlier[-1]["text"], 90)}"{where(earlier[-1:])}, logged earlier, '
             "ended a rank or made it skip a call; if so, that is the cause"
+        )
+    if stuck := evidence.of("watchdog-stuck"):
+        reading.proven.append(
+            f"the watchdog of {name_processes(stuck)} was itself stuck, and could log no timeout"
         )
     if evidence.first("oom-kill"):
         reading.unknown.append("when the OOM kill in this log happened; if first, it is the cause")

@@ -1,0 +1,73 @@
+"""These rules read hardware errors, from CUDA and from the NVIDIA driver's Xid lines."""
+
+import re
+
+from ..evidence import Event
+from ..reading import Reading
+from .case import MISMATCHES, Case, hosts_of, name_processes, on_hosts, ranks_of
+
+# The numbers are those of NVIDIA's Xid catalog. The rest are a program's faults or only notices.
+_FATAL_XIDS = {
+    48: "a double-bit ECC error",
+    62: "a halt of its microcontroller",
+    64: "a failure to retire bad memory",
+    74: "an NVLink error",
+    79: "that it fell off the bus",
+    94: "a contained memory error",
+    95: "an uncontained memory error",
+    119: "a timeout of its firmware",
+    120: "an error in its firmware",
+    140: "an unrecovered ECC error",
+}
+_PROGRAM_XIDS = {13, 31, 43}
+_FROM_THE_GPU = re.compile(r"(?i)cuda|cublas|cudnn|nccl|nvml|gpu")
+
+
+def _fatal_xids(case: Case) -> list[Event]:
+    return [event for event in case.evidence.of("xid") if event.number("xid") in _FATAL_XIDS]
+
+
+def hardware_error(case: Case) -> Reading | None:
+    xids = _fatal_xids(case)
+    errors = case.evidence.of("hardware")
+    if not xids and not errors:
+        return None
+    # The kernel's log reaches back to the boot, so it does not outweigh a cause in the job's own.
+    crashes = [event for event in case.causes("crash") if event["uncaught"]]
+    is_unrelated = crashes and not any(_FROM_THE_GPU.search(event["text"]) for event in crashes)
+    if not ranks_of(errors) and (is_unrelated or case.causes(*MISMATCHES)):
+        return None
+    reading = Reading("hardware-error", "", culprits=ranks_of(errors))
+    reading.hosts = hosts_of(xids + errors)
+    if xids:
+        xid = xids[0]
+        what = _FATAL_XIDS[int(xid["xid"])]
+        reading.summary = f"GPU {xid['bus']}{on_hosts([xid])} reported {what} (Xid {xid['xid']})"
+        reading.proven.append(f'the driver logged "{xid.quote.rstrip(",")}"')
+        if not reading.culprits:
+            reading.unknown.append("whether that was during this job: compare the times")
+    else:
+        what = "a fatal NVSwitch error" if errors[0]["bus"] else f'"{errors[0]["what"]}"'
+        who = name_processes(errors) if reading.culprits else "a GPU"
+        reading.summary = f"{who}{on_hosts(errors)} reported a hardware fault: {what}"
+        reading.next_steps.append("find the GPU in that machine's `dmesg -T | grep Xid`")
+    reading.proven += [f'{name_processes(errors)} got "{e.quote}"' for e in errors[:1]]
+    reading.likely.append("the fault is the machine's, not the script's")
+    reading.next_steps.append("restart without that machine, and have its GPU reset or replaced")
+    return case.add_victims(reading)
+
+
+def add_other_reports(case: Case, reading: Reading) -> None:
+    """An Xid that is not the reading's cause is still worth a line."""
+    if reading.code == "hardware-error":
+        return
+    xids = case.evidence.of("xid")
+    if fatal := _fatal_xids(case):
+        reading.unknown.append(f"whether Xid {fatal[0]['xid']}, a hardware error, is of this run")
+    elif own := [event for event in xids if event.number("xid") in _PROGRAM_XIDS]:
+        reading.likely.append(
+            f"Xid {own[0]['xid']} is a program's fault, such as a bad address, more often than the "
+            "hardware's"
+        )
+    elif xids:
+        reading.unknown.append(f"what Xid {xids[0]['xid']} means here: see NVIDIA's Xid catalog")
