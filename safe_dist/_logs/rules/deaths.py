@@ -64,9 +64,8 @@ def _add_oom_kill(reading: Reading, case: Case, who: str) -> None:
     reading.code = "host-out-of-memory"
     reading.summary = f"host memory ran out{on_hosts(kills + gauges)}, and {killed}"
     reading.hosts = hosts_of(kills + gauges)
-    reading.proven.append(
-        f'the system reported "{shorten(fullest.quote.partition(", 0 Workers")[0], 120)}"; this is RAM, not GPU memory'
-    )
+    report = shorten(fullest.quote.partition(", 0 Workers")[0], 120)
+    reading.proven.append(f'the system reported "{report}"; this is RAM, not GPU memory')
     reading.proven += [f"{e['used']} of {e['total']} were in use" for e in gauges[:1]]
     if kilobytes := fullest.number("kilobytes"):
         reading.proven.append(f"that process held {amount(1024 * kilobytes)}")
