@@ -74,6 +74,16 @@ def test_harmless_warnings_are_no_failure(read, text):
     assert not read(warn(text)).found
 
 
+@pytest.mark.parametrize("text", ["0 uncorrectable ECC errors", '"OOMKilled": false,'])
+def test_a_clean_health_check_is_no_failure(read, text):
+    assert not read(text).found
+
+
+def test_a_last_error_that_was_flattened_into_one_line(read):
+    log = "ncclUnhandledCudaError: Call to CUDA function failed. Last error: Cuda failure 999 'x'"
+    assert read(log).summary.endswith("a CUDA call inside NCCL failed")
+
+
 def test_nccl_out_of_gpu_memory(read):
     reading = read(warn(CLOSED) + warn("Cuda failure 2 'out of memory'"))
     assert reading.summary.startswith("GPU 2 on gpu-7 ran out of memory")

@@ -46,8 +46,20 @@ def test_each_job_is_read_for_what_it_did(read, name):
 def test_a_terminals_width_changes_nothing(read, name):
     expected = read(log(name))
     for width in (80, 97, 120, 143, 211):
-        reading = read(wrapped(log(name), width))
+        reading = read(f"$ torchrun {'--option ' * 30}\n" + wrapped(log(name), width))
         assert (reading.summary, reading.culprits) == (expected.summary, expected.culprits), width
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_launchers_prefix_changes_nothing(read, name):
+    lines = log(name).splitlines(keepends=True)
+    assert read("".join(f" 3: {line}" for line in lines)).as_json() == read(log(name)).as_json()
+
+
+def test_a_store_connection_that_was_retried_explains_nothing_later(read):
+    retried = log("store_host_dies").splitlines(keepends=True)[0]
+    assert "failed on SocketImpl" in retried and read(retried).code == "connection-lost"
+    assert read(retried + log("stuck_gpu")).as_json() == read(log("stuck_gpu")).as_json()
 
 
 def test_the_counters_show_who_was_behind(read):

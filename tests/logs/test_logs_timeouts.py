@@ -148,6 +148,12 @@ def test_a_status_line_alone_shows_that_a_rank_waited(read):
     assert read(status).summary.startswith("rank 3 reported a timeout or error")
 
 
+def test_ranks_whose_lines_ray_merged_are_not_suspected(read):
+    merged = watchdog(3).replace("timing out.", "timing out. [repeated 2x across cluster]")
+    reading = read(watchdogs([0, 1]) + merged)
+    assert "Ray hid" in reading.summary and not reading.culprits
+
+
 def test_the_heartbeat_monitor(read):
     lead = "[rank3]:[E314 09:10:00.1 ProcessGroupNCCL.cpp:1484] [PG ID 0 PG GUID 0 Rank 3] "
     reading = read(

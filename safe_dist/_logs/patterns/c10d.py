@@ -74,11 +74,15 @@ STORE = [
         r"Rendezvous(?:Connection|Closed)Error(?![\w(])",
     ),
     *patterns(
-        "store-lost",
+        "store-socket",
         "TCPStore",
-        r"(?P<warning>(?:recv|send)\w{1,30}) failed on SocketImpl\(.{0,200}?"
+        r"(?:recv|send)\w{1,30} failed on SocketImpl\(.{0,200}?"
         r"remote=\[(?:::ffff:)?(?P<host>[^\]]{1,100})\]:(?P<port>#)\): "
         r"(?:Connection reset by peer|Broken pipe|[Ff]ailed to recv, got 0 bytes)",
+    ),
+    *patterns(
+        "store-lost",
+        "TCPStore",
         r'(?P<warning>Failed to check) the "should dump" flag on TCPStore',
         r'(?P<warning>TCPStore check) for dump key "\w{1,40}" failed',
     ),

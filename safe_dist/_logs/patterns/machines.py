@@ -7,7 +7,7 @@ _KERNEL = r"(?:(?<!\S)(?P<host>[\w.-]{1,80}) kernel: .{0,60}?)?"
 
 HOST_MEMORY = [
     *patterns("oom-kill", "kill", r"Detected # oom[-_]kill events?|oom-kill:constraint"),
-    *patterns("oom-kill", "Killed", r"OOMKilled"),
+    *patterns("oom-kill", "Killed", r'OOMKilled(?!"?: ?[Ff]alse)'),
     *patterns(
         "oom-kill",
         "ut of memory",
@@ -48,7 +48,9 @@ HARDWARE = [
         "Xid",
         _KERNEL + r"SXid \(PCI:(?P<bus>[\w:.]{1,20})\): #, (?P<what>Fatal)",
     ),
-    *patterns("hardware", "uncorrectable", r"(?P<what>uncorrectable (?:ECC|NVLink) error)"),
+    *patterns(
+        "hardware", "uncorrectable", r"(?P<what>uncorrectable (?:ECC|NVLink) error) (?:enc|det)\w+"
+    ),
     *patterns("hardware", "fallen off", _KERNEL + r"(?P<what>GPU has fallen off the bus)"),
     *patterns("hardware", "GPU is lost", r"(?P<what>GPU is lost)"),
 ]

@@ -93,6 +93,8 @@ NCCL = [
         r"(?:.{0,80}? by key '(?P<key>[^']{0,40})'.{0,80}? got \w+: (?P<why>.{0,60}))?",
     ),
     *patterns("duplicate-gpu", "same GPU", r"Multiple Ranks are using the same GPU"),
+    *patterns("nccl-detail", "Last error", r"nccl[A-Z].{0,300}?Last error: (?P<text>\S.{0,300})"),
+    *patterns("ray-repeat", "imeout", r"operation timeout.{0,400}?\[repeated #x across cluster"),
     *patterns("native-exception", "what():", r"what\(\): {1,2}(?P<text>\S.{0,200})"),
     *patterns("group-size", "nranks", r" nranks (?P<size>#) "),
     *patterns(

@@ -50,7 +50,9 @@ _RULES = (
     transport.lost_peer,
     deaths.unexplained_exit,
     crashes.lone_out_of_memory,
+    transport.store_socket_closed,
 )
+_MAY_BE_THE_NETWORK = (NO_FAULT, "timeout", "connection-lost", "rendezvous-incomplete")
 
 
 def diagnose(evidence: Evidence) -> Reading:
@@ -59,6 +61,10 @@ def diagnose(evidence: Evidence) -> Reading:
     reading = next(filter(None, readings), None) or _nothing_found(evidence)
     reading.hosts |= hosts_of([e for e in evidence.of("exit") if e.rank in reading.culprits])
     hardware.add_other_reports(case, reading)
+    if reading.code in _MAY_BE_THE_NETWORK and evidence.first("gloo-loopback"):
+        reading.next_steps.append(
+            "gloo used the loopback address: if the job spans machines, set GLOO_SOCKET_IFNAME"
+        )
     if evidence.first("restart"):
         reading.unknown.append(
             "torchrun restarted the workers, so these lines may come from different attempts; "
@@ -104,11 +110,6 @@ def _nothing_found(evidence: Evidence) -> Reading:
     if crashed := evidence.of("crash"):
         reading.proven.append(
             f"there is an exception, but nothing ties it to a rank: {crashed[-1].quote}"
-        )
-    if evidence.first("gloo-loopback"):
-        reading.proven.append(
-            "gloo fell back to the loopback address: if the job spans machines, set "
-            "GLOO_SOCKET_IFNAME"
         )
     if detail := evidence.first("nccl-detail"):
         reading.proven.append(

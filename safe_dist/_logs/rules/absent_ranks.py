@@ -56,6 +56,10 @@ def absent_ranks(case: Case) -> Reading:
         reading.likely.append("the calls differed in size, dtype or root, or a GPU or link stalled")
         reading.unknown.append("which side is wrong")
         reading.victims = set()
+    elif case.evidence.first("ray-repeat"):
+        reading.summary = f"{who(waits)} {waited}, and Ray hid other ranks' lines like it"
+        reading.unknown.append("which ranks timed out, and in which calls")
+        reading.next_steps.append("set RAY_DEDUP_LOGS=0, or pass the workers' own log files")
     elif not first.is_ordered and first.op:
         reading.summary = f"{who(waits)} {waited}; the log does not name the cause"
         reading.likely.append("a send and its receive were not both issued, or not in one order")

@@ -15,9 +15,10 @@ def store_lost_first(case: Case) -> Reading | None:
 
 
 def _lost_store(case: Case) -> Reading:
-    events = case.evidence.of("store-lost")
+    sockets = case.evidence.of("store-socket")
+    events = case.evidence.of("store-lost") or sockets
     who = name_processes(events)
-    address = next((f" at {e['host']}:{e['port']}" for e in events if e["host"]), "")
+    address = next((f" at {e['host']}:{e['port']}" for e in sockets if e["host"]), "")
     reading = Reading(
         "connection-lost",
         f"{who} lost the job's store{address}, whose host likely ended first",
@@ -38,6 +39,11 @@ def _lost_store(case: Case) -> Reading:
         reading.retry = None
     case.doubt_root_cause(reading)
     return reading
+
+
+def store_socket_closed(case: Case) -> Reading | None:
+    """A client that is still connecting warns like this and tries again, so it counts last."""
+    return _lost_store(case) if case.evidence.first("store-socket") else None
 
 
 def lost_peer(case: Case) -> Reading | None:
