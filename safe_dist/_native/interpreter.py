@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 
 def _without_collector(look: Callable[[], dict[int, Any]]) -> dict[int, Any]:
@@ -20,9 +20,8 @@ def _without_collector(look: Callable[[], dict[int, Any]]) -> dict[int, Any]:
     if_it_was_on = itertools.compress([gc.enable], results)
     steps = itertools.chain([gc.isenabled, gc.disable, look], if_it_was_on)
     results.extend(map(operator.methodcaller("__call__"), steps))
-    found: dict[int, Any] = results[2]
-    results.clear()
-    return found
+    # The answer holds this frame, so a variable for it would keep every frame until a collection.
+    return cast(dict[int, Any], results.pop(2))
 
 
 def current_frames() -> dict[int, FrameType]:

@@ -52,10 +52,10 @@ def kind_of(stack: list[Raw], handlers: Collection[str] = ()) -> str:
 
 def doing() -> dict[int, str]:
     """This says what kind of spared work each thread of this process is in, if any."""
-    tops = current_frames()
-    kinds = {thread: kind_of(list(frames.walk(top))) for thread, top in tops.items()}
+    # A variable for the frames would form a cycle with this one, and keep the script's tensors.
+    kinds = {thread: kind_of(list(frames.walk(top))) for thread, top in current_frames().items()}
     main = threading.main_thread().ident or 0
-    if kinds.get(main) != SAVE and _in_a_handler(tops.get(main)):
+    if kinds.get(main) != SAVE and _in_a_handler(current_frames().get(main)):
         kinds[main] = HANDLER
     return kinds
 
