@@ -35,6 +35,12 @@ def _switch(name: str, value: object) -> bool:
     return _choice(YES + _NO, name, value) in YES
 
 
+def _duration_or_off(name: str, value: object) -> timedelta | None:
+    """YAML reads `off` as False, and Accelerate's launcher hands on None as text."""
+    off = str(value).strip().lower() in (*_NO, "none")
+    return None if off else parse_duration(name, value)
+
+
 def _folder(name: str, value: object) -> str:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(path, str) or not path.strip() or "\0" in path:
@@ -71,6 +77,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "check_finite": _switch,
     "keep_trace": _switch,
     "report_dir": _folder,
+    "max_idle": _duration_or_off,
     "ignore": _warning_codes,
 }
 NAMES = tuple(_PARSERS)
@@ -90,6 +97,7 @@ class KeywordsButTimeout(TypedDict, total=False):
     check_finite: bool | int | str | None
     keep_trace: bool | int | str | None
     report_dir: str | os.PathLike[str] | None
+    max_idle: Duration | None
     ignore: str | Collection[str] | None
 
 
@@ -115,6 +123,7 @@ class Settings:
     check_finite: bool = False
     keep_trace: bool = False
     report_dir: str = "safe_dist_reports"
+    max_idle: timedelta | None = None
     ignore: frozenset[str] = frozenset()
 
     def __init__(self, /, **values: object) -> None:

@@ -98,6 +98,10 @@ class Backend:
         """This names the GPU that no other rank of the group may use. None means not known yet."""
         return ""
 
+    def gpu_index(self) -> int | None:
+        """This is the CUDA device on which the calls have been made, once that is known."""
+        return None
+
     def gpu_host(self) -> str:
         """Ranks that differ in this may share a GPU."""
         return ""

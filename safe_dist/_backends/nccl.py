@@ -118,6 +118,9 @@ class Nccl(Backend):
         self._device = device.index
         return "" if _sharing_allowed() else cuda.uuid_of(device.index)
 
+    def gpu_index(self) -> int | None:
+        return None if self._device == cuda.CURRENT else self._device
+
     def gpu_host(self) -> str:
         return f"{fingerprint(nccl.host_id()):x}"
 

@@ -35,6 +35,7 @@ def section(name: str, timeout: Duration | None = None) -> Iterator[None]:
     opened = Section(str(name)[:120], seconds(timeout), threading.get_ident(), time.monotonic())
     try:
         activity.sections[token] = opened
+        activity.sections_opened += 1
         activity.ticks += 1
         activity.section_opened(opened.limit)
         yield

@@ -273,6 +273,41 @@ JOB_CODES = (
         "`if safe_dist.any_rank(not loss.isfinite()): continue`.",
         severity=WARNING,
     ),
+    Code(
+        "straggler",
+        "the other ranks keep waiting for a slower one",
+        "In a typical step the culprit works at least 10% longer than the ranks with the same "
+        "task, and they wait for it, directly or through other groups. The job has lost at least "
+        "`warn_after` that way. The report gives the share of each step, the machine, and where "
+        "the extra time goes. Noise, turns taken, a slow first step, a pipeline's bubble, work in "
+        "a section and work that is done only now and then do not count.",
+        (
+            "A throttled or shared GPU, or a machine with other work on it.",
+            "A shard with larger samples, or a slower disk under its DataLoader.",
+            "Logging or metrics that one rank computes at every step.",
+            "A pipeline stage with more work than the others.",
+        ),
+        "Follow the report's part of the step and its line. If it is the machine, restart "
+        "without it. If the rank is meant to be slower, set `ignore=straggler`.",
+        severity=WARNING,
+    ),
+    Code(
+        "job-stalled",
+        "no rank makes progress, and no call is pending",
+        "For the default group's timeout no rank has shown progress, and no call is pending, so "
+        "torch would wait for ever. The report shows each rank's line. With `max_idle` it becomes "
+        "an error after that long. A debugger, a suspension, and a section within its allowance "
+        "do not count, nor do saves, signal handlers, imports and `torch.compile` within "
+        "`section_timeout`.",
+        (
+            "A hung file system, a lock, or a download that every rank waits for.",
+            "A stuck GPU kernel, or DataLoaders that give no batch.",
+            "Long work that shows no sign of progress.",
+        ),
+        "Fix what the ranks are stuck on. If it is only slow, call `safe_dist.progress()` in its "
+        "loop, or put the work in `with safe_dist.section(name, timeout=...)`.",
+        severity=WARNING,
+    ),
 )
 """A watched job reports these, and `safe-dist explain` also finds some in logs and saved runs."""
 

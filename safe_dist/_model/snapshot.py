@@ -7,6 +7,7 @@ Ages are seconds on the rank's own clock, so the ranks' clocks need not agree.
 from typing import NamedTuple
 
 from safe_dist._model.calls import NONE, Frame, Record, Site
+from safe_dist._model.pace import Pace
 
 RUNNING = "running"
 EXITED = "exited"
@@ -155,6 +156,9 @@ class Snapshot(NamedTuple):
 
     handlers: tuple[str, ...] = ()
     """These functions handle signals, which a reader of a frozen rank's stack has to know."""
+    at_rest: float = 0.0
+    """This much time has passed with no progress, and no work such as a save, which shows none."""
+    pace: Pace | None = None
 
     @property
     def gone(self) -> bool:

@@ -34,6 +34,7 @@ class Activity:
         self.batches = 0
         self.note = ""
         self.sections: dict[object, Section] = {}
+        self.sections_opened = 0
         self.loading: weakref.ref[Any] | None = None
         """A thread is waiting for this DataLoader iterator."""
         self.stack_file = -1

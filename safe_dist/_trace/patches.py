@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from safe_dist._compat import ddp, targets
 from safe_dist._compat.dispatcher import in_backward
 from safe_dist._compat.dynamo import transparent, uncompiled
+from safe_dist._model.pace import BACKWARD, FORWARD, LOADER, REST
 from safe_dist._model.places import at
 from safe_dist._native import stack_dump
 from safe_dist._trace import coalescing, creation, frames, tap, waits
@@ -33,12 +34,14 @@ def _backward(original: Function) -> Function:
         recorder.training.backwards += outermost
         if counts:
             recorder.training.backward_began()
+            recorder.stopwatch.enter(BACKWARD)
         try:
             result = original(*args, **kwargs)
         except RuntimeError as error:
             recorder.explain(error)
             raise
         if counts:
+            recorder.stopwatch.enter(REST)
             recorder.guarded(recorder.training.backward_ended)
             recorder.poll_all()
         return result
@@ -86,6 +89,7 @@ def _ddp_forward(original: Function) -> Function:
         except RuntimeError as error:
             recorder.explain(error)
             raise
+        recorder.stopwatch.enter(FORWARD)
         recorder.training.forward_synced(self)
         recorder.guarded(lambda: recorder.replicas.forward(self))
         if recorder.pending:
@@ -104,16 +108,24 @@ def _join(change: int, original: Function) -> Function:
     return enter_or_exit
 
 
+@uncompiled
+def _enter(phase: str) -> None:
+    if recorder := Current.recorder:
+        recorder.stopwatch.enter(phase)
+
+
 def _next_batch(original: Function) -> Function:
     @transparent
     def __next__(self: Any) -> Any:
         if is_compiling():
             return original(self)
         activity.loading = weakref.ref(self)
+        _enter(LOADER)
         try:
             batch = original(self)
         finally:
             activity.loading = None
+            _enter(REST)
         activity.note_work()
         activity.batches += 1
         return batch
@@ -239,6 +251,7 @@ _PATCHES: tuple[tuple[targets.Target, Callable[[Function], Function]], ...] = (
     (targets.WORKER_LOOP, _worker_loop),
 )
 _WHERE_PRESENT = (
+    (targets.STREAM_WAIT, waits.for_event),
     (targets.SPLIT_GROUP, creation.split_group),
     (targets.SHRINK, creation.shrink),
     (targets.START_COALESCING, coalescing.start),

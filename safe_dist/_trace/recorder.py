@@ -25,6 +25,7 @@ from safe_dist._trace.hooks import Hooks
 from safe_dist._trace.pending import Call, Description, is_link_failure
 from safe_dist._trace.replicas import Replicas
 from safe_dist._trace.sites import KnownSite, Sites
+from safe_dist._trace.stopwatch import Stopwatch
 from safe_dist._trace.training import TrainingLog
 
 _REMEMBERED = 2048
@@ -48,6 +49,7 @@ class Recorder:
         self.sites = Sites()
         self.training = TrainingLog(self.sites)
         self.replicas = Replicas(self.sites, self.training)
+        self.stopwatch = Stopwatch(self.training)
         self.finite = FiniteCheck()
         self.device_queue = DeviceQueue()
         self.descriptions: dict[Hashable, Description] = {}
@@ -319,6 +321,8 @@ class Recorder:
         call = self.begin(what, None, counted=counted)
         call.wait_begins()
         call.accepted()
+        if call.serial >= self.stopwatch.due:
+            self.stopwatch.call_begins(call)
         try:
             yield call
         except BaseException as error:
@@ -327,6 +331,7 @@ class Recorder:
             if call.failed:
                 self.hooks.explain(error, [call])
             raise
+        self.stopwatch.call_returned()
         self.finish(call)
 
     def explain(self, error: BaseException) -> None:

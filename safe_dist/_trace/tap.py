@@ -108,6 +108,8 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
             # Its caller could hold the GIL before the watchdog has seen the call.
             if not recorder.armed and (trace.on_device or not synchronous):
                 recorder.hooks.arm_backstop(trace)
+            if timed := call.serial >= recorder.stopwatch.due:
+                recorder.stopwatch.call_begins(call)
             settings = recorder.settings
             if settings.strict:
                 recorder.hooks.compare_first(call, synchronous or dispatcher.will_wait(frame))
@@ -136,6 +138,8 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
                 recorder.finish(call)
             else:
                 recorder.follow(call, work, args[0])
+            if timed:
+                recorder.stopwatch.call_returned()
         except BaseException as error:
             if is_interruption(error):
                 recorder.abandon(trace)

@@ -53,6 +53,8 @@ def for_work(original: Function) -> Function:
             # gloo times a message by the limit that its group was created with.
             timeout = (BACKSTOP,)
             named = {}
+        if lap := recorder.stopwatch.lap:
+            recorder.stopwatch.wait_begins(call)
         try:
             if not timed:
                 call.wait_begins(sys._getframe())
@@ -74,6 +76,8 @@ def for_work(original: Function) -> Function:
             raise
         finally:
             call.wait_ends()
+            if lap:
+                recorder.stopwatch.wait_ends()
         if is_message:
             recorder.received_from(call, work)
         recorder.finish(call)
@@ -98,6 +102,8 @@ def for_work(original: Function) -> Function:
 def _blocked_in(
     recorder: Recorder, call: Call | None, wait: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
+    if lap := recorder.stopwatch.lap:
+        recorder.stopwatch.wait_begins(call)
     try:
         if call:
             call.wait_begins(sys._getframe())
@@ -110,6 +116,21 @@ def _blocked_in(
     finally:
         if call:
             call.wait_ends()
+        if lap:
+            recorder.stopwatch.wait_ends()
+
+
+def for_event(original: Function) -> Function:
+    """FSDP makes its calls on streams of its own, and the script's stream waits for events."""
+
+    @uncompiled
+    def wait_event(stream: Any, event: Any) -> Any:
+        recorder = None if is_compiling() else Current.recorder
+        if recorder is None or not recorder.stopwatch.times(stream):
+            return original(stream, event)
+        return _blocked_in(recorder, None, original, stream, event)
+
+    return wait_event
 
 
 def future_of_work(original: Function) -> Function:

@@ -8,12 +8,16 @@ from safe_dist._trace.snapshots import SnapshotBuilder
 from safe_dist._trace.threads import awaited_workers
 from safe_dist._watch.exchange import Exchange, history_for
 from safe_dist._watch.investigator import Ask
+from safe_dist._watch.slowness import Slowness
 
 
 class Answers:
     """Only the watchdog's thread uses this."""
 
-    def __init__(self, exchange: Exchange, snapshots: SnapshotBuilder, local: LocalRanks) -> None:
+    def __init__(
+        self, exchange: Exchange, snapshots: SnapshotBuilder, local: LocalRanks, slowness: Slowness
+    ) -> None:
+        self._slowness = slowness
         self._exchange = exchange
         self._snapshots = snapshots
         self._local_ranks = local
@@ -37,7 +41,7 @@ class Answers:
                     details = with_stacks(self._local_ranks, details) if rank in stuck else details
                     text = codec.encode_snapshot(details._replace(answered=ask.id))
                     exchange.post(f"detail/{rank}", text)
-        own = self._snapshots.details(self._history, focus)
+        own = self._slowness.stamp(self._snapshots.details(self._history, focus), in_detail=True)
         exchange.answer(with_workers(own, awaited_workers()) if own.rank in stuck else own, now)
 
     def relay_dead_ranks(self) -> None:

@@ -7,8 +7,10 @@ they were asked, which makes it a second, later look.
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from safe_dist._diagnose import Assessment, Conditions, deadlock, scope
+from safe_dist._diagnose import Assessment, Conditions, deadlock, idleness, scope, stragglers
+from safe_dist._diagnose.circumstances import with_circumstances
 from safe_dist._model.digest import fingerprint
+from safe_dist._model.finding import Diagnosis
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.verdict import Verdict
 
@@ -32,6 +34,8 @@ class Inquiry(NamedTuple):
     stops: bool = True
     """An error cuts calls short, so the job that is left can have another."""
     verdicts: tuple[Verdict, ...] = ()
+    ignore: frozenset[str] = frozenset()
+    max_idle: float = 0.0
 
     @property
     def errors(self) -> list[Verdict]:
@@ -41,6 +45,31 @@ class Inquiry(NamedTuple):
     def reported(self) -> set[str]:
         """Findings with these codes are not given again."""
         return {v.diagnosis.code for v in self.verdicts} - {v.diagnosis.code for v in self.errors}
+
+    def wants(self, warning: str) -> bool:
+        return warning not in self.ignore and all(
+            v.diagnosis.code != warning for v in self.verdicts
+        )
+
+    @property
+    def idle_limits(self) -> idleness.Limits:
+        """Ranks often come to rest after an error, which is no news. `max_idle` still holds."""
+        failed = any(verdict.diagnosis.severity == "error" for verdict in self.verdicts)
+        ended = any(not error.recoverable for error in self.errors)
+        over = ended if self.stops else "job-stalled" in self.reported
+        return idleness.Limits(
+            self.wants("job-stalled") and not failed, 0 if over else self.max_idle
+        )
+
+    def diagnose(self, assessment: Assessment) -> Diagnosis | None:
+        """The last two rules need the settings, so only a live job gets them."""
+        if found := assessment.diagnosis(self.reported):
+            return found
+        job = assessment.job
+        found = idleness.job_stalled(job, self.idle_limits)
+        if found is None and self.wants("straggler"):
+            found = stragglers.straggler(job, self.warn_after)
+        return found and with_circumstances(found, job.ranks)
 
     def assess(self, snapshots: list[Snapshot]) -> Assessment:
         errors = self.errors
@@ -88,7 +117,7 @@ class Investigator:
 
     def review(self, heartbeats: list[Snapshot], inquiry: Inquiry, now: float) -> None:
         assessment = inquiry.assess(self._aged(heartbeats, now))
-        suspicion = assessment.diagnosis(inquiry.reported)
+        suspicion = inquiry.diagnose(assessment)
         flagged = any(heartbeat.disagrees and not heartbeat.silent for heartbeat in heartbeats)
         differs = "collective-mismatch" not in inquiry.reported and bool(assessment.look_back())
         self.concerned = bool(suspicion or flagged) or any(
@@ -111,7 +140,7 @@ class Investigator:
             self._focus = focus
             self._request(now)
             return None
-        diagnosis = assessment.diagnosis(inquiry.reported)
+        diagnosis = inquiry.diagnose(assessment)
         if diagnosis and diagnosis.undecided:
             self._undecided_since = self._undecided_since or now
             if now - self._undecided_since < _VOTE:

@@ -26,6 +26,7 @@ from safe_dist._watch.comparison import Comparison
 from safe_dist._watch.exchange import GOODBYE, SMALL_WORLD, STAND_DOWN, Exchange, history_for
 from safe_dist._watch.exit_handshake import LEAVING, LINGER, ExitHandshake
 from safe_dist._watch.investigator import Inquiry
+from safe_dist._watch.slowness import Slowness
 from safe_dist._watch.without_store import LocalInvestigation
 
 _STORE_SILENCE = 1.5
@@ -54,8 +55,9 @@ class Watchdog:
         self._exchange = Exchange(me.run, me.rank, me.world, _log.say)
         self._comparison = Comparison(recorder.traces)
         self._local_ranks = LocalRanks(me.run, me.rank)
-        self._answers = Answers(self._exchange, snapshots, self._local_ranks)
-        self._local = LocalInvestigation(snapshots, self._local_ranks)
+        self._slowness = Slowness(recorder, snapshots, self._exchange.beat)
+        self._answers = Answers(self._exchange, snapshots, self._local_ranks, self._slowness)
+        self._local = LocalInvestigation(snapshots, self._local_ranks, self._slowness)
         self._store = StoreThread(client)
         self._exit = ExitHandshake(self._exchange, self._store, client, stopper)
         self._termination = Termination(recorder, stopper)
@@ -150,6 +152,7 @@ class Watchdog:
         if not stopper.fatal and (stopper.stops or "collective-mismatch" not in stopper.reported):
             self._comparison.compare(peers.values(), now)
         self._act(cut_off)
+        self._slowness.review(heartbeat, peers.values(), self._inquiry(cut_off=cut_off))
         self._follow_up(heartbeat)
         heartbeat = heartbeat._replace(disagrees=self._comparison.disagrees)
         if self._termination.since is not None and not stopper.errors:
@@ -172,7 +175,7 @@ class Watchdog:
             self._comparison.insist()
         # A leader's open question keeps the others from leaving.
         asking = bool(exchange.investigator.ask) and now - self._answered_at < _STORE_SILENCE
-        heartbeat = exchange.stamp(self._snapshots.heartbeat())
+        heartbeat = exchange.stamp(self._slowness.stamp(self._snapshots.heartbeat()))
         heartbeat = heartbeat._replace(disagrees=self._comparison.disagrees or asking)
         text = codec.encode_snapshot(heartbeat)
         self._recorder.journal.publish(text)
@@ -191,6 +194,7 @@ class Watchdog:
             or (heartbeat.gone and not self._stopper.fatal)
             or any(w.failed or (w.age >= for_long and not w.excused) for w in heartbeat.waits)
             or self._has_news_of_a_nan(heartbeat)
+            or self._slowness.suspicious
         )
 
     def _inquiry(self, *, cut_off: bool) -> Inquiry:
@@ -202,6 +206,8 @@ class Watchdog:
             warn_after=settings.warn_after.total_seconds(),
             stops=self._stopper.stops,
             verdicts=self._stopper.verdicts,
+            ignore=settings.ignore,
+            max_idle=settings.max_idle.total_seconds() if settings.max_idle else 0.0,
         )
 
     def _talk(self, heartbeat: Snapshot, text: str, watched: set[int], suspicious: bool) -> None:

@@ -7,6 +7,7 @@ from safe_dist._model.verdict import Verdict
 from safe_dist._stop.other_processes import with_stacks
 from safe_dist._trace.snapshots import SnapshotBuilder
 from safe_dist._watch.investigator import Inquiry, Investigator
+from safe_dist._watch.slowness import Slowness
 
 _HISTORY = 128
 _ONE_MORE_BEAT = 0.3
@@ -15,7 +16,10 @@ _ONE_MORE_BEAT = 0.3
 class LocalInvestigation:
     """Only the watchdog's thread uses this."""
 
-    def __init__(self, snapshots: SnapshotBuilder, local_ranks: LocalRanks) -> None:
+    def __init__(
+        self, snapshots: SnapshotBuilder, local_ranks: LocalRanks, slowness: Slowness
+    ) -> None:
+        self._slowness = slowness
         self._snapshots = snapshots
         self._local_ranks = local_ranks
         self._investigator = Investigator("local", self._notify)
@@ -70,5 +74,5 @@ class LocalInvestigation:
             return with_stacks(self._local_ranks, details) if stuck else details
 
         details = [in_detail(other) if other.rank in local else other for other in others]
-        details.append(self._snapshots.details(_HISTORY, focus))
+        details.append(self._slowness.stamp(self._snapshots.details(_HISTORY, focus)))
         return investigator.conclude(details, inquiry, now)

@@ -1,0 +1,30 @@
+"""The rest clock says for how long a rank has done nothing that counts as work."""
+
+from safe_dist._stop import spared
+from safe_dist._trace import main_thread
+from safe_dist._trace.snapshots import SnapshotBuilder
+
+_BETWEEN_LOOKS = 1.0
+
+
+class RestClock:
+    """Only the watchdog's thread uses this.
+
+    A save, a signal handler, an import and `torch.compile` show no progress, and are work all
+    the same, for up to `section_timeout`.
+    """
+
+    def __init__(self, snapshots: SnapshotBuilder) -> None:
+        self._snapshots = snapshots
+        self._looked = 0.0
+        self._worked = 0.0
+
+    def read(self, section_timeout: float) -> float:
+        now = self._snapshots.now
+        progressed = self._snapshots.progressed
+        due = now - max(progressed, self._looked) >= _BETWEEN_LOOKS
+        if due and now - progressed < section_timeout:
+            self._looked = now
+            if any(spared.doing().values()) or main_thread.imports_or_compiles():
+                self._worked = now
+        return round(now - max(progressed, self._worked), 1)
