@@ -7,6 +7,7 @@ from safe_dist._cli.loading import Run
 from safe_dist._diagnose import post_mortem, verdicts
 from safe_dist._diagnose.circumstances import with_circumstances
 from safe_dist._diagnose.divergence import DIFFERENT_CALLS, Divergence, divergences
+from safe_dist._diagnose.dumped_run import DumpedRun
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.phrases import plural
 from safe_dist._diagnose.saved_run import SavedRun, last_seen_at
@@ -54,6 +55,10 @@ def _reports(run: Run) -> list[Finding]:
     reports = sorted(run.findings, key=lambda finding: finding.severity != "error")
     if not run.saved.snapshots:
         return reports
+    if isinstance(run.saved, DumpedRun):
+        diagnosis = run.saved.diagnose()
+        is_whole = diagnosis.code != NO_FAULT or run.read_whole
+        return [_render(diagnosis if is_whole else verdicts.partly_read(diagnosis), run.saved)]
     if reports and reports[0].severity == "error":
         lost = reports[0].culprits if reports[0].code == "rank-lost" else ()
         older = post_mortem.older_trouble(run.saved, lost)
@@ -101,7 +106,10 @@ def _gaps(saved: SavedRun) -> list[str]:
     return notes
 
 
-def account_of(run: Run) -> Account:
+def _sources(run: Run) -> list[str]:
+    if isinstance(run.saved, DumpedRun):
+        read = plural(len(run.saved.snapshots), "Flight Recorder dump")
+        return [f"run {run.name}, read from {read}", *run.saved.gaps()]
     rank_files = run.saved.rank_files.values()
     journals = sum(rank_file.is_journal for rank_file in rank_files)
     counts = (
@@ -110,8 +118,11 @@ def account_of(run: Run) -> Account:
         (journals, "journal"),
     )
     read = ", ".join(plural(count, noun) for count, noun in counts if count)
-    notes = [f"run {run.name}, read from {read}", _ending(run.saved), *_gaps(run.saved)]
-    notes += run.problems[:_PROBLEMS_SHOWN]
+    return [f"run {run.name}, read from {read}", _ending(run.saved), *_gaps(run.saved)]
+
+
+def account_of(run: Run) -> Account:
+    notes = [*_sources(run), *run.problems[:_PROBLEMS_SHOWN]]
     if len(run.problems) > _PROBLEMS_SHOWN:
         notes.append(f"cannot read {len(run.problems) - _PROBLEMS_SHOWN} more of the files")
     return Account(_reports(run), list(filter(None, notes)))

@@ -3,16 +3,37 @@
 import difflib
 import os
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from safe_dist._cli import search, selection
 from safe_dist._cli.account import account_of
+from safe_dist._cli.loading import Run
 from safe_dist._cli.terminal import CANNOT_TELL, FAULT, OK, InputError, answer
+from safe_dist._diagnose.dumped_run import DumpedRun
 from safe_dist._diagnose.job import Job
 from safe_dist._model.codes import CODES, JOB_CODES, Code
 from safe_dist._report import manual
 from safe_dist._report.calls import one_line, side_by_side
 from safe_dist._report.files import as_json
+
+_ECHOES = (
+    "collective-mismatch",
+    "connection-lost",
+    "out-of-step",
+    "rank-killed",
+    "stopped-from-outside",
+    "timeout",
+    "transport-stalled",
+)
+"""A log that reads as one of these adds nothing to dumps that show a fault."""
+
+
+class _Answer(NamedTuple):
+    text: str
+    data: Mapping[str, object]
+    status: int
 
 
 def _explain_code(code: Code, options: Namespace) -> int:
@@ -21,23 +42,21 @@ def _explain_code(code: Code, options: Namespace) -> int:
     return OK
 
 
-def _explain_logs(options: Namespace) -> int:
+def _read_logs(logs: list[str]) -> _Answer:
     # Only a log needs the decoding libraries, so the other commands start without them.
     from safe_dist._logs import LogError, read_logs
 
     try:
-        reading = read_logs(options.what)
+        reading = read_logs(logs)
     except LogError as error:
         raise InputError(str(error)) from None
-    answer(reading.text(), reading.as_json(), as_json=options.json)
-    return FAULT if reading.found else OK
+    return _Answer(reading.text(), reading.as_json(), FAULT if reading.found else OK)
 
 
-def _explain_run(options: Namespace) -> int:
-    run, other_runs = selection.choose_run(options.what, options.run)
+def _read_run(run: Run, other_runs: list[str], with_calls: bool) -> _Answer:
     account = account_of(run)
     parts = [report.text for report in account.reports]
-    if options.calls:
+    if with_calls:
         job = Job(run.saved.at_the_end())
         parts.append(side_by_side(job, account.marks(job)))
     parts.append("\n".join(f"note: {one_line(note)}" for note in account.notes + other_runs))
@@ -55,8 +74,18 @@ def _explain_run(options: Namespace) -> int:
         "missing": sorted(run.saved.unknown),
         "findings": [as_json(finding) for finding in account.findings],
     }
-    answer("\n\n".join(parts), data, as_json=options.json)
-    return FAULT if account.findings else OK if account.shows_no_fault else CANNOT_TELL
+    status = FAULT if account.findings else OK if account.shows_no_fault else CANNOT_TELL
+    return _Answer("\n\n".join(parts), data, status)
+
+
+def _together(dumps: _Answer, log: _Answer) -> _Answer:
+    """Dumps show who was awaited. Only a log can show that this rank had crashed, and why."""
+    is_proof = dumps.data["code"] in ("collective-mismatch", "deadlock")
+    is_echo = log.data["code"] in _ECHOES and dumps.status == FAULT
+    if log.status == FAULT and not (is_proof or is_echo):
+        text = f"{log.text}\n\nThe dumps show this:\n\n{dumps.text}"
+        return _Answer(text, {**dumps.data, **log.data}, FAULT)
+    return dumps._replace(text=f"{dumps.text}\nnote: from the log alone: {log.data['summary']}")
 
 
 def _is_code(argument: str) -> bool:
@@ -68,7 +97,7 @@ def _is_log(argument: str) -> bool:
     if argument == "-":
         return True
     if os.path.exists(argument):
-        return not (os.path.isdir(argument) or search.is_ours(Path(argument)))
+        return not (search.is_ours(Path(argument)) or selection.is_evidence(Path(argument)))
     if argument in CODES:
         raise InputError(f"give the code {argument} alone")
     if selection.means_the_default(argument):
@@ -79,13 +108,28 @@ def _is_log(argument: str) -> bool:
     raise InputError(f"{argument} does not exist{hint}")
 
 
-def explain(options: Namespace) -> int:
-    is_code = len(options.what) == 1 and _is_code(options.what[0])
-    logs = [] if is_code else list(filter(_is_log, options.what))
-    if not (is_code or logs):
-        return _explain_run(options)
-    if logs and len(logs) < len(options.what):
+def _read(options: Namespace) -> _Answer:
+    logs = list(filter(_is_log, options.what))
+    places = [argument for argument in options.what if argument not in logs]
+    if logs and not places:
+        _refuse_flags(options)
+        return _read_logs(logs)
+    run, other_runs = selection.choose_run(places, options.run)
+    if logs and not isinstance(run.saved, DumpedRun):
         raise InputError(f"{logs[0]} would be read as a log; explain logs and reports separately")
+    found = _read_run(run, other_runs, options.calls)
+    return _together(found, _read_logs(logs)) if logs else found
+
+
+def _refuse_flags(options: Namespace) -> None:
     if options.calls or options.run is not None:
-        raise InputError("--calls and --run need traces or journals, not a log or a code")
-    return _explain_code(CODES[options.what[0]], options) if is_code else _explain_logs(options)
+        raise InputError("--calls and --run need traces, journals or dumps, not a log or a code")
+
+
+def explain(options: Namespace) -> int:
+    if len(options.what) == 1 and _is_code(options.what[0]):
+        _refuse_flags(options)
+        return _explain_code(CODES[options.what[0]], options)
+    text, data, status = _read(options)
+    answer(text, data, as_json=options.json)
+    return status

@@ -106,6 +106,10 @@ def _look_back(rank_files: dict[Path, RankFile], per_group: int) -> None:
         rank_files |= {path: _read_rank(path, per_group, focus) for path in journals}
 
 
+def cannot_read(path: Path, error: Exception) -> str:
+    return f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
+
+
 def load_run(name: str, paths: list[Path], most_calls: int = _MOST_PER_GROUP) -> Run:
     per_group = min(max(_CALLS_IN_ALL // len(paths), _FEWEST_PER_GROUP), most_calls)
     findings: dict[tuple[str, str], Finding] = {}
@@ -122,6 +126,6 @@ def load_run(name: str, paths: list[Path], most_calls: int = _MOST_PER_GROUP) ->
             else:
                 rank_files[path] = _read_rank(path, per_group, {})
         except (OSError, UnreadableError) as error:
-            problems.append(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
+            problems.append(cannot_read(path, error))
     _look_back(rank_files, per_group)
     return Run(name, list(findings.values()), SavedRun(rank_files.values()), problems)

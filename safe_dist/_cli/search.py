@@ -1,9 +1,11 @@
 """This module finds the files that jobs left, and sorts them into runs by their first lines."""
 
 import contextlib
+import heapq
 import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse, islice
 from pathlib import Path
 
 from safe_dist._cli import trust
@@ -18,6 +20,10 @@ FINDING = "finding*.json"
 TRACE = "trace-*.jsonl"
 JOURNAL = f"{layout.PREFIX}*.journal"
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+_DEPTH = 8
+_FOLDERS_SEARCHED = 5000
+_NAMES_IN_A_FOLDER = 2000
+_OF_TOOLS = ("__pycache__", "conda-meta", "node_modules", "site-packages")
 
 
 def default_report_dir() -> Path:
@@ -41,6 +47,43 @@ def files_under(path: Path) -> Iterator[Path]:
         yield from (file for file in files if is_ours(file) and not trust.is_planted(file))
     unlisted = (Path(failure.filename) for failure in failures)
     yield from (folder for folder in unlisted if _RUN_NAME.fullmatch(folder.name))
+
+
+def is_run_folder(path: Path) -> bool:
+    return bool(_RUN_NAME.fullmatch(path.name))
+
+
+def folders_below() -> Iterator[tuple[Path, list[str]]]:
+    """Each folder comes with its files' names.
+
+    Nobody asked for this search, so it is bounded. A folder with few siblings comes before the
+    many of a data set.
+    """
+    queue = [(1, Path())]
+    seen = set()
+    for _ in range(_FOLDERS_SEARCHED):
+        if not queue:
+            return
+        crowd, folder = heapq.heappop(queue)
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        with contextlib.suppress(OSError), os.scandir(folder) as listing:
+            entries = list(islice(listing, _NAMES_IN_A_FOLDER))
+            names = [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]
+            yield folder, names
+            if len(folder.parts) < _DEPTH and "pyvenv.cfg" not in names:
+                inner = [folder / entry.name for entry in entries if _may_hold_reports(entry)]
+                for path in filterfalse(trust.is_planted, inner):
+                    heapq.heappush(queue, (0 if is_run_folder(path) else crowd + len(inner), path))
+
+
+def _may_hold_reports(entry: os.DirEntry[str]) -> bool:
+    """Links are followed, since a folder for results is often a link to another disk."""
+    is_of_a_tool = entry.name.startswith(".") or entry.name in _OF_TOOLS
+    return not is_of_a_tool and (
+        entry.is_dir(follow_symlinks=False) or (entry.is_symlink() and os.path.isdir(entry))
+    )
 
 
 def local_journals(shared: Path | None = None) -> list[Path]:

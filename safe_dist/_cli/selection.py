@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from safe_dist._cli import search
+from safe_dist._cli import dump_search, search
+from safe_dist._cli.dump_loading import load_dumps
 from safe_dist._cli.helper_runs import job_helped_by
 from safe_dist._cli.loading import Run, load_run
 from safe_dist._cli.terminal import InputError
@@ -38,45 +39,75 @@ def means_the_default(argument: str) -> bool:
     return os.path.abspath(argument) == os.path.abspath(search.default_report_dir())
 
 
-def _files(arguments: Sequence[str]) -> tuple[list[Path], str]:
-    """The files come with the names of the places that were searched."""
+def _places(arguments: Sequence[str]) -> tuple[list[Path], list[Path], str]:
+    """This returns safe_dist's files, the dumps, and the names of the places that were searched."""
     default = search.default_report_dir()
     if all(means_the_default(a) and not default.exists() for a in arguments):
-        saved = search.files_under(default) if default.is_dir() and not is_planted(default) else ()
-        return [*saved, *search.local_journals()], f"{default} or {temporary_folder()}"
-    for path in map(Path, arguments):
+        below = list(search.folders_below())
+        reports = [default, *(folder for folder, _ in below if search.is_run_folder(folder))]
+        searched = (folder for folder in reports if folder.is_dir() and not is_planted(folder))
+        saved = [file for folder in searched for file in search.files_under(folder)]
+        dumps = [dump for listing in below for dump in dump_search.named_by_torch(*listing)]
+        places = f"{default}, below this folder or in {temporary_folder()}"
+        return [*saved, *search.local_journals()], dumps, places
+    paths = list(map(Path, arguments))
+    for path in paths:
         if not os.path.exists(path):
             raise InputError(f"{path} does not exist; {where_else()}")
         if not os.access(path, os.R_OK):
             raise InputError(f"cannot read {path}: permission denied")
-        if not (path.is_dir() or (path.is_file() and search.is_ours(path))):
-            raise InputError(f"{path} is not a folder, or a finding, trace or journal of safe_dist")
-    return [file for a in arguments for file in search.files_under(Path(a))], ", ".join(arguments)
+        if not is_evidence(path):
+            raise InputError(f"{path} is not a folder, or a finding, trace, journal or dump")
+    ours = [path for path in paths if path.is_dir() or search.is_ours(path)]
+    files = [file for path in ours for file in search.files_under(path)]
+    dumps = [dump for path in paths for dump in dump_search.dumps_under(path)]
+    return files, dumps, ", ".join(arguments)
+
+
+def is_evidence(path: Path) -> bool:
+    return path.is_dir() or (path.is_file() and (search.is_ours(path) or dump_search.is_dump(path)))
+
+
+def _found_below(files: list[Path]) -> list[str]:
+    default = search.default_report_dir()
+    folders = {f.parent for f in files if not (f.is_absolute() or f.is_relative_to(default))}
+    return [f"found in {folder}" for folder in sorted(folders)[:1]]
 
 
 def choose_run(arguments: Sequence[str], wanted: str | None) -> tuple[Run, list[str]]:
     """The latest job is chosen, unless part of a name is given. The notes name the others."""
-    files, places = _files(arguments)
-    if not (runs := search.by_run(files)):
+    files, dumps, places = _places(arguments)
+    watched = search.by_run(files)
+    # A watched job saves torch's dumps among its reports, which know more.
+    dumped = dump_search.by_job(d for d in dumps if d.parent.parent.name not in watched)
+    if not (runs := [*dumped, *watched]):
         raise InputError(
-            f"no finding, trace or journal in {places}; {where_else()}. "
+            f"no finding, trace, journal or dump in {places}; {where_else()}. "
             "To read logs, name the log files themselves"
         )
-    names = [name for name in runs if wanted is None or wanted in name]
+    names = [wanted] if wanted in runs else [n for n in runs if wanted is None or wanted in n]
     if wanted is not None and len(names) != 1:
         problem = "several runs are" if names else "no run is"
-        raise InputError(f"{problem} named like {wanted!r}; there are {_listed(names or [*runs])}")
-    local = search.by_run(search.local_journals())
-    paths = {name: search.distinct([*local.get(name, ()), *runs[name]]) for name in names}
-    run = load_run(*paths.popitem())
+        raise InputError(f"{problem} named like {wanted!r}; there are {_listed(names or runs)}")
     notes = []
-    if job := job_helped_by(run, paths):
-        notes.append(f"the later run {run.name} is likely that of a helper process of this job")
-        run = job
+    local = search.by_run(search.local_journals())
+    if names[-1] in dumped:
+        run = load_dumps(names[-1], dumped[names[-1]])
+    else:
+        paths = {
+            n: search.distinct([*local.get(n, ()), *watched[n]]) for n in names if n in watched
+        }
+        run = load_run(*paths.popitem())
+        if job := job_helped_by(run, paths):
+            notes.append(f"the later run {run.name} is likely that of a helper process of this job")
+            run = job
+    if not arguments and run.name in watched:
+        notes += _found_below(watched[run.name])
     if others := [other for other in runs if other != run.name]:
         notes.append(f"other runs, for --run: {_listed(others)}")
     if not (run.findings or run.saved.snapshots):
         raise InputError("; ".join([*run.problems[:3], *notes]))
-    if any(other > run.name and other[0].isdigit() for other in local.keys() - runs.keys()):
+    unlisted = local.keys() - watched.keys() if run.name in watched else ()
+    if any(other > run.name and other[0].isdigit() for other in unlisted):
         notes.append(f"a later run has journals in {temporary_folder()}: give no path to read them")
     return run, notes

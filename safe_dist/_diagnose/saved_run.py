@@ -105,19 +105,28 @@ class SavedRun:
             ends[reference] = max(when, ends.get(reference, when))
         return {rank: ends[reference] - when for rank, (reference, when) in seen.items()}
 
-    def _outdated(self, early: set[int]) -> set[int]:
+    def _overtaken(self) -> set[int]:
+        """These ranks' files lack a call that has finished, and so they must have made it."""
         finished: dict[tuple[str, str], int] = {}
         for snapshot in self.snapshots.values():
             for key, _ in clock_skew.synchronizing_calls(snapshot):
                 group = key.group, key.members
                 finished[group] = max(key.position, finished.get(group, 0))
+        return {
+            rank
+            for rank, snapshot in self.snapshots.items()
+            if any(s.calls < finished.get((s.name, s.members), 0) for s in snapshot.groups)
+        }
+
+    def _outdated(self, early: set[int]) -> set[int]:
+        behind = self._overtaken()
         comparable = len({clock.reference for clock in self.clocks.values()}) == 1
         found = set()
         for rank, file in self.rank_files.items():
             snapshot = file.snapshot
             if file.lives or snapshot.gone:
                 continue
-            overtaken = any(s.calls < finished.get((s.name, s.members), 0) for s in snapshot.groups)
+            overtaken = rank in behind
             unsure = overtaken or file.cut_short or not file.is_journal
             if (rank in early and unsure) or (overtaken and not comparable):
                 found.add(rank)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from cli_runs import RUN, mismatched, rank_of, saved, site, stalled
 
+from safe_dist._cli import search
 from safe_dist._model.snapshot import EXITED, Training
 
 LATER = "20260102-030409-012345"
@@ -128,13 +129,37 @@ def test_a_colleagues_files_are_read_when_named(cli):
 
 
 def test_the_default_paths_are_not_trusted_in_a_shared_folder(cli):
-    saved(mismatched(3, 1), Path("runs"))
-    Path("safe_dist_reports").symlink_to("runs")
+    saved(mismatched(3, 1), Path(".runs"))
+    Path("safe_dist_reports").symlink_to(".runs")
     assert cli("explain").status == 1
     Path().chmod(0o1777)
     assert cli("explain").status == 2
     Path("safe_dist_timeline.html").symlink_to("precious")
-    assert cli("timeline", "runs").status == 2 and not Path("precious").exists()
+    assert cli("timeline", ".runs").status == 2 and not Path("precious").exists()
+
+
+def test_a_bare_command_finds_the_latest_run_below_the_current_folder(cli):
+    assert "below this folder" in cli("explain").err
+    for folder in (".git", "env/lib", "a/" * 8):
+        saved(mismatched(3, 0, run="20270101-000000-aaaaaa"), Path(folder))
+    Path("env/pyvenv.cfg").touch()
+    Path("loop").symlink_to(".")
+    saved(mismatched(3, 2, run="20250101-000000-aaaaaa"), Path("safe_dist_reports"))
+    saved(mismatched(3, 1), Path("work_dirs/resnet/safe_dist_reports"))
+    answer = cli("explain")
+    assert "rank 1 called barrier" in answer.out and "20270101" not in answer.out
+    assert f"found in work_dirs/resnet/safe_dist_reports/{RUN}" in answer.out
+    assert cli("explain", "--run", "2025", "--json").json["culprits"] == [2]
+    assert cli("timeline").status == 0
+
+
+def test_a_data_set_does_not_use_up_the_search(cli, monkeypatch):
+    monkeypatch.setattr(search, "_FOLDERS_SEARCHED", 20)
+    for index in range(50):
+        Path(f"data/train/{index}").mkdir(parents=True)
+        Path(f"data/{index}").mkdir()
+    saved(mismatched(3, 1), Path("work_dirs/resnet/safe_dist_reports"))
+    assert cli("explain").status == 1
 
 
 @pytest.mark.parametrize(

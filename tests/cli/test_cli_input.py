@@ -58,7 +58,6 @@ def test_logs(cli):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("explain", "no finding, trace or journal in safe_dist_reports or"),
         ("explain dedlock", "did you mean deadlock?"),
         ("explain deadlock runs", "give the code deadlock alone"),
         ("explain nothing.log", "nothing.log does not exist"),
@@ -66,7 +65,7 @@ def test_logs(cli):
         ("explain tmp", "name the log files themselves"),
         ("explain binary", "not a text log"),
         ("explain binary runs", "separately"),
-        ("explain binary --calls", "need traces or journals"),
+        ("explain binary --calls", "need traces, journals or dumps"),
         ("explain runs --run 1999", f"no run is named like '1999'; there are {RUN}"),
         ("explain trace-0.jsonl", "trace-0.jsonl: format 9 needs another release"),
         ("timeline binary", "is not a folder, or a finding"),

@@ -1,0 +1,80 @@
+"""This module reads one job's Flight Recorder dumps. A file that is refused becomes a note."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from safe_dist._cli.dump_search import split_name
+from safe_dist._cli.loading import Run, cannot_read
+from safe_dist._cli.trust import require_file
+from safe_dist._diagnose.dumped_run import DumpedRun
+from safe_dist._dumps import assembly
+from safe_dist._dumps.dump import LARGEST_WORLD, Dump, read_dump
+from safe_dist._dumps.plain import MOST_BYTES
+from safe_dist._model.codec import UnreadableError
+
+_CALLS_IN_ALL = 500_000
+_FEWEST_CALLS = 256
+_NO_CALLS = (
+    "the dumps hold no call; torch's recorder was off, or does not serve this backend. "
+    "Set TORCH_FR_BUFFER_SIZE=2000, or TORCH_NCCL_TRACE_BUFFER_SIZE before torch 2.8"
+)
+
+
+def _read(path: Path, finished_calls: int) -> Dump:
+    require_file(path)
+    if not split_name(path)[1]:
+        raise UnreadableError(
+            "a dump's name must end in its rank, as in trace_rank_3 or rank3.json"
+        )
+    found = path.stat()
+    if found.st_size > MOST_BYTES:
+        raise UnreadableError(f"it is over {MOST_BYTES >> 20} MiB, which is past the limit")
+    dump = read_dump(path.read_bytes(), found.st_mtime)
+    older = [call for call in dump.calls if call.ended][:-finished_calls]
+    if not older:
+        return dump
+    kept = [call for call in dump.calls if not call.ended or call.serial > older[-1].serial]
+    return dump._replace(calls=kept, whole=False)
+
+
+def _ranks(dumps: dict[Path, Dump]) -> dict[Path, int]:
+    """A prefix can itself end in digits, such as a job's number. Those fit no rank of the job."""
+    digits = {path: split_name(path)[1] for path in dumps}
+    for cut in range(min(map(len, digits.values()))):
+        if len({number[:cut] for number in digits.values()}) > 1:
+            break
+        ranks = {path: int(number[cut:]) for path, number in digits.items()}
+        if all(rank < (dumps[path].world or LARGEST_WORLD) for path, rank in ranks.items()):
+            return ranks
+    return {path: int(number) for path, number in digits.items()}
+
+
+def _preference(dump: Dump) -> tuple[float, bool]:
+    """Of a rank's dumps the later counts, and then a pickle, since JSON has no stacks."""
+    last = max((call.started for call in dump.calls), default=0.0)
+    return last, any(call.site.frames for call in dump.calls)
+
+
+def load_dumps(name: str, paths: list[Path]) -> Run:
+    finished_calls = max(_CALLS_IN_ALL // len(paths), _FEWEST_CALLS)
+    families: dict[tuple[Path, str], dict[Path, Dump]] = defaultdict(dict)
+    problems = []
+    for path in paths:
+        try:
+            dump = _read(path, finished_calls)
+        except (OSError, UnreadableError) as error:
+            problems.append(cannot_read(path, error))
+        else:
+            families[path.parent, split_name(path)[0]][path] = dump
+    dumps: dict[int, Dump] = {}
+    for family in families.values():
+        for path, rank in _ranks(family).items():
+            if rank >= LARGEST_WORLD:
+                problems.append(f"cannot read {path}: its name does not end in a rank")
+            else:
+                dumps[rank] = max(dumps.get(rank, family[path]), family[path], key=_preference)
+    if not any(dump.calls for dump in dumps.values()):
+        return Run(name, [], DumpedRun(()), [*problems, *[_NO_CALLS] * bool(dumps)])
+    earlier = assembly.of_earlier_runs(dumps)
+    current = {rank: dump for rank, dump in dumps.items() if rank not in earlier}
+    return Run(name, [], DumpedRun(assembly.snapshots(current, name), earlier), problems)

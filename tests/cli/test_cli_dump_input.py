@@ -1,0 +1,156 @@
+"""A dump is untrusted."""
+
+import json
+import os
+import pickle
+import random
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from made_up_dumps import absent, written
+
+from safe_dist._dumps import plain
+from safe_dist._dumps.dump import read_dump
+from safe_dist._model.codec import UnreadableError
+
+FIRST = Path("dumps/nccl_trace_rank_0")
+# Each level holds the one before twice, so hashing the last would take 2**200 steps.
+DOUBLING = b"\x80\x02Nq\x00" + b"h\x00\x86q\x00" * 200
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (pickle.dumps({"entries": [MakesAFolder()]}, 2), "more than plain data (GLOBAL)"),
+        (pickle.dumps({"entries": [MakesAFolder()]}, 5), "more than plain data (STACK_GLOBAL)"),
+        (pickle.dumps(MakesAFolder(), 0), "no pickle"),
+        (b"\x80\x02Nr\xff\xff\xff\x7f.", "damaged"),
+        (b"\x80\x02X\xff\xff\xff\xffabc.", "damaged"),
+        (b"\x80\x04\x8e" + b"\x7f" * 8 + b".", "more than plain data (BINBYTES8)"),
+        (DOUBLING + b"}h\x00Ns.", "a key that is not text"),
+        (DOUBLING + b".", "not a Flight Recorder dump"),
+        (b"\x80\x02N" + b"\x85" * 100_000 + b".", "not a Flight Recorder dump"),
+        (b"\x80\x02}X\x07\x00\x00\x00entries" + DOUBLING[2:] + b"s.", "not laid out as torch"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b"", "it is empty"),
+        (b'{"entries": [{"seq_id": 1}]}', "which torch 2.4 and later write"),
+        (b'{"pg_config": {"0": {"desc": "", "ranks": "[0, 99999999999]"}}}', "past the limit"),
+        (b'{"pg_config": {}, "entries": []}', "recorder was off"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_is_clear_and_small(cli, content, reason):
+    FIRST.parent.mkdir()
+    FIRST.write_bytes(content)
+    tracemalloc.start()
+    try:
+        answer = cli("explain", "dumps")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert answer.status == 2 and reason in answer.err
+    assert peak < 30e6 and not Path("ran").exists()
+
+
+def test_the_limits_on_size(cli, monkeypatch):
+    written(absent(1, 0))
+    monkeypatch.setattr(plain, "MOST_CONTAINERS", 20)
+    assert "past the limit" in cli("explain", "dumps").err
+    written(absent(1, 0), protocol=None)
+    assert "past the limit" in cli("explain", "dumps").err
+    os.truncate(FIRST, plain.MOST_BYTES + 1)
+    assert "over 128 MiB" in cli("explain", "dumps").err
+
+
+def test_shared_references_are_read_once(cli):
+    data = absent(2, 1)[0].dump()
+    entry = data["entries"][-1]
+    entry["frames"] = [{"name": "f" * 100_000, "filename": "x" * 100_000, "line": 1}] * 20_000
+    entry["input_sizes"] = [[2] * 20_000] * 20_000
+    data["entries"] = [entry] * 50_000
+    FIRST.parent.mkdir()
+    FIRST.write_bytes(pickle.dumps(data, 2))
+    answer = cli("explain", "dumps")
+    assert answer.status == 3 and len(answer.out) < 10_000
+
+
+def test_a_damaged_dump_is_a_note_and_its_rank_is_not_blamed(cli):
+    written(absent(3, 0))
+    FIRST.write_bytes(FIRST.read_bytes()[:700])
+    answer = cli("explain", "dumps")
+    assert answer.status == 3 and "nccl_trace_rank_0: the pickle is damaged or cut" in answer.out
+
+
+def test_a_dump_needs_its_rank_and_opens_no_other_file(cli):
+    os.mkfifo("train.py")
+    assert cli("explain", written(absent(2, 1))).status == 1
+    FIRST.rename("trace.pkl")
+    assert "name must end in its rank" in cli("explain", "trace.pkl").err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_an_editor_saves_it(cli, encoding):
+    expected = cli("explain", written(absent(3, 1), name="r{}.json", protocol=None))
+    for path in Path("dumps").iterdir():
+        path.write_text(
+            json.dumps(json.loads(path.read_text()), indent=4), encoding, newline="\r\n"
+        )
+    assert cli("explain", "dumps") == expected
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_plain_data_is_read_as_pickle_reads_it(protocol):
+    data = {"a": [None, True, False, 0, 255, 65535, -1, 2**62, -(2**40), 1.5, "é" * 300, (), (1,)]}
+    data |= {
+        "b": [(1, 2), (1, 2, 3), (1, 2, 3, 4), data["a"]],
+        "c": [{"n": n} for n in range(2000)],
+    }
+    assert plain.load(pickle.dumps(data, protocol)) == json.loads(json.dumps(data))
+
+
+def test_any_damage_is_read_or_refused():
+    chance = random.Random(0)
+    content = pickle.dumps(absent(2, 1)[0].batch(("send", 1)).dump(), 2)
+    refused = 0
+    for _ in range(1500):
+        damaged = bytearray(content)
+        damaged[chance.randrange(len(content))] = chance.randrange(256)
+        try:
+            read_dump(bytes(damaged), 0.0)
+        except UnreadableError:
+            refused += 1
+    assert 300 < refused < 1500
+
+
+def test_no_value_of_a_field_crashes_the_command(cli):
+    chance = random.Random(0)
+    odd = [
+        None,
+        True,
+        -1,
+        0,
+        2**62,
+        1e308,
+        "",
+        "\ud800",
+        "x:send 0->7",
+        [],
+        [[]],
+        [[2**62] * 16],
+        {},
+    ]
+    for _ in range(150):
+        ranks = [one.batch(("send", 1 - one.rank), state="scheduled") for one in absent(2, 1)]
+        written(ranks)
+        data = ranks[0].dump()
+        entry = chance.choice(data["entries"])
+        entry[chance.choice(list(entry))] = chance.choice(odd)
+        FIRST.write_bytes(pickle.dumps(data, 2))
+        assert cli("explain", "dumps", "--calls").status in (1, 3)
+        assert cli("timeline", "dumps", "--json").status == 0
