@@ -14,7 +14,7 @@ demo: $(VENV)/.has-test
 	@! $(DEMO) > $(VENV)/demo.log 2>&1
 	@grep -q '^safe-dist: error' $(VENV)/demo.log || { cat $(VENV)/demo.log; exit 1; }
 	@sed '/^  saved: /q' $(VENV)/demo.log
-	@echo; echo "(The tracebacks that follow are in $(VENV)/demo.log.)"; echo
+	@echo; echo "(Each rank's last lines and torchrun's summary are in $(VENV)/demo.log.)"; echo
 	@echo "== Mended"
 	@$(DEMO) --mended
 

@@ -58,6 +58,8 @@ def test_rank_0_alone_prepares_again(rank_1, code, words):
     start = launch if rank_1 == "exits" else as_workers
     outcome = start(Path(__file__).with_name("prepare_again.py"), rank_1)
     outcome.stopped(code, None, "Accelerate's prepare", "prepare_again.py:13", *words)
+    if start is launch:
+        assert f"error[{code}]" in outcome.output.partition("Root Cause")[2]
 
 
 @pytest.mark.parametrize("script", ["test_script", "test_ops", "test_sync"])
