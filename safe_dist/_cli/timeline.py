@@ -56,6 +56,7 @@ def timeline(options: Namespace) -> int:
                 "marks": [one_line(f"#{m.position} of {m.group}: {m.kind}") for m in marks[:3]],
                 "kinds": drawing.kinds,
                 "lanes": drawing.lanes,
+                "links": drawing.links,
             }
         )
     output = options.output or ("-" if options.json else DEFAULT_PAGE)

@@ -8,17 +8,27 @@ from safe_dist._report.timeline import MARKED, UNFINISHED, Kind, Lane, Timeline
 _Event = dict[str, Any]
 
 
-def _lane_events(lane: Lane, kinds: list[Kind]) -> Iterator[_Event]:
-    process = lane.rank + 1  # Process 0 is the kernel's idle task to Perfetto.
-    name = f"rank {lane.rank} ({lane.about})"
-    yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": name}}
-    # Slices of one track must nest, and asynchronous calls overlap.
+def _places(lane: Lane) -> Iterator[_Event]:
+    """Slices of one track must nest, and asynchronous calls overlap."""
     busy_until: list[int] = []
     for bar in lane.bars:
         track = next((i for i, end in enumerate(busy_until) if end <= bar.start), len(busy_until))
         busy_until[track : track + 1] = [bar.start + bar.length]
+        yield {"pid": _process(lane), "tid": track + 1, "ts": bar.start}
+
+
+def _process(lane: Lane) -> int:
+    return lane.rank + 1  # Process 0 is the kernel's idle task to Perfetto.
+
+
+def _lane_events(lane: Lane, places: list[_Event], kinds: list[Kind]) -> Iterator[_Event]:
+    name = f"rank {lane.rank}{lane.stages and ', '}{lane.stages} ({lane.about})"
+    yield {"ph": "M", "pid": _process(lane), "name": "process_name", "args": {"name": name}}
+    for time, count in lane.steps:
+        place = {"pid": _process(lane), "tid": 1, "ts": time}
+        yield {"ph": "i", "name": f"optimizer step {count}", **place, "s": "p"}
+    for bar, place in zip(lane.bars, places, strict=True):
         kind = kinds[bar.kind]
-        place = {"pid": process, "tid": track + 1, "ts": bar.start}
         details = {
             "call": kind.description,
             "group": kind.group,
@@ -34,5 +44,14 @@ def _lane_events(lane: Lane, kinds: list[Kind]) -> Iterator[_Event]:
 
 
 def trace_events(timeline: Timeline) -> dict[str, Any]:
-    events = [event for lane in timeline.lanes for event in _lane_events(lane, timeline.kinds)]
+    lanes = {lane.rank: lane for lane in timeline.lanes}
+    places = {rank: list(_places(lane)) for rank, lane in lanes.items()}
+    events = [e for r, lane in lanes.items() for e in _lane_events(lane, places[r], timeline.kinds)]
+    for number, link in enumerate(timeline.links):
+        flow = {"name": "message", "cat": "message", "id": number}
+        receive = lanes[link.target].bars[link.receive]
+        # A flow ends within its slice, and not before it began.
+        arrival = {**places[link.target][link.receive], "ts": receive.start + receive.waiting}
+        events.append({"ph": "s", **flow, **places[link.source][link.send]})
+        events.append({"ph": "f", "bp": "e", **flow, **arrival})
     return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -1,6 +1,7 @@
 """A timeline holds a run as lanes of bars on one clock, for the HTML page and for Perfetto."""
 
 from collections.abc import Collection, Sequence
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from safe_dist._diagnose.clock_skew import CallKey, keyed_collectives
@@ -11,6 +12,7 @@ from safe_dist._log import printable
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.snapshot import RUNNING, Snapshot
 from safe_dist._report.calls import one_line
+from safe_dist._report.pipelines import MessageKey, keyed_messages, micro_batch, stages
 from safe_dist._report.text import frame_lines
 
 _MOST_BARS = 200_000
@@ -28,6 +30,9 @@ class Kind(NamedTuple):
     description: str
     group: str
     site: str
+    direction: str
+    """This is `send` or `recv` for a message."""
+    micro_batch: str
 
 
 class Bar(NamedTuple):
@@ -35,7 +40,7 @@ class Bar(NamedTuple):
 
     start: int
     waiting: int
-    """The call waited this long until the last rank on record had begun it."""
+    """The call waited this long until its peer, or the last rank on record, had begun it."""
     length: int
     kind: int
     position: int
@@ -48,11 +53,24 @@ class Lane(NamedTuple):
     blamed: bool
     end: int
     bars: list[Bar]
+    stages: str
+    steps: list[tuple[int, int]]
+    """Each pair holds a time, and the number of optimizer steps that had just been reached."""
+
+
+class Link(NamedTuple):
+    """A link joins a send to its receive, each given as a rank and the index of its bar."""
+
+    source: int
+    send: int
+    target: int
+    receive: int
 
 
 class Timeline(NamedTuple):
     kinds: list[Kind]
     lanes: list[Lane]
+    links: list[Link]
     left_out: int
     """This many older calls are not drawn."""
 
@@ -75,7 +93,8 @@ class _Builder:
         self.saved = saved
         self.marks = marks
         self.kinds: dict[tuple[str, Operation, Site], int] = {}
-        self.arrived: dict[CallKey, float] = {}
+        self.arrived: dict[CallKey | MessageKey, float] = {}
+        self.messages: dict[str, dict[MessageKey, tuple[int, int]]] = {"send": {}, "recv": {}}
         self.kept: dict[int, list[Record]] = {}
         self.left_out = 0
         share = max(_LEAST_PER_LANE, _MOST_BARS // len(saved.snapshots))
@@ -89,7 +108,7 @@ class _Builder:
             ]
             self.kept[rank] = near + calls[-share:]
             self.left_out += len(calls) - len(self.kept[rank])
-            for key, call in keyed_collectives(snapshot):
+            for key, call in chain(keyed_collectives(snapshot), keyed_messages(snapshot, calls)):
                 started = call.started - self._ahead(rank)
                 self.arrived[key] = max(started, self.arrived.get(key, started))
         self.origin = min(
@@ -110,13 +129,16 @@ class _Builder:
         members = {state.name: state.members for state in snapshot.groups}
         labels = {state.name: state.label or state.name for state in snapshot.groups}
         waited = {(wait.record.group, wait.record.started) for wait in snapshot.waits}
-        bars = []
+        keys = {id(call): key for key, call in keyed_messages(snapshot, self.kept[rank])}
+        bars: list[Bar] = []
         for call in self.kept[rank]:
             is_message = call.operation.is_message
             # gloo never says that a message has gone if nobody waits for it.
             pending = not call.ended and (not is_message or (call.group, call.started) in waited)
             length = max(0.0, (snapshot.taken if pending else call.ended) - call.started)
-            key = CallKey.of(call, members.get(call.group, ""))
+            if message := keys.get(id(call)):
+                self.messages[call.operation.name][message] = rank, len(bars)
+            key = message or CallKey.of(call, members.get(call.group, ""))
             started = call.started - ahead
             waiting = min(max(0.0, self.arrived.get(key, started) - started), length)
             kind = labels.get(call.group, call.group), call.operation, call.site
@@ -132,7 +154,29 @@ class _Builder:
                 )
             )
         end = _microseconds(snapshot.taken - ahead - self.origin)
-        return Lane(rank=rank, about=_about(snapshot), blamed=blamed, end=end, bars=bars)
+        return Lane(
+            rank=rank,
+            about=_about(snapshot),
+            blamed=blamed,
+            end=end,
+            bars=bars,
+            stages=stages(self.kept[rank]),
+            steps=_steps(snapshot, self.kept[rank], bars),
+        )
+
+    def links(self) -> list[Link]:
+        """The lanes must have been made."""
+        receives = self.messages["recv"]
+        sends = self.messages["send"].items()
+        return [Link(*send, *receives[key]) for key, send in sends if key in receives]
+
+
+def _steps(snapshot: Snapshot, calls: list[Record], bars: list[Bar]) -> list[tuple[int, int]]:
+    """A step's own time is not recorded, so it is marked where the first call after it begins."""
+    counts = [(bar.start, call.steps) for bar, call in zip(bars, calls, strict=True)]
+    if bars:
+        counts.append((bars[-1].start + bars[-1].length, snapshot.training.steps))
+    return [mark for (_, before), mark in pairwise(counts) if mark[1] > before]
 
 
 def _microseconds(seconds: float) -> int:
@@ -142,15 +186,21 @@ def _microseconds(seconds: float) -> int:
 def _kind(group: str, operation: Operation, site: Site) -> Kind:
     call = Record(group, 0, operation, site)
     frames = (line.strip() for line in frame_lines(frames_of(site)[:_FRAMES_SHOWN]))
+    description = describe(call)
+    if site.serves not in description:
+        description += f", for {site.serves}"
     return Kind(
         name=one_line(call_name(call)),
-        description=one_line(describe(call)),
+        description=one_line(description),
         group=one_line(group),
         site=printable("\n".join(frames)),
+        direction=operation.name if operation.is_message else "",
+        micro_batch=micro_batch(call),
     )
 
 
 def lay_out(saved: SavedRun, marks: Sequence[Divergence], culprits: Collection[int]) -> Timeline:
     builder = _Builder(saved, marks)
     lanes = [builder.lane(rank, rank in culprits) for rank in saved.snapshots]
-    return Timeline([_kind(*kind) for kind in builder.kinds], lanes, builder.left_out)
+    kinds = [_kind(*kind) for kind in builder.kinds]
+    return Timeline(kinds, lanes, builder.links(), builder.left_out)

@@ -1,55 +1,37 @@
 """The timeline's data, and its page in a real browser."""
 
-import html
-import os
-import re
-import shutil
-import signal
-import subprocess
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+from browser import Browser
 from cli_runs import mismatched, rank_of, saved, site
+from jobs import run
+
+from safe_dist._model.calls import NONE, Operation, channel
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\"><!--{{script}}"
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --window-size=1200,800 --dump-dom"
-)
-HOVER = """<script>
-const row = rows.find((found) => found.lane.rank === %d);
-const bar = row.lane.bars.at(-2);
-canvas.dispatchEvent(new PointerEvent("pointermove", {
-  clientX: xOf(bar.start + bar.length / 2),
-  clientY: canvas.getBoundingClientRect().top + row.top + row.height / 2,
-}));
-</script>"""
+CTRL = 2
 
 
-def in_browser(page):
-    """The document, once its scripts have run."""
-    if not CHROMIUM:
-        pytest.skip("needs chromium")
-    Path("shown.html").write_text(page)
-    line = [CHROMIUM, *FLAGS.split(), f"--user-data-dir={Path('profile').resolve()}"]
-    line += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    with subprocess.Popen(
-        [*line, Path("shown.html").resolve().as_uri()],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        text=True,
-        start_new_session=True,
-    ) as browser:
-        try:
-            return browser.communicate(timeout=90)[0]
-        except subprocess.TimeoutExpired:
-            os.killpg(browser.pid, signal.SIGKILL)
-            raise
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with Browser(tmp_path_factory.mktemp("browser")) as opened:
+        yield opened
 
 
-def text_of(document, name):
-    return html.unescape(re.search(rf'id="{name}"[^>]*>([^<]*)<', document)[1])
+def hover(browser, rank, index):
+    """This moves the mouse to the middle of a bar, and returns the text that appears."""
+    browser.mouse(
+        "mouseMoved",
+        *browser.value(f"""{{
+            const row = rows.find((found) => found.lane.rank === {rank});
+            const bar = row.lane.bars.at({index}), [y, height] = band(row, bar);
+            [xOf(bar.start + bar.length / 2), canvas.getBoundingClientRect().top + y + height / 2]
+        }}"""),
+    )
+    return browser.text("tip")
 
 
 def test_the_page_needs_nothing_else(cli):
@@ -60,22 +42,133 @@ def test_the_page_needs_nothing_else(cli):
     assert page.count("</script>") == 2
 
 
-def test_a_thousand_ranks_in_a_browser(cli):
-    page = cli("timeline", saved(mismatched(1000, 617), Path("runs")), "-o", "-").out
-    document = in_browser(page)
-    assert "rank 617 called barrier" in text_of(document, "headline")
-    assert "#21 of the default group" in text_of(document, "marks")
-    assert re.search(r'<canvas[^>]* width="\d{3}', document)
+def test_a_thousand_ranks_in_a_browser(cli, browser):
+    browser.open(cli("timeline", saved(mismatched(1000, 617), Path("runs")), "-o", "-").out)
+    assert "rank 617 called barrier" in browser.text("headline")
+    assert "#21 of the default group" in browser.text("marks")
+    assert hover(browser, 617, -2).startswith("rank 617 (")
 
 
-def test_hovering_shows_the_call_site_as_text(cli):
-    ranks = mismatched(3, 1, where=site(7, HOSTILE), note=HOSTILE)
-    page = cli("timeline", saved(ranks, Path("runs")), "-o", "-").out
-    # The policy would block the test's own script, and would hide a fault in the escaping.
-    document = in_browser(page.replace("Content-Security-Policy", "off") + HOVER % 1)
-    tip = text_of(document, "tip")
-    assert "rank 1" in tip and f"train.py:7  in main  {HOSTILE}" in tip
-    assert HOSTILE in text_of(document, "report") and "<img" not in document
+def test_hovering_shows_the_call_site_as_text(cli, browser):
+    where = site(7, HOSTILE)._replace(serves=HOSTILE)
+    page = cli(
+        "timeline", saved(mismatched(3, 1, where=where, note=HOSTILE), Path("runs")), "-o", "-"
+    ).out
+    # The policy would hide a fault in the escaping.
+    browser.open(page.replace("Content-Security-Policy", "off"))
+    tip = hover(browser, 1, -2)
+    assert "rank 1" in tip and f"train.py:7  in main  {HOSTILE}" in tip and f"for {HOSTILE}" in tip
+    assert HOSTILE in browser.text("report") and browser.value("document.images.length") == 0
+
+
+def test_pan_and_zoom(cli, browser):
+    def picture():
+        return browser.value("canvas.toDataURL()")
+
+    browser.open(cli("timeline", saved(mismatched(3, 1), Path("runs")), "-o", "-").out)
+    opening = picture()
+    held, span, y = browser.value("[timeAt(600), span, canvas.getBoundingClientRect().top + 50]")
+    # The drag ends above the canvas, and the move after it must not pan.
+    browser.mouse("mousePressed", 600, y, button="left", buttons=1, clickCount=1)
+    browser.mouse("mouseMoved", 500, y, button="left", buttons=1)
+    browser.mouse("mouseMoved", 400, 5, button="left", buttons=1)
+    browser.mouse("mouseReleased", 400, 5, button="left", clickCount=1)
+    browser.mouse("mouseMoved", 900, y)
+    assert browser.value("[timeAt(400), span]") == pytest.approx([held, span])
+    assert picture() != opening
+
+    browser.mouse("mouseWheel", 400, y, deltaX=0, deltaY=-100)
+    assert browser.value("span") == pytest.approx(span)
+    browser.mouse("mouseWheel", 400, y, deltaX=0, deltaY=-100, modifiers=CTRL)
+    assert browser.value("span") < 0.7 * span
+    browser.value("for (let i = 0; i < 40; i++) zoom(0.6, 400)")
+    assert browser.value("[timeAt(400), span]") == pytest.approx([held, 20])
+
+    browser.click("whole")
+    start, whole, total = browser.value("[from, span, total]")
+    assert start <= 0 and start + whole >= total
+    browser.click("in")
+    assert browser.value("[from, span]") == pytest.approx([start + whole / 4, whole / 2])
+    browser.click("out")
+    assert browser.value("[from, span]") == pytest.approx([start, whole])
+    browser.click("focus")
+    assert picture() == opening
+
+
+def by_hand(rank):
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=0.1)
+    for _ in range(2):
+        for size in (1, 2):
+            if rank > 0:
+                dist.recv(torch.ones(size), rank - 1)
+            if rank < 2:
+                dist.send(torch.ones(size), rank + 1)
+        optimizer.step()
+
+
+def flows(events):
+    """Each flow's two slices, as their ranks and descriptions."""
+    ends = {}
+    for flow in (event for event in events if event["ph"] in "sf"):
+        *_, call = (
+            event
+            for event in events
+            if "call" in event.get("args", ())
+            and (event["pid"], event["tid"]) == (flow["pid"], flow["tid"])
+            if event["ts"] <= flow["ts"] <= event["ts"] + event["dur"]
+        )
+        ends.setdefault(flow["id"], []).append((flow["pid"] - 1, call["args"]["call"]))
+    return sorted(ends.values())
+
+
+def test_a_pipeline_written_by_hand(cli, browser):
+    folder = run(by_hand, 3, keep_trace=True).folder
+    events = cli("timeline", folder, "--json").json["traceEvents"]
+    assert flows(events) == [
+        [(r, f"send float32[{n}] to rank {r + 1}"), (r + 1, f"recv float32[{n}] from rank {r}")]
+        for r in (0, 1)
+        for n in (1, 1, 2, 2)
+    ]
+    marks = [(event["pid"] - 1, event["name"]) for event in events if event["ph"] == "i"]
+    assert marks == [(rank, f"optimizer step {step}") for rank in range(3) for step in (1, 2)]
+    browser.open(cli("timeline", folder, "-o", "-").out)
+    browser.click("whole")
+    assert browser.value("linkLines(rows).length") == 8
+    browser.value(
+        "{ const bar = lanes[2].bars[2]; look(bar.start - 50, bar.start + bar.length + 50) }"
+    )
+    unlit = browser.value("canvas.toDataURL()")
+    tip = hover(browser, 2, 2)
+    assert "after optimizer step 1" in tip and "sent by rank 1" in tip
+    assert browser.value("canvas.toDataURL()") != unlit
+
+
+def exchanging(rank, name, peer, serves=""):
+    where = site(10)._replace(serves=serves)
+    snapshot = rank_of(rank, 2, steps=3, where=where)
+    history = (call._replace(operation=Operation(name, peer=peer)) for call in snapshot.history)
+    group = snapshot.groups[0]._replace(calls=0, digest=0, messages=((channel(name, peer, 0), 3),))
+    return snapshot._replace(history=tuple(history), groups=(group,))
+
+
+def test_stages_are_named(cli, browser):
+    first = exchanging(0, "send", 1, "pipeline stage 0, micro-batch 3")
+    later = first.history[0]._replace(site=site(10)._replace(serves="pipeline stage 2"))
+    first = first._replace(history=(later, *first.history[1:]))
+    saved([first, exchanging(1, "recv", 0, "pipeline stage 1, micro-batch 3")], Path("runs"))
+    assert "rank 1, stage 1 (" in cli("timeline", "runs", "--json").out
+    browser.open(cli("timeline", "runs", "-o", "-").out)
+    tip = hover(browser, 0, 1)
+    assert tip.startswith("rank 0, stages 0, 2 (") and "micro-batch 3" in tip
+    assert "received by rank 1, stage 1" in tip
+
+
+def test_a_receive_from_any_rank_is_joined_to_no_send(cli):
+    receiver = exchanging(1, "recv", 0)
+    group = receiver.groups[0]
+    group = group._replace(messages=(*group.messages, (channel("recv", NONE, 0), 1)))
+    saved([exchanging(0, "send", 1), receiver._replace(groups=(group,))], Path("runs"))
+    assert not flows(cli("timeline", "runs", "--json").json["traceEvents"])
 
 
 def test_perfetto_slices_nest_on_one_corrected_clock(cli):
