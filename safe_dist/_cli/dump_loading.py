@@ -1,9 +1,13 @@
 """This module reads one job's Flight Recorder dumps. A file that is refused becomes a note."""
 
+import multiprocessing
+import os
+import signal
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
-from safe_dist._cli.dump_search import split_name
+from safe_dist._cli.dump_search import COMPRESSED, split_name
 from safe_dist._cli.loading import Run, cannot_read
 from safe_dist._cli.trust import require_file
 from safe_dist._diagnose.dumped_run import DumpedRun
@@ -14,9 +18,11 @@ from safe_dist._model.codec import UnreadableError
 
 _CALLS_IN_ALL = 500_000
 _FEWEST_CALLS = 256
+_WORTH_A_POOL = 16
+_MOST_WORKERS = 8
 _NO_CALLS = (
     "the dumps hold no call; torch's recorder was off, or does not serve this backend. "
-    "Set TORCH_FR_BUFFER_SIZE=2000, or TORCH_NCCL_TRACE_BUFFER_SIZE before torch 2.8"
+    "Set TORCH_FR_BUFFER_SIZE=2000, or TORCH_NCCL_TRACE_BUFFER_SIZE on older torch"
 )
 
 
@@ -26,6 +32,8 @@ def _read(path: Path, finished_calls: int) -> Dump:
         raise UnreadableError(
             "a dump's name must end in its rank, as in trace_rank_3 or rank3.json"
         )
+    if path.suffix in COMPRESSED:
+        raise UnreadableError("it is compressed; unpack it first")
     found = path.stat()
     if found.st_size > MOST_BYTES:
         raise UnreadableError(f"it is over {MOST_BYTES >> 20} MiB, which is past the limit")
@@ -35,6 +43,23 @@ def _read(path: Path, finished_calls: int) -> Dump:
         return dump
     kept = [call for call in dump.calls if not call.ended or call.serial > older[-1].serial]
     return dump._replace(calls=kept, whole=False)
+
+
+def _dump_or_problem(path: Path, finished_calls: int) -> Dump | str:
+    try:
+        return _read(path, finished_calls)
+    except (OSError, UnreadableError) as error:
+        return cannot_read(path, error)
+
+
+def _read_all(paths: list[Path]) -> list[Dump | str]:
+    read = partial(_dump_or_problem, finished_calls=max(_CALLS_IN_ALL // len(paths), _FEWEST_CALLS))
+    if len(paths) < _WORTH_A_POOL:
+        return list(map(read, paths))
+    workers = min(os.cpu_count() or 1, _MOST_WORKERS)
+    # Ctrl-C is this process's to handle, and it ends the pool.
+    with multiprocessing.Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        return pool.map(read, paths)
 
 
 def _ranks(dumps: dict[Path, Dump]) -> dict[Path, int]:
@@ -56,14 +81,11 @@ def _preference(dump: Dump) -> tuple[float, bool]:
 
 
 def load_dumps(name: str, paths: list[Path]) -> Run:
-    finished_calls = max(_CALLS_IN_ALL // len(paths), _FEWEST_CALLS)
     families: dict[tuple[Path, str], dict[Path, Dump]] = defaultdict(dict)
     problems = []
-    for path in paths:
-        try:
-            dump = _read(path, finished_calls)
-        except (OSError, UnreadableError) as error:
-            problems.append(cannot_read(path, error))
+    for path, dump in zip(paths, _read_all(paths), strict=True):
+        if isinstance(dump, str):
+            problems.append(dump)
         else:
             families[path.parent, split_name(path)[0]][path] = dump
     dumps: dict[int, Dump] = {}

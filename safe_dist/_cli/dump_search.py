@@ -15,7 +15,8 @@ from safe_dist._cli import search, trust
 from safe_dist._dumps.plain import PICKLE
 
 _NAME = re.compile(r"(?P<prefix>.*?)(?P<number>[0-9]+)(?P<suffix>(?:\.[A-Za-z]+)*)", re.DOTALL)
-_BY_TORCH = re.compile(r"trace_rank_[0-9]+$")
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_BY_TORCH = re.compile(rf"trace_rank_[0-9]+({'|'.join(COMPRESSED)})?$")
 _KEYS = re.compile(rb"pg_config|comm_lib_version|collective_seq_id|profiling_name")
 _HEAD = 4096
 _SAMPLED = 3

@@ -72,14 +72,16 @@ function labels({ kind, flags, length }) {
 function drawLane(row) {
   const { lane, top, height } = row;
   box("#f1f3f5", xOf(0), xOf(lane.end), ...band(row));
-  for (const bar of lane.bars) {
+  for (const [index, bar] of lane.bars.entries()) {
     const left = xOf(bar.start), right = Math.max(xOf(bar.start + bar.length), left + 1.5);
     if (right < GUTTER || left > main.clientWidth) continue;
     const pending = bar.flags & UNFINISHED, [y, h] = band(row, bar);
     box(pending ? PENDING : bar.kind.direction === "send" ? SEND : CALL, left, right, y, h);
     if (!pending) box(WAITING, left, Math.min(xOf(bar.start + bar.waiting), right - 1.5), y, h);
     if (right - left > 8) box("#fff", left - 1, left, y, h);
-    const x = Math.max(left, GUTTER) + 7, room = Math.min(right, main.clientWidth) - x;
+    const next = lane.bars[index + 1];
+    const covered = next?.kind.direction === bar.kind.direction ? xOf(next.start) : right;
+    const x = Math.max(left, GUTTER) + 7, room = Math.min(right, covered, main.clientWidth) - x;
     const fitting = h > 12 && labels(bar).find((text) => text.length * 6.2 < room);
     if (fitting) write(fitting, x, y + h / 2, "#14181c");
   }

@@ -45,21 +45,28 @@ class Call(NamedTuple):
     """So many messages, or batches of them, were issued on the group."""
 
 
+def _unexpected(value: object, kind: str) -> TypeError:
+    # The repr of a nest of shared lists would never end.
+    found = f"a {type(value).__name__}" if isinstance(value, list | dict) else repr(value)[:40]
+    return TypeError(f"{found} stands where {kind} should")
+
+
 def text(value: object) -> str:
     if not isinstance(value, str):
-        raise TypeError("expected text")
+        raise _unexpected(value, "text")
     return value[:_LONGEST_TEXT]
 
 
 def whole_number(value: object) -> int:
-    if type(value) is not int or not 0 <= value < 1 << 63:
-        raise TypeError("expected a whole number")
-    return value
+    """A JSON tool may have rewritten the number as a float."""
+    if not (isinstance(value, (int, float)) and 0 <= value < 1 << 63 and value == int(value)):
+        raise _unexpected(value, "a whole number")
+    return int(value)
 
 
 def listed(value: object) -> list[Any]:
     if not isinstance(value, list):
-        raise TypeError("expected a list")
+        raise _unexpected(value, "a list")
     return value
 
 

@@ -1,7 +1,8 @@
 """A timeline holds a run as lanes of bars on one clock, for the HTML page and for Perfetto."""
 
-from collections.abc import Collection, Sequence
-from itertools import chain, pairwise
+import math
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from safe_dist._diagnose.clock_skew import CallKey, keyed_collectives
@@ -108,13 +109,19 @@ class _Builder:
             ]
             self.kept[rank] = near + calls[-share:]
             self.left_out += len(calls) - len(self.kept[rank])
-            for key, call in chain(keyed_collectives(snapshot), keyed_messages(snapshot, calls)):
-                started = call.started - self._ahead(rank)
-                self.arrived[key] = max(started, self.arrived.get(key, started))
+            self._note_arrivals(rank, keyed_collectives(snapshot))
+            self._note_arrivals(rank, keyed_messages(snapshot, calls))
         self.origin = min(
             (calls[0].started if calls else saved.snapshots[rank].taken) - self._ahead(rank)
             for rank, calls in self.kept.items()
         )
+
+    def _note_arrivals(
+        self, rank: int, calls: Iterable[tuple[CallKey | MessageKey, Record]]
+    ) -> None:
+        for key, call in calls:
+            started = call.started - self._ahead(rank)
+            self.arrived[key] = max(started, self.arrived.get(key, started))
 
     def _ahead(self, rank: int) -> float:
         return self.saved.clocks[self.saved.snapshots[rank].host].ahead
@@ -172,11 +179,14 @@ class _Builder:
 
 
 def _steps(snapshot: Snapshot, calls: list[Record], bars: list[Bar]) -> list[tuple[int, int]]:
-    """A step's own time is not recorded, so it is marked where the first call after it begins."""
-    counts = [(bar.start, call.steps) for bar, call in zip(bars, calls, strict=True)]
-    if bars:
-        counts.append((bars[-1].start + bars[-1].length, snapshot.training.steps))
-    return [mark for (_, before), mark in pairwise(counts) if mark[1] > before]
+    """A step's own time is not recorded, so it is marked at the end of the last call before it."""
+    counts = [*(call.steps for call in calls), snapshot.training.steps]
+    starts = [*(bar.start for bar in bars), math.inf]
+    return [
+        (int(min(bar.start + bar.length, following)), after)
+        for bar, following, (before, after) in zip(bars, starts[1:], pairwise(counts), strict=True)
+        if after > before
+    ]
 
 
 def _microseconds(seconds: float) -> int:

@@ -4,6 +4,8 @@ import json
 import os
 import pickle
 import random
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -87,11 +89,21 @@ def test_a_damaged_dump_is_a_note_and_its_rank_is_not_blamed(cli):
     assert answer.status == 3 and "nccl_trace_rank_0: the pickle is damaged or cut" in answer.out
 
 
+def test_many_dumps_are_read_by_several_processes(cli):
+    written(absent(40, 17, steps=3))
+    FIRST.write_bytes(b"")
+    line = [sys.executable, "-m", "safe_dist", "explain", "dumps"]
+    answer = subprocess.run(line, capture_output=True, text=True, timeout=60)
+    assert (answer.returncode, answer.stderr) == (1, "")
+    assert "waited for rank 17" in answer.stdout and "rank_0: it is empty" in answer.stdout
+
+
 def test_a_dump_needs_its_rank_and_opens_no_other_file(cli):
     os.mkfifo("train.py")
     assert cli("explain", written(absent(2, 1))).status == 1
     FIRST.rename("trace.pkl")
     assert "name must end in its rank" in cli("explain", "trace.pkl").err
+    assert "unpack it" in cli("explain", Path("trace.pkl").rename("trace_rank_0.gz")).err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -99,7 +111,9 @@ def test_json_as_an_editor_saves_it(cli, encoding):
     expected = cli("explain", written(absent(3, 1), name="r{}.json", protocol=None))
     for path in Path("dumps").iterdir():
         path.write_text(
-            json.dumps(json.loads(path.read_text()), indent=4), encoding, newline="\r\n"
+            json.dumps(json.loads(path.read_text(), parse_int=float), indent=4),
+            encoding,
+            newline="\r\n",
         )
     assert cli("explain", "dumps") == expected
 

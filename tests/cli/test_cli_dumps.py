@@ -7,6 +7,8 @@ import pytest
 from cli_runs import RUN, mismatched, saved
 from made_up_dumps import START, Recorder, absent, trained, written
 
+from safe_dist._cli import dump_loading
+
 WHOLE_OR_NOT = pytest.mark.parametrize("kept", [{}, {"last": 7}, {"only_active": True}])
 STUCK = {"state": "scheduled"}
 
@@ -161,6 +163,14 @@ def test_a_healthy_job_shows_no_fault_wherever_its_buffers_begin(cli, seed):
     for one in ranks:
         written([one], last=chance.randrange(1, 60))
     assert verdict(cli, "dumps") == ("none", [])
+
+
+def test_only_the_latest_finished_calls_of_a_large_job_are_kept(cli, monkeypatch):
+    monkeypatch.setattr(dump_loading, "_CALLS_IN_ALL", 1)
+    ranks = absent(3, 2, steps=300)
+    ranks[2].call(size=3).hang(times=300)
+    assert verdict(cli, written(ranks)) == ("collective-mismatch", [2])
+    assert cli("timeline", "dumps", "--json").out.count('"finished":true') == 3 * 256
 
 
 def test_a_second_init_starts_the_numbers_again(cli):
