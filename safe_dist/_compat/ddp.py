@@ -67,3 +67,41 @@ def local_inputs(wrapper: Any, inputs: tuple[Any, ...], kwargs: dict[str, Any]) 
         dtype = wrapper.mixed_precision.param_dtype
         inputs, kwargs = module._cast_forward_inputs(dtype, *inputs, **kwargs)
     return inputs, kwargs
+
+
+_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
+_EVEN_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks")
+
+
+def keeps_replicas_equal(wrapper: Any) -> bool:
+    """Any comm hook but torch's own reductions over the whole group may part them by design."""
+    for hook, state in wrapper._comm_hooks:
+        source = str(getattr(hook, "__module__", "")).removeprefix(_HOOKS)
+        group = getattr(state, "process_group", state) or torch.distributed.group.WORLD
+        # A compressing wrapper is a closure around any other hook.
+        if source not in _EVEN_HOOKS or hook.__closure__ or group is not wrapper.process_group:
+            return False
+    return True
+
+
+def shows_its_passes(wrapper: Any) -> bool:
+    """The reducer for compiled autograd becomes part of the graph, where no patch sees it."""
+    return not getattr(wrapper, "_use_python_reducer", False)
+
+
+def replicated_parameters(wrapper: Any) -> list[tuple[str, Any]]:
+    """A tied parameter comes once, and not at all if DDP ignores one of its names."""
+    named = list(wrapper.module.named_parameters(remove_duplicate=not wrapper.parameters_to_ignore))
+    if ignored := {name.lstrip(".") for name in wrapper.parameters_to_ignore}:
+        left_out = {id(parameter) for name, parameter in named if name in ignored}
+        named = list({id(p): (n, p) for n, p in reversed(named) if id(p) not in left_out}.values())
+        named.reverse()
+    return named
+
+
+def composable_names(caller: FrameType) -> dict[str, str]:
+    """`replicate` wraps a plain list of the parameters, and keeps their names to itself."""
+    if not caller.f_code.co_filename.replace("\\", "/").endswith("_composable/replicate.py"):
+        return {}
+    names = getattr(caller.f_locals.get("self"), "_param_names", ())
+    return {str(index): name for index, name in enumerate(names)}

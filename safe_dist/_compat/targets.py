@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.distributed.algorithms.join import Join
-from torch.utils.data import dataloader
+from torch.utils.data import DistributedSampler, dataloader
 from torch.utils.data._utils import worker
 
 from safe_dist._compat import c10d, ddp
@@ -33,12 +33,20 @@ DDP_AFTER_FORWARD: Target = ddp.DDP, "_post_forward"
 JOIN_ENTER: Target = Join, "__enter__"
 JOIN_EXIT: Target = Join, "__exit__"
 NEXT_BATCH: Target = getattr(dataloader, "_BaseDataLoaderIter", None), "__next__"
+NEXT_INDEX: Target = NEXT_BATCH[0], "_next_index"
+SHUFFLE: Target = DistributedSampler, "__iter__"
+SET_EPOCH: Target = DistributedSampler, "set_epoch"
+LOAD_STATE_DICT: Target = torch.nn.Module, "load_state_dict"
 WORKER_LOOP: Target = worker, "_worker_loop"
 SCALE_LOSS: Target = getattr(torch.amp, "GradScaler", None), "scale"
 
 
 def worker_pids(batches: object) -> list[int]:
     return [process.pid for process in getattr(batches, "_workers", ()) if process.pid]
+
+
+def before_every_optimizer_step(hook: Any) -> Any:
+    return importlib.import_module("torch.optim.optimizer").register_optimizer_step_pre_hook(hook)
 
 
 def after_every_optimizer_step(hook: Any) -> Any:

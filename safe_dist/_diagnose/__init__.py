@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 from safe_dist._diagnose import call_sites, clock, deadlock, departures, groups, mismatch, stalls
 from safe_dist._diagnose.circumstances import with_circumstances
+from safe_dist._diagnose.drift import replica_drift, weights_wanted
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.non_finite import non_finite
+from safe_dist._diagnose.repeats import same_samples
 from safe_dist._model.finding import Diagnosis
+from safe_dist._model.replicas import DRIFT
 from safe_dist._model.snapshot import Snapshot
 
 
@@ -46,11 +49,20 @@ class Assessment:
         return with_circumstances(found, self.job.ranks)
 
     def _warning(self, reported: Collection[str]) -> Diagnosis | None:
-        warnings = (non_finite(self.job), call_sites.call_site_mismatch(self.job))
+        warnings = (
+            non_finite(self.job),
+            call_sites.call_site_mismatch(self.job),
+            replica_drift(self.job),
+            same_samples(self.job),
+        )
         return next((found for found in warnings if found and found.code not in reported), None)
 
     def look_back(self) -> dict[str, int]:
         return mismatch.look_back(self.job)
+
+    def second_look(self, diagnosis: Diagnosis) -> dict[str, int]:
+        """Details with this focus would complete the diagnosis."""
+        return weights_wanted(self.job) if diagnosis.code == DRIFT else {}
 
     def longest_wait(self) -> clock.Timing | None:
         return max(self.timings, key=lambda timing: timing.waiter.wait.age, default=None)

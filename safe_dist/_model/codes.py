@@ -246,18 +246,36 @@ JOB_CODES = (
     ),
     Code(
         "replica-drift",
-        "a DDP model is trained with no gradient sync",
-        "100 optimizer steps in a row changed a DDP model's parameters with no forward pass "
-        "through the wrapper, so each rank is training its own copy. Steps under `no_sync()` or "
-        "`join()` do not count, nor do those of a script that itself sends at least half a "
-        "model's worth of data.",
+        "weights that the ranks should share have parted",
+        "A parameter that DDP, or a replicated dimension of a mesh, should keep equal differs "
+        "between ranks in at least one bit, so they no longer train one model. The report names "
+        "the parameters and the steps between which they parted. The culprits are the ranks "
+        "outside the largest side; a tie blames nobody. Buffers, frozen and ignored parameters, "
+        "local SGD, custom comm hooks and `join()` do not count.",
         (
-            "The loop calls `model.module`, or the model from before the wrap.",
-            "A custom step method, which bypasses the wrapper's `forward`.",
+            "Weights loaded after the wrap, on some ranks only.",
+            "A learning rate that differs, or a step that only some ranks make.",
+            "A parameter unfrozen or added after the wrap.",
+            "A step after `no_sync()`, or a loop that calls `model.module`.",
+            "Faulty hardware, where one rank differs for no other reason.",
         ),
-        "Call the wrapper itself in the training loop, and move any custom step into `forward`.",
+        "Remove the cause that the report names, and resume from a checkpoint from before the "
+        "replicas parted.",
         severity=WARNING,
-        retry=False,
+    ),
+    Code(
+        "data-repeats",
+        "training sees the same samples on every rank, or in every epoch",
+        "Either a shuffling `DistributedSampler` gave the same order in one epoch after another, "
+        "or every rank of a DDP group drew the same indices from the same dataset. Only a loader "
+        "whose batches are followed by backward passes and optimizer steps counts.",
+        (
+            "The loop never calls `sampler.set_epoch(epoch)`.",
+            "The DataLoader has no `DistributedSampler`, and every rank has the same seed.",
+        ),
+        "Give the DataLoader a `DistributedSampler`, and call `sampler.set_epoch(epoch)` at the "
+        "start of every epoch.",
+        severity=WARNING,
     ),
     Code(
         "non-finite",

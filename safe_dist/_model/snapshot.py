@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from safe_dist._model.calls import NONE, Frame, Record, Site
 from safe_dist._model.pace import Pace
+from safe_dist._model.replicas import Replica, Samples
 
 RUNNING = "running"
 EXITED = "exited"
@@ -16,9 +17,6 @@ CRASHED = "crashed"
 TERMINATED = "terminated"
 DEAD = "dead"
 """Another rank on its machine found it dead, with no word of its own."""
-
-DRIFT_STEPS = 100
-"""So many optimizer steps with no gradient sync are reported."""
 
 
 class Wait(NamedTuple):
@@ -159,6 +157,8 @@ class Snapshot(NamedTuple):
     at_rest: float = 0.0
     """This much time has passed with no progress, and no work such as a save, which shows none."""
     pace: Pace | None = None
+    replicas: tuple[Replica, ...] = ()
+    samples: Samples | None = None
 
     @property
     def gone(self) -> bool:

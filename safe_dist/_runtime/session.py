@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from safe_dist import _log
-from safe_dist._diagnose.drift import replica_drift
+from safe_dist._diagnose.repeats import same_order
 from safe_dist._guards import model_check
 from safe_dist._guards.context import GuardContext
 from safe_dist._journal import layout
@@ -53,7 +53,7 @@ class Session:
             compare_first=self._strict.compare_first,
             retract=self._strict.retract,
             before_wrap=functools.partial(model_check.before_wrap, self.guards),
-            drifted=lambda name, site: stopper.report(replica_drift(rank, name, site)),
+            repeated=lambda epochs: stopper.report(same_order(rank, epochs)),
             arm_backstop=self._backstop.arm,
             disarm_backstop=self._backstop.disarm,
             stand_down=self.stand_down,

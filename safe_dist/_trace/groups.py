@@ -206,6 +206,10 @@ class GroupTraces:
         self.bind(trace, group, backends)
         return self.by_group[id(group)]
 
+    def first_of(self, group: Any) -> GroupTrace | None:
+        found = self.adopt(group)
+        return next(iter(found.values())) if isinstance(found, dict) else found
+
     def on_device(self, group: Any) -> GroupTrace | None:
         found = self.adopt(group)
         traces = found.values() if isinstance(found, dict) else [found]

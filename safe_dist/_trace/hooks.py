@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from safe_dist._model.calls import Site
+from safe_dist._model.replicas import Epochs
 from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.pending import Call, Description
 
@@ -17,7 +17,7 @@ class Hooks(NamedTuple):
     compare_first: Callable[[Call, bool], None]
     retract: Callable[[Call], None]
     before_wrap: Callable[[Any, bool], None]
-    drifted: Callable[[str, Site], None]
+    repeated: Callable[[Epochs], None]
     arm_backstop: Callable[[GroupTrace], None]
     disarm_backstop: Callable[[], None]
     stand_down: Callable[[str], None]

@@ -17,7 +17,7 @@ from safe_dist._compat.dynamo import transparent, uncompiled
 from safe_dist._model.pace import BACKWARD, FORWARD, LOADER, REST
 from safe_dist._model.places import at
 from safe_dist._native import stack_dump
-from safe_dist._trace import coalescing, creation, frames, tap, waits
+from safe_dist._trace import coalescing, creation, frames, silent_patches, tap, waits
 from safe_dist._trace.activity import activity, this_thread
 from safe_dist._trace.patching import Function, Undo, replace
 from safe_dist._trace.recorder import Current
@@ -32,6 +32,7 @@ def _backward(original: Function) -> Function:
         outermost = not (in_backward() or this_thread.guard)
         counts = outermost and kwargs.get("accumulate_grad")
         recorder.training.backwards += outermost
+        volume = recorder.training.volume
         if counts:
             recorder.training.backward_began()
             recorder.stopwatch.enter(BACKWARD)
@@ -42,6 +43,7 @@ def _backward(original: Function) -> Function:
             raise
         if counts:
             recorder.stopwatch.enter(REST)
+            recorder.replicas.backward_ended(recorder.training.volume - volume)
             recorder.guarded(recorder.training.backward_ended)
             recorder.poll_all()
         return result
@@ -62,7 +64,7 @@ def _ddp_init(original: Function) -> Function:
             recorder.explain(error)
             raise
         recorder.poll_all()
-        recorder.guarded(lambda: recorder.replicas.wrapped(self))
+        silent_patches.wrapped(recorder, self)
 
     return __init__
 
@@ -91,7 +93,7 @@ def _ddp_forward(original: Function) -> Function:
             raise
         recorder.stopwatch.enter(FORWARD)
         recorder.training.forward_synced(self)
-        recorder.guarded(lambda: recorder.replicas.forward(self))
+        silent_patches.forward(recorder, self, (args, kwargs))
         if recorder.pending:
             recorder.poll_all()
         return result
@@ -103,6 +105,7 @@ def _join(change: int, original: Function) -> Function:
     def enter_or_exit(*args: Any) -> Any:
         if recorder := Current.recorder:
             recorder.training.joins += change
+            recorder.replicas.joined()
         return original(*args)
 
     return enter_or_exit
@@ -192,10 +195,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
         activity.note_work()
         if (recorder := Current.recorder) and not this_thread.guard:
             recorder.training.steps += 1
-            frame = sys._getframe(1)
-            recorder.guarded(
-                lambda: recorder.replicas.step(optimizer, frame, recorder.hooks.drifted)
-            )
+            silent_patches.after_step(recorder, optimizer)
 
 
 def _thread_crash(original: Function) -> Function:
@@ -249,6 +249,7 @@ _PATCHES: tuple[tuple[targets.Target, Callable[[Function], Function]], ...] = (
     (targets.JOIN_EXIT, functools.partial(_join, -1)),
     (targets.NEXT_BATCH, _next_batch),
     (targets.WORKER_LOOP, _worker_loop),
+    *silent_patches.PATCHES,
 )
 _WHERE_PRESENT = (
     (targets.STREAM_WAIT, waits.for_event),
@@ -274,6 +275,7 @@ def apply() -> Undo:
         for target, wrap in _WHERE_PRESENT:
             if hasattr(*target):
                 undo.callback(replace(target, wrap))
+        undo.callback(targets.before_every_optimizer_step(silent_patches.before_step).remove)
         undo.callback(targets.after_every_optimizer_step(_after_step).remove)
         with contextlib.suppress(ImportError):
             from tqdm.std import tqdm

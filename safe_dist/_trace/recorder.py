@@ -24,6 +24,7 @@ from safe_dist._trace.groups import CHANNELS, RECENT, GroupTrace, GroupTraces, H
 from safe_dist._trace.hooks import Hooks
 from safe_dist._trace.pending import Call, Description, is_link_failure
 from safe_dist._trace.replicas import Replicas
+from safe_dist._trace.samples import SampleLog
 from safe_dist._trace.sites import KnownSite, Sites
 from safe_dist._trace.stopwatch import Stopwatch
 from safe_dist._trace.training import TrainingLog
@@ -48,7 +49,8 @@ class Recorder:
         self.traces = GroupTraces(rank)
         self.sites = Sites()
         self.training = TrainingLog(self.sites)
-        self.replicas = Replicas(self.sites, self.training)
+        self.replicas = Replicas(self.traces, self.sites, self.training)
+        self.samples = SampleLog(self.traces, self.sites, self.training)
         self.stopwatch = Stopwatch(self.training)
         self.finite = FiniteCheck()
         self.device_queue = DeviceQueue()

@@ -1,79 +1,326 @@
-"""This module follows the models that the ranks should keep equal."""
+"""This module checks, now and then, the weights that the ranks should keep equal.
 
+A check comes just before an optimizer step. By then whatever followed the last step is over, such
+as ZeRO's broadcast, and weights that were swapped in or perturbed for a pass are back in place.
+"""
+
+import itertools
+import math
+import threading
+import time
 import weakref
-from collections.abc import Callable
+from array import array
+from collections import Counter, deque
+from collections.abc import Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from safe_dist._compat import ddp
-from safe_dist._compat.dynamo import uncompiled
+import torch
+
+from safe_dist import _log
+from safe_dist._compat import cuda, ddp, tensors
+from safe_dist._faults import swallow
 from safe_dist._model.calls import Site
-from safe_dist._model.snapshot import DRIFT_STEPS
+from safe_dist._model.digest import fingerprint
+from safe_dist._model.replicas import DRIFT, NO_SYNC, Check, Replica, Weights, weights_key
+from safe_dist._trace import fingerprints
+from safe_dist._trace.groups import GroupTrace, GroupTraces
+from safe_dist._trace.replicated import Named, OnMesh, Wrapped, on_meshes, stepped_by
+from safe_dist._trace.schedule import Schedule
 from safe_dist._trace.sites import Sites
 from safe_dist._trace.training import TrainingLog
 
+_MODELS = 16
+_CHECKS_KEPT = 48
+_ENTRIES = 1024
+_RATES_KEPT = 4096
+_GPU_BYTES_A_SECOND = 5e11
+"""A GPU's time cannot be measured without waiting for it, so it is reckoned from this."""
 
-class _Replica:
-    """This notes what happened to a DDP model's parameters since they last went through DDP."""
 
-    def __init__(self, wrapper: Any, volume: int) -> None:
-        self.wrapper = weakref.ref(wrapper)
-        trained = [(n, p) for n, p in wrapper.module.named_parameters() if p.requires_grad]
-        ignored = ddp.ignored_names(wrapper)
-        self.names: dict[int, str] = {id(p): name for name, p in trained if name not in ignored}
-        self.size = sum(p.numel() for _, p in trained)
+class _Taken(NamedTuple):
+    check: Check
+    labels: Weights
+    values: "array[int]"
+
+
+def _labels(named: Named, late: list[int]) -> Weights:
+    count = len(named)
+    entries = min(count, _ENTRIES)
+    starts = [-(-entry * count // entries) for entry in range(entries + 1)]
+    names = (
+        named[start][0] if end == start + 1 else f"one of {named[start][0]} to {named[end - 1][0]}"
+        for start, end in itertools.pairwise(starts)
+    )
+    return Weights(tuple(names), tuple(sorted({i * entries // count for i in late})), count)
+
+
+class _Model:
+    """The thread that steps the optimizer writes this. `taken` is filled by whoever collects."""
+
+    def __init__(self, key: int, trace: GroupTrace, source: Wrapped | OnMesh) -> None:
+        self.key = key
+        self.trace = trace
+        self.source = source
+        self.schedule = Schedule()
+        self.followed = self.due = True
         self.steps = 0
-        self.volume = volume
-        self.backward = -1
-        self.owns: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self.backwards = -1
+        self.reductions = 0
+        """The rank had made so many backward passes with calls at the last step."""
+        self.origin = 0
+        """And it had made so many when the model was new."""
+        self.local_steps = 0
+        """So many steps in a row have followed no such pass."""
+        self.sent = 0
+        self.rates: set[float] = set()
+        self.latest_rates: set[float] = set()
+        self.unsynced = ""
+        self.loaded: Site | None = None
+        self.site: Site | None = None
+        self.layout: list[Any] = []
+        self.layout_digest = 0
+        self.labels = Weights()
+        self.taken: deque[_Taken] = deque(maxlen=_CHECKS_KEPT)
 
-    def stepped(self, optimizer: Any) -> str | None:
-        """This names a parameter of this model that the optimizer has just changed."""
-        if self.owns.get(optimizer, True):
-            own = (p for g in optimizer.param_groups for p in g["params"] if id(p) in self.names)
-            self.owns[optimizer] = False
-            for parameter in own:
-                self.owns[optimizer] = True
-                if parameter.grad is not None:
-                    return self.names[id(parameter)]
-        return None
+    def tick(self, reductions: int) -> int:
+        """Unlike the count of steps, this stays the same on a rank that skips a step."""
+        return reductions - self.origin + self.local_steps
+
+    def describe(self, named: Named, plain: list[Any]) -> None:
+        layout = [
+            (name, tensor.shape, tensor.stride(), tensor.dtype, self.source.is_late(parameter))
+            for (name, parameter), tensor in zip(named, plain, strict=True)
+        ]
+        if layout != self.layout:
+            self.layout = layout
+            self.layout_digest = fingerprint([entry[:-1] for entry in layout])
+            self.labels = _labels(named, [i for i, entry in enumerate(layout) if entry[-1]])
+
+
+def _rates(optimizer: Any) -> set[float]:
+    """To read a learning rate that is on a GPU would be to wait for the GPU."""
+    rates = set()
+    for group in optimizer.param_groups:
+        rate = group.get("lr")
+        if isinstance(rate, (float, int)) or (isinstance(rate, torch.Tensor) and rate.is_cpu):
+            rates.add(float(rate))
+    return rates
 
 
 class Replicas:
-    """The script's threads use this."""
+    """The script's threads take the checks. Any thread may collect and read them."""
 
-    def __init__(self, sites: Sites, training: TrainingLog) -> None:
+    def __init__(self, traces: GroupTraces, sites: Sites, training: TrainingLog) -> None:
+        self.reported = False
+        self._traces = traces
         self._sites = sites
         self._training = training
-        self._replicas: dict[int, _Replica] = {}
+        self._models: tuple[_Model, ...] = ()
+        self._wrapped: dict[int, Wrapped] = {}
+        self._stepped: weakref.WeakKeyDictionary[Any, tuple[int, list[_Model]]]
+        self._stepped = weakref.WeakKeyDictionary()
+        self._on_meshes: weakref.WeakKeyDictionary[Any, list[_Model]] = weakref.WeakKeyDictionary()
+        self._numbers: Counter[GroupTrace] = Counter()
+        self._reductions = 0
+        self._sent_in_backward = 0
+        self._refreshed = -1
+        self._readback = fingerprints.Readback()
+        self._arriving: deque[tuple[_Model, Check, Weights, fingerprints.Reading]] = deque()
+        self._collecting = threading.Lock()
 
-    def wrapped(self, wrapper: Any) -> None:
-        if wrapper.process_group.size() > 1:
-            self._replicas[id(wrapper)] = _Replica(wrapper, self._training.volume)
+    def _follow(self, group: Any, source: Wrapped | OnMesh) -> list[_Model]:
+        trace = self._traces.first_of(group)
+        if trace is None or len(trace.members) == 1:
+            return []
+        self._numbers[trace] += 1
+        model = _Model(fingerprint((trace.name, trace.packed, self._numbers[trace])), trace, source)
+        # A mesh shows itself only at its first step, after a backward pass.
+        model.origin = model.reductions = self._reductions - isinstance(source, OnMesh)
+        for oldest in self._models[: 1 - _MODELS]:
+            oldest.followed = False
+        self._models = (*self._models[1 - _MODELS :], model)
+        return [model]
 
-    @uncompiled
+    def wrapped(self, wrapper: Any, caller: FrameType) -> None:
+        source = Wrapped(wrapper, ddp.composable_names(caller))
+        for model in self._models:
+            if isinstance(model.source, Wrapped) and model.source.ids & source.ids:
+                model.followed = False
+        self._follow(wrapper.process_group, source)
+        self._stepped.clear()
+        self._wrapped = {}
+        for model in self._models:
+            model.sent = self._training.volume - self._sent_in_backward
+            if isinstance(model.source, Wrapped) and (alive := model.source.wrapper()) is not None:
+                self._wrapped[id(alive)] = model.source
+        if wrapper.device_type == "cuda":
+            self._readback.prepare()
+
+    def joined(self) -> None:
+        """A rank that runs out of data misses steps, so its optimizer's state differs for good."""
+        for model in self._models:
+            model.followed = False
+
+    def loaded(self, module: Any, frame: FrameType) -> None:
+        if followed := [model for model in self._models if model.followed]:
+            ids = {id(parameter) for parameter in module.parameters()}
+            for model in followed:
+                if any(id(parameter) in ids for _, parameter in model.source.parameters()):
+                    model.loaded = self._sites.find(frame).site
+
     def forward(self, wrapper: Any) -> None:
-        if replica := self._replicas.get(id(wrapper)):
-            replica.steps = 0
+        if (source := self._wrapped.get(id(wrapper))) and torch.is_grad_enabled():
+            source.unsynced = "" if ddp.will_sync_gradients(wrapper) else NO_SYNC
 
-    @uncompiled
-    def step(self, optimizer: Any, frame: FrameType, drifted: Callable[[str, Site], None]) -> None:
+    def backward_ended(self, sent: int) -> None:
+        self._reductions += sent > 0
+        self._sent_in_backward += sent
+
+    def _stepped_by(self, optimizer: Any) -> list[_Model]:
+        groups, models = self._stepped.get(optimizer, (-1, []))
+        if groups == len(optimizer.param_groups):
+            return models
+        if optimizer not in self._on_meshes:
+            sources = on_meshes(optimizer).items()
+            self._on_meshes[optimizer] = [m for pair in sources for m in self._follow(*pair)]
+        models = self._on_meshes[optimizer].copy()
+        ids = set(map(id, stepped_by(optimizer)))
+        for model in self._models:
+            if isinstance(model.source, Wrapped) and model.followed:
+                if self._refreshed != self._training.backwards:
+                    model.source.refresh()
+                models += [model] if ids & model.source.ids else []
+        self._refreshed = self._training.backwards
+        self._stepped[optimizer] = len(optimizer.param_groups), models
+        return models
+
+    def before_step(self, optimizer: Any, frame: FrameType, *, closure: bool) -> None:
+        for model in self._stepped_by(optimizer):
+            # With several optimizers, only the first after a backward pass finds the model whole.
+            if model.due and (closure or model.backwards != self._training.backwards):
+                try:
+                    self._check(model, optimizer, frame)
+                except Exception as error:
+                    swallow("checking the weights", error)
+                    model.followed = False
+                    rank = self._traces.rank
+                    _log.say(f"rank {rank} no longer checks a model for {DRIFT}: {error!r:.200}")
+
+    def after_step(self, optimizer: Any) -> None:
         training = self._training
-        for key, replica in list(self._replicas.items()):
-            if (wrapper := replica.wrapper()) is None:
-                del self._replicas[key]
+        for model in self._stepped_by(optimizer):
+            if not model.followed:
                 continue
-            # With an optimizer for each parameter, one backward pass is followed by many steps.
-            if (
-                replica.backward == training.backwards
-                or (name := replica.stepped(optimizer)) is None
-            ):
+            rates = _rates(optimizer)
+            if len(model.rates) < _RATES_KEPT:
+                model.rates.update(rates)
+            if model.backwards == training.backwards:
+                model.latest_rates.update(rates)
                 continue
-            replica.backward = training.backwards
-            # A script that averages gradients or weights by itself sends about a model's worth.
-            by_hand = training.volume - replica.volume >= replica.size / 2
-            replica.volume = training.volume
-            excused = by_hand or not ddp.will_sync_gradients(wrapper) or training.joins > 0
-            replica.steps = 0 if excused else replica.steps + 1
-            if replica.steps == DRIFT_STEPS:
-                drifted(name, self._sites.find(frame).site)
+            model.latest_rates = rates
+            model.backwards = training.backwards
+            model.steps += 1
+            reduced = model.reductions != self._reductions
+            model.reductions = self._reductions
+            model.local_steps = 0 if reduced else model.local_steps + 1
+            sent = training.volume - self._sent_in_backward
+            unsynced = model.source.stepped(optimizer, reduced=reduced, sent=sent - model.sent)
+            model.sent = sent
+            model.unsynced = model.unsynced or unsynced
+            model.due = model.tick(self._reductions) >= model.schedule.next
+
+    def _check(self, model: _Model, optimizer: Any, frame: FrameType) -> None:
+        trace = model.trace
+        model.followed &= trace.compared and trace.destroyed is None and not self._training.joins
+        model.followed &= model.source.kept_equal
+        if not model.followed or cuda.is_capturing():
+            model.due = model.followed
+            return
+        model.due = False
+        now = time.monotonic()
+        began = time.thread_time()
+        tick = model.tick(model.reductions)
+        if not self._arriving:
+            self._readback.reuse()
+        with tensors.unobserved():
+            named = [(n, p) for n, p in model.source.parameters() if tensors.plain(p) is not None]
+            if not (plain := [tensors.plain(parameter) for _, parameter in named]):
+                return
+            model.describe(named, plain)
+            sums = fingerprints.take(plain, salt=tick)
+            reading = self._readback.start(sums, len(plain), len(model.labels.names))
+            on_gpu = sum(tensor.nbytes for tensor in plain if tensor.is_cuda)
+        if reading:
+            place = tick, self._reductions - model.origin, trace.head.calls, model.layout_digest
+            check = Check(
+                tick,
+                moment=fingerprint(place),
+                digest=0,
+                steps=model.steps,
+                firm=model.source.firm,
+                rates=fingerprint(sorted(filter(math.isfinite, model.rates))),
+                latest_rates=tuple(sorted(filter(math.isfinite, model.latest_rates))[-8:]),
+                unsynced=model.unsynced,
+                loaded=model.loaded,
+            )
+            model.rates = set()
+            model.unsynced = ""
+            model.loaded = None
+            model.site = self._sites.find(frame).site
+            self._arriving.append((model, check, model.labels, reading))
+            self._collect()
+        cost = time.thread_time() - began + on_gpu / _GPU_BYTES_A_SECOND
+        model.schedule.checked(tick, now, cost)
+
+    def _collect(self) -> None:
+        if not self._arriving or not self._collecting.acquire(blocking=False):
+            return
+        try:
+            while self._arriving:
+                model, check, labels, reading = self._arriving[0]
+                with tensors.unobserved():
+                    if (values := reading.result()) is None:
+                        return
+                check = check._replace(digest=fingerprint(values))
+                model.taken.append(_Taken(check, labels, array("q", values)))
+                self._arriving.popleft()
+        finally:
+            self._collecting.release()
+
+    def latest(self) -> tuple[Replica, ...]:
+        """A heartbeat holds each model's last check that is firm."""
+        self._collect()
+        replicas = []
+        for model in () if self.reported else self._models:
+            firm = (taken.check for taken in reversed(model.taken.copy()) if taken.check.firm)
+            if check := next(firm, None):
+                replicas.append(Replica(model.key, (Check(*check[:3]),)))
+        return tuple(replicas)
+
+    def differs_from(self, other: Replica) -> bool:
+        theirs = {check.moment: check.digest for check in other.checks if check.firm}
+        return any(
+            check.firm and theirs.get(check.moment, check.digest) != check.digest
+            for model in self._models
+            if model.key == other.model
+            for check, _, _ in model.taken.copy()
+        )
+
+    def details(self, checks: int, focus: Mapping[str, int]) -> tuple[Replica, ...]:
+        replicas = []
+        for model in () if self.reported else self._models:
+            taken = list(model.taken.copy())
+            moment = focus.get(weights_key(model.key, self._traces.rank))
+            asked = (one for one in taken if one.check.moment == moment)
+            weights = next((one.labels._replace(values=tuple(one.values)) for one in asked), None)
+            replica = Replica(
+                model.key,
+                tuple(one.check for one in taken[-checks:]),
+                model.trace.name,
+                on_mesh=isinstance(model.source, OnMesh),
+                site=model.site,
+                weights=weights,
+            )
+            replicas += [replica] if taken else []
+        return tuple(replicas)

@@ -145,6 +145,8 @@ class SnapshotBuilder:
             non_finite=recorder.finite.first(),
             handling=handling,
             handlers=handler_names(),
+            replicas=recorder.replicas.latest(),
+            samples=recorder.samples.latest(),
         )
 
     def _waits(self, calls: list[Call], threads: Threads) -> tuple[list[Wait], set[int]]:
@@ -224,5 +226,9 @@ class SnapshotBuilder:
         threads = Threads()
         stacks = [threads.main_stack(), *threads.other_stacks()]
         return snapshot._replace(
-            history=history, stacks=tuple(stacks), handling=handled_exception()
+            history=history,
+            stacks=tuple(stacks),
+            handling=handled_exception(),
+            replicas=recorder.replicas.details(per_group, focus),
+            samples=recorder.samples.trained_on,
         )

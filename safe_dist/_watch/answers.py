@@ -36,7 +36,8 @@ class Answers:
             rank > exchange.rank or other.gone or other.process for rank, other in local.items()
         ):
             for rank, other in local.items():
-                if other.process or (other.gone and focus):
+                looks_back = any(group.name in focus for group in other.groups)
+                if other.process or (other.gone and looks_back):
                     details = self._local_ranks.details(other, self._history, focus)
                     details = with_stacks(self._local_ranks, details) if rank in stuck else details
                     text = codec.encode_snapshot(details._replace(answered=ask.id))

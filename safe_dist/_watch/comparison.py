@@ -1,10 +1,12 @@
 """A rank compares its digests with its ring peers', which is all that a healthy job gets."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from safe_dist._model.digest import MODULUS
+from safe_dist._model.replicas import DRIFT, REPEATS
 from safe_dist._model.snapshot import DESTROYED, GroupState, Snapshot
-from safe_dist._trace.groups import RECENT, GroupTrace, GroupTraces
+from safe_dist._trace.groups import RECENT, GroupTrace
+from safe_dist._trace.recorder import Recorder
 
 
 class _Flag:
@@ -30,15 +32,19 @@ class _Flag:
 class Comparison:
     """The watchdog's thread uses this. Any thread may insist, which sets one flag."""
 
-    def __init__(self, traces: GroupTraces) -> None:
-        self._traces = traces
+    def __init__(self, recorder: Recorder) -> None:
+        self._traces = recorder.traces
+        self._replicas = recorder.replicas
+        self._samples = recorder.samples
         self._calls = _Flag(30)
         self._sites = _Flag(120)
         self._site_gaps: dict[tuple[str, int], int] = {}
+        self._training = _Flag(120)
+        self._same_samples: set[tuple[int, int]] = set()
 
     @property
     def disagrees(self) -> bool:
-        return self._calls.raised or self._sites.raised
+        return self._calls.raised or self._sites.raised or self._training.raised
 
     def insist(self) -> None:
         self._calls.raised = True
@@ -46,16 +52,31 @@ class Comparison:
     def answered(self, now: float) -> None:
         self._calls.lower(now)
         self._sites.lower(now)
+        self._training.lower(now)
 
-    def compare(self, peers: Iterable[Snapshot | None], now: float) -> None:
+    def compare(
+        self, peers: Iterable[Snapshot | None], reported: Collection[str], now: float
+    ) -> None:
+        self._replicas.reported |= DRIFT in reported
+        self._samples.reported |= REPEATS in reported
         own = {trace.name: trace for trace in self._traces.all if trace.compared}
         for peer in filter(None, peers):
+            self._compare_training(peer, now)
             for state in peer.groups:
                 if (trace := own.get(state.name)) and not state.broken:
                     if trace.packed == state.members:
                         self._compare(trace, peer.rank, state, now)
                     elif len(trace.members) > 1 and trace.head.calls and state.calls:
                         self._calls.raise_at(now)
+
+    def _compare_training(self, peer: Snapshot, now: float) -> None:
+        if not self._replicas.reported and any(map(self._replicas.differs_from, peer.replicas)):
+            self._training.raise_at(now)
+        own = None if self._samples.reported else self._samples.trained_on
+        if own and peer.samples and peer.samples[:2] == own[:2]:
+            key = peer.rank, own.digest
+            if key not in self._same_samples and self._training.raise_at(now):
+                self._same_samples.add(key)
 
     def _compare(self, trace: GroupTrace, peer: int, state: GroupState, now: float) -> None:
         for position, digest in (*state.marks, (state.calls, state.digest)):
@@ -69,9 +90,25 @@ class Comparison:
                 self._site_gaps[key] = gap
 
 
+def _training_is_in_doubt(snapshots: list[Snapshot]) -> bool:
+    """A rank that still runs may owe a check, and this one's exit may take the store with it."""
+    digests: dict[tuple[int, int], int] = {}
+    parted = any(
+        digests.setdefault((replica.model, check.moment), check.digest) != check.digest
+        for snapshot in snapshots
+        for replica in snapshot.replicas
+        for check in replica.checks[-1:]
+        if check.firm
+    )
+    compared = bool(digests) or any(snapshot.samples for snapshot in snapshots)
+    return parted or (compared and not all(snapshot.gone for snapshot in snapshots))
+
+
 def may_leave(own: Snapshot, peers: dict[int, Snapshot | None], everyone: bool) -> bool:
     """This tells whether the last comparison is over, with nothing to report."""
     if own.disagrees or any(not wait.excused for wait in own.waits):
+        return False
+    if _training_is_in_doubt([own, *filter(None, peers.values())]):
         return False
     mine = {(state.name, state.members): state for state in own.groups if not state.broken}
     balances = {key: state.balance for key, state in mine.items()}

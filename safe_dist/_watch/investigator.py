@@ -141,6 +141,10 @@ class Investigator:
             self._request(now)
             return None
         diagnosis = inquiry.diagnose(assessment)
+        if diagnosis and not self._focus and (focus := assessment.second_look(diagnosis)):
+            self._focus = focus
+            self._request(now)
+            return None
         if diagnosis and diagnosis.undecided:
             self._undecided_since = self._undecided_since or now
             if now - self._undecided_since < _VOTE:

@@ -53,7 +53,7 @@ class Watchdog:
         self._store_host = store_host
         me = snapshots.identity
         self._exchange = Exchange(me.run, me.rank, me.world, _log.say)
-        self._comparison = Comparison(recorder.traces)
+        self._comparison = Comparison(recorder)
         self._local_ranks = LocalRanks(me.run, me.rank)
         self._slowness = Slowness(recorder, snapshots, self._exchange.beat)
         self._answers = Answers(self._exchange, snapshots, self._local_ranks, self._slowness)
@@ -150,7 +150,7 @@ class Watchdog:
         if cut_off:
             peers = self._work_without_store(published, suspicious)
         if not stopper.fatal and (stopper.stops or "collective-mismatch" not in stopper.reported):
-            self._comparison.compare(peers.values(), now)
+            self._comparison.compare(peers.values(), stopper.reported, now)
         self._act(cut_off)
         self._slowness.review(heartbeat, peers.values(), self._inquiry(cut_off=cut_off))
         self._follow_up(heartbeat)

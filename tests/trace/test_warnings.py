@@ -59,33 +59,6 @@ def test_branches_that_take_turns_stay_quiet():
     run(body).healthy()
 
 
-def test_training_through_the_inner_module():
-    def body(rank):
-        model = wrapped()
-        fit(model.module, rank, 250)
-
-    warned(run(body), "replica-drift", [], "0.weight", "optimizer.step()")
-
-
-def test_deliberate_local_steps_are_no_drift():
-    def body(rank):
-        model = wrapped()
-        with model.no_sync():
-            fit(model.module, rank, 120)
-        for _ in range(3):
-            fit(model.module, rank, 60)
-            for parameter in model.parameters():
-                dist.all_reduce(parameter.data)
-        fit(torch.nn.Linear(5, 1), rank, 120)
-        deep = torch.nn.Sequential(*(torch.nn.Linear(5, 5) for _ in range(60)))
-        deep = torch.nn.parallel.DistributedDataParallel(deep)
-        deep(inputs(rank)).sum().backward()
-        for parameter in deep.parameters():
-            torch.optim.SGD([parameter], lr=0.1).step()
-
-    run(body).healthy()
-
-
 def test_the_first_non_finite_value_is_traced_to_its_rank():
     def body(rank):
         dist.all_reduce(torch.tensor([float("inf")]), dist.ReduceOp.MIN)

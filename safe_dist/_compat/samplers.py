@@ -1,0 +1,17 @@
+"""These functions reach into a DataLoader's iterator."""
+
+from typing import Any
+
+
+def pass_of(batches: Any) -> int:
+    """With persistent workers, one iterator makes every pass. This number changes with each."""
+    return id(batches._sampler_iter)
+
+
+def dataset_of(batches: Any) -> Any:
+    return batches._dataset
+
+
+def sampler_name(batches: Any) -> str:
+    sampler = batches._index_sampler
+    return type(getattr(sampler, "sampler", sampler)).__name__

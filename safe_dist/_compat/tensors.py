@@ -1,0 +1,52 @@
+"""These functions look inside DTensors and past tensor modes, and import neither."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """The script's tensor modes and subclasses see none of the operators inside."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        yield
+
+
+def _is_distributed(tensor: Any) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def plain(parameter: Any) -> Any:
+    """This returns this rank's values, or None unless they lie in a CPU's or a GPU's memory."""
+    tensor = parameter._local_tensor if _is_distributed(parameter) else parameter
+    ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    if not ordinary or tensor.layout is not torch.strided or tensor.is_quantized:
+        return None
+    return tensor if tensor.is_cpu or tensor.is_cuda else None
+
+
+def replicating_groups(parameter: Any) -> list[Any]:
+    """Each of these process groups holds equal copies of the DTensor's local part."""
+    if not _is_distributed(parameter) or parameter.device_mesh.get_coordinate() is None:
+        return []
+    mesh = parameter.device_mesh
+    return [
+        mesh.get_group(dimension)
+        for dimension, placement in enumerate(parameter.placements)
+        if placement.is_replicate() and mesh.size(dimension) > 1
+    ]
+
+
+def sharded_names() -> dict[int, str]:
+    """This names, by their ids, the parameters of the modules that `fully_shard` was given."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    names: dict[int, str] = {}
+    for module in list(getattr(states, "_module_state_mapping", ())):
+        for name, parameter in module.named_parameters():
+            names[id(parameter)] = max(name, names.get(id(parameter), ""), key=len)
+    return names

@@ -1,0 +1,130 @@
+"""These classes know which parameters a group should keep equal, and hold none of them.
+
+Not even a weak reference to a parameter is safe: `torch.utils.swap_tensors` refuses such a tensor.
+"""
+
+import weakref
+from typing import Any
+
+from safe_dist._compat import ddp, tensors
+from safe_dist._model.replicas import BYPASSED, NO_SYNC, UNREDUCED
+
+Named = list[tuple[str, Any]]
+
+PATIENCE = 100
+"""For so many steps on its own gradients, a script may yet turn out to average its weights."""
+
+
+def stepped_by(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class OnMesh:
+    """These are an optimizer's DTensors that one dimension of their mesh replicates."""
+
+    firm = True
+
+    def __init__(self, optimizer: Any, names: dict[int, str]) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._names = names
+
+    def parameters(self) -> Named:
+        optimizer = self._optimizer()
+        stepped = stepped_by(optimizer) if optimizer else []
+        return [(self._names[id(p)], p) for p in stepped if id(p) in self._names]
+
+    def is_late(self, parameter: Any) -> bool:
+        return False
+
+    @property
+    def kept_equal(self) -> bool:
+        return True
+
+    def stepped(self, optimizer: Any, *, reduced: bool, sent: int) -> str:
+        return ""
+
+
+def on_meshes(optimizer: Any) -> dict[Any, OnMesh]:
+    """The keys are process groups."""
+    groups: dict[Any, dict[int, str]] = {}
+    names: dict[int, str] | None = None
+    given = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
+    for index, parameter in enumerate(stepped_by(optimizer)):
+        for group in tensors.replicating_groups(parameter):
+            names = tensors.sharded_names() if names is None else names
+            name = given[index] if index < len(given) else names.get(id(parameter))
+            unnamed = f"the optimizer's parameter {index} of shape {list(parameter.shape)}"
+            groups.setdefault(group, {})[id(parameter)] = name or unnamed
+    return {group: OnMesh(optimizer, own) for group, own in groups.items()}
+
+
+class Wrapped:
+    """These are a DDP model's parameters, and what DDP had to do with each optimizer step."""
+
+    def __init__(self, wrapper: Any, aliases: dict[str, str]) -> None:
+        self.wrapper = weakref.ref(wrapper)
+        self._aliases = aliases
+        named = ddp.replicated_parameters(wrapper)
+        self.ids = {id(parameter) for _, parameter in named}
+        self._reduced = {id(parameter) for _, parameter in named if parameter.requires_grad}
+        self._size = sum(parameter.numel() for _, parameter in named if parameter.requires_grad)
+        self._visible = ddp.shows_its_passes(wrapper)
+        self.unsynced = BYPASSED
+        """The gradients are this rank's own for this reason, going by the last forward pass."""
+        self._ever_local = False
+        self._by_hand = False
+        self._patience = PATIENCE
+
+    def refresh(self) -> None:
+        """A script can put new parameters into a wrapped model."""
+        if (wrapper := self.wrapper()) is not None:
+            self.ids = {id(parameter) for _, parameter in ddp.replicated_parameters(wrapper)}
+
+    def parameters(self) -> Named:
+        """A parameter that was never trained may serve as a buffer, which is each rank's own."""
+        wrapper = self.wrapper()
+        return [
+            (self._aliases.get(name, name), parameter)
+            for name, parameter in (ddp.replicated_parameters(wrapper) if wrapper else ())
+            if parameter.requires_grad or id(parameter) in self._reduced
+        ]
+
+    def is_late(self, parameter: Any) -> bool:
+        return id(parameter) not in self._reduced
+
+    @property
+    def kept_equal(self) -> bool:
+        wrapper = self.wrapper()
+        return wrapper is not None and not self._by_hand and ddp.keeps_replicas_equal(wrapper)
+
+    @property
+    def firm(self) -> bool:
+        return not self._ever_local or self._patience <= 0
+
+    def stepped(self, optimizer: Any, *, reduced: bool, sent: int) -> str:
+        """This returns why the step used local gradients, if it did.
+
+        Since the last step, a backward pass has made a call if `reduced`, and the calls outside
+        backward passes have held `sent` elements.
+        """
+        unsynced = self.unsynced or ("" if reduced else UNREDUCED)
+        self.unsynced = BYPASSED
+        if unsynced and not (self._visible and self._has_gradients(optimizer)):
+            return ""
+        if unsynced:
+            self._ever_local = True
+            wrapper = self.wrapper()
+            # To step inside `no_sync` is the usual way to write local SGD.
+            if wrapper is not None and not ddp.will_sync_gradients(wrapper):
+                unsynced = NO_SYNC
+            else:
+                self._patience -= 1
+        elif self._ever_local:
+            self._patience = 0
+        # A script that averages gradients or weights by itself sends about a model's worth.
+        self._by_hand |= self._ever_local and sent >= self._size / 2
+        return unsynced
+
+    def _has_gradients(self, optimizer: Any) -> bool:
+        groups = optimizer.param_groups
+        return any(id(p) in self.ids and p.grad is not None for g in groups for p in g["params"])

@@ -1,0 +1,202 @@
+"""This module notes which indices the training loop draws from its loader's sampler."""
+
+import numbers
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from safe_dist._compat import samplers, tensors
+from safe_dist._model.digest import fingerprint
+from safe_dist._model.replicas import Epochs, Samples
+from safe_dist._trace import datasets
+from safe_dist._trace.groups import GroupTrace, GroupTraces
+from safe_dist._trace.pending import Description
+from safe_dist._trace.sites import Sites
+from safe_dist._trace.training import TrainingLog
+
+_BATCHES = 3
+"""A loader is trained on if a backward pass followed each of so many batches in a row."""
+_PATIENCE = 256
+"""It is not, if that has not happened within so many."""
+_SHOWN = 6
+_REMEMBERED = 64
+
+
+class _Shuffle(NamedTuple):
+    dataset: int
+    epoch: int
+    was_set: bool
+    rank: int
+
+
+class _Order:
+    """This counts the passes of training that took one dataset in one order."""
+
+    passes = 0
+    whole = 0
+    """So many of them went on to the end."""
+
+
+class _Pass:
+    """This is one run through a loader."""
+
+    def __init__(self, source: int, steps: int) -> None:
+        self.source = source
+        self.steps = steps
+        self.undecided = True
+        self.batches = 0
+        self.batch_size = 1
+        self.streak = 0
+        self.indices: list[int] = []
+        self.shuffle: _Shuffle | None = None
+        self.order: _Order | None = None
+        self.trace: GroupTrace | None = None
+        """The DDP model that is given its batches is on this group."""
+        self.offsets: list[int] = []
+        """They are views that begin here, which shows if each rank takes its own slice."""
+
+
+def _tensors(value: Any, depth: int = 3) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and isinstance(value, list | tuple | dict):
+        for item in list(value.values() if isinstance(value, dict) else value)[:16]:
+            yield from _tensors(item, depth - 1)
+
+
+class SampleLog:
+    """The threads that run loaders write this. The watchdog reads `trained_on`."""
+
+    def __init__(self, traces: GroupTraces, sites: Sites, training: TrainingLog) -> None:
+        self.reported = False
+        self.trained_on: Samples | None = None
+        self._traces = traces
+        self._sites = sites
+        self._training = training
+        self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+        self._last: _Pass | None = None
+        self._backwards = 0
+        self._evaluations = 0
+        self._shuffle: _Shuffle | None = None
+        self._samplers_set: deque[int] = deque(maxlen=_REMEMBERED)
+        self._epochs_set: set[int] = set()
+        self._orders: dict[tuple[int, ...], _Order] = {}
+        self._noted: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED)
+
+    def latest(self) -> Samples | None:
+        return self.trained_on and Samples(*self.trained_on[:2])
+
+    def epoch_set(self, sampler: Any) -> None:
+        self._samplers_set.append(id(sampler))
+
+    def shuffled(self, sampler: Any) -> None:
+        self._shuffle = None
+        if sampler.shuffle and isinstance(sampler.epoch, int):
+            was_set = bool(sampler.epoch) or id(sampler) in self._samplers_set
+            if was_set and len(self._epochs_set) < 2:
+                self._epochs_set.add(sampler.epoch)
+            # A script that moves its epoch on may well make several passes in each.
+            if not was_set or len(self._epochs_set) < 2:
+                self._shuffle = _Shuffle(id(sampler.dataset), sampler.epoch, was_set, sampler.rank)
+
+    def forward(self, wrapper: Any, inputs: Any) -> None:
+        """The ranks of the wrapper's group are data-parallel, if it is given whole batches."""
+        run = self._last
+        if run and run.undecided and not run.offsets and torch.is_grad_enabled():
+            with tensors.unobserved():
+                given = [t for t in _tensors(inputs) if tensors.plain(t) is t and not t.is_nested]
+                whole = [t for t in given if t.dim() and not len(t) % run.batch_size]
+                run.offsets = [tensor.storage_offset() for tensor in whole]
+            run.trace = self._traces.first_of(wrapper.process_group) if whole else None
+
+    def drawn(
+        self, batches: Any, index: Any, frame: FrameType, calls: Iterable[Description]
+    ) -> Epochs | None:
+        """The index is None at the end of a pass. The result is a fault to report."""
+        training = self._training
+        run = self._passes.get(batches)
+        if run is None or run.source != samplers.pass_of(batches):
+            run = self._passes[batches] = _Pass(samplers.pass_of(batches), training.steps)
+            if self._shuffle and self._shuffle.dataset == id(samplers.dataset_of(batches)):
+                run.shuffle = self._shuffle
+            self._shuffle = None
+        # Where two loaders take turns, nothing shows which of them is trained on.
+        trained = run is self._last and training.backwards != self._backwards
+        trained &= training.evaluations == self._evaluations
+        self._last = run
+        self._backwards = training.backwards
+        self._evaluations = training.evaluations
+        fault = None
+        if run.undecided:
+            run.streak = run.streak + 1 if trained and torch.is_grad_enabled() else 0
+            if run.streak >= _BATCHES and training.steps != run.steps:
+                run.undecided = False
+                self._note_samples(run, batches, frame, calls)
+                fault = self._note_order(run, batches, frame)
+            elif index is not None:
+                self._note_index(run, index)
+        if index is None and run.order:
+            run.order.whole += 1
+            run.order = None
+        return fault
+
+    @staticmethod
+    def _note_index(run: _Pass, index: Any) -> None:
+        run.batches += 1
+        run.undecided = run.batches < _PATIENCE
+        if run.batches <= _BATCHES:
+            batch = index if isinstance(index, list | tuple) else [index]
+            if batch and all(isinstance(one, numbers.Integral) for one in batch[:_REMEMBERED]):
+                run.batch_size = len(batch) if run.batches == 1 else run.batch_size
+                run.indices += map(int, batch[:_REMEMBERED])
+            else:
+                run.undecided = False
+
+    def _note_samples(
+        self, run: _Pass, batches: Any, frame: FrameType, calls: Iterable[Description]
+    ) -> None:
+        """Only the first pass counts, so that the ranks need not be asked at the same time."""
+        dataset = samplers.dataset_of(batches)
+        key = id(dataset), self._training.wraps
+        if (trace := run.trace) is None or len(trace.members) == 1 or key in self._noted:
+            return
+        self._noted.append(key)
+        # Ranks that share out each sequence need the same samples, and pass its parts around.
+        shares = any(
+            (call.is_message or call.operation.name == "all_to_all")
+            and call.trace.packed == trace.packed
+            for call in list(calls)
+        )
+        if not shares and (identity := datasets.identity(dataset)) is not None:
+            self.trained_on = Samples(
+                trace.name,
+                fingerprint((identity, run.indices, run.offsets, trace.packed)),
+                tuple(run.indices[:_SHOWN]),
+                samplers.sampler_name(batches),
+                self._sites.find(frame).site,
+            )
+
+    def _note_order(self, run: _Pass, batches: Any, frame: FrameType) -> Epochs | None:
+        # One rank of each data-parallel group is enough to say it.
+        if (shuffle := run.shuffle) is None or shuffle.rank:
+            return None
+        if (identity := datasets.identity(samplers.dataset_of(batches))) is None:
+            return None
+        if len(self._orders) >= _REMEMBERED:
+            self._orders.clear()
+        # A new wrap begins another run of training, which may begin in the same order.
+        key = identity, shuffle.epoch, shuffle.was_set, self._training.wraps, *run.indices
+        order = run.order = self._orders.setdefault(key, _Order())
+        order.passes += 1
+        # A few batches may be a warm-up, and one epoch may be run again.
+        if order.passes < (4 if shuffle.was_set else 2 if order.whole else 3):
+            return None
+        self.reported = True
+        site = self._sites.find(frame).site
+        return Epochs(
+            order.passes, tuple(run.indices[:_SHOWN]), shuffle.epoch, shuffle.was_set, site
+        )

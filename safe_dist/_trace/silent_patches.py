@@ -1,0 +1,130 @@
+"""These patches feed the checks for `replica-drift` and `data-repeats`."""
+
+import sys
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from safe_dist._compat import targets
+from safe_dist._compat.dynamo import transparent, uncompiled
+from safe_dist._faults import swallow
+from safe_dist._model.replicas import DRIFT, REPEATS
+from safe_dist._trace.activity import this_thread
+from safe_dist._trace.patching import Function
+from safe_dist._trace.recorder import Current, Recorder
+
+
+def _checks_weights(recorder: Recorder) -> bool:
+    return not (recorder.replicas.reported or DRIFT in recorder.settings.ignore)
+
+
+def _checks_samples(recorder: Recorder) -> bool:
+    return not (recorder.samples.reported or REPEATS in recorder.settings.ignore)
+
+
+@uncompiled
+def wrapped(recorder: Recorder, wrapper: Any) -> None:
+    if _checks_weights(recorder):
+        caller = sys._getframe(2)
+        recorder.guarded(lambda: recorder.replicas.wrapped(wrapper, caller))
+
+
+@uncompiled
+def forward(recorder: Recorder, wrapper: Any, inputs: Any) -> None:
+    try:
+        recorder.replicas.forward(wrapper)
+        recorder.samples.forward(wrapper, inputs)
+    except Exception as error:
+        recorder.own_fault(error)
+
+
+@uncompiled
+def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if is_compiling() or (recorder := Current.recorder) is None:
+        return
+    if _checks_weights(recorder) and not this_thread.guard:
+        closure = callable(args[1] if len(args) > 1 else kwargs.get("closure"))
+        try:
+            recorder.replicas.before_step(optimizer, sys._getframe(1), closure=closure)
+        except Exception as error:
+            recorder.own_fault(error)
+
+
+@uncompiled
+def after_step(recorder: Recorder, optimizer: Any) -> None:
+    if _checks_weights(recorder):
+        try:
+            recorder.replicas.after_step(optimizer)
+        except Exception as error:
+            recorder.own_fault(error)
+
+
+def _load_state_dict(original: Function) -> Function:
+    @transparent
+    def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        if not is_compiling() and (recorder := Current.recorder) and _checks_weights(recorder):
+            frame = sys._getframe(1)
+            recorder.guarded(lambda: recorder.replicas.loaded(self, frame))
+        return result
+
+    return load_state_dict
+
+
+@uncompiled
+def _drawn(batches: Any, index: Any) -> None:
+    if (recorder := Current.recorder) and _checks_samples(recorder) and not this_thread.guard:
+        try:
+            calls = recorder.descriptions.values()
+            epochs = recorder.samples.drawn(batches, index, sys._getframe(2), calls)
+        except Exception as error:
+            # A dataset can hold anything, and this pass is merely one that cannot be judged.
+            swallow("looking at a loader", error)
+            return
+        if epochs:
+            recorder.hooks.repeated(epochs)
+
+
+def _next_index(original: Function) -> Function:
+    @transparent
+    def next_index(self: Any) -> Any:
+        if is_compiling():
+            return original(self)
+        try:
+            index = original(self)
+        except StopIteration:
+            _drawn(self, None)
+            raise
+        _drawn(self, index)
+        return index
+
+    return next_index
+
+
+def _shuffle(original: Function) -> Function:
+    @transparent
+    def __iter__(self: Any) -> Any:
+        indices = original(self)
+        if not is_compiling() and (recorder := Current.recorder) and _checks_samples(recorder):
+            recorder.guarded(lambda: recorder.samples.shuffled(self))
+        return indices
+
+    return __iter__
+
+
+def _set_epoch(original: Function) -> Function:
+    @transparent
+    def set_epoch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and (recorder := Current.recorder):
+            recorder.samples.epoch_set(self)
+        return original(self, *args, **kwargs)
+
+    return set_epoch
+
+
+PATCHES = (
+    (targets.LOAD_STATE_DICT, _load_state_dict),
+    (targets.NEXT_INDEX, _next_index),
+    (targets.SHUFFLE, _shuffle),
+    (targets.SET_EPOCH, _set_epoch),
+)
