@@ -99,12 +99,14 @@ def _left_behind(job: Job, chain: list[Waiter], ranks: list[int]) -> Diagnosis:
     if record != waiter.wait.record:
         heading = f"first difference: rank {waiter.rank} went on to {describe(record)}"
         missed = (Entry(heading, frames_of(record.site)),)
-    what = f"made the other side of {_named(record)}" if record.operation.is_message else ""
+    omission = f"had not called {_named(record)}"
+    if record.operation.is_message:
+        hedge = "likely " * any(state.uncounted for state in waiter.need.group.states.values())
+        omission = f"{hedge}had not made the other side of {_named(record)}"
     diagnosis = Diagnosis(
         "rank-stalled",
         culprits=tuple(ranks),
-        summary=f"{waiting} waited for {name_ranks(ranks)}, which had not "
-        + (what or f"called {_named(record)}"),
+        summary=f"{waiting} waited for {name_ranks(ranks)}, which {omission}",
         context=_context(waiter, record),
         entries=_last_calls(job, ranks) + missed + waiter_entries(job, chain),
         why=f"no call is unfinished on {name_ranks(ranks)}, and a dump does not show what followed "

@@ -156,9 +156,9 @@ class _Job:
         )
         awaited = next((call for call in opposite if not call.ended), None)
         if awaited and not waiting and own[-1].ended > awaited.started:
-            # A batch is unfinished as a whole, though this message of it may have had its answer.
-            batch = [call for call in self.calls[key][peer] if call.serial == awaited.serial]
-            return [], int(len(batch) > 1), False
+            # A batch is unfinished as a whole, so with several peers this one may have answered.
+            batch = (call for call in self.calls[key][peer] if call.serial == awaited.serial)
+            return [], int(any(call.operation.peer != rank for call in batch)), False
         return waiting, len(waiting), False
 
     def _group(self, key: _Key, rank: int) -> tuple[GroupState, list[tuple[Call, Record]]]:

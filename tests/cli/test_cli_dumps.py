@@ -104,8 +104,9 @@ def test_a_pipeline_in_a_subgroup(cli, kept):
     second.message("recv", 0, group="1", **STUCK)
     third.message("recv", 2, group="1", **STUCK)
     found = cli("explain", written(ranks, **kept), "--json").json
+    which = "which likely" if kept else "which"
     assert found["summary"] == (
-        "ranks 2-3 waited for rank 0, which had not made the other side of recv at train.py:30"
+        f"ranks 2-3 waited for rank 0, {which} had not made the other side of recv at train.py:30"
     )
 
 
@@ -127,6 +128,18 @@ def test_a_ring_of_batches(cli, last):
             one.now += 10**9
             one.batch(*ring, **STUCK)
     assert verdict(cli, written(ranks, last=last)) == ("rank-stalled", [1])
+
+
+def test_a_batch_blames_a_peer_only_if_that_one_cannot_have_answered(cli):
+    first, middle, last = ranks = trained(3, steps=20)
+    for one in (first, last):
+        one.now += 10**9
+        one.batch(("send", 1), ("recv", 1))
+    middle.batch(("recv", 0), ("send", 0), ("recv", 2), ("send", 2), **STUCK)
+    assert verdict(cli, written(ranks, last=9)) == ("unknown", [])
+    del middle.entries[20:]
+    middle.batch(("recv", 2), ("send", 2), **STUCK)
+    assert verdict(cli, written(ranks, last=9)) == ("rank-stalled", [2])
 
 
 def test_torch_2_4_counts_batches_among_the_collectives(cli):
