@@ -1,20 +1,61 @@
-"""How often `straggler` is right on seeded simulated jobs, half of which have a slow rank."""
+"""How often `straggler` is right on seeded simulated jobs, and what watching for it costs."""
 
 import argparse
 import statistics
+import time
 from collections import Counter
 
-import common  # noqa: F401  (It puts the tests' helpers on the path.)
+import torch
+import torch.distributed as dist
+from common import hardware, run
+from models import wrapped
 from paced_jobs import WARN_AFTER, PacedJob, draw
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=400)
-    parser.add_argument("--first-seed", type=int, default=100_000)
-    options = parser.parse_args()
+def cpu_share(rank, pause, calls, steps):
+    """This is the CPU time in the stopwatch and the watchdog's part, over the steps' time."""
+    from safe_dist._trace.stopwatch import Stopwatch
+    from safe_dist._watch.slowness import Slowness
+
+    spent = []
+
+    def metered(function):
+        def call(*args, **kwargs):
+            began = time.thread_time()
+            result = function(*args, **kwargs)
+            spent.append(time.thread_time() - began)
+            return result
+
+        return call
+
+    for name in ("call_begins", "call_returned", "wait_begins", "wait_ends", "enter"):
+        setattr(Stopwatch, name, metered(getattr(Stopwatch, name)))
+    for name in ("stamp", "review"):
+        setattr(Slowness, name, metered(getattr(Slowness, name)))
+    model = wrapped()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    spent.clear()
+    began = time.perf_counter()
+    for _ in range(steps):
+        time.sleep(pause)
+        for _ in range(calls):
+            dist.all_reduce(torch.ones(1))
+        model(torch.ones(4, 5)).mean().backward()
+        optimizer.step()
+    return sum(spent) / (time.perf_counter() - began)
+
+
+def cost():
+    print(hardware())
+    for pause, calls, steps in ((0.01, 0, 1200), (0.1, 0, 150), (0.1, 200, 80)):
+        shares = run(cpu_share, args=[pause, calls, steps], warn_after=5).healthy().results
+        print(f"{pause * 1000:g} ms of work and {calls + 1} calls a step: {max(shares):.3%}")
+
+
+def accuracy(seeds):
+    """Half of the jobs have a slow rank."""
     counts, delays = Counter(), []
-    for seed in range(options.first_seed, options.first_seed + options.jobs):
+    for seed in seeds:
         job = PacedJob(plan := draw(seed, faulty=seed % 2))
         found = job.run()
         named = found.culprits if found else ()
@@ -30,6 +71,18 @@ def main():
     print(f"recall: {counts['right']} of {counts['faulty']} jobs with a slow rank")
     print(f"median time to the warning: {statistics.median(delays):.1f} x warn_after")
     print(f"{counts['healthy with a look']} of {counts['healthy']} healthy jobs ever had a leader")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["accuracy", "cost"])
+    parser.add_argument("--jobs", type=int, default=600)
+    parser.add_argument("--first-seed", type=int, default=100_000)
+    options = parser.parse_args()
+    if options.only != "cost":
+        accuracy(range(options.first_seed, options.first_seed + options.jobs))
+    if options.only != "accuracy":
+        cost()
 
 
 if __name__ == "__main__":

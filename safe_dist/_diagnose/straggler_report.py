@@ -45,6 +45,12 @@ def _time(seconds: float) -> str:
     return spell(seconds) if seconds >= 1 else f"{float(f'{seconds * 1000:.3g}'):g}ms"
 
 
+def _slower(slow: Pace, peer: Pace) -> str:
+    if slow.work.median > 4 * peer.work.median:
+        return f"{_time(slow.work.median - peer.work.median)} a step slower"
+    return f"{slow.work.median / peer.work.median - 1:.0%} slower"
+
+
 def _extra_by_phase(slow: Profile, peer: Profile, excess: float) -> dict[str, float]:
     """The largest comes first."""
     usual = dict(peer.phases)
@@ -160,7 +166,7 @@ def report(
         "straggler",
         culprits=tuple(culprits),
         summary=f"{name_ranks(culprits)}{on} {'is' if len(culprits) == 1 else 'are'} "
-        f"{slow.work.median / max(peer.work.median, 1e-6) - 1:.0%} slower than the others, who "
+        f"{_slower(slow, peer)} than the others, who "
         f"lose {gain / slow.step:.0%} of each step waiting",
         context=f"about {spell(gain * slow.steps)} of the last {spell(slow.seconds)}, judged from "
         f"{plural(slow.timed, 'step')} timed on each rank's own "
@@ -173,6 +179,6 @@ def report(
             ),
             *_waiting_entries(job, others),
         ),
-        why=f"{found}: {why}",
+        why=f"{found}; {why}",
         fix=f"{fix}; if it is meant to be slower, set ignore=straggler",
     )

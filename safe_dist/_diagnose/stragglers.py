@@ -20,6 +20,8 @@ _LEAST_SECONDS = 0.001
 _IN_STEP = 0.2
 _CLEAR_GAP = 0.15
 _EVEN = 0.3
+_ENOUGH_TO_STOP_WAITING = 50
+"""A rank with no pace after so many of the slowest's steps were timed is not about to have one."""
 
 
 class _Ranked(NamedTuple):
@@ -118,6 +120,8 @@ def straggler(job: Job, warn_after: float) -> Diagnosis | None:
     paces = _Paces(job)
     ranked = paces.ranked(paces.of)
     if not ranked or (worst := paces.lag(ranked[-1].rank)) is None:
+        return None
+    if len(ranked) < len(job.ranks) and paces.of[worst.rank].timed < _ENOUGH_TO_STOP_WAITING:
         return None
     # Speeding the slowest up gains nothing beyond the next busiest, which may be another stage.
     culprits = [rank for work, rank in ranked if work >= ranked[-1].work - worst.seconds / 2]

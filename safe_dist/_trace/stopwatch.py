@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from safe_dist._compat.dispatcher import in_backward
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._compat.events import DeviceClock
-from safe_dist._faults import tolerate
+from safe_dist._faults import swallow
 from safe_dist._model.calls import Record
 from safe_dist._model.pace import BY_BACKWARD, BY_LOOP, BY_OPTIMIZER, FORWARD, REST
 from safe_dist._trace.activity import activity
@@ -25,7 +25,7 @@ from safe_dist._trace.training import TrainingLog
 
 LAPS_KEPT = 256
 _MOST_MARKS = 1 << 14
-_PAUSE_FOR_A_MARK = 0.004
+_PAUSE_FOR_A_MARK = 0.01
 _PAUSE_FOR_AN_EVENT = 0.025
 """Each mark of a lap puts the next one off by so long, which bounds the cost of a busy step."""
 _UNREAD_KEPT = 4
@@ -126,13 +126,21 @@ class Stopwatch:
         if spacing and self._clock() > self._overdue_at:
             self.due = 0
 
+    def close(self) -> None:
+        """This frees the GPU's events now, which a collection in a forked child could not."""
+        self.due = math.inf
+        self.lap = self._count = None
+        self._unread.clear()
+
     def _is_training(self) -> bool:
         return threading.get_ident() == self._main or in_backward()
 
     def _mark(self, lap: _OpenLap, what: str | Description) -> None:
-        moment = None
-        with tolerate("timing a step", RuntimeError):
+        try:
             moment = lap.clock()
+        except RuntimeError as error:
+            swallow("marking a moment on the GPU", error)
+            moment = None
         lap.ddp_may_wait = False
         lap.marks.append((moment, what))
         if moment is None or len(lap.marks) > _MOST_MARKS:
@@ -144,13 +152,15 @@ class Stopwatch:
             return
         what = call.description
         if not self._spacing:
-            self.lap = None
-            self.due = math.inf
+            self.close()
             return
         if what.site.via == "fsdp" and self._phase == REST:
             self._phase = FORWARD
-        with tolerate("timing a step", RuntimeError):
+        try:
             self._follow_steps(call)
+        except RuntimeError as error:
+            swallow("reading the GPU's times", error)
+            self.close()
         if lap := self.lap:
             lap.descriptions.add(what)
             lap.latest = what
@@ -165,7 +175,8 @@ class Stopwatch:
             else (BY_BACKWARD if training.backwards else BY_LOOP, training.backwards)
         )
         what = call.description
-        if self._device_clock is None and (gpu := what.trace.backend.gpu_index()) is not None:
+        unknown = self._device_clock is None and what.trace.on_device
+        if unknown and (gpu := what.trace.backend.gpu_index()) is not None:
             self._device_clock = DeviceClock(gpu)
         lap = self.lap
         if count[0] == BY_LOOP:

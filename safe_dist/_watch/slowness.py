@@ -34,10 +34,10 @@ class Slowness:
             self._pace.update(inquiry.warn_after, main_thread.line())
         else:
             self._pace.stop()
-        limits = inquiry.idle_limits
-        self._all_at_rest = not own.gone and bool(
-            idleness.level([own, *filter(None, peers)], limits)
-        )
+        self._all_at_rest = False
+        if own.at_rest and not own.gone:
+            known = [own, *filter(None, peers)]
+            self._all_at_rest = bool(idleness.level(known, inquiry.idle_limits))
 
     @property
     def suspicious(self) -> bool:

@@ -96,6 +96,14 @@ def test_an_ignored_warning_is_not_given_and_an_error_with_its_code_still_is():
     assert "non-finite" not in outcome.output
 
 
+@pytest.mark.parametrize("value", [None, False, 0, "off", " None\n"])
+def test_max_idle_can_be_turned_off_over_its_variable(value):
+    expected = timedelta(hours=1) if value is None else None
+    assert resolve({"max_idle": value}, {"SAFE_DIST_MAX_IDLE": "1h"}).max_idle == expected
+    with pytest.raises(ValueError, match="max_idle=True is not a duration"):
+        Settings(max_idle=True)
+
+
 def test_a_keyword_beats_its_variable():
     settings = resolve({"timeout": 5}, {"SAFE_DIST_TIMEOUT": "9", "SAFE_DIST_STRICT": "on"})
     assert (settings.timeout, settings.strict) == (timedelta(seconds=5), True)
