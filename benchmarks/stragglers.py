@@ -76,7 +76,7 @@ def accuracy(seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["accuracy", "cost"])
-    parser.add_argument("--jobs", type=int, default=600)
+    parser.add_argument("--jobs", type=int, default=400)
     parser.add_argument("--first-seed", type=int, default=100_000)
     options = parser.parse_args()
     if options.only != "cost":

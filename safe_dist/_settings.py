@@ -55,7 +55,7 @@ def _warning_codes(name: str, value: object) -> frozenset[str]:
             f"safe-dist: {name}={value!r} is not a list of codes; choose from {', '.join(WARNINGS)}"
         )
     # A variable often holds a list as Python or YAML would write it.
-    codes = re.findall(r"""[^\s,;'"()\[\]{}]+""", " ".join(items).lower())
+    codes = re.findall(r"""[^\s,;'"()\[\]{}]+""", " ".join(map(str, items)).lower())
     for code in codes:
         if code not in WARNINGS:
             problem = "is not a warning, so it stays on" if code in CODES else "is not a code"

@@ -78,7 +78,7 @@ class _OpenLap:
         for (_, what), (start, end) in zip(self.marks, itertools.pairwise(times), strict=False):
             spent[what] += end - start
         waits = {what: seconds for what, seconds in spent.items() if not isinstance(what, str)}
-        longest = max(waits, key=waits.__getitem__, default=None)
+        most = max(waits, key=waits.__getitem__, default=None)
         return Lap(
             self.kind,
             self.began,
@@ -86,7 +86,7 @@ class _OpenLap:
             self.calls,
             work={what: seconds for what, seconds in spent.items() if isinstance(what, str)},
             wait=sum(waits.values()),
-            waited_in=longest and Record(longest.trace.name, 0, longest.operation, longest.site),
+            waited_in=Record(most.trace.name, 0, most.operation, most.site) if most else None,
             groups=tuple({d.trace.name for d in self.descriptions if not d.is_message}),
             peers=tuple({d.operation.peer for d in self.descriptions if d.is_message}),
         )
