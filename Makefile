@@ -49,7 +49,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.has-test
-	set -e; for name in overhead footprint silent_faults scale soak log_reading dump_reading startup_line; do \
+	set -e; for name in overhead footprint silent_faults scale soak stragglers log_reading dump_reading startup_line; do \
 		$(BIN)/python benchmarks/$$name.py; done
 
 bench-gpu: $(VENV)/.has-test

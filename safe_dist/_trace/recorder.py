@@ -367,6 +367,7 @@ class Recorder:
         for call in set(self.unfinished()).difference(but):
             self.forget(call)
         self.descriptions.clear()
+        self.stopwatch.close()
         self.traces.release({call.description.trace for call in but})
 
     def close(self) -> None:
