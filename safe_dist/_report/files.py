@@ -78,8 +78,8 @@ def load_finding(path: Path) -> Finding:
         code, severity, summary, text = (
             str(data[k]) for k in ("code", "severity", "summary", "text")
         )
-        absent = {"hosts": [], "time": "", "step": None, "retry": usual_retry(code)}
-        later = build(_LaterKeys, [data.get(key, default) for key, default in absent.items()])
+        filled = {"hosts": [], "time": "", "step": None, "retry": usual_retry(code), **data}
+        later = build(_LaterKeys, [filled[key] for key in _LaterKeys._fields])
         return Finding(
             code=code,
             severity=severity,

@@ -34,6 +34,7 @@ class _Exit(NamedTuple):
     """The status will not be 0."""
     ticks: int = 0
     uncaught: BaseException | None = None
+    """It must be let go after use: a forked child flushes its open files only by freeing them."""
     spawn_report: SpawnReport | None = None
 
 
@@ -155,7 +156,8 @@ class _Exits:
         return next((found for found in origins if found != frames.OURS), None) == frames.TORCH
 
     def child_crashed(self, error: BaseException, report: SpawnReport | None = None) -> None:
-        self._noted = _Exit(_crash(error), True, activity.ticks, error, report)
+        if os.getpid() == self._pid:
+            self._noted = _Exit(_crash(error), True, activity.ticks, error, report)
 
     def _how(self) -> _Exit:
         if (error := getattr(sys, "last_value", None)) is not None:
@@ -189,7 +191,7 @@ class _Exits:
 
     def _main_thread_ended(self) -> None:
         if (ended := self._how()).how.state == CRASHED:
-            self._noted = ended
+            self._noted = ended._replace(uncaught=None)
             self._leave(ended)
 
     def _process_target_ended(self) -> None:
@@ -208,7 +210,7 @@ class _Exits:
         others = (t for t in threading.enumerate() if t is not threading.current_thread())
         if crashed or all(thread.daemon for thread in others):
             self._leave(ended)
-        self._noted = ended._replace(ticks=activity.ticks)
+        self._noted = ended._replace(ticks=activity.ticks, uncaught=None)
         self._finish(ended.fails, after_python=False)
 
     def _at_exit(self) -> Callable[[], None]:

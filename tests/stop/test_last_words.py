@@ -154,6 +154,23 @@ def spawned(rank):
     mismatch(rank)
 
 
+def crashes_with_a_file_open(rank):
+    os.environ |= {"RANK": "0", "WORLD_SIZE": "1"}
+    safe_dist.init("gloo")
+    log = open("metrics", "w")  # noqa: SIM115
+    log.write("buffered")
+    raise KeyError("bad sample")
+
+
+def test_a_forked_rank_that_crashes_still_flushes_its_files():
+    def body(rank):
+        with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="KeyError"):
+            torch.multiprocessing.start_processes(crashes_with_a_file_open, start_method="fork")
+        return Path("metrics").read_text()
+
+    assert run(body, 1, start=None).results == ["buffered"]
+
+
 def test_the_parent_of_mp_spawn_raises_the_verdict():
     def body(rank):
         try:
