@@ -18,16 +18,17 @@ from safe_dist._report import manual
 from safe_dist._report.calls import one_line, side_by_side
 from safe_dist._report.files import as_json
 
-_ECHOES = (
-    "collective-mismatch",
-    "connection-lost",
-    "out-of-step",
-    "rank-killed",
-    "stopped-from-outside",
-    "timeout",
-    "transport-stalled",
+_FIRST_CAUSES = (
+    "ddp-gradients",
+    "gpu-conflict",
+    "gpu-out-of-memory",
+    "hardware-error",
+    "host-out-of-memory",
+    "model-mismatch",
+    "nccl-error",
+    "rank-crashed",
 )
-"""A log that reads as one of these adds nothing to dumps that show a fault."""
+"""A log can show these, and dumps only the wait that follows."""
 
 
 class _Answer(NamedTuple):
@@ -81,8 +82,8 @@ def _read_run(run: Run, other_runs: list[str], with_calls: bool) -> _Answer:
 def _together(dumps: _Answer, log: _Answer) -> _Answer:
     """Dumps show who was awaited. Only a log can show that this rank had crashed, and why."""
     is_proof = dumps.data["code"] in ("collective-mismatch", "deadlock")
-    is_echo = log.data["code"] in _ECHOES and dumps.status == FAULT
-    if log.status == FAULT and not (is_proof or is_echo):
+    knows_more = log.data["code"] in _FIRST_CAUSES or dumps.status != FAULT
+    if log.status == FAULT and knows_more and not is_proof:
         text = f"{log.text}\n\nThe dumps show this:\n\n{dumps.text}"
         return _Answer(text, {**dumps.data, **log.data}, FAULT)
     return dumps._replace(text=f"{dumps.text}\nnote: from the log alone: {log.data['summary']}")

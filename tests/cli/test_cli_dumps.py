@@ -238,6 +238,7 @@ def test_a_log_leads_only_where_it_knows_more(cli):
         "[rank1]: KeyError: 'label'\n" + Path("timeout.log").read_text()
     )
     assert verdict(cli, "timeout.log", written(ranks), "--calls") == ("rank-stalled", [1])
+    assert cli("explain", "dumps", "timeout.log").out.startswith("safe-dist: error[rank-stalled]")
     assert verdict(cli, "dumps", "crash.log") == ("rank-crashed", [1])
     assert "waited for rank 1" in cli("explain", "dumps", "crash.log").out
     assert verdict(cli, written(ranks[::2], "some"), "timeout.log")[0] == "timeout"
