@@ -23,17 +23,17 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, DistributedSampler
 
 import safe_dist
-from safe_dist._trace import fingerprints, schedule
+from safe_dist._trace import fingerprints, schedule, silent_patches
 
 FINGERPRINTS = "fingerprints"
 ENTRIES = {
     FINGERPRINTS: ["_trace.replicas:Replicas._check"],
     "replica-drift": [
         *(f"_trace.silent_patches:{name}" for name in ("forward", "before_step", "after_step")),
-        "_trace.replicas:Replicas",
+        *(f"_trace.replicas:Replicas.{name}" for name in ("backward_ended", "latest")),
         "_watch.comparison:Comparison._compare_training",
     ],
-    "data-repeats": ["_trace.silent_patches:_drawn", "_trace.samples:SampleLog"],
+    "data-repeats": ["_trace.silent_patches:_drawn"],
     "straggler": [
         "_trace.stopwatch:Stopwatch",
         "_watch.slowness:Slowness",
@@ -41,8 +41,8 @@ ENTRIES = {
     ],
 }
 """A class stands for all its public methods."""
-MODELS = {"small": (180, 3, 32, 6000), "large": (4096, 16, 1, 10)}
-"""Each has its width, layers, batch size and steps. Little work a weight is the worst case."""
+MODELS = {"tight": (180, 3, 32, 5000), "small": (180, 3, 1024, 1000), "large": (4096, 16, 1, 10)}
+"""Each has its width, layers, batch size and steps. A small batch is the worst case."""
 
 
 class Timers(threading.local):
@@ -123,36 +123,38 @@ def peak_memory(action):
 
 
 def training(width, layers, batch_size):
-    """This yields the model after each step."""
+    """This yields the model and the loader's iterator after each step."""
     parts = (part for _ in range(layers) for part in (nn.Linear(width, width), nn.ReLU()))
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*parts))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    rows = torch.randn(1000 * batch_size, width)
+    rows = torch.randn(300 * batch_size, width)
     loader = DataLoader(rows, batch_size, sampler=DistributedSampler(rows))
     for epoch in range(1000):
         loader.sampler.set_epoch(epoch)
-        for batch in loader:
+        for batch in (batches := iter(loader)):
             optimizer.zero_grad()
             model(batch).square().mean().backward()
             optimizer.step()
-            yield model
+            yield model, batches
 
 
 def measure(rank, width, layers, batch_size, steps):
     ledger = Ledger()
     ledger.attach()
     nothing = ledger.timed("nothing", lambda: None)
+    # The patch that sees each index is timed once more a step, around a sampler that does nothing.
+    draw = ledger.timed("data-repeats", silent_patches._next_index(lambda _: [0]))
     safe_dist.init("gloo")
     tracemalloc.start()
     job = training(width, layers, batch_size)
     for _ in range(max(steps // 10, 2)):
-        parameters = list(next(job).parameters())
+        parameters = list(next(job)[0].parameters())
     own = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/safe_dist/*")])
     tracemalloc.stop()
     ledger.times.clear()
     began, cpu = time.monotonic(), time.process_time()
     for _ in range(steps):
-        next(job)
+        draw(next(job)[1])
         nothing()
     wall, cpu = (time.monotonic() - began) / steps, (time.process_time() - cpu) / steps
     seconds = {part: ledger.seconds(part) / steps for part in ENTRIES}
@@ -183,7 +185,8 @@ def main():
         results = run(measure, args=MODELS[name], start=None, limit=3000).healthy().results
         found = max(results, key=lambda one: sum(one["seconds"].values()) / one["step"])
         step, gap = found["step"], found["gap"]
-        print(f"{found['parameters']:,} parameters: a step takes {step * 1e3:.1f} ms of CPU")
+        print(f"{found['parameters']:,} parameters, in batches of {MODELS[name][2]}")
+        print(f"  a step takes {step * 1e3:.1f} ms of CPU")
         print(f"  a check takes {found['check'] * 1e3:.2f} ms, and comes every {gap} steps")
         print(f"  in these steps, fingerprints took {found['seconds'][FINGERPRINTS] / step:.3%}")
         shares = found["seconds"] | {FINGERPRINTS: found["check"] / gap}

@@ -22,7 +22,7 @@ from safe_dist._compat import cuda, ddp, tensors
 from safe_dist._faults import swallow
 from safe_dist._model.calls import Site
 from safe_dist._model.digest import fingerprint
-from safe_dist._model.replicas import DRIFT, NO_SYNC, Check, Replica, Weights, weights_key
+from safe_dist._model.replicas import DRIFT, Check, Replica, Weights, weights_key
 from safe_dist._trace import fingerprints
 from safe_dist._trace.groups import GroupTrace, GroupTraces
 from safe_dist._trace.replicated import Named, OnMesh, Wrapped, on_meshes, stepped_by
@@ -72,6 +72,8 @@ class _Model:
         """And it had made so many when the model was new."""
         self.local_steps = 0
         """So many steps in a row have followed no such pass."""
+        self.tick = 0
+        """Unlike the count of steps, this stays the same on a rank that skips a step."""
         self.sent = 0
         self.rates: set[float] = set()
         self.latest_rates: set[float] = set()
@@ -83,10 +85,6 @@ class _Model:
         self.labels = Weights()
         self.taken: deque[_Taken] = deque(maxlen=_CHECKS_KEPT)
 
-    def tick(self, reductions: int) -> int:
-        """Unlike the count of steps, this stays the same on a rank that skips a step."""
-        return reductions - self.origin + self.local_steps
-
     def describe(self, named: Named, plain: list[Any]) -> None:
         layout = [
             (name, tensor.shape, tensor.stride(), tensor.dtype, self.source.is_late(parameter))
@@ -96,6 +94,13 @@ class _Model:
             self.layout = layout
             self.layout_digest = fingerprint([entry[:-1] for entry in layout])
             self.labels = _labels(named, [i for i, entry in enumerate(layout) if entry[-1]])
+
+
+class _Optimizer(NamedTuple):
+    models: list[_Model]
+    groups: int
+    alive: weakref.ref[Any]
+    """Its callback forgets the optimizer, before another can get the same id."""
 
 
 def _rates(optimizer: Any) -> set[float]:
@@ -113,13 +118,14 @@ class Replicas:
 
     def __init__(self, traces: GroupTraces, sites: Sites, training: TrainingLog) -> None:
         self.reported = False
+        self.resting: set[int] = set()
+        """No check is due before a step of the optimizers with these ids."""
         self._traces = traces
         self._sites = sites
         self._training = training
         self._models: tuple[_Model, ...] = ()
         self._wrapped: dict[int, Wrapped] = {}
-        self._stepped: weakref.WeakKeyDictionary[Any, tuple[int, list[_Model]]]
-        self._stepped = weakref.WeakKeyDictionary()
+        self._optimizers: dict[int, _Optimizer] = {}
         self._on_meshes: weakref.WeakKeyDictionary[Any, list[_Model]] = weakref.WeakKeyDictionary()
         self._numbers: Counter[GroupTrace] = Counter()
         self._reductions = 0
@@ -148,7 +154,8 @@ class Replicas:
             if isinstance(model.source, Wrapped) and model.source.ids & source.ids:
                 model.followed = False
         self._follow(wrapper.process_group, source)
-        self._stepped.clear()
+        self._optimizers.clear()
+        self.resting.clear()
         self._wrapped = {}
         for model in self._models:
             model.sent = self._training.volume - self._sent_in_backward
@@ -171,16 +178,20 @@ class Replicas:
 
     def forward(self, wrapper: Any) -> None:
         if (source := self._wrapped.get(id(wrapper))) and torch.is_grad_enabled():
-            source.unsynced = "" if ddp.will_sync_gradients(wrapper) else NO_SYNC
+            source.synced = ddp.will_sync_gradients(wrapper)
 
     def backward_ended(self, sent: int) -> None:
         self._reductions += sent > 0
         self._sent_in_backward += sent
 
+    def _forget(self, optimizer: int) -> None:
+        self._optimizers.pop(optimizer, None)
+        self.resting.discard(optimizer)
+
     def _stepped_by(self, optimizer: Any) -> list[_Model]:
-        groups, models = self._stepped.get(optimizer, (-1, []))
-        if groups == len(optimizer.param_groups):
-            return models
+        key = id(optimizer)
+        if known := self._optimizers.get(key):
+            return known.models
         if optimizer not in self._on_meshes:
             sources = on_meshes(optimizer).items()
             self._on_meshes[optimizer] = [m for pair in sources for m in self._follow(*pair)]
@@ -192,43 +203,59 @@ class Replicas:
                     model.source.refresh()
                 models += [model] if ids & model.source.ids else []
         self._refreshed = self._training.backwards
-        self._stepped[optimizer] = len(optimizer.param_groups), models
+        alive = weakref.ref(optimizer, lambda _: self._forget(key))
+        self._optimizers[key] = _Optimizer(models, len(optimizer.param_groups), alive)
         return models
 
     def before_step(self, optimizer: Any, frame: FrameType, *, closure: bool) -> None:
-        for model in self._stepped_by(optimizer):
+        models = self._stepped_by(optimizer)
+        for model in models:
             # With several optimizers, only the first after a backward pass finds the model whole.
             if model.due and (closure or model.backwards != self._training.backwards):
                 try:
                     self._check(model, optimizer, frame)
                 except Exception as error:
                     swallow("checking the weights", error)
-                    model.followed = False
+                    model.followed = model.due = False
                     rank = self._traces.rank
                     _log.say(f"rank {rank} no longer checks a model for {DRIFT}: {error!r:.200}")
+        if not any(model.due for model in models):
+            self.resting.add(id(optimizer))
 
     def after_step(self, optimizer: Any) -> None:
+        """This runs at every step, with cold caches, so a routine one calls nothing."""
+        if (known := self._optimizers.get(id(optimizer))) is None or self.reported:
+            return
         training = self._training
-        for model in self._stepped_by(optimizer):
+        groups = optimizer.param_groups
+        for model in known.models:
             if not model.followed:
                 continue
-            rates = _rates(optimizer)
             if len(model.rates) < _RATES_KEPT:
-                model.rates.update(rates)
-            if model.backwards == training.backwards:
-                model.latest_rates.update(rates)
-                continue
-            model.latest_rates = rates
-            model.backwards = training.backwards
-            model.steps += 1
-            reduced = model.reductions != self._reductions
-            model.reductions = self._reductions
-            model.local_steps = 0 if reduced else model.local_steps + 1
-            sent = training.volume - self._sent_in_backward
-            unsynced = model.source.stepped(optimizer, reduced=reduced, sent=sent - model.sent)
-            model.sent = sent
-            model.unsynced = model.unsynced or unsynced
-            model.due = model.tick(self._reductions) >= model.schedule.next
+                for group in groups:
+                    if isinstance(rate := group.get("lr"), float):
+                        model.rates.add(rate)
+            # With an optimizer for each parameter, one backward pass is followed by many steps.
+            if model.backwards != training.backwards:
+                model.backwards = training.backwards
+                model.steps += 1
+                source = model.source
+                reduced = model.reductions != self._reductions
+                model.reductions = self._reductions
+                model.local_steps = 0 if reduced else model.local_steps + 1
+                sent = training.volume - self._sent_in_backward
+                if not (reduced and source.synced) or source.ever_local:
+                    why = source.stepped(optimizer, reduced=reduced, sent=sent - model.sent)
+                    model.unsynced = model.unsynced or why
+                source.synced = source.until_a_pass
+                model.sent = sent
+                model.tick = model.reductions - model.origin + model.local_steps
+                model.due = model.tick >= model.schedule.next
+            if model.due:
+                model.latest_rates |= _rates(optimizer)
+                self.resting.clear()
+        if len(groups) != known.groups:
+            self._forget(id(optimizer))
 
     def _check(self, model: _Model, optimizer: Any, frame: FrameType) -> None:
         trace = model.trace
@@ -240,7 +267,7 @@ class Replicas:
         model.due = False
         now = time.monotonic()
         began = time.thread_time()
-        tick = model.tick(model.reductions)
+        tick = model.tick
         if not self._arriving:
             self._readback.reuse()
         with tensors.unobserved():
@@ -259,12 +286,13 @@ class Replicas:
                 digest=0,
                 steps=model.steps,
                 firm=model.source.firm,
-                rates=fingerprint(sorted(filter(math.isfinite, model.rates))),
+                rates=fingerprint(sorted(map(float.hex, model.rates | model.latest_rates))),
                 latest_rates=tuple(sorted(filter(math.isfinite, model.latest_rates))[-8:]),
                 unsynced=model.unsynced,
                 loaded=model.loaded,
             )
             model.rates = set()
+            model.latest_rates = set()
             model.unsynced = ""
             model.loaded = None
             model.site = self._sites.find(frame).site

@@ -23,6 +23,9 @@ class OnMesh:
     """These are an optimizer's DTensors that one dimension of their mesh replicates."""
 
     firm = True
+    ever_local = False
+    synced: bool | None = True
+    until_a_pass: bool | None = True
 
     def __init__(self, optimizer: Any, names: dict[int, str]) -> None:
         self._optimizer = weakref.ref(optimizer)
@@ -68,10 +71,10 @@ class Wrapped:
         self.ids = {id(parameter) for _, parameter in named}
         self._reduced = {id(parameter) for _, parameter in named if parameter.requires_grad}
         self._size = sum(parameter.numel() for _, parameter in named if parameter.requires_grad)
-        self._visible = ddp.shows_its_passes(wrapper)
-        self.unsynced = BYPASSED
-        """The gradients are this rank's own for this reason, going by the last forward pass."""
-        self._ever_local = False
+        self.synced: bool | None = None
+        """The last forward pass syncs its gradients. It is None if none came since the step."""
+        self.until_a_pass: bool | None = None if ddp.shows_its_passes(wrapper) else True
+        self.ever_local = False
         self._by_hand = False
         self._patience = PATIENCE
 
@@ -99,7 +102,7 @@ class Wrapped:
 
     @property
     def firm(self) -> bool:
-        return not self._ever_local or self._patience <= 0
+        return not self.ever_local or self._patience <= 0
 
     def stepped(self, optimizer: Any, *, reduced: bool, sent: int) -> str:
         """This returns why the step used local gradients, if it did.
@@ -107,22 +110,21 @@ class Wrapped:
         Since the last step, a backward pass has made a call if `reduced`, and the calls outside
         backward passes have held `sent` elements.
         """
-        unsynced = self.unsynced or ("" if reduced else UNREDUCED)
-        self.unsynced = BYPASSED
-        if unsynced and not (self._visible and self._has_gradients(optimizer)):
+        unsynced = {None: BYPASSED, False: NO_SYNC, True: "" if reduced else UNREDUCED}[self.synced]
+        if unsynced and (self.until_a_pass or not self._has_gradients(optimizer)):
             return ""
         if unsynced:
-            self._ever_local = True
+            self.ever_local = True
             wrapper = self.wrapper()
             # To step inside `no_sync` is the usual way to write local SGD.
             if wrapper is not None and not ddp.will_sync_gradients(wrapper):
                 unsynced = NO_SYNC
             else:
                 self._patience -= 1
-        elif self._ever_local:
+        elif self.ever_local:
             self._patience = 0
         # A script that averages gradients or weights by itself sends about a model's worth.
-        self._by_hand |= self._ever_local and sent >= self._size / 2
+        self._by_hand |= self.ever_local and sent >= self._size / 2
         return unsynced
 
     def _has_gradients(self, optimizer: Any) -> bool:

@@ -13,6 +13,7 @@ from safe_dist._compat import samplers, tensors
 from safe_dist._model.digest import fingerprint
 from safe_dist._model.replicas import Epochs, Samples
 from safe_dist._trace import datasets
+from safe_dist._trace.activity import activity
 from safe_dist._trace.groups import GroupTrace, GroupTraces
 from safe_dist._trace.pending import Description
 from safe_dist._trace.sites import Sites
@@ -44,11 +45,12 @@ class _Order:
 class _Pass:
     """This is one run through a loader."""
 
-    def __init__(self, source: int, steps: int) -> None:
-        self.source = source
+    def __init__(self, batches: Any, steps: int) -> None:
+        self.batches = weakref.ref(batches)
+        self.source = samplers.pass_of(batches)
         self.steps = steps
         self.undecided = True
-        self.batches = 0
+        self.drawn = 0
         self.batch_size = 1
         self.streak = 0
         self.indices: list[int] = []
@@ -78,7 +80,11 @@ class SampleLog:
         self._sites = sites
         self._training = training
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
-        self._last: _Pass | None = None
+        self.listening: _Pass | None = None
+        """The last batch came from this pass, which is still undecided."""
+        self.decided: _Pass | None = None
+        """Only the end of this pass still matters."""
+        self._batches = 0
         self._backwards = 0
         self._evaluations = 0
         self._shuffle: _Shuffle | None = None
@@ -105,8 +111,10 @@ class SampleLog:
 
     def forward(self, wrapper: Any, inputs: Any) -> None:
         """The ranks of the wrapper's group are data-parallel, if it is given whole batches."""
-        run = self._last
-        if run and run.undecided and not run.offsets and torch.is_grad_enabled():
+        run = self.listening
+        if run and (run.batches() is None or activity.batches - self._batches > 1):
+            run = self.listening = None
+        if run and not run.offsets and torch.is_grad_enabled():
             with tensors.unobserved():
                 given = [t for t in _tensors(inputs) if tensors.plain(t) is t and not t.is_nested]
                 whole = [t for t in given if t.dim() and not len(t) % run.batch_size]
@@ -120,14 +128,15 @@ class SampleLog:
         training = self._training
         run = self._passes.get(batches)
         if run is None or run.source != samplers.pass_of(batches):
-            run = self._passes[batches] = _Pass(samplers.pass_of(batches), training.steps)
+            run = self._passes[batches] = _Pass(batches, training.steps)
             if self._shuffle and self._shuffle.dataset == id(samplers.dataset_of(batches)):
                 run.shuffle = self._shuffle
             self._shuffle = None
         # Where two loaders take turns, nothing shows which of them is trained on.
-        trained = run is self._last and training.backwards != self._backwards
+        alone = run is self.listening and activity.batches - self._batches <= 1
+        trained = alone and training.backwards != self._backwards
         trained &= training.evaluations == self._evaluations
-        self._last = run
+        self._batches = activity.batches
         self._backwards = training.backwards
         self._evaluations = training.evaluations
         fault = None
@@ -142,16 +151,18 @@ class SampleLog:
         if index is None and run.order:
             run.order.whole += 1
             run.order = None
+        self.listening = run if run.undecided else None
+        self.decided = self.decided if run.undecided else run
         return fault
 
     @staticmethod
     def _note_index(run: _Pass, index: Any) -> None:
-        run.batches += 1
-        run.undecided = run.batches < _PATIENCE
-        if run.batches <= _BATCHES:
+        run.drawn += 1
+        run.undecided = run.drawn < _PATIENCE
+        if run.drawn <= _BATCHES:
             batch = index if isinstance(index, list | tuple) else [index]
             if batch and all(isinstance(one, numbers.Integral) for one in batch[:_REMEMBERED]):
-                run.batch_size = len(batch) if run.batches == 1 else run.batch_size
+                run.batch_size = len(batch) if run.drawn == 1 else run.batch_size
                 run.indices += map(int, batch[:_REMEMBERED])
             else:
                 run.undecided = False

@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from safe_dist._compat import targets
+from safe_dist._compat import samplers, targets
 from safe_dist._compat.dynamo import transparent, uncompiled
-from safe_dist._faults import swallow
+from safe_dist._faults import swallow, tolerate
 from safe_dist._model.replicas import DRIFT, REPEATS
 from safe_dist._trace.activity import this_thread
 from safe_dist._trace.patching import Function
@@ -31,18 +31,19 @@ def wrapped(recorder: Recorder, wrapper: Any) -> None:
 
 @uncompiled
 def forward(recorder: Recorder, wrapper: Any, inputs: Any) -> None:
-    try:
-        recorder.replicas.forward(wrapper)
-        recorder.samples.forward(wrapper, inputs)
-    except Exception as error:
-        recorder.own_fault(error)
+    recorder.replicas.forward(wrapper)
+    if recorder.samples.listening:
+        with tolerate("looking at a model's inputs", Exception):
+            recorder.samples.forward(wrapper, inputs)
 
 
 @uncompiled
 def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if is_compiling() or (recorder := Current.recorder) is None:
+    if is_dynamo_compiling() or (recorder := Current.recorder) is None:
         return
-    if _checks_weights(recorder) and not this_thread.guard:
+    if id(optimizer) in recorder.replicas.resting or is_compiling() or this_thread.guard:
+        return
+    if _checks_weights(recorder):
         closure = callable(args[1] if len(args) > 1 else kwargs.get("closure"))
         try:
             recorder.replicas.before_step(optimizer, sys._getframe(1), closure=closure)
@@ -52,11 +53,10 @@ def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 @uncompiled
 def after_step(recorder: Recorder, optimizer: Any) -> None:
-    if _checks_weights(recorder):
-        try:
-            recorder.replicas.after_step(optimizer)
-        except Exception as error:
-            recorder.own_fault(error)
+    try:
+        recorder.replicas.after_step(optimizer)
+    except Exception as error:
+        recorder.own_fault(error)
 
 
 def _load_state_dict(original: Function) -> Function:
@@ -88,14 +88,16 @@ def _drawn(batches: Any, index: Any) -> None:
 def _next_index(original: Function) -> Function:
     @transparent
     def next_index(self: Any) -> Any:
-        if is_compiling():
+        if is_dynamo_compiling() or (recorder := Current.recorder) is None:
             return original(self)
         try:
             index = original(self)
         except StopIteration:
             _drawn(self, None)
             raise
-        _drawn(self, index)
+        run = recorder.samples.decided
+        if not (run and run.batches() is self and run.source == samplers.pass_of(self)):
+            _drawn(self, index)
         return index
 
     return next_index
