@@ -105,7 +105,7 @@ class _Parting:
         names = {index: name for index, (name, one, other) in rows if one != other}
         late = {*usual.late, *odd.late}
         places = tuple(place for place, index in enumerate(names) if index in late)
-        return Weights(tuple(names.values()), places, usual.count)
+        return Weights(tuple(names.values()), places, usual.total)
 
 
 def _partings(job: Job) -> Iterator[_Parting]:
@@ -284,7 +284,7 @@ def replica_drift(job: Job) -> Diagnosis | None:
         cause.entry or Entry("the optimizer steps here", frames_of(site)),
     ]
     if len(names) > 2:
-        count = f"of {plural(parting.differing.count, 'parameter')}, these differ"
+        count = f"of {plural(parting.differing.total, 'parameter')}, these differ"
         shown.append(Entry(f"{count}: {_listed(names, _NAMES_SHOWN)}"))
     unheard = [rank for rank in parting.group.members if rank not in parting.apart]
     return Diagnosis(

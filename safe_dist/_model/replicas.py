@@ -42,7 +42,7 @@ class Weights(NamedTuple):
     names: tuple[str, ...] = ()
     late: tuple[int, ...] = ()
     """These entries are trained, but were frozen or missing when DDP wrapped the model."""
-    count: int = 0
+    total: int = 0
     """This counts the parameters."""
     values: tuple[int, ...] = ()
 
