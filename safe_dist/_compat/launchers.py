@@ -12,7 +12,9 @@ def is_plain_excepthook(hook: Callable[..., object]) -> bool:
     """Each `init_process_group` wraps the hook in one that only puts the rank before each line."""
     while getattr(hook, "__name__", "") == "_distributed_excepthook" and inspect.isfunction(hook):
         hook = inspect.getclosurevars(hook).nonlocals.get("old_hook", print)
-    return hook is sys.__excepthook__
+    # On Python 3.10, importing this backport replaces the hook with one that prints the same.
+    backport = getattr(hook, "__module__", "") == "exceptiongroup._formatting"
+    return hook is sys.__excepthook__ or backport
 
 
 class SpawnReport:
