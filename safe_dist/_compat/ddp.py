@@ -34,6 +34,17 @@ def ignored_names(model: Any) -> set[str]:
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def arguments(wrapper: Any) -> tuple[tuple[str, str], ...]:
+    """These change the calls that it makes."""
+    given = {
+        "find_unused_parameters": wrapper.find_unused_parameters,
+        "static_graph": wrapper.static_graph,
+        "broadcast_buffers": syncs_buffers(wrapper),
+        "bucket_cap_mb": f"{wrapper.bucket_bytes_cap / 2**20:g}",
+    }
+    return tuple((name, str(value)) for name, value in given.items())
+
+
 def will_sync_gradients(wrapper: Any) -> bool:
     return bool(wrapper.require_backward_grad_sync)
 

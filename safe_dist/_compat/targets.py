@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.algorithms.join import Join
 from torch.utils.data import DistributedSampler, dataloader
-from torch.utils.data._utils import worker
+from torch.utils.data._utils import fetch, worker
 
 from safe_dist._compat import c10d, ddp
 
@@ -30,6 +30,7 @@ DDP_INIT: Target = ddp.DDP, "__init__"
 DDP_VERIFY: Target = ddp.module, "_verify_param_shape_across_processes"
 DDP_BEFORE_FORWARD: Target = ddp.DDP, "_pre_forward"
 DDP_AFTER_FORWARD: Target = ddp.DDP, "_post_forward"
+DDP_FORWARD: Target = ddp.DDP, "_run_ddp_forward"
 JOIN_ENTER: Target = Join, "__enter__"
 JOIN_EXIT: Target = Join, "__exit__"
 NEXT_BATCH: Target = getattr(dataloader, "_BaseDataLoaderIter", None), "__next__"
@@ -38,6 +39,8 @@ SHUFFLE: Target = DistributedSampler, "__iter__"
 SET_EPOCH: Target = DistributedSampler, "set_epoch"
 LOAD_STATE_DICT: Target = torch.nn.Module, "load_state_dict"
 WORKER_LOOP: Target = worker, "_worker_loop"
+FETCH: Target = fetch._MapDatasetFetcher, "fetch"
+EMPTY_CACHE: Target = torch._C, "_cuda_emptyCache"
 SCALE_LOSS: Target = getattr(torch.amp, "GradScaler", None), "scale"
 
 

@@ -39,6 +39,7 @@ class Assessment:
             or stalls.failed_link(job)
             or deadlock.deadlock(job)
             or stalls.overdue(job, self.timings, self.conditions.max_wait, self.conditions.cut_off)
+            or departures.early_read(job)
         )
 
     def diagnosis(self, reported: Collection[str] = ()) -> Diagnosis | None:
@@ -51,7 +52,7 @@ class Assessment:
     def _warning(self, reported: Collection[str]) -> Diagnosis | None:
         warnings = (
             non_finite(self.job),
-            call_sites.call_site_mismatch(self.job),
+            *call_sites.call_site_mismatch(self.job),
             replica_drift(self.job),
             same_samples(self.job),
         )

@@ -1,12 +1,24 @@
 """This rule finds calls that match in every argument, yet come from different lines."""
 
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from safe_dist._diagnose import fixes
 from safe_dist._diagnose.job import Group, Job
-from safe_dist._diagnose.phrases import call_entries, frames_of, lines_of
-from safe_dist._model.calls import Record, Site
-from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._diagnose.phrases import call_entries, lines_of
+from safe_dist._model.calls import CHECKPOINT, METRIC, Record, Site
+from safe_dist._model.codes import WARNING
+from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import first, minority, sides
+
+
+class Parting(NamedTuple):
+    group: Group
+    position: int
+    extra: tuple[int, ...]
+    """This rank, if known, made a call there that the other one skipped."""
 
 
 def _alternatives(one: Site, other: Site) -> bool:
@@ -40,18 +52,36 @@ def _displaced(mine: dict[int, Record], theirs: dict[int, Record]) -> list[tuple
     return [(p, q) for p in apart if (q := elsewhere.get(lines_of(mine[p].site))) is not None]
 
 
-def first_difference(job: Job, group: Group, one: int, other: int, end: int) -> tuple[Entry, ...]:
-    """The entries show where two ranks' lines began to differ, if that was before `end`."""
+def identity(record: Record) -> Hashable:
+    return lines_of(record.site), record.serves, bool(record.site.thread)
+
+
+def _served_apart(one: Record, other: Record) -> bool:
+    return bool(one.serves and other.serves) and one.serves != other.serves
+
+
+def _delay(mine: dict[int, Record], theirs: dict[int, Record], position: int) -> int | None:
+    """I made the other rank's call so many positions later, and then went on as it did."""
+    wanted = identity(theirs[position])
+    for later in (p for p in sorted(mine) if p > position and identity(mine[p]) == wanted):
+        following = mine.get(later + 1), theirs.get(position + 1)
+        if len({identity(record) for record in following if record}) <= 1:
+            return later - position
+    return None
+
+
+def parting(job: Job, group: Group, one: int, other: int, end: int) -> Parting | None:
+    """This finds where two ranks' calls began to differ, if that was before `end`."""
     mine = job.collectives(group, one)
     theirs = job.collectives(group, other)
-    start = min((min(pair) for pair in _displaced(mine, theirs)), default=end)
-    if start >= end:
-        return ()
-    heading = f"first difference: collective #{start} matched only by chance; rank"
-    return (
-        Entry(f"{heading} {one} made it here", frames_of(mine[start].site)[:2]),
-        Entry(f"and rank {other} here", frames_of(theirs[start].site)[:2]),
-    )
+    for position in sorted(p for p in mine.keys() & theirs.keys() if p < end):
+        served_apart = _served_apart(mine[position], theirs[position])
+        if served_apart or _apart(mine[position], theirs[position]):
+            delays = {one: _delay(mine, theirs, position), other: _delay(theirs, mine, position)}
+            extra = tuple(rank for rank, delay in delays.items() if delay)
+            if served_apart or extra:
+                return Parting(group, position, extra if len(extra) == 1 else ())
+    return None
 
 
 def _carries_user_data(record: Record) -> bool:
@@ -59,7 +89,7 @@ def _carries_user_data(record: Record) -> bool:
     return not record.site.via and record.operation.dtype != "" and record.operation.root < 0
 
 
-def call_site_mismatch(job: Job) -> Diagnosis | None:
+def call_site_mismatch(job: Job) -> Iterator[Diagnosis]:
     for group in job.groups.values():
         if group.broken or len({(s.calls, s.site_sum) for s in group.states.values()}) == 1:
             continue
@@ -70,16 +100,62 @@ def call_site_mismatch(job: Job) -> Diagnosis | None:
         for other in others[:16]:
             mine = calls[reference]
             theirs = calls[other]
-            for here, there in _displaced(mine, theirs):
+            both = sorted(mine.keys() & theirs.keys())
+            by_name = {
+                mine[p].serves.split()[0]: p
+                for p in both[::-1]
+                if _served_apart(mine[p], theirs[p])
+            }
+            for position in by_name.values():
+                yield _report_names(job, group, _at(calls, position))
+            for here, there in () if by_name else _displaced(mine, theirs):
                 if all(_carries_user_data(c[p]) for c in (mine, theirs) for p in (here, there)):
-                    return _report(job, group, calls, shared=mine[here], position=min(here, there))
-    return None
+                    yield _report(job, group, _at(calls, min(here, there)), shared=mine[here])
+                    break
 
 
-def _report(
-    job: Job, group: Group, calls: dict[int, dict[int, Record]], shared: Record, position: int
-) -> Diagnosis:
-    records = {rank: found[position] for rank, found in calls.items() if position in found}
+def _at(calls: dict[int, dict[int, Record]], position: int) -> dict[int, Record]:
+    return {rank: found[position] for rank, found in calls.items() if position in found}
+
+
+def _context(group: Group, records: dict[int, Record]) -> str:
+    position = first(records).position
+    return f"collective #{position} of {group}; the arguments match, so the job goes on"
+
+
+def _report_names(job: Job, group: Group, records: dict[int, Record]) -> Diagnosis:
+    parties = sides(records.items(), lambda record: record.serves)
+    one = first(parties[0])
+    other = first(parties[-1])
+    odd = name_ranks(parties[0])
+    usual = name_ranks(parties[-1])
+    diagnosis = Diagnosis(
+        "call-site-mismatch",
+        culprits=minority(parties),
+        summary=f"the {one.operation.name}{at(one.site)} was for {one.serves} on {odd} and for "
+        f"{other.serves} on {usual}",
+        context=_context(group, records),
+        entries=call_entries(job, records),
+    )
+    if one.serves.startswith(CHECKPOINT):
+        return diagnosis._replace(
+            code="value-mismatch",
+            level=WARNING,
+            summary=f"one save{at(one.site)} wrote {one.serves} on {odd} and {other.serves} on "
+            f"{usual}",
+            why="each rank writes only its own shards, and rank 0 the index, so unless these are "
+            "one folder none of them holds a checkpoint that loads",
+            fix="choose the folder on rank 0 and send it with dist.broadcast_object_list(); to "
+            "rescue this checkpoint, move all its .distcp files beside its .metadata",
+        )
+    if one.serves.startswith(METRIC):
+        why = "the backend pairs calls by their order, so the two were mixed and both are wrong"
+        return diagnosis._replace(why=why, fix=fixes.fix(fixes.METRICS, job, records))
+    why = "each rank holds a shard of every module, so the ranks have mixed shards of two modules"
+    return diagnosis._replace(why=why, fix=fixes.fix(fixes.LAYERS, job, records))
+
+
+def _report(job: Job, group: Group, records: dict[int, Record], shared: Record) -> Diagnosis:
     parties = sides(records.items(), lambda record: lines_of(record.site))
     odd = parties[0]
     usual = parties[-1]
@@ -97,7 +173,7 @@ def _report(
         culprits=minority(parties),
         summary=f"{name_ranks(odd)}'s {shared.operation.name}{origin(first(odd))} was combined "
         f"with {name_ranks(usual)}'s{origin(first(usual))}",
-        context=f"collective #{position} of {group}; the arguments match, so the job goes on",
+        context=_context(group, records),
         entries=call_entries(job, records),
         why=f"the call{origin(shared)} comes at different positions on different ranks, so likely "
         "unrelated values were mixed and the results are wrong",

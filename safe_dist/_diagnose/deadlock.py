@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from safe_dist._diagnose import queues
-from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
+from safe_dist._diagnose.causes import Cause, best_cause
+from safe_dist._diagnose.conflict import Conflict
 from safe_dist._diagnose.groups import CREATION_FIX, CREATION_WHY
 from safe_dist._diagnose.job import Job, Need, Waiter
 from safe_dist._diagnose.phrases import call_name, waiter_entries, waiter_sides
@@ -125,6 +126,11 @@ def _plain_cause(waiters: list[Waiter]) -> Cause:
     )
 
 
+def _certain(cause: Cause | None) -> Cause | None:
+    """The cycle itself says more than a guess."""
+    return cause if cause and cause.certain else None
+
+
 def report_cycle(job: Job, waiters: list[Waiter], context: str) -> Diagnosis:
     parties = waiter_sides(waiters)
     calls = {waiter.rank: waiter.wait.record for waiter in waiters}
@@ -132,7 +138,7 @@ def report_cycle(job: Job, waiters: list[Waiter], context: str) -> Diagnosis:
     if creating:
         cause = Cause(CREATION_WHY, CREATION_FIX)
     else:
-        cause = likely_cause(Conflict(job, calls)) or _plain_cause(waiters)
+        cause = _certain(best_cause(Conflict(job, calls))) or _plain_cause(waiters)
     places = [
         f"{name_ranks(side)} in {call_name(call := first(side).wait.record)}{at(call.site)}"
         for side in parties[:3]

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
+from safe_dist._diagnose import fixes, missing_file
+from safe_dist._diagnose.causes import Cause, best_cause, no_cause
+from safe_dist._diagnose.conflict import Conflict
 from safe_dist._diagnose.job import SILENT_AFTER, Job, Need, Waiter
 from safe_dist._diagnose.phrases import (
     call_name,
@@ -12,6 +14,7 @@ from safe_dist._diagnose.phrases import (
     lines_of,
     position_in,
     waiter_entries,
+    whereabouts,
     who,
 )
 from safe_dist._model.calls import Site
@@ -128,10 +131,6 @@ _VERBS = {
     DESTROYED: "destroyed the process group",
     EXITED: "exited",
 }
-_LEFT_EARLY = Cause(
-    "likely an early stop, a return or a swallowed error that happened on some ranks only",
-    "leave together, for example `if safe_dist.any_rank(stop): break`, and let errors propagate",
-)
 _INTERRUPTED = Cause(
     "that rank got Ctrl-C (SIGINT); a rank that is inside a call cannot act on its own",
     "nothing, if you meant to stop the job; if it had hung, the lines above show where",
@@ -151,17 +150,38 @@ _CAUSES = {
         "something outside the job sent the signal to that rank: likely a scheduler or a user",
         "see the launcher's and the scheduler's logs on that machine",
     ),
-    DESTROYED: _LEFT_EARLY,
-    EXITED: _LEFT_EARLY,
 }
 
 
-def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) -> Diagnosis:
-    call = waiters[0].wait.record
-    group = waiters[0].need.group
+def _cause(job: Job, state: str, left: list[int], waiters: list[Waiter]) -> Cause:
+    example = job.ranks[left[0]]
+    conflict = Conflict(job, {w.rank: w.wait.record for w in waiters}, left)
+    if example.error == "KeyboardInterrupt":
+        return _INTERRUPTED
+    if state in (DESTROYED, EXITED):
+        why = f"safe_dist cannot tell why {name_ranks(left)} made fewer calls"
+        return best_cause(conflict) or no_cause(conflict, why, fixes.LEAVE)
+    if state == CRASHED and example.training.without_gradient:
+        return best_cause(conflict) or _CAUSES[state]
+    return (missing_file.cause(job, left) if state == CRASHED else None) or _CAUSES[state]
 
+
+def early_read(job: Job) -> Diagnosis | None:
+    """Nobody waits for these ranks yet, but their launcher is about to end the one that writes."""
+    crashed = missing_file.readers(job)
+    running = [rank for rank, snapshot in job.ranks.items() if not snapshot.gone]
+    if not crashed or not running:
+        return None
+    # A busy rank shows its stack only when it is asked.
+    unseen = not any(job.ranks[rank].stacks for rank in running)
+    return (
+        _report(job, CRASHED, crashed, []) if unseen or missing_file.cause(job, crashed) else None
+    )
+
+
+def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) -> Diagnosis:
     def left_at(snapshot: Snapshot) -> Site | None:
-        own = group.states.get(snapshot.rank)
+        own = waiters[0].need.group.states.get(snapshot.rank) if waiters else None
         return snapshot.left_at if snapshot.gone or own is None else own.destroyed
 
     def entry(ranks: list[int], snapshot: Snapshot) -> Entry:
@@ -175,30 +195,29 @@ def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) ->
         return Entry(heading, frames)
 
     example = job.ranks[culprits[0]]
-    cause = likely_cause(Conflict(job, {w.rank: w.wait.record for w in waiters}, culprits))
-    unused_parameter = state == CRASHED and example.training.without_gradient
-    if example.error == "KeyboardInterrupt":
-        cause = _INTERRUPTED
-    elif cause is None or not (state in (DESTROYED, EXITED) or unused_parameter):
-        cause = _CAUSES[state]
-    elif state != CRASHED:
-        cause = cause._replace(
-            why=f"{cause.why}; or else {_LEFT_EARLY.why.removeprefix('likely ')}"
-        )
+    cause = _cause(job, state, culprits, waiters)
     what = f"{name_ranks(culprits)} {_VERBS[state]}{at(left_at(example))}"
     if state == CRASHED:
         what += f" with {example.error.partition(chr(10))[0][:120]}"
+    context = ""
     waiting = {waiter.rank for waiter in waiters}
+    if waiters:
+        call = waiters[0].wait.record
+        what += f", leaving {name_ranks(waiting)} in {call_name(call)}{at(call.site)}"
+        context = position_in(waiters[0].need.group, call)
+    busy = [r for r, s in job.ranks.items() if s.stacks and not s.gone and r not in waiting]
+    meanwhile = whereabouts(job, busy if state == CRASHED else (), lambda _: "meanwhile")[:2]
     parties = sides(
         ((rank, job.ranks[rank]) for rank in culprits),
         lambda snapshot: (snapshot.error, lines_of(left_at(snapshot) or Site())),
     )
     return Diagnosis(
         _CODES.get(state, "rank-exited"),
-        culprits=tuple(culprits),
-        summary=f"{what}, leaving {name_ranks(waiting)} in {call_name(call)}{at(call.site)}",
-        context=position_in(group, call),
-        entries=entries(parties, entry) + waiter_entries(job, waiters) + cause.entries,
+        culprits=cause.culprits or tuple(culprits),
+        departed=tuple(culprits),
+        summary=what,
+        context=context,
+        entries=entries(parties, entry) + waiter_entries(job, waiters) + meanwhile + cause.entries,
         why=cause.why,
         fix=cause.fix,
     )

@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from safe_dist._diagnose import deadlock, mismatch
-from safe_dist._diagnose.causes import Conflict, likely_cause
+from safe_dist._diagnose.causes import best_cause
 from safe_dist._diagnose.clock import follow
+from safe_dist._diagnose.conflict import Conflict
 from safe_dist._diagnose.job import Job, Waiter
 from safe_dist._diagnose.phrases import (
     call_name,
@@ -115,7 +116,7 @@ def _left_behind(job: Job, chain: list[Waiter], ranks: list[int]) -> Diagnosis:
         fix=f"read the code after that last call, and the end of rank {absent}'s log; or {_RERUN}, "
         "which shows the line where a rank is stuck",
     )
-    cause = likely_cause(Conflict(job, {w.rank: w.wait.record for w in chain}, ranks))
+    cause = best_cause(Conflict(job, {w.rank: w.wait.record for w in chain}, ranks))
     return (
         diagnosis._replace(why=cause.why, fix=cause.fix) if cause and cause.culprits else diagnosis
     )

@@ -24,6 +24,8 @@ class Group:
     def __str__(self) -> str:
         if self.label == "default":
             return "the default group"
+        if self.label.startswith("mesh_"):
+            return f"mesh dimension {self.label.removeprefix('mesh_')} ({name_ranks(self.members)})"
         return f"group {self.label or self.name} ({name_ranks(self.members)})"
 
 

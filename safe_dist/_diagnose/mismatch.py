@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
-from safe_dist._diagnose.call_sites import first_difference
-from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
+from safe_dist._diagnose import fixes
+from safe_dist._diagnose.call_sites import identity
+from safe_dist._diagnose.causes import Cause, best_cause, no_cause
+from safe_dist._diagnose.conflict import Conflict
 from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.phrases import (
     arguments,
     call_entries,
     call_name,
-    lines_of,
     tensor,
     whereabouts,
 )
@@ -129,6 +130,8 @@ def look_back(job: Job) -> dict[str, int]:
 def _context(group: Group, calls: _Calls) -> str:
     position = first(calls).position
     text = f"collective #{position} of {group}"
+    if len(steps := {record.steps for record in calls.values()}) == 1 and (step := steps.pop()):
+        text += f", after optimizer step {step:,}"
     if len({record.before for record in calls.values()}) > 1:
         return f"{text}; the ranks already differed before it, further back than the trace goes"
     if position == 1:
@@ -138,21 +141,13 @@ def _context(group: Group, calls: _Calls) -> str:
     return f"{text}; {ranks} ranks agreed up to #{position - 1}"
 
 
-def _plain_cause(one: Record, other: Record) -> Cause:
+def _plain_cause(conflict: Conflict, one: Record, other: Record) -> Cause:
     mine = one.operation
     theirs = other.operation
-    if mine.family != theirs.family or lines_of(one.site) != lines_of(other.site):
-        return Cause(
-            "the ranks took different paths through the code: likely a condition, an early "
-            "return or a caught exception that holds on some ranks only",
-            "make every rank reach the same collectives in the same order; decide together with "
-            "safe_dist.any_rank(), or guard one rank's work with @safe_dist.on_rank_zero",
-        )
+    if mine.family != theirs.family or identity(one) != identity(other) or conflict.by_chance:
+        return no_cause(conflict, "safe_dist cannot tell why the ranks took different paths")
     if one.site.via.startswith(("ddp", "fsdp")):
-        return Cause(
-            "likely the ranks' models differ, or the ranks are at different points of a step",
-            "build the same model on every rank, and run the same layers in the same order",
-        )
+        return no_cause(conflict, "safe_dist cannot tell why the ranks' models send different data")
     if mine.dtype != theirs.dtype:
         return Cause(
             f"the tensor is {mine.dtype} on one side and {theirs.dtype} on the other; likely it "
@@ -167,20 +162,21 @@ def _plain_cause(one: Record, other: Record) -> Cause:
     if (mine.numel, mine.parts) != (theirs.numel, theirs.parts):
         return Cause(
             "the tensor's size differs between ranks; likely it depends on each rank's data",
-            "pad the tensor to one size on every rank, or use all_gather_object",
+            fixes.fix(fixes.SIZES, conflict.job, conflict.ranks),
         )
     return Cause("the ranks ask for different reductions", "pass the same op on every rank")
 
 
 def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Diagnosis:
-    cause = likely_cause(Conflict(job, calls))
+    conflict = Conflict(job, calls)
+    cause = best_cause(conflict)
     odd = parties[0]
     usual = parties[-1]
     if cause and len(odd) == len(usual) and set(cause.culprits) == set(usual):
         odd, usual = usual, odd
     one = first(odd)
     other = first(usual)
-    cause = cause or _plain_cause(one, other)
+    cause = cause or _plain_cause(conflict, one, other)
     names = call_name(one), call_name(other)
     if call_name(one) == call_name(other):
         names = arguments(one.operation), arguments(other.operation)
@@ -200,10 +196,7 @@ def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Dia
         context=_context(group, calls),
         entries=call_entries(job, calls)
         + whereabouts(job, absent, lambda _: "not seen to reach this call")[:2]
-        + (
-            cause.entries
-            or first_difference(job, group, one=min(odd), other=min(usual), end=one.position)
-        ),
+        + cause.entries,
         why=cause.why,
         fix=cause.fix,
         undecided=len(parties[-1]) <= len(parties[-2]) + len(coming) and bool(coming),

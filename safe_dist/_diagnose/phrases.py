@@ -10,7 +10,7 @@ from safe_dist._model.durations import spell
 from safe_dist._model.finding import Entry
 from safe_dist._model.places import place
 from safe_dist._model.ranks import name_ranks
-from safe_dist._model.snapshot import Snapshot
+from safe_dist._model.snapshot import Snapshot, Stack
 from safe_dist._model.vote import first, sides
 
 _T = TypeVar("_T")
@@ -94,8 +94,13 @@ def describe(record: Record) -> str:
         words.append(VIA[site.via])
     elif site.api and site.api != record.operation.name and not _SAME_CALL.match(site.api):
         words.append(f"in {site.api}")
+    if record.serves:
+        words.append(f"for {record.serves}")
     if site.framework:
-        words.append(f"in {site.framework}")
+        same = site.called.partition("'")[0] == site.framework.partition("'")[0]
+        words.append(f"in {site.called if same else site.framework}")
+    if site.thread:
+        words.append(f"on thread {site.thread!r}")
     return ", ".join(words)
 
 
@@ -133,7 +138,9 @@ def call_entries(job: Job, records: dict[int, Record]) -> tuple[Entry, ...]:
     def entry(ranks: list[int], record: Record) -> Entry:
         return Entry(f"{who(job, ranks)}: {describe(record)}", frames_of(record.site))
 
-    return entries(sides(records.items(), lambda r: (r.operation, lines_of(r.site))), entry)
+    return entries(
+        sides(records.items(), lambda r: (r.operation, r.serves, lines_of(r.site))), entry
+    )
 
 
 def waiter_sides(waiters: Iterable[Waiter]) -> list[dict[int, Waiter]]:
@@ -160,6 +167,10 @@ def waiter_entries(job: Job, waiters: Iterable[Waiter]) -> tuple[Entry, ...]:
     return entries(waiter_sides(waiters), entry)
 
 
+def _loading(stack: Stack) -> str:
+    return f", loading {stack.loading}" if stack.loading else ""
+
+
 def whereabouts(job: Job, ranks: Iterable[int], heading: Callable[[int], str]) -> tuple[Entry, ...]:
     """The entries show the ranks' stacks, and those of the threads and workers they wait for."""
 
@@ -170,7 +181,7 @@ def whereabouts(job: Job, ranks: Iterable[int], heading: Callable[[int], str]) -
     def entry(members: list[int], rank: int) -> Entry:
         found = job.ranks[rank].stacks if rank in job.ranks else ()
         inside = f", inside {found[0].inside}" if found and found[0].inside else ""
-        text = f"{who(job, members)}: {heading(rank)}{inside}"
+        text = f"{who(job, members)}: {heading(rank)}{inside}{_loading(found[0]) if found else ''}"
         return Entry(text, found[0].frames if found else ())
 
     parties = sides(((rank, rank) for rank in ranks), stacks)
@@ -178,7 +189,7 @@ def whereabouts(job: Job, ranks: Iterable[int], heading: Callable[[int], str]) -
     if parties and (example := job.ranks.get(min(parties[0]))):
         others = tuple(
             Entry(
-                f"rank {example.rank}'s {stack.owner}"
+                f"rank {example.rank}'s {stack.owner}{_loading(stack)}"
                 + (f": inside {stack.inside}" if stack.inside else ":"),
                 stack.frames,
             )

@@ -46,7 +46,7 @@ def older_trouble(saved: SavedRun, lost: Collection[int]) -> Diagnosis | None:
 
 def warnings(saved: SavedRun) -> list[Diagnosis]:
     job = Job(saved.snapshots.values())
-    found = non_finite(job), call_site_mismatch(job)
+    found = non_finite(job), *call_site_mismatch(job)
     return [d._replace(culprits=()) if saved.unknown else d for d in found if d]
 
 

@@ -14,6 +14,10 @@ _DEPARTURES = ("rank-exited", "rank-crashed", "rank-lost")
 STALLS = ("rank-stalled", "rank-lost", "wait-limit")
 
 
+def _at_the_root(diagnosis: Diagnosis) -> tuple[int, ...]:
+    return diagnosis.departed or diagnosis.culprits
+
+
 def _has_left(job: Job, group: Group, rank: int) -> bool:
     state = group.states.get(rank)
     destroyed = state is not None and state.destroyed is not None
@@ -61,7 +65,7 @@ def _follows_from(job: Job, diagnosis: Diagnosis, earlier: Sequence[Verdict]) ->
     """A rank leaves, or its launcher ends it, because of an error that was reported."""
     if not all(verdict.recoverable for verdict in earlier):
         return True
-    blamed = {rank for verdict in earlier for rank in verdict.diagnosis.culprits}
+    blamed = {rank for verdict in earlier for rank in _at_the_root(verdict.diagnosis)}
     names = {group.name for verdict in earlier for group in verdict.groups}
 
     def follows(rank: int) -> bool:
@@ -76,7 +80,7 @@ def _follows_from(job: Job, diagnosis: Diagnosis, earlier: Sequence[Verdict]) ->
         )
 
     plain = bool(earlier and diagnosis.culprits) and diagnosis.code in _DEPARTURES + STALLS
-    return plain and all(map(follows, diagnosis.culprits))
+    return plain and all(map(follows, _at_the_root(diagnosis)))
 
 
 def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[Verdict]) -> Verdict:
@@ -85,7 +89,7 @@ def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[V
         return Verdict(diagnosis)
     job = assessment.job
     proven = [group for group in job.groups.values() if group.name in diagnosis.groups]
-    culprits = set(diagnosis.culprits)
+    culprits = set(_at_the_root(diagnosis))
     if proven and (groups := _first_to_time_out(assessment, diagnosis)):
         proven = []
         diagnosis = diagnosis._replace(groups=())
@@ -104,7 +108,7 @@ def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[V
     return Verdict(
         diagnosis,
         tuple(affected),
-        recoverable=bool(groups) and not (proven or on_device),
+        recoverable=bool(groups or diagnosis.departed) and not (proven or on_device),
         echo=_follows_from(job, diagnosis, errors),
     )
 

@@ -1,8 +1,9 @@
 """These rules blame a wait that went on for too long on its first cause."""
 
 from safe_dist._diagnose import deadlock
-from safe_dist._diagnose.causes import Cause, Conflict, likely_cause
+from safe_dist._diagnose.causes import Cause, best_cause
 from safe_dist._diagnose.clock import Timing, follow
+from safe_dist._diagnose.conflict import Conflict
 from safe_dist._diagnose.job import Job, Waiter
 from safe_dist._diagnose.phrases import (
     activity,
@@ -103,16 +104,24 @@ def _stall_cause(job: Job, roots: list[int], chain: list[Waiter]) -> Cause:
             "fix the call shown; if it is only slow, put it in "
             "`with safe_dist.section(name, timeout=...)`",
         )
-    if any("worker" in stack.owner for stack in snapshot.stacks):
+    if loaders := [s for s in snapshot.stacks if s.loading or "DataLoader worker" in s.owner]:
+        samples = " and ".join([stack.loading for stack in loaders if stack.loading][:3])
+        in_a_worker = "worker" in loaders[0].owner
+        loader = "DataLoader worker" if in_a_worker else "DataLoader"
         return Cause(
-            "the rank is waiting for a batch, and its DataLoader worker is stuck at the line "
-            "shown: likely one sample that never loads",
-            "fix or skip that sample; DataLoader(timeout=...) turns such a stall into an error",
+            f"the rank is waiting for a batch, and its {loader} is stuck "
+            + (
+                f"on {samples}"
+                if samples
+                else "at the line shown: likely a sample that never loads"
+            ),
+            "fix or skip that sample"
+            + "; DataLoader(timeout=...) turns such a stall into an error" * in_a_worker,
         )
     conflict = Conflict(job, {w.rank: w.wait.record for w in chain}, roots)
-    cause = likely_cause(conflict)
-    # A stuck rank is also a batch behind, so a cause that blames nobody is left out.
-    if cause and cause.culprits:
+    cause = best_cause(conflict)
+    # A stuck rank is behind in everything, which makes a guess easy.
+    if cause and cause.certain:
         return cause
     return Cause(
         "the rank is alive but has not reached the call, and shows no sign of progress: likely it "

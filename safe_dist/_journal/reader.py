@@ -23,6 +23,7 @@ class _Description(NamedTuple):
     members: str
     operation: Operation
     site: Site
+    serves: str
 
 
 class _Slot(NamedTuple):
@@ -84,7 +85,7 @@ class JournalReader:
     def _describe(self, offset: int) -> _Description | None:
         if offset not in self._descriptions:
             try:
-                name, members, operation, site = self._text(offset)
+                name, members, operation, site, *serves = self._text(offset)
                 if site not in self._sites:
                     self._sites[site] = codec.build(Site, self._text(site))
                 unpack(str(members))
@@ -93,6 +94,7 @@ class JournalReader:
                     str(members),
                     codec.build(Operation, operation),
                     self._sites[site],
+                    "".join(serves[:1]),
                 )
             except (TypeError, ValueError):
                 found = None
@@ -117,7 +119,7 @@ class JournalReader:
             if not wanted and focus and (end := focus.get(names[group])):
                 wanted = end - MARK_EVERY - 32 <= position <= end
             if wanted and (description := self._describe(text)):
-                names[group], members, operation, site = description
+                names[group], members, operation, site, serves = description
                 taken[group] += 1
                 total += 1
                 record = Record(
@@ -130,6 +132,7 @@ class JournalReader:
                     before=before,
                     steps=steps,
                     forwards=forwards,
+                    serves=serves,
                 )
                 yield Selected(serial, record, members, after)
 

@@ -16,6 +16,13 @@ NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 """A call of these families finishes on no rank before every member has begun it."""
 
 
+LOOPS = ("for", "while")
+JUMPS = ("continue", "break", "return")
+FSDP_MODULE = "FSDP module"
+METRIC = "metric"
+CHECKPOINT = "checkpoint"
+
+
 class Branch(NamedTuple):
     """A branch is a statement that decides whether a line runs, or how often."""
 
@@ -29,9 +36,11 @@ class Branch(NamedTuple):
     text: str
     """This quotes it, as in `if loss < best`. A jump quotes the condition under which it is."""
     names: tuple[str, ...] = ()
-    """These plain names are what it tests, or a loop's variables."""
+    """These plain names are what it tests, or loops over."""
     opaque: bool = False
     """More than these names decides it, such as a function's result."""
+    counters: tuple[str, ...] = ()
+    """These are a loop's own variables."""
 
 
 class Frame(NamedTuple):
@@ -59,11 +68,9 @@ class Site(NamedTuple):
     inner: tuple[Frame, ...] = ()
     """These are the framework's innermost frames."""
     called: str = ""
-    """The user's code called this framework function, such as `Transformers's save_model`."""
+    """The user's code called this framework function, such as `Trainer's save_model`."""
     frameworks: tuple[str, ...] = ()
     """These frameworks are on the stack, innermost first."""
-    serves: str = ""
-    """The call is for this, such as `FSDP module layers.1` or `pipeline stage 1, micro-batch 3`."""
     thread: str = ""
     """This names the thread that made the call, unless that is the main one or autograd's."""
 
@@ -113,6 +120,8 @@ class Record(NamedTuple):
     """The group had this digest before the call."""
     steps: int = 0
     forwards: int = 0
+    serves: str = ""
+    """The call is for this, such as `FSDP module layers.1` or `pipeline stage 1, micro-batch 3`."""
 
 
 def channel(direction: str, peer: int, tag: int) -> str:

@@ -105,6 +105,7 @@ def encode_snapshot(snapshot: Snapshot) -> str:
                 record.before,
                 record.steps,
                 record.forwards,
+                *filter(None, [record.serves]),
             )
         )
         for record in reversed(snapshot.history)
@@ -145,6 +146,7 @@ def decode_snapshot(text: str | bytes) -> Snapshot:
                 started=_number(started),
                 ended=_number(ended),
                 **dict(zip(("before", "steps", "forwards"), map(int, counts), strict=False)),
+                serves="".join(counts[3:4]),
             )
         except (IndexError, TypeError, ValueError, OverflowError):
             break

@@ -39,6 +39,8 @@ class Diagnosis(NamedTuple):
     step: int | None = None
     retry_override: bool | None = None
     """The evidence shows better than the code does whether a restart may help."""
+    departed: tuple[int, ...] = ()
+    """These ranks have left, whether or not the fault is theirs."""
 
     @property
     def severity(self) -> str:

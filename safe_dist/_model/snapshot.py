@@ -19,6 +19,9 @@ DEAD = "dead"
 """Another rank on its machine found it dead, with no word of its own."""
 
 
+UNANSWERED_KEPT = 8
+
+
 class Wait(NamedTuple):
     """A wait is a call that was issued and is not known to have succeeded."""
 
@@ -87,6 +90,48 @@ class Forward(NamedTuple):
     steps: int = 0
 
 
+class Handled(NamedTuple):
+    """This records an exception, and where it was raised."""
+
+    text: str
+    site: Site
+
+
+class Caught(NamedTuple):
+    """The script went on from an exception. The counts are those of the latest time."""
+
+    error: Handled
+    times: int
+    """It was seen in so many steps."""
+    forwards: int
+    batches: int
+    when: float
+
+
+class Pass(NamedTuple):
+    """This records one pass over a DataLoader."""
+
+    loop: int
+    """This identifies the stack that began it."""
+    number: int
+    place: tuple[Frame, ...]
+    length: int
+    """This is `len(loader)`, or NONE."""
+    began: float
+    given: int = 0
+    ended: bool = False
+    communicates: bool = False
+    """The rank made calls between its batches."""
+    latest: float = 0.0
+    """It gave its last batch at this time."""
+
+
+class Value(NamedTuple):
+    function: str
+    name: str
+    text: str
+
+
 class Training(NamedTuple):
     steps: int = 0
     batches: int = 0
@@ -99,6 +144,15 @@ class Training(NamedTuple):
     """No backward pass followed these forward passes. Only the latest are kept."""
     without_gradient: tuple[str, ...] = ()
     last_forward: Forward | None = None
+    unsynced: int = 0
+    """So many forward passes were made under `no_sync`."""
+    backwards: int = 0
+    passes: tuple[Pass, ...] = ()
+    caught: tuple[Caught, ...] = ()
+    arguments: tuple[tuple[str, str], ...] = ()
+    """The latest DDP wrapper was given these."""
+    buffers: tuple[tuple[str, str], ...] = ()
+    """Each pair holds a buffer that has changed since the wrap, and its dtype and shape."""
 
 
 class Stack(NamedTuple):
@@ -106,13 +160,8 @@ class Stack(NamedTuple):
     frames: tuple[Frame, ...]
     inside: str = ""
     """The innermost user frame is in this library function."""
-
-
-class Handled(NamedTuple):
-    """This records an exception, and where it was raised."""
-
-    text: str
-    site: Site
+    loading: str = ""
+    """A DataLoader has it loading this, such as `sample 12`."""
 
 
 class Snapshot(NamedTuple):
@@ -159,6 +208,10 @@ class Snapshot(NamedTuple):
     pace: Pace | None = None
     replicas: tuple[Replica, ...] = ()
     samples: Samples | None = None
+    values: tuple[Value, ...] = ()
+    """The conditions in the main thread's functions test these names."""
+    file_appeared: bool = False
+    """The file whose absence crashed the rank is there now."""
 
     @property
     def gone(self) -> bool:

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from safe_dist._faults import swallow, tolerate
 from safe_dist._native.process import catches
+from safe_dist._native.sample_marks import marks
 
 _SIGNAL = signal.SIGRTMAX - 5 if sys.platform == "linux" else 0
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -39,12 +40,14 @@ def enable() -> int:
         swallow("making the file for stacks", error)
         return -1
     faulthandler.register(_SIGNAL, descriptor, all_threads=True)
+    marks.open(os.getpid(), descriptor)
     return descriptor
 
 
 def disable(descriptor: int) -> None:
     if descriptor >= 0:
         faulthandler.unregister(_SIGNAL)
+        marks.close()
         os.close(descriptor)
 
 
@@ -54,6 +57,7 @@ def run_worker(loop: Callable[..., None] | Any, owner: int, descriptor: int, *ar
         with tolerate("opening the rank's file for stacks", OSError):
             file = os.open(f"/proc/{owner}/fd/{descriptor}", os.O_WRONLY | os.O_APPEND)
             faulthandler.register(_SIGNAL, file, all_threads=False)
+        marks.open(owner, descriptor)
     loop(*args)
 
 

@@ -13,6 +13,7 @@ from safe_dist._faults import tolerate
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.snapshot import Snapshot, Stack
 from safe_dist._native import stack_dump
+from safe_dist._native.sample_marks import marks
 from safe_dist._stop import spared
 from safe_dist._trace import frames
 from safe_dist._trace.frames import Raw
@@ -32,7 +33,8 @@ def with_workers(details: Snapshot, workers: list[int]) -> Snapshot:
             # Below the worker's loop lie the frames that its parent had when it forked.
             names = [raw.function for raw in stack]
             own = stack[: names.index("_worker_loop")] if "_worker_loop" in names else stack
-            found.append(frames.describe_stack(f"DataLoader worker {index} (pid {pid})", own))
+            described = frames.describe_stack(f"DataLoader worker {index} (pid {pid})", own)
+            found.append(described._replace(loading=marks.loading(pid)))
     main, *others = details.stacks
     return details._replace(stacks=(main, *(stack for stack in found if stack.frames), *others))
 

@@ -1,4 +1,4 @@
-"""The source shows in which arms of which branching statements a line lies."""
+"""The source shows which statements decide whether a line runs."""
 
 import ast
 import re
@@ -8,8 +8,16 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from safe_dist._faults import swallow
-from safe_dist._model.calls import Frame, Site
+from safe_dist._model.calls import JUMPS, Branch, Frame
+from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._trace import source
+
+_PARSED = "<safe_dist>"
+_QUIET = "ignore", None, Warning, re.compile(_PARSED), 0
+_LEAVING = (ast.Return, ast.Continue, ast.Break, ast.Raise)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_AROUND_KEPT = 6
+_JUMPS_KEPT = 4
 
 
 class _Arm(NamedTuple):
@@ -17,43 +25,146 @@ class _Arm(NamedTuple):
     last_line: int
     branch: int
     number: int
-    rank_test: str
 
 
-_PARSED = "<safe_dist>"
-_QUIET = "ignore", None, Warning, re.compile(_PARSED), 0
-_LEAVING = (ast.Return, ast.Continue, ast.Break, ast.Raise)
-# Not `local_rank != -1`, which only asks whether the job is distributed.
-_SINGLES_OUT_A_RANK = re.compile(
-    r"(rank|process_index)(\(\))? [=!]= \d|(main|master)_process|is_(global_|\w+_process_)zero"
-    r"|is_(main|master|primary|rank_?(0|zero))\b",
-    re.IGNORECASE,
-)
+def _end(node: ast.stmt | ast.expr) -> int:
+    return node.end_lineno or node.lineno
 
 
-def _alternatives(node: ast.stmt) -> list[list[ast.stmt]]:
-    if isinstance(node, ast.If):
-        return [node.body, node.orelse]
-    if isinstance(node, ast.Try):
-        return [node.body + node.orelse, *(handler.body for handler in node.handlers)]
-    return [case.body for case in node.cases] if isinstance(node, ast.Match) else []
+def _quote(node: ast.expr) -> str:
+    text = ast.unparse(node)
+    return text if len(text) <= 100 else f"{text[:97]}..."
 
 
-def _rank_test(node: ast.stmt) -> str:
-    test = ast.unparse(node.test) if isinstance(node, ast.If) else ""
-    return test[:120] if _SINGLES_OUT_A_RANK.search(test) else ""
+def _names(node: ast.AST) -> Iterator[str]:
+    """Of `bar.n % 5 or loss.item()`, these are `bar.n` and `loss`."""
+    if isinstance(node, ast.Name | ast.Attribute) and re.fullmatch(r"[\w.]+", ast.unparse(node)):
+        yield ast.unparse(node)
+        return
+    for child in ast.iter_child_nodes(node):
+        if not (isinstance(node, ast.Call) and child is node.func):
+            yield from _names(child)
+        elif isinstance(child, ast.Attribute):
+            yield from _names(child.value)
 
 
-def _arms_in(block: list[ast.stmt]) -> Iterator[_Arm]:
-    for index, node in enumerate(block):
-        test = _rank_test(node)
-        for number, arm in enumerate(_alternatives(node)):
-            yield from (_Arm(s.lineno, s.end_lineno or 0, node.lineno, number, test) for s in arm)
+def _testing(kind: str, word: str, test: ast.expr, first: int, last: int) -> Branch:
+    return Branch(
+        kind,
+        test.lineno,
+        first,
+        last,
+        f"{word} {_quote(test)}",
+        names=tuple(dict.fromkeys(_names(test)))[:6],
+        opaque=any(isinstance(node, ast.Call | ast.Subscript) for node in ast.walk(test)),
+    )
+
+
+class _Scope:
+    """This holds the branches of one function, or of a module's own lines."""
+
+    def __init__(self, body: list[ast.stmt], decorators: list[ast.expr]) -> None:
+        self.first = body[0].lineno
+        self.last = _end(body[-1])
+        self.arms: list[_Arm] = []
+        self.branches = [
+            Branch("decorator", node.lineno, self.first, self.last, text)
+            for node in decorators
+            if singles_out_a_rank(text := f"@{_quote(node)}")
+        ]
+        self.inner: list[_Scope] = []
+        self._block(body, ())
+
+    def _block(self, block: list[ast.stmt], around: tuple[Branch, ...]) -> None:
+        for index, node in enumerate(block):
+            if isinstance(node, _FUNCTIONS):
+                self.inner.append(_Scope(node.body, node.decorator_list))
+            elif isinstance(node, ast.Continue | ast.Break | ast.Return):
+                self._jump(node, around)
+            self._conditional_value(node)
+            arms = list(self._parts(node))
+            for branch, arm in arms:
+                self.branches += [branch] if branch else []
+                self._block(arm, (*around, branch) if branch else around)
+            self._alternatives(node, block[index + 1 :])
+
+    @staticmethod
+    def _parts(node: ast.stmt) -> Iterator[tuple[Branch | None, list[ast.stmt]]]:
+        if isinstance(node, ast.If):
+            for kind, arm in (("if", node.body), ("else", node.orelse)):
+                if arm:
+                    yield _testing(kind, "if", node.test, arm[0].lineno, _end(arm[-1])), arm
+        elif isinstance(node, ast.While):
+            yield _testing("while", "while", node.test, node.lineno, _end(node.body[-1])), node.body
+            yield None, node.orelse
+        elif isinstance(node, ast.For):
+            word = f"for {_quote(node.target).strip('()')} in"
+            loop = _testing("for", word, node.iter, node.lineno, _end(node.body[-1]))
+            yield loop._replace(counters=tuple(_names(node.target))[:4]), node.body
+            yield None, node.orelse
+        elif isinstance(node, ast.Try):
+            handlers = [
+                (handler, f"except {_quote(handler.type)}" if handler.type else "except")
+                for handler in node.handlers
+            ]
+            tried = node.body + node.orelse
+            for handler, text in handlers[:1]:
+                yield Branch("try", handler.lineno, node.lineno, _end(node.body[-1]), text), tried
+            for handler, text in handlers:
+                last = _end(handler.body[-1])
+                yield Branch("except", handler.lineno, handler.lineno, last, text), handler.body
+            yield None, node.finalbody if handlers else tried + node.finalbody
+        elif isinstance(node, ast.Match):
+            for case in node.cases:
+                first = case.body[0].lineno
+                yield _testing("if", "match", node.subject, first, _end(case.body[-1])), case.body
+        elif isinstance(node, ast.With | ast.ClassDef):
+            yield None, node.body
+
+    def _conditional_value(self, node: ast.stmt) -> None:
+        """In `x = f() if test else None`, the one call depends on the test."""
+        if isinstance(value := getattr(node, "value", None), ast.IfExp):
+            calling = [
+                _testing(kind, "if", value.test, arm.lineno, _end(arm))
+                for kind, arm in (("if", value.body), ("else", value.orelse))
+                if any(isinstance(part, ast.Call) for part in ast.walk(arm))
+            ]
+            self.branches += calling if len(calling) == 1 else []
+
+    def _jump(self, node: ast.stmt, around: tuple[Branch, ...]) -> None:
+        loops = [branch for branch in around if branch.kind in ("for", "while")]
+        kind = type(node).__name__.lower()
+        inside = around[around.index(loops[-1]) :] if loops and kind != "return" else around
+        tests = [branch for branch in inside if branch.kind in ("if", "else", "except")]
+        if not tests or not (loops or kind == "return"):
+            return
+        first = _end(node) + 1
+        if kind == "return":
+            span = loops[0].first if loops else first, self.last
+        else:
+            span = loops[-1].first if kind == "break" else first, loops[-1].last
+        test = tests[-1]
+        text = test.text if test.kind != "else" else f"if not ({test.text.removeprefix('if ')})"
+        self.branches.append(test._replace(kind=kind, first=span[0], last=span[1], text=text))
+
+    def _alternatives(self, node: ast.stmt, rest: list[ast.stmt]) -> None:
+        if isinstance(node, ast.If):
+            arms = [node.body, node.orelse]
+        elif isinstance(node, ast.Try):
+            arms = [node.body + node.orelse, *(handler.body for handler in node.handlers)]
+        else:
+            arms = [case.body for case in node.cases] if isinstance(node, ast.Match) else []
+        for number, arm in enumerate(arms):
+            self.arms += (_Arm(s.lineno, _end(s), node.lineno, number) for s in arm)
             # What follows an arm that leaves is an alternative to it.
-            if arm and isinstance(arm[-1], _LEAVING) and (rest := block[index + 1 :]):
+            if arm and isinstance(arm[-1], _LEAVING) and rest:
                 end = arm[-1].lineno
-                yield _Arm(arm[0].lineno, end, -end, 0, test)
-                yield _Arm(rest[0].lineno, rest[-1].end_lineno or 0, -end, 1, test)
+                self.arms.append(_Arm(arm[0].lineno, end, -end, 0))
+                self.arms.append(_Arm(rest[0].lineno, _end(rest[-1]), -end, 1))
+
+    def holding(self, line: int) -> "_Scope":
+        found = (scope for scope in self.inner if scope.first <= line <= scope.last)
+        return scope.holding(line) if (scope := next(found, None)) else self
 
 
 def _parse(text: str) -> ast.Module:
@@ -68,26 +179,48 @@ def _parse(text: str) -> ast.Module:
 
 
 @lru_cache(maxsize=64)
-def _arms(file: str) -> list[_Arm]:
+def _module(file: str) -> _Scope | None:
     try:
-        tree = _parse("".join(source.lines(file)))
-        blocks = (
-            getattr(node, field, None)
-            for node in ast.walk(tree)
-            for field in ("body", "orelse", "finalbody")
-        )
-        return [arm for block in blocks if isinstance(block, list) for arm in _arms_in(block)]
+        body = _parse("".join(source.lines(file))).body
+        return _Scope(body, []) if body else None
     except (SyntaxError, ValueError, RecursionError) as error:
         swallow(f"parsing {file}", error)
-        return []
+        return None
 
 
-def with_arms(site: Site) -> Site:
-    def annotate(frame: Frame) -> Frame:
-        around = [arm for arm in _arms(frame.file) if arm.first_line <= frame.line <= arm.last_line]
-        test = next((arm.rank_test for arm in reversed(around) if arm.rank_test), "")
-        return frame._replace(
-            arms=tuple((arm.branch, arm.number) for arm in around), rank_test=test
-        )
+def annotate(frame: Frame) -> Frame:
+    if (module := _module(frame.file)) is None:
+        return frame
+    scope = module.holding(frame.line)
+    deciding = [b for b in scope.branches if b.first <= frame.line <= b.last]
+    around = [b for b in deciding if b.kind not in JUMPS]
+    # A line is not skipped by the jump that follows it in its own arm.
+    own = {b.line for b in around if b.kind != "try"}
+    jumps = [b for b in deciding if b.kind in JUMPS and b.line not in own]
+    arms = (arm for arm in scope.arms if arm.first_line <= frame.line <= arm.last_line)
+    return frame._replace(
+        arms=tuple((arm.branch, arm.number) for arm in arms),
+        branches=(*around[-_AROUND_KEPT:], *jumps[-_JUMPS_KEPT:]),
+    )
 
-    return site._replace(frames=tuple(map(annotate, site.frames)))
+
+def tested_names(file: str, line: int) -> list[str]:
+    """The branches of the function at this line test these names. The nearest come first."""
+    module = _module(file)
+    branches = module.holding(line).branches if module else []
+    nearest = sorted(branches, key=lambda branch: abs(branch.line - line))
+    return list(dict.fromkeys(name for b in nearest for name in b.names + b.counters))
+
+
+def rank_test_around(file: str, line: int) -> str:
+    """This goes by indentation, since a framework's files are too long to parse in every job."""
+    depth = None
+    for text in reversed(source.lines(file)[max(line - 40, 0) : line]):
+        indent = len(text) - len(text.lstrip())
+        if text.strip() and (depth is None or indent < depth):
+            depth = indent
+            if text.lstrip().startswith(("def ", "else")):
+                break
+            if text.lstrip().startswith("if ") and singles_out_a_rank(text):
+                return text.strip().rstrip(":")[:100]
+    return ""

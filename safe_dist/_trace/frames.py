@@ -1,5 +1,6 @@
 """This module walks this process's stacks, and describes them with their source."""
 
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -7,11 +8,11 @@ from traceback import format_exception_only
 from types import FrameType, TracebackType
 
 from safe_dist._model import sites
-from safe_dist._model.calls import Frame, Site
-from safe_dist._model.origins import FRAMEWORKS, OURS, PYTHON, TORCH, USER, origin
+from safe_dist._model.calls import Branch, Frame, Site
+from safe_dist._model.origins import OURS, PYTHON, TORCH, USER, is_a_frameworks, origin
 from safe_dist._model.sites import Raw
 from safe_dist._model.snapshot import Handled, Stack
-from safe_dist._trace import source
+from safe_dist._trace import branches, source
 
 __all__ = ["OURS", "TORCH", "USER", "Raw", "origin"]
 
@@ -22,7 +23,7 @@ def _saves(raw: Raw) -> bool:
         return True
     writes = "/torch/serialization.py" in path or "/safetensors/" in path
     # A framework's save is several of torch's, with work in between.
-    return "save" in raw.function and (writes or origin(raw.file) in FRAMEWORKS.values())
+    return "save" in raw.function and (writes or is_a_frameworks(raw.file))
 
 
 def is_saving(stack: Iterable[Raw]) -> bool:
@@ -50,12 +51,44 @@ def text(raw: Raw) -> str:
     return "".join(source.lines(raw.file)[raw.line - 1 : raw.line]).strip()[:160]
 
 
-def _frame(raw: Raw) -> Frame:
+def quoted(raw: Raw) -> Frame:
     return Frame(raw.file.removeprefix(source.START), raw.line, raw.function, text(raw))
 
 
+def _gates(stack: list[Raw]) -> Iterator[tuple[Raw, Branch]]:
+    """A framework calls some of the user's functions on one rank only."""
+    for index, raw in enumerate(stack):
+        callers = stack[index + 1 : index + 4] if origin(raw.file) == USER else []
+        for file, line, function in itertools.takewhile(lambda c: is_a_frameworks(c.file), callers):
+            if test := branches.rank_test_around(file, line):
+                text = f"{test}` in {origin(file)}'s `{function}"
+                yield raw, Branch("if", 0, raw.line, raw.line, text, opaque=True)
+
+
 def describe_site(stack: Iterable[Raw], backward: bool = False) -> Site:
-    return sites.describe_site(stack, backward, _frame)
+    whole = list(stack)
+    gates = dict(_gates(whole))
+
+    def describe(raw: Raw) -> Frame:
+        if origin(raw.file) != USER:
+            return quoted(raw)
+        frame = branches.annotate(quoted(raw))
+        decorated = any(branch.kind == "decorator" for branch in frame.branches)
+        if raw in gates and not decorated:
+            return frame._replace(branches=(gates[raw], *frame.branches))
+        return frame
+
+    return sites.describe_site(whole, backward, describe)
+
+
+def annotated(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """This parses the user's files, which a heartbeat has no need of."""
+    return tuple(
+        branches.annotate(frame)
+        if origin(os.path.join(source.START, frame.file)) == USER
+        else frame
+        for frame in stack
+    )
 
 
 def here() -> Site:
@@ -63,7 +96,7 @@ def here() -> Site:
 
 
 def describe_stack(owner: str, stack: list[Raw]) -> Stack:
-    site = describe_site(stack)
+    site = sites.describe_site(stack, frame=quoted)
     first_shown = next(
         (i for i, raw in enumerate(stack) if origin(raw.file) not in (TORCH, OURS, PYTHON)),
         len(stack),

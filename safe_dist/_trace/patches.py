@@ -14,13 +14,24 @@ from torch.compiler import is_compiling
 from safe_dist._compat import ddp, targets
 from safe_dist._compat.dispatcher import in_backward
 from safe_dist._compat.dynamo import transparent, uncompiled
+from safe_dist._faults import tolerate
 from safe_dist._model.pace import BACKWARD, FORWARD, LOADER, REST
 from safe_dist._model.places import at
 from safe_dist._native import stack_dump
-from safe_dist._trace import coalescing, creation, frames, silent_patches, tap, waits
+from safe_dist._trace import (
+    caught,
+    coalescing,
+    creation,
+    frames,
+    loaders,
+    silent_patches,
+    tap,
+    waits,
+)
 from safe_dist._trace.activity import activity, this_thread
 from safe_dist._trace.patching import Function, Undo, replace
 from safe_dist._trace.recorder import Current
+from safe_dist._trace.serving import micro_batches
 
 
 def _backward(original: Function) -> Function:
@@ -38,8 +49,9 @@ def _backward(original: Function) -> Function:
             recorder.stopwatch.enter(BACKWARD)
         try:
             result = original(*args, **kwargs)
-        except RuntimeError as error:
+        except Exception as error:
             recorder.explain(error)
+            recorder.caught(error)
             raise
         if counts:
             recorder.stopwatch.enter(REST)
@@ -65,6 +77,7 @@ def _ddp_init(original: Function) -> Function:
             raise
         recorder.poll_all()
         silent_patches.wrapped(recorder, self)
+        recorder.guarded(lambda: recorder.training.wrapped(self))
 
     return __init__
 
@@ -117,6 +130,21 @@ def _enter(phase: str) -> None:
         recorder.stopwatch.enter(phase)
 
 
+@uncompiled
+def _note_caught(error: BaseException) -> None:
+    if recorder := Current.recorder:
+        recorder.caught(error)
+
+
+@uncompiled
+def _asked_for_a_batch(batches: Any, *, gave: bool) -> None:
+    if recorder := Current.recorder:
+        training = recorder.training
+        with tolerate("following a DataLoader", Exception):
+            calls = recorder.journal.serial
+            training.unusual |= training.passes.asked(batches, sys._getframe(1), calls, gave=gave)
+
+
 def _next_batch(original: Function) -> Function:
     @transparent
     def __next__(self: Any) -> Any:
@@ -126,9 +154,16 @@ def _next_batch(original: Function) -> Function:
         _enter(LOADER)
         try:
             batch = original(self)
+        except StopIteration:
+            _asked_for_a_batch(self, gave=False)
+            raise
+        except Exception as error:
+            _note_caught(error)
+            raise
         finally:
             activity.loading = None
             _enter(REST)
+        _asked_for_a_batch(self, gave=True)
         activity.note_work()
         activity.batches += 1
         return batch
@@ -146,10 +181,12 @@ class _Loop:
     """A spawned worker finds torch's own loop under its usual name."""
 
     def __init__(self, original: Function | None = None) -> None:
-        self._original = original or getattr(*targets.WORKER_LOOP)
+        self._original = original
 
     def __call__(self, *args: Any) -> None:
-        self._original(*args)
+        if self._original is None:
+            replace(targets.FETCH, loaders.marking_fetch)
+        (self._original or getattr(*targets.WORKER_LOOP))(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Loop, ()
@@ -250,6 +287,7 @@ _PATCHES: tuple[tuple[targets.Target, Callable[[Function], Function]], ...] = (
     (targets.NEXT_BATCH, _next_batch),
     (targets.WORKER_LOOP, _worker_loop),
     *silent_patches.PATCHES,
+    (targets.FETCH, loaders.marking_fetch),
 )
 _WHERE_PRESENT = (
     (targets.STREAM_WAIT, waits.for_event),
@@ -270,6 +308,9 @@ def apply() -> Undo:
         undo.callback(stack_dump.disable, activity.stack_file)
         undo.callback(tap.install())
         undo.callback(waits.install())
+        undo.callback(caught.install(_note_caught))
+        micro_batches.watch()
+        undo.callback(micro_batches.close)
         for target, wrap in _PATCHES:
             undo.callback(replace(target, wrap))
         for target, wrap in _WHERE_PRESENT:

@@ -1,5 +1,6 @@
 """A pending call was issued and is not known to have finished."""
 
+import opcode
 import re
 import threading
 import weakref
@@ -10,8 +11,10 @@ from safe_dist._backends.generic import Ticket
 from safe_dist._faults import is_interruption
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.digest import balance, fingerprint
+from safe_dist._model.origins import OURS, TORCH, origin
 from safe_dist._trace.groups import GroupTrace, Head
 
+_RAISE = opcode.opmap["RAISE_VARARGS"]
 _BROKEN_LINK = re.compile(
     r"connection|socket|timed out|wait timeout|gloo.transport|broken pipe|nccl error|ncclUniqueId"
     r"|communicator was aborted|duplicate gpu|initialize nccl|pair closure",
@@ -22,7 +25,19 @@ _BROKEN_LINK = re.compile(
 def is_link_failure(error: BaseException) -> bool:
     """Other errors, such as an unsupported dtype, are the caller's business."""
     worded = isinstance(error, RuntimeError | ConnectionError) and _BROKEN_LINK.search(str(error))
-    return bool(worded) and not is_interruption(error)
+    return bool(worded) and not _is_the_scripts(error) and not is_interruption(error)
+
+
+def _is_the_scripts(error: BaseException) -> bool:
+    """A loader's timeout, or a failed download, sounds like a broken link."""
+    where = error.__traceback__
+    while where and where.tb_next:
+        where = where.tb_next
+    if where is None or origin(file := where.tb_frame.f_code.co_filename) == OURS:
+        return False
+    by_a_statement = where.tb_frame.f_code.co_code[where.tb_lasti] == _RAISE
+    in_c10d = origin(file) == TORCH and "distributed" in file
+    return not in_c10d and (by_a_statement or isinstance(error, ConnectionError))
 
 
 class Description:
@@ -38,16 +53,22 @@ class Description:
         "opaque",
         "operation",
         "posted",
+        "serves",
         "site",
         "site_hash",
         "trace",
         "volume",
     )
 
-    def __init__(self, trace: GroupTrace, operation: Operation, site: Site, offset: int) -> None:
+    def __init__(
+        self, trace: GroupTrace, operation: Operation, site: Site, offset: int, serves: str = ""
+    ) -> None:
         self.trace = trace
         self.operation = operation
-        self.site = site
+        self.serves = serves
+        # The reducer has no frames of its own, and nor has the gradient of a native collective.
+        native = site.via == "ddp-backward" and operation.name != "all_reduce" and not site.api
+        self.site = site._replace(via="backward") if native else site
         self.offset = offset
         self.is_message = operation.is_message
         self.needs_all = not self.is_message and operation.root < 0
@@ -59,7 +80,7 @@ class Description:
         self.volume = max(operation.numel, sum(operation.parts), sum(operation.sends))
         mixes_values = operation.dtype and operation.root < 0 and not site.via
         lines = [(frame.function, frame.line) for frame in site.frames]
-        self.site_hash = fingerprint(lines) if mixes_values else 0
+        self.site_hash = fingerprint(serves or lines) if serves or mixes_values else 0
 
 
 class Join(NamedTuple):
@@ -174,4 +195,5 @@ class Call:
             before=self.before.digest,
             steps=self.steps,
             forwards=self.forwards,
+            serves=what.serves,
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 from safe_dist._compat import dispatcher
 from safe_dist._errors import DistributedError
-from safe_dist._faults import is_interruption, swallow
+from safe_dist._faults import is_interruption, swallow, tolerate
 from safe_dist._journal.layout import RECORD, RECORDS, RECORDS_AT
 from safe_dist._journal.writer import Journal
 from safe_dist._model.calls import NONE, Operation, channel
@@ -74,7 +74,12 @@ class Recorder:
         self._lock = threading.RLock()  # A signal handler may make a call inside another.
 
     def describe(
-        self, key: Hashable, trace: GroupTrace, operation: Operation, site: KnownSite
+        self,
+        key: Hashable,
+        trace: GroupTrace,
+        operation: Operation,
+        site: KnownSite,
+        serves: str = "",
     ) -> Description:
         with self._lock:
             self.main_thread_calls |= threading.get_ident() == threading.main_thread().ident
@@ -84,8 +89,12 @@ class Recorder:
             if site.epoch != self._epoch:
                 site.offset = self.journal.describe(site.site)
                 site.epoch = self._epoch
-            offset = self.journal.describe((trace.name, trace.packed, operation, site.offset))
-            description = self.descriptions[key] = Description(trace, operation, site.site, offset)
+            parts = trace.name, trace.packed, operation, site.offset, serves
+            offset = self.journal.describe(parts)
+            description = Description(trace, operation, site.site, offset, serves)
+            self.descriptions[key] = description
+        if site.site.via == "ddp-buffers":
+            self.training.compare_buffers()
         return description
 
     def begin(self, what: Description, frame: FrameType | None, *, counted: bool = True) -> Call:
@@ -355,6 +364,10 @@ class Recorder:
             action()
         except Exception as error:
             self.own_fault(error)
+
+    def caught(self, error: BaseException) -> None:
+        with tolerate("noting an exception", Exception):
+            self.training.caught(error)
 
     def own_fault(self, error: Exception) -> None:
         """A fault in safe_dist's bookkeeping must not reach the script."""

@@ -3,24 +3,45 @@
 import threading
 from types import CodeType, FrameType
 
+from safe_dist._compat.callers import Caller
 from safe_dist._compat.dispatcher import in_backward
 from safe_dist._model.calls import Site
 from safe_dist._model.sites import USER_FRAMES, is_the_scripts
 from safe_dist._native.interpreter import current_frames
 from safe_dist._trace import frames
-from safe_dist._trace.branches import with_arms
+from safe_dist._trace.serving import caller_of, micro_batches, served
 
 _DEEPEST = 120
 _REMEMBERED = 2048
 
 
 class KnownSite:
-    __slots__ = ("codes", "epoch", "offset", "site")
+    __slots__ = ("caller", "codes", "depth", "epoch", "offset", "site")
 
     def __init__(self, site: Site, codes: list[CodeType]) -> None:
         self.site = site
         self.codes = codes  # They are kept alive, so that their ids in the key stay theirs.
         self.epoch = self.offset = -1
+        self.depth = 0
+        self.caller: Caller | None = None
+        """The frame at that depth knows what the call serves."""
+        for depth, code in enumerate(codes[:_DEEPEST]):
+            if caller := caller_of(code):
+                self.depth = depth
+                self.caller = caller
+                break
+
+    def serves(self, frame: FrameType | None) -> str:
+        for _ in range(self.depth):
+            frame = frame and frame.f_back
+        return served(frame, self.caller) if frame and self.caller else ""
+
+
+def _own_thread() -> str:
+    """Autograd's threads and the backend's are unknown to Python, and work for the script's."""
+    others = (t for t in threading.enumerate() if t is not threading.main_thread())
+    started = (t for t in others if not isinstance(t, threading._DummyThread))
+    return next((t.name for t in started if t.ident == threading.get_ident()), "")[:60]
 
 
 class _IsUser(dict[str, bool]):
@@ -39,7 +60,7 @@ class Sites:
 
     def find(self, top: FrameType | None) -> KnownSite:
         backward = in_backward()
-        key = [int(backward)]
+        key = [int(backward), threading.get_ident()]
         users = 0
         tops = [top]
         is_user = self._is_user
@@ -67,6 +88,7 @@ class Sites:
                 codes.append(frame.f_code)
                 frame = frame.f_back
         stack = (raw for top in tops for raw in frames.walk(top))
-        site = frames.describe_site(stack, backward)
-        known = self._known[key] = KnownSite(site if site.via else with_arms(site), codes)
+        site = frames.describe_site(stack, backward)._replace(thread=_own_thread())
+        micro_batches.watch()
+        known = self._known[key] = KnownSite(site, codes)
         return known

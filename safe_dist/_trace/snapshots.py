@@ -1,6 +1,7 @@
 """The snapshot builder turns the recorder's state into snapshots."""
 
 import os
+import re
 import socket
 import time
 from collections.abc import Hashable, Mapping
@@ -10,6 +11,7 @@ from safe_dist._faults import handler_names
 from safe_dist._journal.reader import JournalReader
 from safe_dist._model.calls import NONE, Site
 from safe_dist._model.snapshot import RUNNING, Handled, Snapshot, Stack, Training, Wait
+from safe_dist._trace import frames
 from safe_dist._trace.activity import activity
 from safe_dist._trace.device_queue import first_joins
 from safe_dist._trace.groups import GroupTrace, Head
@@ -23,6 +25,7 @@ _WORTH_A_LOOK = 0.1
 _STACK_AFTER = 1.0
 _FAILURE_KEPT = 10.0
 _WAITS_SHOWN = 32
+_MISSING_FILE = re.compile(r"No such file or directory: '(.*?)'")
 
 
 class Leaving(NamedTuple):
@@ -224,11 +227,15 @@ class SnapshotBuilder:
         unsure.update(recorder.voided.copy())
         history = tuple(row.record for row in reversed(rows) if row.serial not in unsure)
         threads = Threads()
-        stacks = [threads.main_stack(), *threads.other_stacks()]
+        main = threads.main_stack()
+        stacks = [main._replace(frames=frames.annotated(main.frames)), *threads.other_stacks()]
+        missing = _MISSING_FILE.search(snapshot.error)
         return snapshot._replace(
             history=history,
             stacks=tuple(stacks),
             handling=handled_exception(),
             replicas=recorder.replicas.details(per_group, focus),
             samples=recorder.samples.trained_on,
+            values=threads.tested_values() if recorder.pending or snapshot.gone else (),
+            file_appeared=bool(missing and os.path.exists(missing[1])),
         )

@@ -16,6 +16,7 @@ from safe_dist._trace.creation import connecting
 from safe_dist._trace.operations import KINDS, Kind, build
 from safe_dist._trace.pending import Call, Description, is_link_failure
 from safe_dist._trace.recorder import Current, Recorder
+from safe_dist._trace.serving import micro_batches
 
 
 def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Callable[..., Any]:
@@ -30,6 +31,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
     reduce_at = operator.index("reduce_op")
     other_at = min(map(operator.index, ("root_rank", "dst", "src")))
     name = kind.name
+    is_message = name in ("send", "recv")
     read = kind.read
     results = operator.results
 
@@ -57,9 +59,13 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
             other = args[other_at] if other_at < count else NONE
             tag = args[tag_at] if tag_at < count else 0
             site = recorder.sites.find(frame)
+            serves = site.serves(frame) if site.caller else ""
+            if is_message:
+                serves = micro_batches.by_tensor.get(id(tensor), "")
             key = (
                 trace,
                 site,
+                serves,
                 name,
                 tensor.shape,
                 tensor.dtype,
@@ -75,7 +81,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
             if trace.gpu is None and name != "barrier":
                 trace.gpu = trace.backend.gpu_at(tensor.device)
             operation = build(name, trace, tensor, extra, reduce, other, tag)
-            description = recorder.describe(key, trace, operation, site)
+            description = recorder.describe(key, trace, operation, site, serves)
             description.functional = dispatcher.is_functional(frame)
             return description
 

@@ -6,11 +6,12 @@ from types import FrameType
 
 from safe_dist._compat import targets
 from safe_dist._errors import DistributedError
-from safe_dist._faults import note_handlers
-from safe_dist._model.snapshot import Handled, Stack
+from safe_dist._faults import note_handlers, tolerate
+from safe_dist._model.snapshot import Handled, Stack, Value
 from safe_dist._native.interpreter import current_frames, handled_by
 from safe_dist._native.process import thread_cpu_time
-from safe_dist._trace import frames
+from safe_dist._native.sample_marks import marks
+from safe_dist._trace import frames, values
 from safe_dist._trace.activity import activity
 from safe_dist._trace.frames import Raw
 from safe_dist._trace.pending import Call, is_link_failure
@@ -102,7 +103,13 @@ class Threads:
         )
 
     def main_stack(self) -> Stack:
-        return frames.describe_stack("main thread", self._stack(self._main.ident))
+        stack = frames.describe_stack("main thread", self._stack(self._main.ident))
+        return stack._replace(loading=marks.loading(os.getpid()))
+
+    def tested_values(self) -> tuple[Value, ...]:
+        with tolerate("reading the script's values", Exception):
+            return values.on_stack(self._frames.get(self._main.ident or 0))
+        return ()
 
     def other_stacks(self) -> list[Stack]:
         idents = [i for i in self._frames if i != self._main.ident and not self._is_bystander(i)]

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -9,14 +10,23 @@ import torch
 
 from safe_dist._compat import ddp
 from safe_dist._compat.dynamo import uncompiled
-from safe_dist._model.snapshot import Forward, Training
+from safe_dist._model.snapshot import UNANSWERED_KEPT, Forward, Training
 from safe_dist._trace.activity import activity
+from safe_dist._trace.caught import CaughtLog
+from safe_dist._trace.loaders import Passes
 from safe_dist._trace.sites import Sites
 
 
 class _Awaiting(NamedTuple):
     wrapper: weakref.ref[Any]
     forward: Forward
+
+
+def _buffers(wrapper: Any) -> dict[str, str]:
+    return {
+        name: f"{str(buffer.dtype).removeprefix('torch.')}{list(buffer.shape)}"
+        for name, buffer in wrapper.module.named_buffers()
+    }
 
 
 class TrainingLog:
@@ -34,19 +44,46 @@ class TrainingLog:
         self._noted_unfinished = False
         self._last_forward: Forward | None = None
         self._last_evaluation: Forward | None = None
-        self._unanswered: deque[Forward] = deque(maxlen=8)
+        self._unanswered: deque[Forward] = deque(maxlen=UNANSWERED_KEPT)
         self._awaiting: dict[int, _Awaiting] = {}
         self._unfinished: dict[int, tuple[weakref.ref[Any], tuple[str, ...]]] = {}
+        self.passes = Passes()
+        self._caught = CaughtLog()
+        self._unsynced = 0
+        self._arguments: tuple[tuple[str, str], ...] = ()
+        self._wrapper: Callable[[], Any] = lambda: None
+        """This is the one whose forward pass came last."""
+        self._buffers_at_wrap: weakref.WeakKeyDictionary[Any, dict[str, str]]
+        self._buffers_at_wrap = weakref.WeakKeyDictionary()
+        self._changed_buffers: tuple[tuple[str, str], ...] = ()
+
+    def wrapped(self, wrapper: Any) -> None:
+        self._arguments = ddp.arguments(wrapper)
+        self._buffers_at_wrap[wrapper] = _buffers(wrapper)
+        self.unusual = True
+
+    def compare_buffers(self) -> None:
+        """A buffer sync of a new size is about to be made, which may abort the rank."""
+        if (wrapper := self._wrapper()) is not None and wrapper in self._buffers_at_wrap:
+            before = self._buffers_at_wrap[wrapper]
+            changed = (item for item in _buffers(wrapper).items() if before.get(item[0]) != item[1])
+            self._changed_buffers = tuple(changed)[:8]
+            self.unusual = True
+
+    def caught(self, error: BaseException) -> None:
+        self.unusual |= self._caught.note(error, self.forwards, activity.batches)
 
     @uncompiled
     def forward(self, wrapper: Any, frame: FrameType | None) -> None:
         site = self._sites.find(frame).site
+        self._wrapper = weakref.ref(wrapper)
         if not torch.is_grad_enabled():
             self.evaluations += 1
             self.unusual = True
             self._last_evaluation = Forward(self.forwards, site, self.steps)
             return
         self.forwards += 1
+        self._unsynced += not ddp.will_sync_gradients(wrapper)
         self._last_forward = Forward(self.forwards, site, self.steps)
         if earlier := self._awaiting.pop(id(wrapper), None):
             self._unanswered.append(earlier.forward)
@@ -97,4 +134,10 @@ class TrainingLog:
                 n for _, names in list(self._unfinished.values()) for n in names
             ),
             last_forward=self._last_forward,
+            unsynced=self._unsynced,
+            backwards=self.backwards,
+            passes=self.passes.state(),
+            caught=self._caught.state(),
+            arguments=self._arguments,
+            buffers=self._changed_buffers,
         )

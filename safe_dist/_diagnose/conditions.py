@@ -1,0 +1,222 @@
+"""These clues are the script's own statements that let some ranks skip a call."""
+
+import re
+from typing import NamedTuple
+
+from safe_dist._diagnose import fixes, paths
+from safe_dist._diagnose.call_sites import identity
+from safe_dist._diagnose.conflict import GUESS, SEEN, SUGGESTIVE, Clue, Conflict, Skip
+from safe_dist._diagnose.phrases import VIA, call_name, have
+from safe_dist._model.calls import JUMPS, LOOPS, Branch, Frame, Record
+from safe_dist._model.conditions import singles_out_a_rank
+from safe_dist._model.places import at, place
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.vote import minority
+
+_NEGATED = re.compile(r"!=|\bnot\b|> 0")
+_ALTERNATIVES = 2
+_BY_PART = {
+    "ddp-init": fixes.WRAP,
+    "state-dict": fixes.STATE_DICT,
+    "full-tensor": fixes.FULL_TENSOR,
+    "ddp-buffers": fixes.EVALUATE,
+    "ddp-forward": fixes.EVALUATE,
+}
+_STEP = ("ddp-backward", "fsdp-backward")
+
+
+class _Suspect(NamedTuple):
+    strength: int
+    skip: Skip
+    frame: Frame
+    branch: Branch
+    values: str
+
+
+def _values(conflict: Conflict, skip: Skip, frame: Frame, name: str) -> tuple[str, str] | None:
+    mine, theirs = (
+        next((v.text for v in conflict.job.ranks[r].values if v[:2] == (frame.function, name)), "")
+        for r in (skip.makers[0], skip.skippers[0])
+    )
+    return (mine, theirs) if mine and theirs else None
+
+
+def _really_differ(mine: str, theirs: str) -> bool:
+    """A rank that went on to the next step has counted one more."""
+    if mine.isdigit() and theirs.isdigit() and min(int(mine), int(theirs)) > 1:
+        return int(theirs) - int(mine) not in (0, 1)
+    return mine != theirs
+
+
+def _paired_before(conflict: Conflict, skip: Skip) -> bool:
+    """A call that has had a counterpart before is one that the script writes twice."""
+    mine = identity(skip.call)
+    history = conflict.job.ranks[skip.makers[0]].history
+    earlier = (r for r in history if r.group == skip.call.group and r.position < skip.call.position)
+    return any(identity(record) == mine for record in earlier)
+
+
+def _as_many_batches(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch) -> bool:
+    def given(rank: int) -> int | None:
+        passes = reversed(conflict.training(rank).passes)
+        return next((p.given for p in passes if paths.line_in(p.place, frame) == loop.line), None)
+
+    mine = given(skip.makers[0])
+    return mine is not None and mine == given(skip.skippers[0])
+
+
+def _weigh_loop(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch, differ: bool) -> int:
+    counters = list(filter(None, (_values(conflict, skip, frame, n) for n in loop.counters)))
+    as_often = bool(counters) and all(mine == theirs for mine, theirs in counters)
+    if as_often or _as_many_batches(conflict, skip, frame, loop):
+        return 0
+    before = conflict.before(skip.makers[0])
+    both_were_in_it = before is not None and paths.covers(
+        loop, paths.line_in(before.site.frames, frame)
+    )
+    return GUESS + both_were_in_it + differ
+
+
+def _suspect(conflict: Conflict, skip: Skip, frame: Frame, branch: Branch) -> _Suspect:
+    counters = {name for loop in frame.branches for name in loop.counters}
+    known = {n: pair for n in branch.names if (pair := _values(conflict, skip, frame, n))}
+    is_loop = branch.kind in LOOPS
+    differing = [
+        name
+        for name, (mine, theirs) in known.items()
+        if name not in counters and (mine != theirs if is_loop else _really_differ(mine, theirs))
+    ]
+    alike = len(known) == len(branch.names) and all(a == b for a, b in known.values())
+    if is_loop:
+        strength = _weigh_loop(conflict, skip, frame, branch, bool(differing))
+    elif singles_out_a_rank(branch.text) and not (known and alike and not branch.opaque):
+        strength = 0 if _paired_before(conflict, skip) else SEEN
+    elif differing or branch.kind == "except":
+        strength = SUGGESTIVE
+    else:
+        strength = 0 if known and alike and not branch.opaque else GUESS
+    if strength < SUGGESTIVE and not skip.proven:
+        strength = 0
+    shown = (
+        f"{name} is now {known[name][0]} on rank {skip.makers[0]} and {known[name][1]} on rank "
+        f"{skip.skippers[0]}"
+        for name in differing[: 2 * (strength < SEEN)]
+    )
+    return _Suspect(strength, skip, frame, branch, ", ".join(shown))
+
+
+def _suspects(conflict: Conflict) -> list[_Suspect]:
+    """The strongest come first. A `try` and the jump in its handler are one suspect."""
+    found = [_suspect(conflict, s, frame, b) for s in conflict.skips for frame, b in s.branches]
+    distinct: dict[tuple[str, int], _Suspect] = {}
+    for suspect in sorted(found, key=lambda suspect: -suspect.strength):
+        distinct.setdefault((suspect.frame.function, suspect.branch.line), suspect)
+    return list(distinct.values())
+
+
+def quote(frame: Frame, branch: Branch) -> str:
+    where = f" at {place(frame._replace(line=branch.line))}" if branch.line else ""
+    if branch.kind in JUMPS:
+        return f"`{branch.text}: {branch.kind}`{where}"
+    return f"`{branch.text}`{where}"
+
+
+def called(call: Record) -> str:
+    """This names a call as its user thinks of it."""
+    site = call.site
+    name = call_name(call)
+    if site.called and site.frames:
+        name = f"{name} in {site.called}"
+    elif site.via in VIA and not name.endswith("()"):
+        name = f"{name} ({VIA[site.via]})"
+    return f"the {name}{f' for {call.serves}' * bool(call.serves)}{at(site)}"
+
+
+def _sentence(suspect: _Suspect) -> str:
+    _, skip, frame, branch, values = suspect
+    makers = name_ranks(skip.makers)
+    skippers = name_ranks(skip.skippers)
+    statement = quote(frame, branch)
+    if branch.kind in LOOPS:
+        text = (
+            f"the loop {statement} ran more often on {makers}, and {skippers} "
+            f"{have(skip.skippers)} left it"
+        )
+    elif branch.kind == "try":
+        text = f"{skippers} skipped {called(skip.call)} by an exception that {statement} caught"
+    elif branch.kind in JUMPS:
+        text = f"{statement} let {skippers} skip {called(skip.call)}"
+    elif branch.kind in ("except", "decorator"):
+        text = f"{statement} had only {makers} make {called(skip.call)}, which needs {skippers} too"
+    else:
+        holding, rest = (makers, skippers) if branch.kind == "if" else (skippers, makers)
+        text = f"{statement} held on {holding} and not on {rest}, so only {makers} made "
+        text += called(skip.call)
+    return f"{text} ({values})" if values else text
+
+
+def _remedy(suspect: _Suspect) -> str:
+    call = suspect.skip.call
+    kind = suspect.branch.kind
+    if kind in LOOPS:
+        in_a_step = call.site.via.startswith(("ddp", "fsdp")) and call.site.via != "ddp-init"
+        return fixes.BATCHES if in_a_step else fixes.LOOP
+    if kind in ("try", "except") or suspect.branch.text.startswith("except"):
+        return fixes.EXCEPTION
+    if suspect.strength == SEEN:
+        return (
+            fixes.SHARDED if call.site.via == "fsdp" else _BY_PART.get(call.site.via, fixes.ALONE)
+        )
+    return fixes.SKIP_BATCH if call.site.via in _STEP and kind != "break" else fixes.DECIDE
+
+
+def _singled_out(conflict: Conflict, suspect: _Suspect) -> tuple[int, ...]:
+    skip = suspect.skip
+    branch = suspect.branch
+    if outvoted := minority([skip.makers, skip.skippers]):
+        return outvoted
+    both_ways = sum(
+        (f.function, b.line) == (suspect.frame.function, branch.line)
+        for other in conflict.skips
+        for f, b in other.branches
+    )
+    negated = bool(_NEGATED.search(branch.text)) != (branch.kind in ("else", *JUMPS))
+    return () if both_ways > 1 else skip.skippers if negated else skip.makers
+
+
+def branch_taken_by_some(conflict: Conflict) -> Clue | None:
+    suspects = _suspects(conflict)
+    best = [s for s in suspects if s.strength == suspects[0].strength > 0]
+    if not best or (len(best) > _ALTERNATIVES and best[0].strength < SEEN):
+        return None
+    first = best[0]
+    # Under two tests of the rank, either is enough.
+    rivals = [s for s in best[1:] if first.strength < SEEN or s.skip is not first.skip]
+    return Clue(
+        "; or else ".join(map(_sentence, (first, *rivals[:1]))),
+        strength=min(first.strength, SUGGESTIVE) if rivals else first.strength,
+        ranks=_singled_out(conflict, first),
+        remedy=_remedy(first),
+        call=first.skip.call,
+    )
+
+
+def call_that_communicates_unseen(conflict: Conflict) -> Clue | None:
+    """Users seldom know that these calls communicate."""
+    for skip in conflict.skips:
+        via = skip.call.site.via
+        if skip.proven and (via in _BY_PART or fixes.for_function(skip.call)):
+            return Clue(
+                f"{called(skip.call)} needs every rank, and {name_ranks(skip.skippers)} went on "
+                "without it",
+                strength=GUESS,
+                remedy=_BY_PART.get(via, fixes.ALONE),
+                call=skip.call,
+            )
+    return None
+
+
+def enclosing(conflict: Conflict) -> str:
+    """A report that cannot tell still shows the statements that decide about the odd call."""
+    quoted = [quote(suspect.frame, suspect.branch) for suspect in _suspects(conflict)[:3]]
+    return f"; one side's call depends on {' and '.join(quoted)}" if quoted else ""

@@ -1,0 +1,234 @@
+"""This table says how to fix each fault, in plain PyTorch and in each framework's own words."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from safe_dist._diagnose.job import Job
+from safe_dist._model.calls import Record
+
+ALONE = "alone"
+ARGUMENTS = "arguments"
+ASYNC_SAVE = "async-save"
+BARRIER = "barrier"
+BATCHES = "batches"
+BUFFER = "buffer"
+DECIDE = "decide"
+EVALUATE = "evaluate"
+EXCEPTION = "exception"
+FULL_TENSOR = "full-tensor"
+GRAPH = "graph"
+HANDLER = "handler"
+LAYERS = "layers"
+LEAVE = "leave"
+LOADER = "loader"
+LOOP = "loop"
+METRICS = "metrics"
+NO_SYNC = "no-sync"
+SHARDED = "sharded"
+SIZES = "sizes"
+SKIP_BATCH = "skip-batch"
+STATE_DICT = "state-dict"
+THREAD = "thread"
+UNKNOWN = "unknown"
+UNUSED = "unused"
+WRAP = "wrap"
+
+
+class Framework(NamedTuple):
+    remedies: Mapping[str, str]
+    functions: Mapping[str, str]
+    """Every rank must call these functions. Each has the fix for a call on some ranks only."""
+
+
+_PYTORCH = {
+    ALONE: "move the call out of that branch, and keep only the work that needs no peer inside it",
+    ARGUMENTS: "give DistributedDataParallel the same arguments on every rank",
+    ASYNC_SAVE: "give the save a group of its own: "
+    '`async_save(..., process_group=dist.new_group(backend="gloo"))`, with the group made once',
+    BARRIER: "call dist.barrier() on every rank between the write and the read, or make the file "
+    "in `with safe_dist.rank_zero_first():`",
+    BATCHES: "give every rank the same number of batches (DistributedSampler, drop_last), stop "
+    "together with safe_dist.any_rank(done), or train inside `with model.join():`",
+    BUFFER: "keep that buffer's shape and dtype the same on every rank, or make it a plain "
+    "attribute, or pass broadcast_buffers=False",
+    DECIDE: "make the condition the same on every rank: test a value that all share, such as the "
+    "step's number or a reduced metric, or decide together with `if safe_dist.any_rank(...)`",
+    EVALUATE: "{work} with @safe_dist.on_rank_zero and call it on every rank, or evaluate with "
+    "model.module",
+    EXCEPTION: "fix that exception; if it is expected, set a flag where you catch it and act "
+    "together, as in `if safe_dist.any_rank(failed): continue` before the next collective",
+    FULL_TENSOR: "call full_tensor() on every rank; print or save the result on rank 0 alone",
+    GRAPH: "keep the collective in every rank's graph: pass an empty input through the same "
+    "layers, or add `0 * received.sum()` to the loss",
+    HANDLER: "fix that exception, and keep collectives out of except and finally blocks; if it is "
+    "expected, catch it and act together with safe_dist.any_rank(failed)",
+    LAYERS: "run the same sharded modules in the same order on every rank: draw the choice from a "
+    "seed that all share, or run the module and multiply its result by 0",
+    LEAVE: "leave together, for example `if safe_dist.any_rank(stop): break`, and let errors "
+    "propagate",
+    LOADER: "find why that dataset stopped: an IndexError or StopIteration inside it ends the loop "
+    "with no message; if it shards itself unevenly, give every rank as many samples",
+    LOOP: "loop over the same keys or batches on every rank, or add up locally and reduce once "
+    "after the loop",
+    METRICS: "reduce the same metrics in the same order on every rank",
+    NO_SYNC: "enter no_sync() on the same steps on every rank",
+    SHARDED: "run the sharded model on every rank, since each holds a part of its weights; print "
+    "or save the result on rank 0 alone",
+    SIZES: "pad the tensor to one size on every rank, or use all_gather_object",
+    SKIP_BATCH: "skip a batch on every rank or on none: `if safe_dist.any_rank(bad): continue` "
+    "before backward()",
+    STATE_DICT: "call state_dict() (or the checkpoint function) on every rank; write the file on "
+    "rank 0 alone",
+    THREAD: "give that thread a group of its own, made with dist.new_group() on every rank",
+    UNKNOWN: "make every rank reach the same collectives in the same order; "
+    "`safe-dist explain --calls` shows those that led up to this",
+    UNUSED: "use every parameter in every step on every rank, or pass find_unused_parameters=True "
+    "to DistributedDataParallel",
+    WRAP: "wrap the model on every rank, or use the plain module (model.module) for work on one "
+    "rank",
+}
+
+_LOG = (
+    "call self.log(..., sync_dist=True) on every rank; for a value that one rank has, pass "
+    "rank_zero_only=True and no sync_dist"
+)
+_LIGHTNING = Framework(
+    {
+        ALONE: "make the call on every rank, outside @rank_zero_only and `if is_global_zero`, and "
+        "keep only printing and writing inside them",
+        BARRIER: "call trainer.strategy.barrier() on every rank between the write and the read, or "
+        "write in prepare_data()",
+        BATCHES: "let Lightning add its DistributedSampler (a map-style dataset), or set "
+        "limit_train_batches and limit_val_batches to a number that every rank has",
+        DECIDE: "decide together, with `self.trainer.strategy.reduce_boolean_decision(flag, "
+        "all=False)`, or test a metric that was logged with sync_dist=True",
+        EVALUATE: "run it on every rank, or call the LightningModule itself",
+        METRICS: "log the same names in the same order on every rank when sync_dist=True; log a "
+        "value that only some ranks have without sync_dist",
+        SIZES: "pad the tensor to one size before self.all_gather, or use "
+        "torch.distributed.all_gather_object",
+        SKIP_BATCH: "run backward in every step on every rank; for a bad batch, return "
+        "`sum(p.sum() for p in self.parameters()) * 0` from training_step",
+        UNUSED: "use every parameter in every training_step on every rank, or pass "
+        'strategy="ddp_find_unused_parameters_true"',
+    },
+    {
+        "log": _LOG,
+        "log_dict": _LOG,
+        "save_checkpoint": "call trainer.save_checkpoint() on every rank; Lightning writes the "
+        "file on rank 0 alone",
+        "save": "call fabric.save() on every rank; Lightning writes the file on rank 0 alone",
+        "log_dir": "read trainer.log_dir on every rank, before the branch: it is a broadcast",
+        "all_gather": "call all_gather() on every rank, and use its result on rank 0 alone",
+        **dict.fromkeys(
+            ("test", "validate", "predict"),
+            "call it on every rank, or on rank 0 with a new Trainer(devices=1) after "
+            "destroy_process_group()",
+        ),
+    },
+)
+_ON_EVERY_RANK = "call trainer.{}() on every rank, outside `if is_world_process_zero`; {}"
+_TRAINER = Framework(
+    {
+        ALONE: "every rank runs a callback: make the call outside `if "
+        "state.is_world_process_zero`, and keep only printing and writing inside it",
+        BARRIER: "make the file in `with training_args.main_process_first():`, or call "
+        "trainer.accelerator.wait_for_everyone() between the write and the read",
+        BATCHES: "set max_steps to a number of batches that every rank has, or give every rank as "
+        "many samples",
+        DECIDE: "make the condition the same on every rank, as with `safe_dist.any_rank(...)`; a "
+        "callback must set control.should_* alike on all of them",
+        SIZES: "pad first, with trainer.accelerator.pad_across_processes(), and then use "
+        "gather_for_metrics()",
+        UNKNOWN: "a callback must set control.should_training_stop, should_evaluate, should_save "
+        "and should_log alike on every rank; `safe-dist explain --calls` shows the last calls",
+        UNUSED: "use every parameter in every step on every rank, or set "
+        "ddp_find_unused_parameters=True in TrainingArguments",
+    },
+    {
+        "save_model": _ON_EVERY_RANK.format("save_model", "Trainer writes on rank 0 alone"),
+        "evaluate": _ON_EVERY_RANK.format("evaluate", "each gets the whole metrics"),
+        "predict": _ON_EVERY_RANK.format("predict", "each gets all the predictions"),
+    },
+)
+_MMENGINE = Framework(
+    {
+        ALONE: "take @master_only, or `if is_main_process()`, off the code that communicates, and "
+        "keep it on the part that prints or writes",
+        BARRIER: "call mmengine.dist.barrier() on every rank between the write and the read",
+        BATCHES: "use sampler=dict(type='DefaultSampler', round_up=True), or InfiniteSampler, and "
+        "filter the dataset alike on every rank",
+        EVALUATE: "take @master_only off, or call runner.model.module in it",
+        METRICS: "return the same loss keys on every rank, with a zero for a loss that is absent",
+        SIZES: "pad the tensor to one size, or use mmengine.dist.all_gather_object",
+        UNUSED: "return the same loss keys on every rank, with `0 * output.sum()` for one that is "
+        "absent (only keys with `loss` in them are summed), or set find_unused_parameters=True in "
+        "the config",
+    },
+    {},
+)
+_DEEPSPEED = Framework(
+    {},
+    {
+        name: f"call {name}() on every rank: each holds a shard of the state"
+        for name in ("save_checkpoint", "load_checkpoint", "save_16bit_model")
+    },
+)
+_GATHER = "call accelerator.{}() on every rank, and use its result under `if is_main_process`"
+_ACCELERATE = Framework(
+    {
+        ALONE: "move the call out of `if accelerator.is_main_process`, and keep only printing and "
+        "writing inside it",
+        BARRIER: "call accelerator.wait_for_everyone() between the write and the read, or make the "
+        "file in `with accelerator.main_process_first():`",
+        BATCHES: "pass the loader through accelerator.prepare(), which evens out the batches, or "
+        "train inside `with accelerator.join_uneven_inputs([model]):`",
+        DECIDE: "decide together: call accelerator.set_trigger() where the condition holds, and "
+        "test accelerator.check_trigger() on every rank",
+        EVALUATE: "evaluate on every rank with gather_for_metrics(), or on one with "
+        "accelerator.unwrap_model(model)",
+        SIZES: "pad first, with accelerator.pad_across_processes(), and then use "
+        "gather_for_metrics()",
+        UNUSED: "use every parameter in every step on every rank, or pass Accelerator("
+        "kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])",
+        WRAP: "call accelerator.prepare() on every rank, or use accelerator.unwrap_model(model) "
+        "for work on one",
+    },
+    {
+        **{name: _GATHER.format(name) for name in ("gather", "gather_for_metrics", "reduce")},
+        "wait_for_everyone": "call accelerator.wait_for_everyone() on every rank, outside `if "
+        "accelerator.is_main_process`",
+        "save_state": "call accelerator.save_state() on every rank; it knows which ones write",
+    },
+)
+# One that is built on another comes before it.
+FRAMEWORKS = {
+    "Lightning": _LIGHTNING,
+    "Trainer": _TRAINER,
+    "MMEngine": _MMENGINE,
+    "Accelerate": _ACCELERATE,
+    "DeepSpeed": _DEEPSPEED,
+}
+_OF_ONE_CALL = (ALONE, EVALUATE, SHARDED, STATE_DICT, WRAP)
+
+
+def for_function(call: Record) -> str | None:
+    name, _, function = call.site.called.partition("'s ")
+    return FRAMEWORKS[name].functions.get(function) if name in FRAMEWORKS else None
+
+
+def _work(call: Record | None) -> str:
+    """The advice names the user's function if the work has one of its own."""
+    frames = call.site.frames if call else ()
+    if len(frames) > 1 and frames[0].function not in ("main", "<module>", "forward"):
+        return f"decorate {frames[0].function}()"
+    return "move that work into a function, decorate it"
+
+
+def fix(remedy: str, job: Job, ranks: Iterable[int], call: Record | None = None) -> str:
+    if call and remedy in _OF_ONE_CALL and (specific := for_function(call)):
+        return specific
+    sites = [record.site for rank in sorted(ranks)[:2] for record in job.records(rank)]
+    used = {name for site in sites for name in site.frameworks}
+    own = (known.remedies.get(remedy) for name, known in FRAMEWORKS.items() if name in used)
+    return next(filter(None, own), _PYTORCH[remedy]).replace("{work}", _work(call))

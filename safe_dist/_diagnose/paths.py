@@ -1,0 +1,78 @@
+"""These functions compare where two ranks are in the script."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from safe_dist._model.calls import LOOPS, Branch, Frame
+
+Frames = tuple[Frame, ...]
+"""These are the user's frames, innermost first."""
+
+
+class Fork(NamedTuple):
+    """Two stacks are alike up to here."""
+
+    mine: Frame | None
+    theirs: Frame | None
+    """Both are given if the stacks part at two lines of one function."""
+    deeper: Frames
+    """Only my stack has these."""
+
+
+def _function(frame: Frame) -> tuple[str, str]:
+    return frame.file.replace("\\", "/").rpartition("/")[2], frame.function
+
+
+def fork(mine: Frames, theirs: Frames) -> Fork:
+    # A deep stack has lost its outermost frames.
+    starts = (
+        (i, j)
+        for i in reversed(range(len(mine)))
+        for j in reversed(range(len(theirs)))
+        if _function(mine[i]) == _function(theirs[j])
+    )
+    i, j = next(starts, (len(mine) - 1, -1))
+    while min(i, j) >= 0 and _function(mine[i]) == _function(theirs[j]):
+        if mine[i].line != theirs[j].line:
+            return Fork(mine[i], theirs[j], mine[:i])
+        i -= 1
+        j -= 1
+    return Fork(None, None, mine[: i + 1])
+
+
+def line_in(frames: Frames, like: Frame) -> int | None:
+    return next((f.line for f in reversed(frames) if _function(f) == _function(like)), None)
+
+
+def covers(branch: Branch, line: int | None) -> bool:
+    return line is not None and branch.first <= line <= branch.last
+
+
+def passed_over(mine: Frames, theirs: Frames, last_shared: Frames) -> bool | None:
+    """This tells whether the other rank came past my line. Both set out from `last_shared`."""
+    here, there, deeper = fork(mine, theirs)
+    if here is None or there is None:
+        return None
+    start = line_in(last_shared, here)
+    if start is None:
+        return here.line < there.line
+    if start == here.line:
+        # Either I am still at that line's work, or I have come round to it again.
+        repeats = any(b.kind in LOOPS and not covers(b, there.line) for b in here.branches)
+        looping = any(b.kind in LOOPS for frame in deeper for b in frame.branches)
+        return repeats or looping or fork(mine, last_shared) != Fork(None, None, ())
+    if start < here.line:
+        loops = [b for b in there.branches if b.kind in LOOPS and covers(b, start)]
+        came_round = there.line <= start and (not loops or covers(loops[0], here.line))
+        return here.line < there.line or came_round
+    # I have come round a loop. The other rank has left it, or has come further round.
+    loops = [b for b in here.branches if b.kind in LOOPS and covers(b, start)]
+    return here.line < there.line <= start or any(not covers(b, there.line) for b in loops)
+
+
+def deciding(mine: Frames, theirs: Frames) -> Iterator[tuple[Frame, Branch]]:
+    """These branches decide about my line and not about the other rank's, outermost first."""
+    here, there, deeper = fork(mine, theirs)
+    if here and there:
+        yield from ((here, b) for b in here.branches if not covers(b, there.line))
+    yield from ((frame, b) for frame in reversed(deeper) for b in frame.branches)

@@ -1,0 +1,16 @@
+"""This module recognises the conditions and decorators that single out a rank."""
+
+import re
+
+# Not `local_rank != -1`, which only asks whether the job is distributed, nor a LoRA rank's size.
+_SINGLES_OUT_A_RANK = re.compile(
+    r"(rank|process_index)(\([\w.]*\))?\)? ([=!]= \d|(not )?in [(\[{])|RANK'(, '?0'?)?[)\]]+ [=!]="
+    r"|\b(global_|local_)?rank > 0|if (not )?([\w.]*\.)?(global_|local_|get_)?rank(\(\))?$"
+    r"|(main|master|last|local)_process|is_(global_|\w+_process_)zero|should_save"
+    r"|is_(main|master|primary|rank_?(0|zero))\b|master_only|rank_?(0|zero)_only|main_only",
+    re.IGNORECASE,
+)
+
+
+def singles_out_a_rank(text: str) -> bool:
+    return bool(_SINGLES_OUT_A_RANK.search(text))

@@ -1,0 +1,112 @@
+"""This module follows each pass over a DataLoader, and the sample that is being loaded."""
+
+import numbers
+import time
+import weakref
+from collections import Counter, deque
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from safe_dist._compat import loaders
+from safe_dist._compat.dynamo import transparent
+from safe_dist._model.calls import NONE, Frame
+from safe_dist._model.digest import fingerprint
+from safe_dist._model.origins import USER, origin
+from safe_dist._model.snapshot import Pass
+from safe_dist._native.sample_marks import Mark, marks
+from safe_dist._trace import frames, plain
+from safe_dist._trace.patching import Function
+
+_KEPT = 6
+_LOOPS = 256
+
+
+class _Open:
+    """This is a pass that may still be going on."""
+
+    def __init__(self, start: Pass, calls: int) -> None:
+        self.start = start
+        self.calls_before = calls
+        self.given = 0
+        self.ended = self.communicates = False
+        self.latest = start.began
+
+    def state(self) -> Pass:
+        return self.start._replace(
+            given=self.given, ended=self.ended, communicates=self.communicates, latest=self.latest
+        )
+
+
+class Passes:
+    """The script's threads write this, and the watchdog reads a copy."""
+
+    def __init__(self) -> None:
+        self._open: weakref.WeakKeyDictionary[Any, _Open] = weakref.WeakKeyDictionary()
+        self._recent: deque[_Open] = deque(maxlen=_KEPT)
+        self._counts: Counter[int] = Counter()
+
+    def asked(self, batches: Any, frame: FrameType, calls: int, *, gave: bool) -> bool:
+        """This returns whether the pass has begun or ended. The rank has made so many calls."""
+        given = loaders.given(batches)
+        current = self._open.get(batches)
+        # Persistent workers begin a new pass with the same iterator.
+        if current is None or given < current.given + gave:
+            current = self._open[batches] = _Open(self._begin(batches, frame), calls)
+            self._recent.append(current)
+        current.given = given
+        current.ended = not gave or given == current.start.length
+        if gave:
+            current.latest = time.time()
+            current.communicates = calls > current.calls_before
+        return given == 1 or current.ended
+
+    def _begin(self, batches: Any, frame: FrameType) -> Pass:
+        stack = list(frames.walk(frame))
+        loop = fingerprint([(raw.function, raw.line) for raw in stack])
+        if len(self._counts) >= _LOOPS:
+            self._counts.clear()
+        self._counts[loop] += 1
+        users = (raw for raw in stack if origin(raw.file) == USER)
+        place: tuple[Frame, ...] = tuple(map(frames.quoted, users))[:1]
+        length = loaders.expected(batches, plain.length)
+        return Pass(
+            loop, self._counts[loop], place, NONE if length is None else length, time.time()
+        )
+
+    def state(self) -> tuple[Pass, ...]:
+        return tuple(current.state() for current in self._recent.copy())
+
+
+class _Marking(list[Any]):
+    """The fetcher leaves each index in the mark as it takes it from this list."""
+
+    mark: Mark
+
+    def __iter__(self) -> Iterator[Any]:
+        mark = self.mark
+        for index in super().__iter__():
+            mark.sample(index)
+            yield index
+        mark.clear()
+
+
+def marking_fetch(original: Function) -> Function:
+    @transparent
+    def fetch(fetcher: Any, indices: Any) -> Any:
+        first = indices[0] if type(indices) is list and indices else indices
+        if not isinstance(first, numbers.Integral) or (mark := marks.own()) is None:
+            return original(fetcher, indices)
+        if first is indices:
+            mark.sample(first)
+        elif loaders.fetches_singly(fetcher):
+            indices = _Marking(indices)
+            indices.mark = mark
+        else:
+            mark.batch(first)
+        try:
+            return original(fetcher, indices)
+        finally:
+            mark.clear()
+
+    return fetch

@@ -1,0 +1,85 @@
+"""This module names what a call serves: an FSDP module, a metric, a checkpoint, a micro-batch."""
+
+import contextlib
+import re
+import sys
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any
+
+from safe_dist._compat import callers
+from safe_dist._compat.callers import CALLERS, Caller
+from safe_dist._compat.dynamo import uncompiled
+from safe_dist._model.calls import CHECKPOINT
+from safe_dist._trace import plain
+from safe_dist._trace.patching import Function, replace
+
+_MADE_BY_MKDTEMP = re.compile(r"\btmp[a-z0-9_]{8}$")
+_MESSAGES_KEPT = 4096
+
+
+def caller_of(code: CodeType) -> Caller | None:
+    caller = CALLERS.get(code.co_name)
+    return caller if caller and code.co_filename.replace("\\", "/").endswith(caller.file) else None
+
+
+def _name(value: Any) -> str:
+    if type(value) is str:
+        parts = value.split(".")
+        return ".".join(part for part in parts if part not in callers.WRAPPER_NAMES) or "(root)"
+    if type(value) is tuple:
+        return _name(value[0]) if value else ""
+    if isinstance(value, dict):
+        return ", ".join(sorted(key for key in dict.keys(value) if type(key) is str))
+    if isinstance(value, PurePath):
+        return str(value)
+    return "" if value is None or value is plain.UNREADABLE else type(value).__name__
+
+
+def served(frame: FrameType, caller: Caller) -> str:
+    root, *path = caller.path
+    value = plain.names_in(frame, (root,)).get(root)
+    for name in path:
+        value = getattr(value, name, None)
+    name = _name(value)
+    # Ray Train has each rank save to a temporary folder of its own, and merges them.
+    if caller.kind == CHECKPOINT and (_MADE_BY_MKDTEMP.search(name) or "ray" in sys.modules):
+        return ""
+    return f"{caller.kind} {name:.160}" if name else ""
+
+
+class MicroBatches:
+    """The script's threads use this. It knows a pipeline's message by its tensor."""
+
+    def __init__(self) -> None:
+        self.by_tensor: dict[int, str] = {}
+        self._undo: contextlib.ExitStack | None = None
+
+    def watch(self) -> None:
+        """A script may import torch's pipelines after `init`, and before its first message."""
+        if self._undo is None and (methods := callers.pipeline_messages()):
+            self._undo = contextlib.ExitStack()
+            for target, direction in methods.items():
+                self._undo.callback(replace(target, lambda f, d=direction: self._noting(f, d)))  # type: ignore[misc]
+
+    def _noting(self, original: Function, direction: str) -> Function:
+        @uncompiled
+        def get_ops(stage: Any, *args: Any, **kwargs: Any) -> Any:
+            operations = original(stage, *args, **kwargs)
+            if len(self.by_tensor) > _MESSAGES_KEPT:
+                self.by_tensor.clear()
+            number = next(iter((*args, *kwargs.values())))
+            name = f"pipeline stage {stage.stage_index}, micro-batch {number}, {direction}"
+            self.by_tensor.update({id(operation.tensor): name for operation in operations})
+            return operations
+
+        return get_ops
+
+    def close(self) -> None:
+        if undo := self._undo:
+            self._undo = None
+            undo.close()
+        self.by_tensor.clear()
+
+
+micro_batches = MicroBatches()
