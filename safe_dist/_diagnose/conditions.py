@@ -6,7 +6,7 @@ from typing import NamedTuple
 from safe_dist._diagnose import fixes, paths
 from safe_dist._diagnose.call_sites import identity
 from safe_dist._diagnose.conflict import GUESS, SEEN, SUGGESTIVE, Clue, Conflict, Skip
-from safe_dist._diagnose.phrases import VIA, call_name, have
+from safe_dist._diagnose.phrases import VIA, call_name, have, plural
 from safe_dist._model.calls import JUMPS, LOOPS, Branch, Frame, Record
 from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._model.places import at, place
@@ -30,7 +30,7 @@ class _Suspect(NamedTuple):
     skip: Skip
     frame: Frame
     branch: Branch
-    values: str
+    evidence: str
 
 
 def _values(conflict: Conflict, skip: Skip, frame: Frame, name: str) -> tuple[str, str] | None:
@@ -63,6 +63,33 @@ def _as_many_batches(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch)
 
     mine = given(skip.makers[0])
     return mine is not None and mine == given(skip.skippers[0])
+
+
+def _rounds(conflict: Conflict, skip: Skip) -> str:
+    """This says how often each side went round a loop, where the record shows it."""
+    call = skip.call
+    maker = skip.makers[0]
+    skipper = skip.skippers[0]
+    theirs = conflict.first.get(skipper) or conflict.training(skipper)
+    if call.site.via.startswith("ddp") and call.forwards > theirs.forwards:
+        return (
+            f"unequal numbers of batches: rank {maker} reached DDP forward pass #{call.forwards}, "
+            f"and rank {skipper} stopped after #{theirs.forwards}"
+        )
+
+    def in_a_row(rank: int, end: int) -> int:
+        made = (r for r in conflict.job.ranks[rank].history if r.group == call.group)
+        back = [identity(r) for r in made if r.position <= end][::-1]
+        return next((i for i, found in enumerate(back) if found != identity(call)), len(back))
+
+    fewer = in_a_row(skipper, call.position - 1)
+    if call.site.via or call.site.api.endswith(("object", "list")) or not fewer:
+        return ""
+    return (
+        f"rank {maker} called {call.operation.name}{at(call.site)} "
+        f"{in_a_row(maker, call.position)} times in a row, and rank {skipper} "
+        f"{plural(fewer, 'time')}"
+    )
 
 
 def _weigh_loop(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch, differ: bool) -> int:
@@ -102,7 +129,8 @@ def _suspect(conflict: Conflict, skip: Skip, frame: Frame, branch: Branch) -> _S
         f"{skip.skippers[0]}"
         for name in differing[: 2 * (strength < SEEN)]
     )
-    return _Suspect(strength, skip, frame, branch, ", ".join(shown))
+    rounds = _rounds(conflict, skip) if is_loop else ""
+    return _Suspect(strength, skip, frame, branch, "; ".join(filter(None, (rounds, *shown))))
 
 
 def _suspects(conflict: Conflict) -> list[_Suspect]:
@@ -133,7 +161,7 @@ def called(call: Record) -> str:
 
 
 def _sentence(suspect: _Suspect) -> str:
-    _, skip, frame, branch, values = suspect
+    _, skip, frame, branch, evidence = suspect
     makers = name_ranks(skip.makers)
     skippers = name_ranks(skip.skippers)
     statement = quote(frame, branch)
@@ -152,7 +180,7 @@ def _sentence(suspect: _Suspect) -> str:
         holding, rest = (makers, skippers) if branch.kind == "if" else (skippers, makers)
         text = f"{statement} held on {holding} and not on {rest}, so only {makers} made "
         text += called(skip.call)
-    return f"{text} ({values})" if values else text
+    return f"{text} ({evidence})" if evidence else text
 
 
 def _remedy(suspect: _Suspect) -> str:

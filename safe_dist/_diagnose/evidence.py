@@ -184,7 +184,7 @@ def syncs_left_out(conflict: Conflict) -> Clue | None:
     return Clue(
         f"of {plural(first(odd).forwards, 'DDP forward pass', 'DDP forward passes')}, "
         f"{name_ranks(odd)} made {first(odd).unsynced} under no_sync() and {name_ranks(usual)} "
-        f"{first(usual).unsynced}, so their numbers of gradient syncs differ",
+        f"made {first(usual).unsynced}, so their numbers of gradient syncs differ",
         ranks=minority(parties),
         remedy=fixes.NO_SYNC,
     )

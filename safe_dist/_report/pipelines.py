@@ -49,10 +49,10 @@ def keyed_messages(
 
 def stages(calls: Iterable[Record]) -> str:
     """A pipeline that is written by hand has none, and goes by its ranks."""
-    served = {call.site.serves for call in calls}
+    served = {call.serves for call in calls}
     found = {int(number) for text in served for number in _STAGE.findall(text)}
     return f"{'stage' if len(found) == 1 else 'stages'} {list_ranks(found)}" if found else ""
 
 
 def micro_batch(call: Record) -> str:
-    return ", ".join(_MICRO_BATCH.findall(call.site.serves))
+    return ", ".join(_MICRO_BATCH.findall(call.serves))

@@ -93,7 +93,7 @@ class _Builder:
     def __init__(self, saved: SavedRun, marks: Sequence[Divergence]) -> None:
         self.saved = saved
         self.marks = marks
-        self.kinds: dict[tuple[str, Operation, Site], int] = {}
+        self.kinds: dict[tuple[str, Operation, Site, str], int] = {}
         self.arrived: dict[CallKey | MessageKey, float] = {}
         self.messages: dict[str, dict[MessageKey, tuple[int, int]]] = {"send": {}, "recv": {}}
         self.kept: dict[int, list[Record]] = {}
@@ -148,7 +148,7 @@ class _Builder:
             key = message or CallKey.of(call, members.get(call.group, ""))
             started = call.started - ahead
             waiting = min(max(0.0, self.arrived.get(key, started) - started), length)
-            kind = labels.get(call.group, call.group), call.operation, call.site
+            kind = labels.get(call.group, call.group), call.operation, call.site, call.serves
             is_marked = not is_message and marked.get(call.group) == call.position
             bars.append(
                 Bar(
@@ -193,15 +193,12 @@ def _microseconds(seconds: float) -> int:
     return round(seconds * 1e6)
 
 
-def _kind(group: str, operation: Operation, site: Site) -> Kind:
-    call = Record(group, 0, operation, site)
+def _kind(group: str, operation: Operation, site: Site, serves: str) -> Kind:
+    call = Record(group, 0, operation, site, serves=serves)
     frames = (line.strip() for line in frame_lines(frames_of(site)[:_FRAMES_SHOWN]))
-    description = describe(call)
-    if site.serves not in description:
-        description += f", for {site.serves}"
     return Kind(
         name=one_line(call_name(call)),
-        description=one_line(description),
+        description=one_line(describe(call)),
         group=one_line(group),
         site=printable("\n".join(frames)),
         direction=operation.name if operation.is_message else "",

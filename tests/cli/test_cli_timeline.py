@@ -50,10 +50,11 @@ def test_a_thousand_ranks_in_a_browser(cli, browser):
 
 
 def test_hovering_shows_the_call_site_as_text(cli, browser):
-    where = site(7, HOSTILE)._replace(serves=HOSTILE)
-    page = cli(
-        "timeline", saved(mismatched(3, 1, where=where, note=HOSTILE), Path("runs")), "-o", "-"
-    ).out
+    ranks = [
+        rank._replace(history=tuple(call._replace(serves=HOSTILE) for call in rank.history))
+        for rank in mismatched(3, 1, where=site(7, HOSTILE), note=HOSTILE)
+    ]
+    page = cli("timeline", saved(ranks, Path("runs")), "-o", "-").out
     # The policy would hide a fault in the escaping.
     browser.open(page.replace("Content-Security-Policy", "off"))
     tip = hover(browser, 1, -2)
@@ -144,16 +145,16 @@ def test_a_pipeline_written_by_hand(cli, browser):
 
 
 def exchanging(rank, name, peer, serves=""):
-    where = site(10)._replace(serves=serves)
-    snapshot = rank_of(rank, 2, steps=3, where=where)
-    history = (call._replace(operation=Operation(name, peer=peer)) for call in snapshot.history)
+    snapshot = rank_of(rank, 2, steps=3, where=site(10))
+    message = Operation(name, peer=peer)
+    history = (call._replace(operation=message, serves=serves) for call in snapshot.history)
     group = snapshot.groups[0]._replace(calls=0, digest=0, messages=((channel(name, peer, 0), 3),))
     return snapshot._replace(history=tuple(history), groups=(group,))
 
 
 def test_stages_are_named(cli, browser):
     first = exchanging(0, "send", 1, "pipeline stage 0, micro-batch 3")
-    later = first.history[0]._replace(site=site(10)._replace(serves="pipeline stage 2"))
+    later = first.history[0]._replace(serves="pipeline stage 2")
     first = first._replace(history=(later, *first.history[1:]))
     saved([first, exchanging(1, "recv", 0, "pipeline stage 1, micro-batch 3")], Path("runs"))
     assert "rank 1, stage 1 (" in cli("timeline", "runs", "--json").out

@@ -62,7 +62,7 @@ def test_a_barrier_inside_a_branch_for_one_rank():
             if dist.get_rank() == 0:
                 dist.barrier()
 
-    finding = run(body, 3).stopped(MISMATCH, [0], "`if dist.get_rank() == 0`", "ranks 1-2 never")
+    finding = run(body, 3).stopped(MISMATCH, [0], "`if dist.get_rank() == 0`", "not on ranks 1-2")
     assert "batches" not in finding["text"]
 
 
@@ -75,7 +75,7 @@ def test_no_sync_on_one_rank():
         fit(model, rank, 2)
         dist.barrier()
 
-    run(body, 3).stopped(MISMATCH, [1], "no_sync()", "forward pass #6")
+    run(body, 3).stopped(MISMATCH, [1], "of 6 DDP", "rank 1 made 1 under no_sync()")
 
 
 def test_an_uneven_evaluation_long_ago_is_not_blamed():
@@ -100,7 +100,7 @@ def test_full_tensor_on_one_rank():
             print(sharded.full_tensor())  # HERE
         dist.barrier()
 
-    run(body).stopped(MISMATCH, [0], "full_tensor() gathers", *marked_lines(body))
+    run(body).stopped(MISMATCH, [0], "call full_tensor() on every", *marked_lines(body))
 
 
 def test_a_forward_without_backward_some_steps_ago():
@@ -141,7 +141,7 @@ def test_a_loop_of_reductions_that_ran_more_often():
             dist.all_reduce(torch.ones(1))
         dist.barrier()
 
-    run(body).stopped(MISMATCH, None, "loop that ran more often on rank 1", "4 times", "3 times")
+    run(body).stopped(MISMATCH, None, "ran more often on rank 1", "4 times", "3 times")
 
 
 def test_the_report_points_at_where_the_ranks_first_differed():
@@ -182,7 +182,7 @@ def test_ddp_built_again_on_one_rank():
             DistributedDataParallel(model.module)  # HERE
         dist.all_gather([torch.empty(1), torch.empty(1)], torch.tensor([24.0]))  # HERE
 
-    finding = run(body).stopped(MISMATCH, [0], "DistributedDataParallel again", *marked_lines(body))
+    finding = run(body).stopped(MISMATCH, [0], "wrap the model on every", *marked_lines(body))
     assert "params" not in finding["text"]
 
 
