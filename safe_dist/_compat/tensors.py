@@ -30,6 +30,11 @@ def plain(parameter: Any) -> Any:
     return tensor if tensor.is_cpu or tensor.is_cuda else None
 
 
+def version(tensor: Any) -> int:
+    """This grows with each change in place."""
+    return int(tensor._version)
+
+
 def replicating_groups(parameter: Any) -> list[Any]:
     """Each of these process groups holds equal copies of the DTensor's local part."""
     if not _is_distributed(parameter) or parameter.device_mesh.get_coordinate() is None:

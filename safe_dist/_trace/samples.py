@@ -34,6 +34,19 @@ class _Shuffle(NamedTuple):
     rank: int
 
 
+class _Trainee(NamedTuple):
+    """This tells one model from the next, which may get the same ids."""
+
+    optimizer: weakref.ref[Any]
+    parameter: int
+    version: int
+
+    def continues(self, earlier: "_Trainee") -> bool:
+        if (optimizer := earlier.optimizer()) is not None and optimizer is self.optimizer():
+            return True
+        return self.parameter == earlier.parameter and self.version > earlier.version
+
+
 class _Order:
     """This counts the passes of training that took one dataset in one order."""
 
@@ -41,14 +54,17 @@ class _Order:
     whole = 0
     """So many of them went on to the end."""
 
+    def __init__(self, trainee: _Trainee) -> None:
+        self.trainee = trainee
+
 
 class _Pass:
     """This is one run through a loader."""
 
-    def __init__(self, batches: Any, steps: int) -> None:
+    def __init__(self, batches: Any) -> None:
         self.batches = weakref.ref(batches)
         self.source = samplers.pass_of(batches)
-        self.steps = steps
+        self.trainee: _Trainee | None = None
         self.undecided = True
         self.drawn = 0
         self.batch_size = 1
@@ -121,6 +137,12 @@ class SampleLog:
                 run.offsets = [tensor.storage_offset() for tensor in whole]
             run.trace = self._traces.first_of(wrapper.process_group) if whole else None
 
+    def stepped(self, optimizer: Any) -> None:
+        if (run := self.listening) and run.trainee is None:
+            parameters = (p for group in optimizer.param_groups for p in group["params"])
+            if (first := next((p for p in parameters if p.requires_grad), None)) is not None:
+                run.trainee = _Trainee(weakref.ref(optimizer), id(first), tensors.version(first))
+
     def drawn(
         self, batches: Any, index: Any, frame: FrameType, calls: Iterable[Description]
     ) -> Epochs | None:
@@ -128,7 +150,7 @@ class SampleLog:
         training = self._training
         run = self._passes.get(batches)
         if run is None or run.source != samplers.pass_of(batches):
-            run = self._passes[batches] = _Pass(batches, training.steps)
+            run = self._passes[batches] = _Pass(batches)
             if self._shuffle and self._shuffle.dataset == id(samplers.dataset_of(batches)):
                 run.shuffle = self._shuffle
             self._shuffle = None
@@ -142,7 +164,7 @@ class SampleLog:
         fault = None
         if run.undecided:
             run.streak = run.streak + 1 if trained and torch.is_grad_enabled() else 0
-            if run.streak >= _BATCHES and training.steps != run.steps:
+            if run.streak >= _BATCHES and run.trainee:
                 run.undecided = False
                 self._note_samples(run, batches, frame, calls)
                 fault = self._note_order(run, batches, frame)
@@ -193,15 +215,17 @@ class SampleLog:
 
     def _note_order(self, run: _Pass, batches: Any, frame: FrameType) -> Epochs | None:
         # One rank of each data-parallel group is enough to say it.
-        if (shuffle := run.shuffle) is None or shuffle.rank:
+        if (shuffle := run.shuffle) is None or shuffle.rank or run.trainee is None:
             return None
         if (identity := datasets.identity(samplers.dataset_of(batches))) is None:
             return None
         if len(self._orders) >= _REMEMBERED:
             self._orders.clear()
-        # A new wrap begins another run of training, which may begin in the same order.
+        # A new wrap or model begins another run of training, which may begin in the same order.
         key = identity, shuffle.epoch, shuffle.was_set, self._training.wraps, *run.indices
-        order = run.order = self._orders.setdefault(key, _Order())
+        if (order := self._orders.get(key)) is None or not run.trainee.continues(order.trainee):
+            order = self._orders[key] = _Order(run.trainee)
+        run.order = order
         order.passes += 1
         # A few batches may be a warm-up, and one epoch may be run again.
         if order.passes < (4 if shuffle.was_set else 2 if order.whole else 3):

@@ -55,6 +55,8 @@ def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def after_step(recorder: Recorder, optimizer: Any) -> None:
     try:
         recorder.replicas.after_step(optimizer)
+        if recorder.samples.listening:
+            recorder.samples.stepped(optimizer)
     except Exception as error:
         recorder.own_fault(error)
 

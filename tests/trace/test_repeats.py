@@ -3,7 +3,7 @@
 import pytest
 import torch
 from jobs import marked_lines, run
-from models import inputs, wrapped
+from models import inputs, network, wrapped
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
 
 from safe_dist._trace.datasets import identity
@@ -90,6 +90,8 @@ def test_loaders_that_only_seem_to_repeat():
                 torch.autograd.grad(model.module(batch.requires_grad_()).sum(), batch)
         for _ in range(3):
             noted(wrapped(), shared_out())
+        for _ in range(4):
+            noted(network(), validation)
         for part in range(3):
             noted(model, shared_out(ROWS + part + 1))
             noted(model, DataLoader(ROWS, 4, sampler=DistributedSampler(ROWS, shuffle=False)))
