@@ -35,7 +35,7 @@ class Lag(NamedTuple):
     """The peer has the same task. Otherwise it is another stage of a pipeline."""
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
     frame: Frame
     share: float
     usual_share: float
@@ -45,10 +45,11 @@ def _time(seconds: float) -> str:
     return spell(seconds) if seconds >= 1 else f"{float(f'{seconds * 1000:.3g}'):g}ms"
 
 
-def _slower(slow: Pace, peer: Pace) -> str:
-    if slow.work.median > 4 * peer.work.median:
-        return f"{_time(slow.work.median - peer.work.median)} a step slower"
-    return f"{slow.work.median / peer.work.median - 1:.0%} slower"
+def _slower(slow: Pace, excess: float) -> str:
+    usual = slow.work.median - excess
+    return (
+        f"{excess / usual:.0%} slower" if excess < 3 * usual else f"{_time(excess)} a step slower"
+    )
 
 
 def _extra_by_phase(slow: Profile, peer: Profile, excess: float) -> dict[str, float]:
@@ -65,12 +66,12 @@ def _seen_at(profile: Profile, frame: Frame) -> int:
     return counts.get((frame.function, frame.line, frame.text), unlisted)
 
 
-def _extra_line(slow: Profile, peers: list[Profile], share: float) -> _Line | None:
+def extra_line(slow: Profile, peers: list[Profile], share: float) -> Line | None:
     """The line must account for most of that share of the time, and by more than chance."""
     if not (looks := sum(peer.looks for peer in peers)):
         return None
     lines = (
-        _Line(frame, count / slow.looks, sum(_seen_at(peer, frame) for peer in peers) / looks)
+        Line(frame, count / slow.looks, sum(_seen_at(peer, frame) for peer in peers) / looks)
         for frame, count in slow.lines
     )
     if (line := max(lines, key=lambda one: one.share - one.usual_share, default=None)) is None:
@@ -140,7 +141,7 @@ def report(
     extra = _extra_by_phase(own, peer.profile, lag.seconds) if peer.profile else {}
     phase = next((name for name, seconds in extra.items() if seconds >= _MOST * lag.seconds), "")
     alike = [p.profile for p in others.values() if p.profile and (p is peer or not p.peers)]
-    line = _extra_line(own, alike[:_PROFILES_POOLED], lag.seconds / slow.step)
+    line = extra_line(own, alike[:_PROFILES_POOLED], lag.seconds / slow.step)
 
     evidence = []
     if extra and list(extra) != [REST]:
@@ -166,7 +167,7 @@ def report(
         "straggler",
         culprits=tuple(culprits),
         summary=f"{name_ranks(culprits)}{on} {'is' if len(culprits) == 1 else 'are'} "
-        f"{_slower(slow, peer)} than the others, who "
+        f"{_slower(slow, lag.seconds)} than the others, who "
         f"lose {gain / slow.step:.0%} of each step waiting",
         context=f"about {spell(gain * slow.steps)} of the last {spell(slow.seconds)}, judged from "
         f"{plural(slow.timed, 'step')} timed on each rank's own "

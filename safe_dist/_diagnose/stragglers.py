@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from safe_dist._diagnose.job import Group, Job
-from safe_dist._diagnose.straggler_report import Lag, report
+from safe_dist._diagnose.straggler_report import Lag, extra_line, report
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.pace import BY_OPTIMIZER, Pace, Spread
 
@@ -44,10 +44,27 @@ def _apart(more: Spread, less: Spread) -> bool:
     return more.low - less.high >= _CLEAR_GAP * (more.high - less.low) > 0
 
 
+def _shown_by_the_cpus(slow: Pace, peer: Pace) -> float:
+    """A peer's CPU can be just as slow, and hide its work behind its GPU's wait.
+
+    One that is truly quicker either gains on the slow rank, or is seen blocked at some line.
+    """
+    gained = slow.on_cpu - peer.on_cpu
+    if gained >= _SLOWER_BY * peer.on_cpu:
+        return gained
+    if not (slow.profile and peer.profile):
+        return math.inf  # Heartbeats only raise the suspicion.
+    lines = extra_line(slow.profile, [peer.profile], 0), extra_line(peer.profile, [slow.profile], 0)
+    return slow.step * max((one.share - one.usual_share for one in lines if one), default=0)
+
+
 def _excess(slow: Pace, peer: Pace) -> float:
     """Each step of one rank keeps the other waiting for so long. It is zero if in doubt."""
     excess = min(slow.work.median - peer.work.median, peer.wait.median - slow.wait.median)
-    if excess < max(_SLOWER_BY * peer.work.median, _LEAST_SECONDS) or not _alike(slow, peer):
+    if slow.on_device and slow.backlog < excess / 2:
+        excess = min(excess, _shown_by_the_cpus(slow, peer))
+    usual = slow.work.median - excess
+    if excess < max(_SLOWER_BY * usual, _LEAST_SECONDS) or not _alike(slow, peer):
         return 0.0
     # Work that is done only now and then, such as a checkpoint, leaves the quick steps as they are.
     if slow.work.low - peer.work.low < _EVEN * (slow.work.high - peer.work.high):

@@ -52,6 +52,10 @@ class Pace(NamedTuple):
     """Most steps exchange messages with these ranks, as a pipeline's stages do."""
     on_device: bool = False
     profile: Profile | None = None
+    on_cpu: float = 0.0
+    """The CPU takes so long over a step, which is less than its GPU does while it runs ahead."""
+    backlog: float = 0.0
+    """In a typical step the GPU is at most so far behind its CPU."""
 
     @property
     def step(self) -> float:

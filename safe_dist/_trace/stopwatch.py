@@ -50,6 +50,8 @@ class Lap(NamedTuple):
     waited_in: Record | None
     groups: tuple[str, ...]
     peers: tuple[int, ...]
+    on_cpu: float
+    backlog: float
 
 
 class _OpenLap:
@@ -67,13 +69,17 @@ class _OpenLap:
         self.latest = first.description
         self.ddp_may_wait = False
         self.calls = 0
+        self.on_cpu = 0.0
+        self._origin = clock.at_once() if isinstance(clock, DeviceClock) else None
 
     def read(self) -> Lap | None:
         """The answer is None while the GPU is still in this lap."""
-        moments = [moment for moment, _ in self.marks]
-        times = self.clock.seconds(moments) if isinstance(self.clock, DeviceClock) else moments
-        if times is None:
-            return None
+        times = [moment for moment, _ in self.marks]
+        backlog = 0.0
+        if self._origin and isinstance(self.clock, DeviceClock):
+            if (reading := self.clock.read(self._origin, times)) is None:
+                return None
+            times, backlog = reading
         spent: dict[str | Description, float] = defaultdict(float)
         for (_, what), (start, end) in zip(self.marks, itertools.pairwise(times), strict=False):
             spent[what] += end - start
@@ -89,6 +95,8 @@ class _OpenLap:
             waited_in=Record(most.trace.name, 0, most.operation, most.site) if most else None,
             groups=tuple({d.trace.name for d in self.descriptions if not d.is_message}),
             peers=tuple({d.operation.peer for d in self.descriptions if d.is_message}),
+            on_cpu=self.on_cpu,
+            backlog=backlog,
         )
 
 
@@ -196,12 +204,12 @@ class Stopwatch:
     def _finish(self, lap: _OpenLap, serial: int) -> None:
         self._mark(lap, REST)
         lap.calls = serial - lap.serial
+        lap.on_cpu = max(self._clock() - lap.began, 1e-6)
         # The script has declared work in a section to be slow.
         if self.lap is lap and lap.sections == activity.sections_opened:
             self._unread.append(lap)
         # Skipping by count gives a long step no more chance of being timed than a short one.
-        seconds = max(self._clock() - lap.began, 1e-6)
-        if skipped := int(2 * self._random.random() * self._gap_after(lap) / seconds):
+        if skipped := int(2 * self._random.random() * self._gap_after(lap) / lap.on_cpu):
             self._pause(lap, serial + (skipped - 1) * lap.calls + 1)
         while self._unread and (done := self._unread[0].read()):
             self._unread.popleft()

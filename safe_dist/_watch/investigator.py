@@ -120,7 +120,9 @@ class Investigator:
         suspicion = inquiry.diagnose(assessment)
         flagged = any(heartbeat.disagrees and not heartbeat.silent for heartbeat in heartbeats)
         differs = "collective-mismatch" not in inquiry.reported and bool(assessment.look_back())
-        self.concerned = bool(suspicion or flagged) or any(
+        # A rank that lags asks again by itself, less and less often.
+        urgent = suspicion is not None and suspicion.code != "straggler"
+        self.concerned = (urgent or flagged) or any(
             timing.waiter.wait.age > 0.3 for timing in assessment.timings
         )
         if not (suspicion or differs):

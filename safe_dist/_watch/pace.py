@@ -53,6 +53,8 @@ def _summary(laps: list[Lap]) -> Pace:
         groups=_usual([lap.groups for lap in recent]),
         peers=_usual([lap.peers for lap in recent]),
         on_device=last.kind.on_device,
+        on_cpu=round(median(lap.on_cpu for lap in laps), 5),
+        backlog=round(median(lap.backlog for lap in laps), 5),
     )
 
 

@@ -79,3 +79,19 @@ def test_a_slow_forward_pass_under_fsdp(setup):
     outcome = setup.run(body, limit=120)
     outcome.finding("straggler", [0], "spent in the forward pass")
     assert outcome.statuses == [0, 0]
+
+
+@on(LAZY)
+def test_equal_cpus_that_are_out_of_phase(setup):
+    """Nothing makes a CPU wait for its GPU, so the rank that began late stays late for good."""
+
+    def body(rank):
+        start(rank, warn_after=WARN_AFTER)
+        dist.barrier()
+        time.sleep(0.1 * rank)
+        for _ in range(120):
+            time.sleep(0.05)
+            dist.all_reduce(torch.ones(1))
+        torch.cuda.synchronize()
+
+    setup.run(body).healthy()

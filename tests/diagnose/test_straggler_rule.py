@@ -108,6 +108,24 @@ def test_a_rank_with_no_pace_yet_puts_the_warning_off_but_not_for_good():
     assert named(25) is None and named(100).culprits == (1,)
 
 
+@pytest.mark.parametrize(
+    ("backlog", "peers_cpu", "peers_blocked", "named"),
+    [(0.1, 0.135, 0, True), (0, 0.135, 0, False), (0, 0.1, 0, True), (0, 0.135, 90, True)],
+    ids=["slow GPU", "equal CPUs out of phase", "CPUs that gain", "CPUs that block"],
+)
+def test_a_starved_gpu_needs_evidence_from_the_cpus(backlog, peers_cpu, peers_blocked, named):
+    def lines(rank):
+        count = peers_blocked * (rank != 1)
+        return (Frame("train.py", 7, "load"), 400 - count), (Frame("train.py", 9, "item"), count)
+
+    def on_gpu(snapshot):
+        on_cpu = 0.135 if snapshot.rank == 1 else peers_cpu
+        pace = snapshot.pace._replace(on_device=True, backlog=backlog, on_cpu=on_cpu)
+        return snapshot._replace(pace=pace)
+
+    assert bool(straggler(Job(map(on_gpu, snapshots(3, {1}, lines))), 30)) == named
+
+
 @pytest.mark.parametrize(("seen", "named"), [(190, True), (120, False)])
 def test_a_line_is_named_only_if_it_accounts_for_the_extra_time(seen, named):
     def lines(rank):
