@@ -164,6 +164,26 @@ def test_stages_are_named(cli, browser):
     assert "received by rank 1, stage 1" in tip
 
 
+def one_forward_one_backward(rank):
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    stage = PipelineStage(torch.nn.Linear(2, 2), rank, 2, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, 2, loss_fn=torch.nn.functional.mse_loss)
+    batch = torch.ones(4, 2)
+    schedule.step(*[batch] * (rank == 0), target=batch if rank else None)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="a stage needs example inputs before that")
+def test_the_stages_of_a_real_schedule_are_named(cli, browser):
+    folder = run(one_forward_one_backward, 2, keep_trace=True).folder
+    assert "rank 1, stage 1 (" in cli("timeline", folder, "--json").out
+    browser.open(cli("timeline", folder, "-o", "-").out)
+    browser.value("{ const { start, length } = lanes[0].bars.at(-1); look(start, start + length) }")
+    tip = hover(browser, 0, -1)
+    assert tip.startswith("rank 0, stage 0 (") and "micro-batch 1, backward" in tip
+    assert "sent by rank 1, stage 1" in tip
+
+
 def test_a_receive_from_any_rank_is_joined_to_no_send(cli):
     receiver = exchanging(1, "recv", 0)
     group = receiver.groups[0]
