@@ -5,7 +5,18 @@ from typing import NamedTuple
 
 from safe_dist._model.calls import Operation
 
-FAULTS = ("size", "dtype", "reduce", "other-call", "exit", "crash", "stall", "order")
+CAUSES = {
+    "size": "size differs",
+    "dtype": "int32 on one side",
+    "reduce": "different reductions",
+    "other-call": "cannot tell",
+    "exit": "cannot tell",
+    "crash": "the exception above is the first cause",
+    "stall": "stuck at the line shown",
+    "order": "groups in different orders",
+}
+"""Each fault has the words of its true reason. These programs have no source to show more."""
+FAULTS = tuple(CAUSES)
 
 
 class Step(NamedTuple):
@@ -20,6 +31,7 @@ class Program(NamedTuple):
     steps: list[list[Step]]
     code: str = ""
     culprits: tuple[int, ...] | None = None
+    cause: str = ""
 
 
 def _collective(rng, members):
@@ -86,6 +98,7 @@ def faulty(seed, fault, world=None, length=25):
         rest = [step._replace(line=step.line + 1000) for step in own]
         own += [Step("call", 899, 0, Operation("barrier")), *calls, *rest]
     codes = {"exit": "rank-exited", "crash": "rank-crashed", "stall": "rank-stalled"}
+    program = program._replace(cause=CAUSES[fault])
     if fault == "order":
         return program._replace(code="deadlock")
     return program._replace(code=codes.get(fault, "collective-mismatch"), culprits=(culprit,))

@@ -1,5 +1,6 @@
 """This rule finds calls that match in every argument, yet come from different lines."""
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.phrases import call_entries, lines_of
 from safe_dist._model.calls import CHECKPOINT, METRIC, Record, Site
 from safe_dist._model.codes import WARNING
+from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
@@ -60,27 +62,43 @@ def _served_apart(one: Record, other: Record) -> bool:
     return bool(one.serves and other.serves) and one.serves != other.serves
 
 
-def _delay(mine: dict[int, Record], theirs: dict[int, Record], position: int) -> int | None:
-    """I made the other rank's call so many positions later, and then went on as it did."""
-    wanted = identity(theirs[position])
-    for later in (p for p in sorted(mine) if p > position and identity(mine[p]) == wanted):
-        following = mine.get(later + 1), theirs.get(position + 1)
-        if len({identity(record) for record in following if record}) <= 1:
-            return later - position
-    return None
+def _for_one_rank(record: Record) -> bool:
+    return any(singles_out_a_rank(b.text) for f in record.site.frames for b in f.branches)
+
+
+def _delay(mine: list[Hashable], theirs: list[Hashable]) -> float:
+    """I made the other rank's first call so many positions later, and then went on as it did."""
+    delays = (d for d in range(1, len(mine)) if mine[d] == theirs[0])
+    return next((d for d in delays if len({*mine[d + 1 : d + 2], *theirs[1:2]}) <= 1), math.inf)
+
+
+def _stay_apart(mine: list[Hashable], theirs: list[Hashable]) -> bool:
+    """Two calls from different lines can be meant for each other, or be swapped and no more."""
+    if mine[:3] == theirs[1::-1] + theirs[2:3] and len(mine) > 2:
+        return False
+    if mine[0] in theirs or theirs[0] in mine:
+        return True
+    later = list(zip(mine[1:], theirs[1:], strict=False))
+    return (mine[0], theirs[0]) not in later and all(one != other for one, other in later)
 
 
 def parting(job: Job, group: Group, one: int, other: int, end: int) -> Parting | None:
     """This finds where two ranks' calls began to differ, if that was before `end`."""
-    mine = job.collectives(group, one)
-    theirs = job.collectives(group, other)
-    for position in sorted(p for p in mine.keys() & theirs.keys() if p < end):
-        served_apart = _served_apart(mine[position], theirs[position])
-        if served_apart or _apart(mine[position], theirs[position]):
-            delays = {one: _delay(mine, theirs, position), other: _delay(theirs, mine, position)}
-            extra = tuple(rank for rank, delay in delays.items() if delay)
-            if served_apart or extra:
-                return Parting(group, position, extra if len(extra) == 1 else ())
+    calls = job.collectives(group, one), job.collectives(group, other)
+    both = sorted(p for p in calls[0].keys() & calls[1].keys() if p < end)
+    swapped = 0
+    for position in both:
+        pair = calls[0][position], calls[1][position]
+        # As in `if rank != 0: barrier()`, and later `if rank == 0: barrier()`.
+        by_lines = _apart(*pair) and not all(map(_for_one_rank, pair)) and position > swapped
+        if not (by_lines or _served_apart(*pair)):
+            continue
+        mine, theirs = ([identity(c[p]) for p in sorted(c) if p >= position] for c in calls)
+        if _served_apart(*pair) or _stay_apart(mine, theirs):
+            delays = {one: _delay(mine, theirs), other: _delay(theirs, mine)}
+            sure = len(set(delays.values())) > 1
+            return Parting(group, position, (min(delays, key=delays.__getitem__),) * sure)
+        swapped = position + (mine[:2] == theirs[1::-1])
     return None
 
 

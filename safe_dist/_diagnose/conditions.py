@@ -1,5 +1,6 @@
 """These clues are the script's own statements that let some ranks skip a call."""
 
+import operator
 import re
 from typing import NamedTuple
 
@@ -14,7 +15,9 @@ from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import minority
 
 _NEGATED = re.compile(r"!=|\bnot\b|> 0")
+_SETTING = re.compile(r"(\b|_)(args|cfg|conf|config|opts?|hparams|params|FLAGS)\.")
 _ALTERNATIVES = 2
+_Values = dict[str, tuple[str, str]]
 _BY_PART = {
     "ddp-init": fixes.WRAP,
     "state-dict": fixes.STATE_DICT,
@@ -33,14 +36,6 @@ class _Suspect(NamedTuple):
     evidence: str
 
 
-def _values(conflict: Conflict, skip: Skip, frame: Frame, name: str) -> tuple[str, str] | None:
-    mine, theirs = (
-        next((v.text for v in conflict.job.ranks[r].values if v[:2] == (frame.function, name)), "")
-        for r in (skip.makers[0], skip.skippers[0])
-    )
-    return (mine, theirs) if mine and theirs else None
-
-
 def _really_differ(mine: str, theirs: str) -> bool:
     """A rank that went on to the next step has counted one more."""
     if mine.isdigit() and theirs.isdigit() and min(int(mine), int(theirs)) > 1:
@@ -48,12 +43,11 @@ def _really_differ(mine: str, theirs: str) -> bool:
     return mine != theirs
 
 
-def _paired_before(conflict: Conflict, skip: Skip) -> bool:
-    """A call that has had a counterpart before is one that the script writes twice."""
-    mine = identity(skip.call)
-    history = conflict.job.ranks[skip.makers[0]].history
-    earlier = (r for r in history if r.group == skip.call.group and r.position < skip.call.position)
-    return any(identity(record) == mine for record in earlier)
+def _made_before(conflict: Conflict, skip: Skip, rank: int) -> bool:
+    call = skip.call
+    history = conflict.job.ranks[rank].history
+    earlier = (r for r in history if r.group == call.group and r.position < call.position)
+    return identity(call) in map(identity, earlier)
 
 
 def _as_many_batches(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch) -> bool:
@@ -92,44 +86,69 @@ def _rounds(conflict: Conflict, skip: Skip) -> str:
     )
 
 
-def _weigh_loop(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch, differ: bool) -> int:
-    counters = list(filter(None, (_values(conflict, skip, frame, n) for n in loop.counters)))
+def _weigh_loop(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch, known: _Values) -> int:
+    if _differing(frame, loop, known):
+        return SUGGESTIVE
+    counters = [known[name] for name in loop.counters if name in known]
     as_often = bool(counters) and all(mine == theirs for mine, theirs in counters)
-    if as_often or _as_many_batches(conflict, skip, frame, loop):
+    if (as_often and not conflict.by_chance) or _as_many_batches(conflict, skip, frame, loop):
         return 0
     before = conflict.before(skip.makers[0])
-    both_were_in_it = before is not None and paths.covers(
-        loop, paths.line_in(before.site.frames, frame)
-    )
-    return GUESS + both_were_in_it + differ
+    return GUESS * bool(before and paths.covers(loop, paths.line_in(before.site.frames, frame)))
+
+
+def _differing(frame: Frame, branch: Branch, known: _Values) -> list[str]:
+    counters = {name for loop in frame.branches for name in loop.counters}
+    differ = operator.ne if branch.kind == "for" else _really_differ
+    return [n for n in branch.names if n in known and n not in counters and differ(*known[n])]
+
+
+def _is_the_same_everywhere(
+    conflict: Conflict, skip: Skip, frame: Frame, branch: Branch, known: _Values
+) -> bool:
+    counters = {name for loop in frame.branches for name in loop.counters}
+
+    def is_the_same(name: str) -> bool:
+        mine, theirs = known.get(name, ("", ""))
+        if name in counters:
+            return not (mine.isdigit() and theirs.isdigit() and abs(int(mine) - int(theirs)) > 1)
+        if name in known:
+            return mine == theirs
+        # A setting that let the other rank make the call before has not changed since.
+        is_a_setting = name.isupper() or bool(_SETTING.search(name))
+        return is_a_setting and _made_before(conflict, skip, skip.skippers[0])
+
+    tests_names = branch.text.startswith(("if", "for", "while")) and not branch.opaque
+    return tests_names and all(map(is_the_same, branch.names))
+
+
+def _weigh(conflict: Conflict, skip: Skip, frame: Frame, branch: Branch, known: _Values) -> int:
+    if _is_the_same_everywhere(conflict, skip, frame, branch, known):
+        return 0
+    if branch.kind in LOOPS:
+        return _weigh_loop(conflict, skip, frame, branch, known)
+    if singles_out_a_rank(branch.text):
+        # A call that has had a counterpart before is one that the script writes twice.
+        twice = branch.kind not in JUMPS and _made_before(conflict, skip, skip.makers[0])
+        return 0 if twice and not _made_before(conflict, skip, skip.skippers[0]) else SEEN
+    return SUGGESTIVE if _differing(frame, branch, known) or branch.kind == "except" else GUESS
 
 
 def _suspect(conflict: Conflict, skip: Skip, frame: Frame, branch: Branch) -> _Suspect:
-    counters = {name for loop in frame.branches for name in loop.counters}
-    known = {n: pair for n in branch.names if (pair := _values(conflict, skip, frame, n))}
-    is_loop = branch.kind in LOOPS
-    differing = [
-        name
-        for name, (mine, theirs) in known.items()
-        if name not in counters and (mine != theirs if is_loop else _really_differ(mine, theirs))
-    ]
-    alike = len(known) == len(branch.names) and all(a == b for a, b in known.values())
-    if is_loop:
-        strength = _weigh_loop(conflict, skip, frame, branch, bool(differing))
-    elif singles_out_a_rank(branch.text) and not (known and alike and not branch.opaque):
-        strength = 0 if _paired_before(conflict, skip) else SEEN
-    elif differing or branch.kind == "except":
-        strength = SUGGESTIVE
-    else:
-        strength = 0 if known and alike and not branch.opaque else GUESS
-    if strength < SUGGESTIVE and not skip.proven:
+    ranks = skip.makers[0], skip.skippers[0]
+    names = branch.names + branch.counters
+    known = {name: pair for name in names if (pair := conflict.values(ranks, frame, name))}
+    strength = _weigh(conflict, skip, frame, branch, known)
+    # In a loop, calls that one rank skipped look like extra calls of the other's.
+    either_way = conflict.by_chance and (len(conflict.skips) > 1 or branch.kind == "try")
+    if strength < SUGGESTIVE and (either_way or not skip.proven):
         strength = 0
     shown = (
         f"{name} is now {known[name][0]} on rank {skip.makers[0]} and {known[name][1]} on rank "
         f"{skip.skippers[0]}"
-        for name in differing[: 2 * (strength < SEEN)]
+        for name in _differing(frame, branch, known)[: 2 * (strength < SEEN)]
     )
-    rounds = _rounds(conflict, skip) if is_loop else ""
+    rounds = _rounds(conflict, skip) if branch.kind in LOOPS else ""
     return _Suspect(strength, skip, frame, branch, "; ".join(filter(None, (rounds, *shown))))
 
 

@@ -78,21 +78,25 @@ class Conflict:
     def without(self, ranks: Iterable[int]) -> tuple[int, ...]:
         return tuple(sorted(set(self.ranks).difference(ranks)))
 
-    def _sides(self, calls: dict[int, Record]) -> list[tuple[int, ...]]:
-        found = sides(((r, calls.get(r)) for r in self.ranks), lambda c: c and identity(c))
-        return [tuple(sorted(side)) for side in found]
+    @cached_property
+    def parties(self) -> tuple[tuple[int, ...], ...]:
+        """These are the smallest side and the largest, unless all are on one."""
+        calls = [(rank, self.calls.get(rank)) for rank in self.ranks]
+        # Ranks on one side may still come from different lines, as a broadcast's root does.
+        found = sides(calls, lambda call: call and (call.group, call.operation.terms()))
+        if len(found) == 1:
+            found = sides(calls, lambda call: call and identity(call))
+        return (tuple(sorted(found[0])), tuple(sorted(found[-1]))) if len(found) > 1 else ()
 
     @cached_property
     def by_chance(self) -> Parting | None:
         """The ranks parted before the calls at hand."""
-        parties = self._sides(self.calls)
-        if len(parties) == 1:
-            parties = [(rank,) for rank in self.ranks[:2]]
-        call = next(iter(self.calls.values()), None)
-        group = call and self.job.group_of(next(iter(self.calls)), call.group)
-        if call is None or group is None or call.operation.is_message or len(parties) < 2:
+        rank, call = next(iter(self.calls.items()), (0, None))
+        group = call and self.job.group_of(rank, call.group)
+        if call is None or group is None or call.operation.is_message or not self.parties:
             return None
-        return parting(self.job, group, parties[0][0], parties[-1][0], end=call.position)
+        odd, usual = self.parties
+        return parting(self.job, group, odd[0], usual[0], end=call.position)
 
     @cached_property
     def first(self) -> dict[int, Record]:
@@ -120,6 +124,25 @@ class Conflict:
             return snapshot.left_at.frames if snapshot.left_at else ()
         return snapshot.stacks[0].frames if snapshot.stacks else ()
 
+    def values(self, ranks: tuple[int, int], frame: Frame, name: str) -> tuple[str, str] | None:
+        """The name has these values now on two ranks."""
+        found = (self.job.ranks[rank].values for rank in ranks)
+        mine, theirs = (
+            next((v.text for v in vs if v[:2] == (frame.function, name)), "") for vs in found
+        )
+        return (mine, theirs) if mine and theirs else None
+
+    def _a_round_ahead(self, maker: int, skipper: int) -> bool | None:
+        """The counter of a loop that both are in can show which rank is ahead."""
+        here, there, _ = paths.fork(self.place(maker), self.place(skipper))
+        if here is None or there is None or self.by_chance:
+            return None
+        for name in (n for b in here.branches if b in there.branches for n in b.counters):
+            mine, theirs = self.values((maker, skipper), here, name) or ("", "")
+            if mine.isdigit() and theirs.isdigit() and abs(int(theirs) - int(mine)) == 1:
+                return int(theirs) > int(mine)
+        return None
+
     def _skip(self, makers: tuple[int, ...], skippers: tuple[int, ...]) -> Skip | None:
         maker = makers[0]
         skipper = skippers[0]
@@ -128,13 +151,15 @@ class Conflict:
         if call is None or call.operation.is_message or not group or skipper not in group.members:
             return None
         theirs = self.place(skipper)
-        before = self.before(maker)
+        before = self.before(skipper)
         passed = paths.passed_over(call.site.frames, theirs, before.site.frames if before else ())
         if self.by_chance and self.by_chance.extra:
-            passed = self.first.get(self.by_chance.extra[0]) in map(self.first.get, makers)
+            passed = self.by_chance.extra == (maker,)
         elif skipper not in self.first:
             # A rank that is merely late may yet come to it.
             passed = self.job.ranks[skipper].gone or bool(passed)
+        elif (ahead := self._a_round_ahead(maker, skipper)) is not None:
+            passed = ahead
         if passed is False:
             return None
         branches = tuple(paths.deciding(call.site.frames, theirs))
@@ -142,15 +167,13 @@ class Conflict:
 
     @cached_property
     def skips(self) -> list[Skip]:
-        parties = self._sides(self.first)
-        pairs = [(parties[0], parties[-1]), (parties[-1], parties[0])] if len(parties) > 1 else []
+        pairs = (self.parties, self.parties[::-1]) if self.parties else ()
         return list(filter(None, (self._skip(*pair) for pair in pairs)))
 
     def parting_entries(self) -> Iterator[Entry]:
         if found := self.by_chance:
             heading = f"first difference: collective #{found.position} matched only by chance;"
-            parties = [side for side in self._sides(self.first) if side[0] in self.first]
-            for side in dict.fromkeys((parties[0], parties[-1])):
+            for side in self.parties:
                 call = self.first[side[0]]
                 yield Entry(f"{heading} {name_ranks(side)}: {describe(call)}", frames_of(call.site))
                 heading = "and"

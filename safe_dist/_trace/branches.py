@@ -16,6 +16,8 @@ _PARSED = "<safe_dist>"
 _QUIET = "ignore", None, Warning, re.compile(_PARSED), 0
 _LEAVING = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_TRANSPARENT = ("range", "trange", "tqdm", "enumerate", "len", "keys", "items", "item")
+"""Of these functions' results, all that matters shows in their arguments' values."""
 _AROUND_KEPT = 6
 _JUMPS_KEPT = 4
 
@@ -48,6 +50,12 @@ def _names(node: ast.AST) -> Iterator[str]:
             yield from _names(child.value)
 
 
+def _is_opaque(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return ast.unparse(node.func).rpartition(".")[2] not in _TRANSPARENT
+    return isinstance(node, ast.Subscript)
+
+
 def _testing(kind: str, word: str, test: ast.expr, first: int, last: int) -> Branch:
     return Branch(
         kind,
@@ -56,7 +64,7 @@ def _testing(kind: str, word: str, test: ast.expr, first: int, last: int) -> Bra
         last,
         f"{word} {_quote(test)}",
         names=tuple(dict.fromkeys(_names(test)))[:6],
-        opaque=any(isinstance(node, ast.Call | ast.Subscript) for node in ast.walk(test)),
+        opaque=any(map(_is_opaque, ast.walk(test))),
     )
 
 

@@ -43,6 +43,7 @@ def test_a_planted_fault_gets_its_code_and_rank(fault):
         found = Assessment(snapshots).diagnosis()
         assert found and found.code == program.code, seed
         assert program.culprits in (None, found.culprits), seed
+        assert program.cause in found.why or "cannot tell" in found.why, seed
         assert "train.py:90" in render(found).text, seed
 
 

@@ -1,0 +1,55 @@
+"""The reason given for a seeded script's hang is its true cause, or none."""
+
+import re
+
+import pytest
+from scripts import CAUSES, at_the_hang, write
+
+from safe_dist._diagnose import Assessment
+from safe_dist._model.conditions import singles_out_a_rank
+
+SEEDS = 60
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_the_reason_is_the_planted_statement_or_none(cause, tmp_path):
+    explained = 0
+    for seed in range(SEEDS):
+        script = write(seed, cause)
+        found = Assessment(at_the_hang(script, tmp_path / f"train{seed}.py")).diagnosis()
+        story = f"{script.text}\n{found.why}"
+        assert found.culprits in ((), (script.odd,), found.departed), story
+        if "cannot tell" not in found.why:
+            assert script.line in map(int, re.findall(r"` at \S+:(\d+)", found.why)), story
+            explained += 1
+    assert explained >= 0.7 * SEEDS * (cause != "out of sight")
+
+
+def test_a_guess_blames_nobody_in_a_tie_and_a_test_of_the_rank_does(tmp_path):
+    for cause, blames in (("condition", False), ("rank test", True)):
+        for seed in range(SEEDS):
+            script = write(seed, cause)
+            found = Assessment(at_the_hang(script, tmp_path / f"{blames}{seed}.py")).diagnosis()
+            if script.world == 2 and found.code == "collective-mismatch":
+                assert found.culprits == (script.odd,) * blames, found.why
+                assert found.why.startswith("likely") != blames, found.why
+
+
+@pytest.mark.parametrize(
+    ("text", "singles_out"),
+    [
+        ("if dist.get_rank() == 0", True),
+        ("if not args.rank", True),
+        ("if args.local_rank in [-1, 0]", True),
+        ("if int(os.environ['RANK']) == 0", True),
+        ("if os.environ.get('LOCAL_RANK', '0') == '0'", True),
+        ("if state.is_world_process_zero", True),
+        ("@rank_zero_only", True),
+        ("@master_only", True),
+        ("if args.local_rank != -1", False),
+        ("if lora_rank > 0", False),
+        ("if args.distributed", False),
+    ],
+)
+def test_which_conditions_single_out_a_rank(text, singles_out):
+    assert singles_out_a_rank(text) == singles_out
