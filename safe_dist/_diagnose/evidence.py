@@ -262,11 +262,7 @@ def _leaves_a_loop(conflict: Conflict, rank: int, over: Pass) -> bool:
 
 
 def loader_is_shorter(conflict: Conflict) -> Clue | None:
-    def shape(rank: int) -> object:
-        return tuple((p.loop, p.given, p.ended) for p in conflict.training(rank).passes)
-
-    parties = sides(((rank, rank) for rank in conflict.ranks), shape)
-    for short, long in ((parties[0], parties[-1]), (parties[-1], parties[0])):
+    for short, long in (conflict.parties, conflict.parties[::-1]) if conflict.parties else ():
         if (found := _shorter_pass(conflict, min(short), min(long))) is None:
             continue
         own, theirs = found
