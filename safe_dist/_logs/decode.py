@@ -28,7 +28,10 @@ _MISTAKEN_FOR_LOGS = {
     b"\x89PNG": "an image",
     b"\xff\xd8\xff": "an image",
     b"%PDF-": "a PDF",
-    **{bytes([0x80, n]): "a pickle; torchfrtrace reads Flight Recorder dumps" for n in range(2, 6)},
+    **{
+        bytes([0x80, n]): "a pickle; a Flight Recorder dump is read from its file"
+        for n in range(2, 6)
+    },
 }
 
 

@@ -209,9 +209,10 @@ JOB_CODES = (
     ),
     Code(
         "value-mismatch",
-        "a value given to check_same differs between ranks",
+        "a value that must be the same differs between ranks",
         "The report lists the values that differ, and which ranks hold each. A key that some "
-        "ranks lack counts as a difference.",
+        "ranks lack counts as a difference. From `check_same` it is an error. It is a warning "
+        "where the ranks save one distributed checkpoint to different folders.",
         ("Each rank works the value out from its own clock, random state or share of the data.",),
         "Work it out once, in a function decorated with `@safe_dist.on_rank_zero`.",
         retry=False,
@@ -231,14 +232,16 @@ JOB_CODES = (
     ),
     Code(
         "call-site-mismatch",
-        "matching calls from different lines were combined",
+        "matching calls that mean different things were combined",
         "The calls agree in every argument, so nothing hangs. But one line of yours stands at "
         "different positions on different ranks, so likely unrelated values were mixed, such as "
         "a loss with an accuracy. One collective written in two arms of a branch, calls with a "
-        "root, barriers and DDP's own calls do not count.",
+        "root, barriers and DDP's own calls do not count. Calls from one line count if they serve "
+        "different FSDP modules, or metrics with different names.",
         (
             "A condition that changes the order of two reductions on some ranks.",
             "Metrics reduced in an order that depends on each rank's data.",
+            "Sharded layers of one size, of which each rank skips another.",
         ),
         "Make every rank issue these calls in the same order.",
         severity=WARNING,

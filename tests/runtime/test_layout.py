@@ -14,4 +14,4 @@ def test_only_the_backends_folder_knows_a_backend_by_name():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and node.value in ("gloo", "nccl", "mpi")
     }
-    assert knowing - {"_logs"} == {"_backends"}  # Other jobs' logs name their backends.
+    assert knowing - {"_logs", "_dumps"} == {"_backends"}  # Other jobs' files name their backends.
