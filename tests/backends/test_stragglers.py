@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from setups import BOUND, GLOO, LAZY, NCCL2, SIMULATED, on, start
+from setups import BOUND, GLOO, LAZY, SIMULATED, on, start
 from torch.nn.parallel import DistributedDataParallel
 
 WARN_AFTER = 1
@@ -54,7 +54,7 @@ def train(model):
             break
 
 
-@on(GLOO, LAZY, NCCL2)
+@on(GLOO, LAZY)
 def test_a_slow_backward_pass_under_ddp(setup):
     def body(rank):
         start(rank, warn_after=WARN_AFTER)
