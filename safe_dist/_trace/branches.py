@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from safe_dist._faults import swallow
 from safe_dist._model.calls import JUMPS, Branch, Frame
 from safe_dist._model.conditions import singles_out_a_rank
+from safe_dist._model.origins import is_installed
 from safe_dist._trace import source
 
 _PARSED = "<safe_dist>"
@@ -18,6 +19,8 @@ _LEAVING = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _TRANSPARENT = ("range", "trange", "tqdm", "enumerate", "len", "keys", "items", "item")
 """Of these functions' results, all that matters shows in their arguments' values."""
+_LONGEST_INSTALLED = 2000
+"""A longer file is likely a library's, and would take tenths of a second to parse."""
 _AROUND_KEPT = 6
 _JUMPS_KEPT = 4
 
@@ -188,6 +191,8 @@ def _parse(text: str) -> ast.Module:
 
 @lru_cache(maxsize=64)
 def _module(file: str) -> _Scope | None:
+    if is_installed(file) and len(source.lines(file)) > _LONGEST_INSTALLED:
+        return None
     try:
         body = _parse("".join(source.lines(file))).body
         return _Scope(body, []) if body else None

@@ -15,6 +15,7 @@ from safe_dist._compat.dynamo import transparent, uncompiled
 from safe_dist._errors import DistributedError
 from safe_dist._faults import tolerate
 from safe_dist._model.origins import USER, origin
+from safe_dist._model.sites import is_the_scripts
 from safe_dist._model.snapshot import Caught
 from safe_dist._trace import frames
 from safe_dist._trace.patching import Function, Undo, replace
@@ -98,7 +99,8 @@ def _from_a_handler(note: Note, original: Function) -> Function:
 
 def _monitor(monitoring: Any, note: Note) -> Undo:
     def handled(code: CodeType, offset: int, error: BaseException) -> None:
-        if origin(code.co_filename) == USER:
+        # Libraries handle exceptions of their own all the time.
+        if is_the_scripts(code.co_filename):
             note(error)
 
     def undo() -> None:
@@ -119,10 +121,9 @@ def install(note: Note) -> Undo:
         monitoring = getattr(sys, "monitoring", None)
         if monitoring and monitoring.get_tool(_TOOL) is None:
             undo.callback(_monitor(monitoring, note))
-        else:
-            # `print` itself is left alone, since compilers know it by its identity.
-            streams = ((sys.stdout, "write"), (sys.stderr, "write"))
-            for target in (*streams, (logging.Logger, "handle"), targets.EMPTY_CACHE):
-                with tolerate(f"patching {target[1]}", AttributeError, TypeError):
-                    undo.callback(replace(target, lambda f: _from_a_handler(note, f)))
+        # `print` itself is left alone, since compilers know it by its identity.
+        streams = ((sys.stdout, "write"), (sys.stderr, "write"))
+        for target in (*streams, (logging.Logger, "handle"), targets.EMPTY_CACHE):
+            with tolerate(f"patching {target[1]}", AttributeError, TypeError):
+                undo.callback(replace(target, lambda f: _from_a_handler(note, f)))
         return undo.pop_all().close

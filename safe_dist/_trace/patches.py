@@ -77,7 +77,7 @@ def _ddp_init(original: Function) -> Function:
             raise
         recorder.poll_all()
         silent_patches.wrapped(recorder, self)
-        recorder.guarded(lambda: recorder.training.wrapped(self))
+        recorder.training.wrapped(self)
 
     return __init__
 

@@ -13,6 +13,8 @@ from safe_dist._faults import tolerate
 
 UNREADABLE = object()
 _SCALARS = (bool, int, float, str, type(None))
+_EXTENTS = ("shape", "size", "num_rows")
+_LONGEST_LOOP = 1024
 _UNSHARED = 3
 """These references are the frame's, a variable's and the argument's."""
 _SEEING_LOCALS = {"locals", "vars", "eval", "exec"}
@@ -67,34 +69,35 @@ def show(value: Any) -> str | None:
 class _View:
     """Code that is handed this can read an object's plain attributes, and call or set nothing."""
 
-    __slots__ = ("_seen",)
+    __slots__ = ("__seen",)
 
     def __init__(self, seen: Any) -> None:
-        self._seen = seen
+        self.__seen = seen
 
     def __getattr__(self, name: str) -> Any:
-        seen = self._seen
-        if type(seen) is torch.Tensor and name in ("shape", "size"):
-            return getattr(seen, name)
+        seen = self.__seen
         value = attribute(seen, name)
+        of_an_array = name in _EXTENTS and type(value) is types.GetSetDescriptorType
+        if of_an_array or (type(seen) is torch.Tensor and name == "size"):
+            return getattr(seen, name)
         if value is UNREADABLE:
             raise AttributeError(name)
         return _run(value.fget, seen) if type(value) is property else _view(value)
 
     def __getitem__(self, index: int) -> Any:
-        if type(self._seen) not in (list, tuple):
-            raise TypeError("not a plain sequence")
-        return _view(self._seen[index])
+        if type(self.__seen) not in (list, tuple) or index >= _LONGEST_LOOP:
+            raise TypeError("not a short, plain sequence")
+        return _view(self.__seen[index])
 
     def __len__(self) -> int:
-        seen = self._seen
+        seen = self.__seen
         method = attribute(type(seen), "__len__")
         if type(seen) is torch.Tensor or type(method) is types.WrapperDescriptorType:
             return len(seen)
         return int(_run(method, seen))
 
     def __bool__(self) -> bool:
-        return attribute(type(self._seen), "__len__") is UNREADABLE or len(self) > 0
+        return attribute(type(self.__seen), "__len__") is UNREADABLE or len(self) > 0
 
 
 _PURE = {function.__name__: function for function in (len, int, min, max, abs, round, divmod)}

@@ -61,7 +61,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
             site = recorder.sites.find(frame)
             serves = site.serves(frame) if site.caller else ""
             if is_message:
-                serves = micro_batches.by_tensor.get(id(tensor), "")
+                serves = micro_batches.by_tensor.pop(id(tensor), "")
             key = (
                 trace,
                 site,

@@ -10,6 +10,7 @@ import torch
 
 from safe_dist._compat import ddp
 from safe_dist._compat.dynamo import uncompiled
+from safe_dist._faults import tolerate
 from safe_dist._model.snapshot import UNANSWERED_KEPT, Forward, Training
 from safe_dist._trace.activity import activity
 from safe_dist._trace.caught import CaughtLog
@@ -23,10 +24,12 @@ class _Awaiting(NamedTuple):
 
 
 def _buffers(wrapper: Any) -> dict[str, str]:
-    return {
-        name: f"{str(buffer.dtype).removeprefix('torch.')}{list(buffer.shape)}"
-        for name, buffer in wrapper.module.named_buffers()
-    }
+    with tolerate("reading the buffers' shapes", Exception):
+        return {
+            name: f"{str(buffer.dtype).removeprefix('torch.')}{list(buffer.shape)}"
+            for name, buffer in wrapper.module.named_buffers()
+        }
+    return {}
 
 
 class TrainingLog:
@@ -58,7 +61,8 @@ class TrainingLog:
         self._changed_buffers: tuple[tuple[str, str], ...] = ()
 
     def wrapped(self, wrapper: Any) -> None:
-        self._arguments = ddp.arguments(wrapper)
+        with tolerate("reading DDP's arguments", AttributeError):
+            self._arguments = ddp.arguments(wrapper)
         self._buffers_at_wrap[wrapper] = _buffers(wrapper)
         self.unusual = True
 

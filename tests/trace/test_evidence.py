@@ -81,7 +81,7 @@ def test_the_sample_that_never_loads(workers):
     outcome.stopped("rank-stalled", [1], "is stuck on sample 27")
 
 
-@pytest.mark.parametrize("way", ["forward", "loader", "printed", "logged"])
+@pytest.mark.parametrize("way", ["forward", "loader", "printed", "logged", "in silence"])
 def test_a_caught_exception(way):
     def body(rank, way):
         def fail(place):
@@ -98,11 +98,15 @@ def test_a_caught_exception(way):
         batches = iter(DataLoader(range(9), collate_fn=lambda _: fail("loader")))
         for step in range(4):  # noqa: B007
             try:
-                model(next(batches) + fail("printed") + fail("logged")).sum().backward()
+                model(
+                    next(batches) + fail("printed") + fail("logged") + fail("in silence")
+                ).sum().backward()
             except ValueError as error:
                 {"printed": print, "logged": logging.error}.get(way, id)(error)
         dist.barrier()
 
+    if way == "in silence" and not hasattr(sys, "monitoring"):
+        pytest.skip("this Python does not tell of handled exceptions")
     words = "rank 1 caught ValueError: label 40", *marked_lines(body)
     run(body, args=[way]).stopped(MISMATCH, [1], *words)
 
@@ -319,13 +323,14 @@ def test_a_length_is_read_only_where_that_has_no_effect():
     class Plain:
         def __init__(self):
             self.files, self.rows = [1, 2, 3], torch.ones(4, 2)
+            self.one = torch.ones(1).numpy()
 
         @property
         def shards(self):
             return len(self.files)
 
         def __len__(self):
-            return self.shards * self.rows.shape[0] + self.rows.size(1)
+            return self.shards * self.rows.shape[0] + self.rows.size(1) * self.one.shape[0]
 
     class Scanning:
         def __len__(self):
