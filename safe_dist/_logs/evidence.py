@@ -31,6 +31,7 @@ class Event:
     time: int | None = None  # Seconds into the year, by the writer's clock.
     place: Place | None = None
     count: int = 1
+    last_line: int = 0  # This is where its source last repeated it, if at all.
 
     def __getitem__(self, name: str) -> str:
         return self.facts.get(name, "")
@@ -62,6 +63,8 @@ class Evidence:
         key = (event.rank, event.spawned, *event.facts.values())
         if twin := events.get(key):
             twin.count += 1
+            if twin.source == event.source:
+                twin.last_line = event.line
             return twin
         if len(events) < (_MAX_PER_RANK_EVENTS if event.kind in _PER_RANK_KINDS else _MAX_EVENTS):
             events[key] = event

@@ -17,7 +17,7 @@ REACH = 2048
 # Messages run on over lines that hold no cue: a frame's source, torchrun's summary, "Last error:".
 _FOLLOWING_LINES = 6
 _NEXT_LINE = re.compile(rf"[^\r\n]{{1,{2 * REACH}}}")
-_JSON_TEXT_KEYS = ("log", "message", "textPayload", "MESSAGE")
+_JSON_TEXT_KEYS = ("log", "message", "msg", "line", "textPayload", "MESSAGE")
 
 
 def lines_of_interest(blocks: Iterable[str], cues: Sequence[str]) -> Iterator[tuple[int, str]]:

@@ -202,6 +202,15 @@ def test_an_existing_finding_is_pointed_to(read):
     assert "out/finding-1.json" in reading.next_steps[0]
 
 
+def test_the_last_of_a_restarted_jobs_errors_decides(read):
+    lost = "safe-dist: error[rank-lost]: rank 2 is gone\n"
+    mismatch = "safe-dist: error[collective-mismatch]: rank 1 called barrier\n"
+    reading = read(lost + mismatch)
+    assert reading.summary.endswith("called barrier") and reading.retry is False
+    assert "also holds rank-lost" in reading.text()
+    assert read(lost + mismatch + lost).retry is True
+
+
 @pytest.mark.parametrize(
     "log",
     [

@@ -1,5 +1,6 @@
 """These logs are stock torch's own; simulated/regenerate.py holds the job behind each."""
 
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,20 @@ def test_a_terminals_width_changes_nothing(read, name):
     for width in (80, 97, 120, 143, 211):
         reading = read(f"$ torchrun {'--option ' * 30}\n" + wrapped(log(name), width))
         assert (reading.summary, reading.culprits) == (expected.summary, expected.culprits), width
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_wrapping_between_words_or_padding_changes_nothing(read, name):
+    expected = read(log(name))
+    lines = log(name).splitlines()
+    copies = [
+        [row for line in lines for row in textwrap.wrap(line, width, break_on_hyphens=False)]
+        for width in (100, 132, 200)
+    ]
+    copies.append([row.ljust(150) for row in wrapped(log(name), 150).splitlines()])
+    for rows in copies:
+        reading = read("\n".join(rows))
+        assert (reading.summary, reading.culprits) == (expected.summary, expected.culprits)
 
 
 @pytest.mark.parametrize("name", NAMES)

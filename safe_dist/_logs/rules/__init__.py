@@ -83,18 +83,25 @@ def _own_finding(case: Case) -> Reading | None:
     errors = [event for event in case.evidence.of("safe-dist") if event["severity"] == "error"]
     if not errors:
         return None
-    first = errors[0]
-    saved = [e for e in case.evidence.of("safe-dist-file") if first.precedes(e)]
-    return Reading(
+    # A job can get over an error, or be restarted, so the last is the one that ended it.
+    last = max(errors, key=lambda event: (event.source, event.last_line or event.line))
+    saved = [e for e in case.evidence.of("safe-dist-file") if last.precedes(e)]
+    reading = Reading(
         "already-diagnosed",
-        f"safe_dist has already diagnosed this job: error[{first['code']}]: {first['summary']}",
+        f"safe_dist has already diagnosed this job: error[{last['code']}]: {last['summary']}",
         proven=["the log holds safe_dist's own report, which knows more than torch's messages"],
         next_steps=[
-            f'search the log for "error[{first["code"]}]" and read the lines under it'
+            f'search the log for "error[{last["code"]}]" and read the lines under it'
             + (f"; the report is also saved as {saved[0]['path']}" if saved else "")
         ],
-        retry=usual_retry(first["code"]),
+        retry=usual_retry(last["code"]),
     )
+    if others := sorted({event["code"] for event in errors} - {last["code"]}):
+        reading.proven.append(f"that is its last error; it also holds {', '.join(others)}")
+    if others and len({event.source for event in errors}) > 1:
+        reading.unknown.append("whether the logs were given in the order of their writing")
+        reading.retry = None
+    return reading
 
 
 def _nothing_found(evidence: Evidence) -> Reading:
