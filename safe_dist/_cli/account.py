@@ -43,7 +43,11 @@ class Account(NamedTuple):
 
 def _render(diagnosis: Diagnosis, saved: SavedRun) -> Finding:
     last_moment = max(map(last_seen_at, saved.snapshots.values()))
-    report = render(with_circumstances(diagnosis, saved.snapshots), when=last_moment)
+    return as_report(with_circumstances(diagnosis, saved.snapshots), last_moment)
+
+
+def as_report(diagnosis: Diagnosis, when: float = 0.0) -> Finding:
+    report = render(diagnosis, when=when)
     if diagnosis.code not in (NO_FAULT, UNKNOWN):
         return dataclasses.replace(report, text=report.text.rstrip())
     body = report.text.partition("\n")[2]

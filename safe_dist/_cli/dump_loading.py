@@ -7,13 +7,13 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from safe_dist._cli.dump_search import COMPRESSED, split_name
+from safe_dist._cli.dump_search import split_name, unpacked
 from safe_dist._cli.loading import Run, cannot_read
 from safe_dist._cli.trust import require_file
 from safe_dist._diagnose.dumped_run import DumpedRun
 from safe_dist._dumps import assembly
 from safe_dist._dumps.dump import LARGEST_WORLD, Dump, read_dump
-from safe_dist._dumps.plain import MOST_BYTES
+from safe_dist._dumps.plain import MOST_BYTES, TOO_LARGE
 from safe_dist._model.codec import UnreadableError
 
 _CALLS_IN_ALL = 500_000
@@ -32,12 +32,10 @@ def _read(path: Path, finished_calls: int) -> Dump:
         raise UnreadableError(
             "a dump's name must end in its rank, as in trace_rank_3 or rank3.json"
         )
-    if path.suffix in COMPRESSED:
-        raise UnreadableError("it is compressed; unpack it first")
     found = path.stat()
     if found.st_size > MOST_BYTES:
-        raise UnreadableError(f"it is over {MOST_BYTES >> 20} MiB, which is past the limit")
-    dump = read_dump(path.read_bytes(), found.st_mtime)
+        raise UnreadableError(TOO_LARGE)
+    dump = read_dump(unpacked(path, MOST_BYTES + 1), found.st_mtime)
     older = [call for call in dump.calls if call.ended][:-finished_calls]
     if not older:
         return dump

@@ -10,29 +10,58 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import filterfalse, islice
 from pathlib import Path
+from typing import IO
 
 from safe_dist._cli import search, trust
 from safe_dist._dumps.plain import PICKLE
+from safe_dist._model.codec import UnreadableError
 
-_NAME = re.compile(r"(?P<prefix>.*?)(?P<number>[0-9]+)(?P<suffix>(?:\.[A-Za-z]+)*)", re.DOTALL)
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-_BY_TORCH = re.compile(rf"trace_rank_[0-9]+({'|'.join(COMPRESSED)})?$")
+_EXTENSIONS = r"(?:\.[A-Za-z]+|\.bz2)*"
+# A copy may have a number of its own behind the rank, as in "rank_2 (1)" or "rank2_of_8".
+_RANK_INSIDE = re.compile(
+    r"(.*rank[_-]?)([0-9]+)"
+    rf"((?:\.[0-9]+| \([0-9]+\)|[_-](?:of|step|iter)_?[0-9]+|\D*){_EXTENSIONS})",
+    re.DOTALL | re.IGNORECASE,
+)
+_RANK_AT_THE_END = re.compile(rf"(.*?)([0-9]+)({_EXTENSIONS})", re.DOTALL)
+_BY_TORCH = re.compile(r"trace_rank_[0-9]+(\.gz|\.bz2|\.xz|\.zst)?$")
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _KEYS = re.compile(rb"pg_config|comm_lib_version|collective_seq_id|profiling_name")
 _HEAD = 4096
 _SAMPLED = 3
 
 
 def split_name(path: Path) -> tuple[str, str, str]:
-    """The parts are the prefix, the digits and the extension."""
-    parts = _NAME.fullmatch(path.name)
-    return (parts["prefix"], parts["number"], parts["suffix"]) if parts else (path.name, "", "")
+    """The parts are the prefix, the digits and what follows them."""
+    parts = _RANK_INSIDE.fullmatch(path.name) or _RANK_AT_THE_END.fullmatch(path.name)
+    return (parts[1], parts[2], parts[3]) if parts else (path.name, "", "")
+
+
+def _first(file: IO[bytes], most: int) -> bytes:
+    """`read(most)` would allocate that much for the smallest file."""
+    content = bytearray()
+    while chunk := file.read(min(most - len(content), 1 << 20)):
+        content += chunk
+    return bytes(content)
+
+
+def unpacked(path: Path, most: int) -> bytes:
+    with path.open("rb") as file:
+        if not file.peek().startswith(_COMPRESSED):
+            return _first(file, most)
+        from xopen import xopen  # The commands start faster without it.
+
+        try:
+            with xopen(file, "rb", threads=0) as stream:
+                return _first(stream, most)
+        except Exception as error:  # Each decompressor has an error class of its own.
+            raise UnreadableError(f"it cannot be unpacked: {error}") from None
 
 
 def _head(path: Path) -> bytes:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, UnreadableError):
         if path.is_file():
-            with path.open("rb") as file:
-                return file.read(_HEAD)
+            return unpacked(path, _HEAD)
     return b""
 
 
@@ -40,16 +69,27 @@ def is_dump(path: Path) -> bool:
     """A file that only looks like a dump is taken for one, so that it is refused with a reason."""
     head = _head(path)
     _, digits, suffix = split_name(path)
-    if _BY_TORCH.search(path.name) or (head.startswith(PICKLE) and digits and not suffix):
-        return True
+    is_a_numbered_pickle = head.startswith(PICKLE) and digits and not suffix
+    return bool(_BY_TORCH.search(path.name) or is_a_numbered_pickle) or looks_like_a_dump(head)
+
+
+def looks_like_a_dump(head: bytes) -> bool:
     # JSON that Windows saved has a mark in front, and may have a zero in every other byte.
-    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    text = head[:_HEAD].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
     return text.startswith((PICKLE, b"{")) and bool(_KEYS.search(text))
 
 
 def named_by_torch(folder: Path, names: Iterable[str]) -> Iterator[Path]:
     dumps = (folder / name for name in names if _BY_TORCH.search(name))
     return (dump for dump in dumps if not trust.is_planted(dump))
+
+
+def folders_beside(log: Path) -> list[Path]:
+    """These hold dumps, beside the log or one level down. One named after the log stands alone."""
+    listings = search.folders_below(log.parent, depth=1)
+    found = sorted(folder for folder, names in listings if any(named_by_torch(folder, names)))
+    stem = log.name.partition(".")[0]
+    return [folder for folder in found if folder.name.startswith(stem)] or found
 
 
 def dumps_under(path: Path) -> Iterator[Path]:

@@ -2,22 +2,25 @@
 
 import difflib
 import os
+import shlex
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from safe_dist._cli import search, selection
-from safe_dist._cli.account import account_of
+from safe_dist._cli import dump_search, piped_dump, search, selection
+from safe_dist._cli.account import account_of, as_report
 from safe_dist._cli.loading import Run
 from safe_dist._cli.terminal import CANNOT_TELL, FAULT, OK, InputError, answer
 from safe_dist._diagnose.dumped_run import DumpedRun
 from safe_dist._diagnose.job import Job
 from safe_dist._model.codes import CODES, JOB_CODES, Code
+from safe_dist._model.finding import Finding
 from safe_dist._report import manual
 from safe_dist._report.calls import one_line, side_by_side
 from safe_dist._report.files import as_json
 
+_LOGS_NAMED = 3
 _FIRST_CAUSES = (
     "ddp-gradients",
     "gpu-conflict",
@@ -43,15 +46,40 @@ def _explain_code(code: Code, options: Namespace) -> int:
     return OK
 
 
+def _lead(report: Finding) -> dict[str, object]:
+    keys = ("code", "summary", "culprits", "hosts", "time", "step", "retry")
+    return {key: getattr(report, key) for key in keys}
+
+
 def _read_logs(logs: list[str]) -> _Answer:
     # Only a log needs the decoding libraries, so the other commands start without them.
     from safe_dist._logs import LogError, read_logs
 
     try:
-        reading = read_logs(logs)
+        reading = read_logs(logs, piped_dump.screen)
     except LogError as error:
         raise InputError(str(error)) from None
+    except piped_dump.PipedDumpError as piped:
+        if len(logs) > 1:
+            raise InputError("a piped dump has no rank; name the dumps' files or folder") from None
+        report = as_report(piped_dump.diagnose(piped.content))
+        data = {"found": False, **_lead(report), "run": "", "missing": [], "findings": []}
+        return _Answer(report.text, data, CANNOT_TELL)
     return _Answer(reading.text(), reading.as_json(), FAULT if reading.found else OK)
+
+
+def _with_dumps_beside(reading: _Answer, logs: list[str]) -> _Answer:
+    """The dumps are only pointed to, since nothing shows that they are of the same run."""
+    log = Path(logs[0])
+    if not (log.is_file() and (folders := dump_search.folders_beside(log))):
+        return reading
+    named = list(map(str, folders[:1])) + (logs if len(logs) <= _LOGS_NAMED else ["LOG..."])
+    others = f" ({len(folders)} folders here have some)" if len(folders) > 1 else ""
+    note = (
+        f"Flight Recorder dumps lie beside this log{others}. If they are this job's, they show "
+        f"each rank's calls: safe-dist explain {shlex.join(named)}"
+    )
+    return reading._replace(text=f"{reading.text}\n\nnote: {one_line(note)}")
 
 
 def _read_run(run: Run, other_runs: list[str], with_calls: bool) -> _Answer:
@@ -61,16 +89,9 @@ def _read_run(run: Run, other_runs: list[str], with_calls: bool) -> _Answer:
         job = Job(run.saved.at_the_end())
         parts.append(side_by_side(job, account.marks(job)))
     parts.append("\n".join(f"note: {one_line(note)}" for note in account.notes + other_runs))
-    lead = account.reports[0]
     data = {
         "found": bool(account.findings),
-        "code": lead.code,
-        "summary": lead.summary,
-        "culprits": lead.culprits,
-        "hosts": lead.hosts,
-        "time": lead.time,
-        "step": lead.step,
-        "retry": lead.retry,
+        **_lead(account.reports[0]),
         "run": run.name,
         "missing": sorted(run.saved.unknown),
         "findings": [as_json(finding) for finding in account.findings],
@@ -114,7 +135,7 @@ def _read(options: Namespace) -> _Answer:
     places = [argument for argument in options.what if argument not in logs]
     if logs and not places:
         _refuse_flags(options)
-        return _read_logs(logs)
+        return _with_dumps_beside(_read_logs(logs), logs)
     run, other_runs = selection.choose_run(places, options.run)
     if logs and not isinstance(run.saved, DumpedRun):
         raise InputError(f"{logs[0]} would be read as a log; explain logs and reports separately")

@@ -53,13 +53,13 @@ def is_run_folder(path: Path) -> bool:
     return bool(_RUN_NAME.fullmatch(path.name))
 
 
-def folders_below() -> Iterator[tuple[Path, list[str]]]:
+def folders_below(top: Path = Path(), depth: int = _DEPTH) -> Iterator[tuple[Path, list[str]]]:
     """Each folder comes with its files' names.
 
     Nobody asked for this search, so it is bounded. A folder with few siblings comes before the
     many of a data set.
     """
-    queue = [(1, Path())]
+    queue = [(1, top)]
     seen = set()
     for _ in range(_FOLDERS_SEARCHED):
         if not queue:
@@ -72,7 +72,7 @@ def folders_below() -> Iterator[tuple[Path, list[str]]]:
             entries = list(islice(listing, _NAMES_IN_A_FOLDER))
             names = [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]
             yield folder, names
-            if len(folder.parts) < _DEPTH and "pyvenv.cfg" not in names:
+            if len(folder.parts) - len(top.parts) < depth and "pyvenv.cfg" not in names:
                 inner = [folder / entry.name for entry in entries if _may_hold_reports(entry)]
                 for path in filterfalse(trust.is_planted, inner):
                     heapq.heappush(queue, (0 if is_run_folder(path) else crowd + len(inner), path))

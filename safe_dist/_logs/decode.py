@@ -6,7 +6,7 @@ import gzip
 import io
 import itertools
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import BinaryIO, cast
 
 import charset_normalizer
@@ -28,11 +28,11 @@ _MISTAKEN_FOR_LOGS = {
     b"\x89PNG": "an image",
     b"\xff\xd8\xff": "an image",
     b"%PDF-": "a PDF",
-    **{
-        bytes([0x80, n]): "a pickle; a Flight Recorder dump is read from its file"
-        for n in range(2, 6)
-    },
+    **{bytes([0x80, n]): "a pickle" for n in range(2, 6)},
 }
+
+Screen = Callable[[bytes, Iterator[bytes]], None]
+"""This is given a source's first bytes and the rest, and raises if they are for another reader."""
 
 
 class LogError(ValueError):
@@ -57,11 +57,13 @@ class Source:
         self.empty = True
         self.cut_short = False
 
-    def blocks(self) -> Iterator[str]:
+    def blocks(self, screen: Screen | None = None) -> Iterator[str]:
         with contextlib.closing(self._chunks()) as chunks:
             head = b""
             while len(head) < _SAMPLE_BYTES and (chunk := next(chunks, b"")):
                 head += chunk
+            if screen:
+                screen(head, chunks)
             sample = head[:_SAMPLE_BYTES]
             match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS).best()
             encoding = match.encoding if match else "utf_8"
@@ -105,4 +107,6 @@ class Source:
                 raise LogError(f"{self.name} is not a text log: it looks like {kind}")
         text = sample.decode(encoding, "replace").replace("\0", "")
         if sum(char in _NEVER_IN_TEXT for char in text) > _MAX_CONTROL_SHARE * len(text):
-            raise LogError(f"{self.name} is not a text log: it holds binary data")
+            is_tar = sample.startswith(b"ustar", 257)
+            what = "is a tar archive; unpack it first" if is_tar else "holds binary data"
+            raise LogError(f"{self.name} is not a text log: it {what}")

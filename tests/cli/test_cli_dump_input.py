@@ -1,17 +1,23 @@
 """A dump is untrusted."""
 
+import bz2
+import gzip
+import io
 import json
+import lzma
 import os
 import pickle
 import random
 import subprocess
 import sys
+import tarfile
 import tracemalloc
 from pathlib import Path
 
 import pytest
 from made_up_dumps import absent, written
 
+from safe_dist._cli import dump_loading
 from safe_dist._dumps import plain
 from safe_dist._dumps.dump import read_dump
 from safe_dist._model.codec import UnreadableError
@@ -103,7 +109,67 @@ def test_a_dump_needs_its_rank_and_opens_no_other_file(cli):
     assert cli("explain", written(absent(2, 1))).status == 1
     FIRST.rename("trace.pkl")
     assert "name must end in its rank" in cli("explain", "trace.pkl").err
-    assert "unpack it" in cli("explain", Path("trace.pkl").rename("trace_rank_0.gz")).err
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [
+        ("nccl_trace_rank_{}.gz", gzip.compress),
+        ("dump_{}.pkl.bz2", bz2.compress),
+        ("t{}", lzma.compress),
+        ("unpacked_trace_rank_{}.gz", bytes),
+        ("rank{}_dump.pkl", bytes),
+        ("rank{}_of_3.pkl", bytes),
+        ("nccl_trace_rank_{}.1", bytes),
+        ("nccl_trace_rank_{} (2)", bytes),
+        ("node_rank0_trace_{}", bytes),
+    ],
+)
+def test_dumps_as_people_rename_and_pack_them(cli, name, pack):
+    expected = cli("explain", "--json", written(absent(3, 2))).json["findings"]
+    paths = list(Path(written(absent(3, 2), "copies", name)).iterdir())
+    for path in paths:
+        path.write_bytes(pack(path.read_bytes()))
+    for arguments in (["copies"], paths):
+        (found,) = cli("explain", "--json", *arguments).json["findings"]
+        assert found["text"] == expected[0]["text"] and found["culprits"] == [2]
+
+
+def test_a_packed_dump_is_held_to_the_limit_and_may_be_cut(cli, monkeypatch):
+    written(absent(1, 0))
+    packed = gzip.compress(FIRST.read_bytes())
+    FIRST.write_bytes(packed[:-30])
+    assert "cannot be unpacked" in cli("explain", "dumps").err
+    for module in (plain, dump_loading):
+        monkeypatch.setattr(module, "MOST_BYTES", len(packed))
+    FIRST.write_bytes(packed)
+    assert "past the limit" in cli("explain", "dumps").err
+    with tarfile.open("all.tgz", "w:gz") as archive:
+        archive.add(written(absent(3, 0), "more"))
+    assert "unpack it first" in cli("explain", "all.tgz").err
+
+
+@pytest.mark.parametrize("protocol", [2, None])
+def test_a_piped_dump_is_read_alone_and_no_rank_is_named(cli, monkeypatch, protocol):
+    def piped(content):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+        return cli("explain", "--json", "-")
+
+    keys = cli("explain", "--json", written(absent(3, 1), protocol=protocol)).json.keys()
+    for rank, words in enumerate(["had not finished", "last called", "had not finished"]):
+        answer = piped(gzip.compress(Path(f"dumps/nccl_trace_rank_{rank}").read_bytes()))
+        assert (answer.status, answer.json["code"], answer.json.keys()) == (3, "unknown", keys)
+        assert f"{words} all_reduce" in answer.json["summary"] and "rank 0" not in answer.out
+    assert "more than plain data" in piped(pickle.dumps({"pg_config": MakesAFolder()})).err
+
+
+def test_a_log_points_to_the_dumps_beside_it(cli):
+    Path("out").mkdir()
+    Path("out/b.log").write_text("epoch 1\n")
+    assert "dumps" not in cli("explain", "out/b.log").out
+    for folder in ("out/a_dumps", "out/b dumps"):
+        written(absent(2, 1), folder)
+    assert cli("explain", "out/b.log").out.endswith("safe-dist explain 'out/b dumps' out/b.log\n")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
