@@ -64,6 +64,8 @@ def _api(inside: list[Raw]) -> str:
 
 
 _GUARDS = ("any_rank", "all_ranks", "check_same")
+_STARTS_A_CHILD = ("multiprocessing/spawn.py", "multiprocessing\\spawn.py")
+"""Above this lies only the one-line command that multiprocessing started Python with."""
 
 
 def is_the_scripts(file: str) -> bool:
@@ -97,6 +99,8 @@ def describe_site(
     frameworks: dict[str, None] = {}
     own = 0
     for raw in stack:
+        if raw.function == "_main" and raw.file.endswith(_STARTS_A_CHILD):
+            break
         if (kind := origin(raw.file)) == USER:
             users.append(raw)
             own += is_the_scripts(raw.file)
