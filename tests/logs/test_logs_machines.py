@@ -54,6 +54,8 @@ def test_a_warning_names_the_fault_whatever_echoes_it(read, text, cause, cure, r
         (CLOSED, "likely a peer ended first"),
         ("NET/IB: Got completion from peer 10.0.0.2<5> with status=12", "likely an InfiniBand"),
         ("socketStartConnect: Connect to 172.17.0.1<5> failed : No route", "likely NCCL chose an"),
+        ("socketStartConnect: exceeded retries (20000)", "likely NCCL chose an"),
+        ("socketPollConnect: connect returned X, exceeded error retry count (35)", "NCCL chose"),
     ],
 )
 def test_a_machine_that_may_only_have_noticed_is_not_named(read, text, cause):
@@ -243,3 +245,23 @@ def test_the_cure_for_missing_gradients_fits_the_setting(read, error, cure):
 )
 def test_whether_a_restart_may_help(read, log, retry):
     assert read(log).as_json()["retry"] is retry
+
+
+def test_the_machine_that_slurm_lost_is_named_and_not_the_one_that_says_so(read):
+    data = read(
+        watchdogs([0, 1])
+        + "srun: error: Node failure on gpu-9\n"
+        + "slurmstepd: error: *** JOB 4 ON gpu-3 CANCELLED AT 2026-03-01 DUE TO NODE FAILURE ***\n"
+    ).as_json()
+    assert (data["hosts"], data["retry"], data["victims"]) == (["gpu-9"], True, [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        ("CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "no memory left"),
+        ("CUDA-capable device(s) is/are busy or unavailable", "exclusive mode"),
+    ],
+)
+def test_a_gpu_that_is_taken_is_not_put_down_to_an_earlier_kernel(read, error, advice):
+    assert advice in read(traceback(f"RuntimeError: CUDA error: {error}", 1)).next_steps[0]

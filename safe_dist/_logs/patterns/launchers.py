@@ -40,6 +40,7 @@ LAUNCHERS = [
         r"srun: error: (?P<host>\S{1,80}): tasks? (?P<task>[\d,-]{1,40}): "
         r"(?:Exited with exit code (?P<code>#)|(?P<signal>Killed|Segmentation|Bus error|Aborted))",
     ),
+    *patterns("node-failure", "srun: error", r"srun: error: Node failure on (?P<host>\S{1,80})"),
     *patterns("task-exit", "Killed", r"line #: {1,8}# (?P<signal>Killed) "),
     *patterns(
         "ray-death",

@@ -29,6 +29,7 @@ _RULES = (
     mismatches.gloo_sizes,
     mismatches.ddp_models,
     gradients.ddp_gradients,
+    deaths.node_failed,
     deaths.killed,
     nccl_errors.own_fault,
     deaths.stopped_from_outside,

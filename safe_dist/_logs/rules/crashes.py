@@ -37,6 +37,14 @@ _ADVICE = (
         "this may be faulty hardware: look for Xid lines in that machine's dmesg",
     ),
     (
+        re.compile(r"STATUS_ALLOC_FAILED"),
+        "likely the GPU had no memory left for that library: see in nvidia-smi who holds it",
+    ),
+    (
+        re.compile(r"busy or unavailable"),
+        "likely the GPU is in exclusive mode and taken, or has failed: see nvidia-smi",
+    ),
+    (
         re.compile(r"CUDA error"),
         "CUDA reports errors late: rerun with CUDA_LAUNCH_BLOCKING=1 to find the line at fault",
     ),

@@ -16,6 +16,22 @@ _SLURM_REASONS = {
 }
 
 
+def node_failed(case: Case) -> Reading | None:
+    """SLURM misses a machine only after minutes, so the ranks' own errors can come first."""
+    if not (failures := case.evidence.of("node-failure")):
+        return None
+    reading = Reading(
+        "stopped-from-outside",
+        f"SLURM reported a machine's failure{on_hosts(failures)}",
+        proven=[f'SLURM reported "{failures[0].quote}"'],
+        unknown=["why it failed: `scontrol show node NAME` gives the reason"],
+        next_steps=["restart without that machine (sbatch --exclude)"],
+        hosts=hosts_of(failures),
+        retry=True,
+    )
+    return case.add_victims(reading)
+
+
 def killed(case: Case) -> Reading | None:
     """SIGABRT and SIGTERM are left out: they are how torch and launchers answer other failures."""
     outside = case.evidence.first("cancelled", "launcher-signal")

@@ -184,7 +184,8 @@ _FAULTS = (
         is_local=False,
     ),
     Fault(
-        r"[Cc]onnect to(?!.*retrying).*(?:failed|exceeded)|No route to host",
+        r"[Cc]onnect to(?!.*retrying).*(?:failed|exceeded)|No route to host"
+        r"|socket\w{1,10}Connect\w{0,10}: .*exceeded",
         "NCCL chose an interface that its peer cannot reach, or the peer had ended",
         f"{_INTERFACE}, and let the firewall pass all ports between them",
         retry=None,
