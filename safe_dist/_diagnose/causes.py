@@ -24,13 +24,17 @@ class _Candidate(NamedTuple):
 
 _BRANCH = conditions.branch_taken_by_some
 _CANDIDATES = (
-    _Candidate(evidence.caught_exception, supported_by=(evidence.forward_without_backward,)),
+    _Candidate(
+        evidence.caught_exception,
+        supported_by=(evidence.forward_without_backward, evidence.batch_not_trained_on),
+    ),
     _Candidate(evidence.exception_in_flight, contradicted_by=(evidence.caught_exception,)),
     _Candidate(evidence.parameter_without_gradient),
     _Candidate(evidence.ddp_arguments_differ),
     _Candidate(evidence.buffers_differ),
     _Candidate(evidence.loader_is_shorter, contradicted_by=(evidence.under_join,)),
     _Candidate(evidence.syncs_left_out, contradicted_by=(evidence.under_join,)),
+    _Candidate(evidence.batch_not_trained_on, contradicted_by=(evidence.under_join,)),
     _Candidate(evidence.threads_share_the_group),
     _Candidate(evidence.backward_left_out_a_call),
     _Candidate(evidence.forward_without_backward, supported_by=(_BRANCH,)),
@@ -51,6 +55,8 @@ _CANDIDATES = (
     ),
     _Candidate(_BRANCH, contradicted_by=(evidence.threads_share_the_group,)),
     _Candidate(conditions.call_that_communicates_unseen, contradicted_by=(_BRANCH,)),
+    _Candidate(conditions.half_of_a_pair),
+    _Candidate(evidence.framework_loop_left, contradicted_by=(_BRANCH,)),
 )
 
 

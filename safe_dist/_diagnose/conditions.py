@@ -43,11 +43,31 @@ def _really_differ(mine: str, theirs: str) -> bool:
     return mine != theirs
 
 
-def _made_before(conflict: Conflict, skip: Skip, rank: int) -> bool:
+def _earlier(conflict: Conflict, skip: Skip, rank: int) -> list[Record]:
     call = skip.call
     history = conflict.job.ranks[rank].history
-    earlier = (r for r in history if r.group == call.group and r.position < call.position)
-    return identity(call) in map(identity, earlier)
+    return [r for r in history if r.group == call.group and r.position < call.position]
+
+
+def _made_before(conflict: Conflict, skip: Skip, rank: int) -> bool:
+    return identity(skip.call) in map(identity, _earlier(conflict, skip, rank))
+
+
+def _counterpart(conflict: Conflict, skip: Skip) -> Record | None:
+    """The skipper last met this line's call with a call from another line of its own."""
+    line = skip.call.site.frames[:1]
+    mine = {
+        r.position for r in _earlier(conflict, skip, skip.makers[0]) if r.site.frames[:1] == line
+    }
+    theirs = (r for r in reversed(_earlier(conflict, skip, skip.skippers[0])) if r.position in mine)
+    met = next(theirs, None)
+    return met if met and met.site.frames[:1] != line else None
+
+
+def _is_half_of_a_pair(conflict: Conflict, skip: Skip, branch: Branch) -> bool:
+    """All ranks but one wait at `if rank != 0: barrier()` until that one makes its own."""
+    waits = skip.call.operation.name == "barrier" and branch.kind == "if"
+    return bool(waits and _NEGATED.search(branch.text)) or bool(_counterpart(conflict, skip))
 
 
 def _as_many_batches(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch) -> bool:
@@ -56,10 +76,19 @@ def _as_many_batches(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch)
         return next((p.given for p in passes if paths.line_in(p.place, frame) == loop.line), None)
 
     mine = given(skip.makers[0])
-    return mine is not None and mine == given(skip.skippers[0])
+    theirs = given(skip.skippers[0])
+    return mine is not None and theirs is not None and mine <= theirs
 
 
-def _rounds(conflict: Conflict, skip: Skip) -> str:
+def _over_batches(skip: Skip, frame: Frame, loop: Branch) -> bool:
+    """This is the innermost loop around a training step."""
+    site = skip.call.site
+    loops = [(f, b) for f in reversed(site.frames) for b in f.branches if b.kind in LOOPS]
+    in_a_step = site.via.startswith(("ddp", "fsdp")) and site.via != "ddp-init"
+    return in_a_step and loop.kind == "for" and loops[-1] == (frame, loop)
+
+
+def _rounds(conflict: Conflict, skip: Skip, *, over_batches: bool) -> str:
     """This says how often each side went round a loop, where the record shows it."""
     call = skip.call
     maker = skip.makers[0]
@@ -67,8 +96,8 @@ def _rounds(conflict: Conflict, skip: Skip) -> str:
     theirs = conflict.first.get(skipper) or conflict.training(skipper)
     if call.site.via.startswith("ddp") and call.forwards > theirs.forwards:
         return (
-            f"unequal numbers of batches: rank {maker} reached DDP forward pass #{call.forwards}, "
-            f"and rank {skipper} stopped after #{theirs.forwards}"
+            f"{'unequal numbers of batches: ' * over_batches}rank {maker} reached DDP forward "
+            f"pass #{call.forwards}, and rank {skipper} stopped after #{theirs.forwards}"
         )
 
     def in_a_row(rank: int, end: int) -> int:
@@ -128,9 +157,9 @@ def _weigh(conflict: Conflict, skip: Skip, frame: Frame, branch: Branch, known: 
     if branch.kind in LOOPS:
         return _weigh_loop(conflict, skip, frame, branch, known)
     if singles_out_a_rank(branch.text):
-        # A call that has had a counterpart before is one that the script writes twice.
-        twice = branch.kind not in JUMPS and _made_before(conflict, skip, skip.makers[0])
-        return 0 if twice and not _made_before(conflict, skip, skip.skippers[0]) else SEEN
+        return (
+            0 if branch.kind not in JUMPS and _is_half_of_a_pair(conflict, skip, branch) else SEEN
+        )
     return SUGGESTIVE if _differing(frame, branch, known) or branch.kind == "except" else GUESS
 
 
@@ -143,20 +172,28 @@ def _suspect(conflict: Conflict, skip: Skip, frame: Frame, branch: Branch) -> _S
     either_way = conflict.by_chance and (len(conflict.skips) > 1 or branch.kind == "try")
     if strength < SUGGESTIVE and (either_way or not skip.proven):
         strength = 0
+    # After a `continue`, or calls that matched by chance, the rank has moved on.
+    current = strength < SEEN and branch.kind != "continue" and not conflict.by_chance
+    telling = [n for n in _differing(frame, branch, known) if known[n] != tuple(map(str, ranks))]
     shown = (
         f"{name} is now {known[name][0]} on rank {skip.makers[0]} and {known[name][1]} on rank "
         f"{skip.skippers[0]}"
-        for name in _differing(frame, branch, known)[: 2 * (strength < SEEN)]
+        for name in telling[: 2 * current]
     )
-    rounds = _rounds(conflict, skip) if branch.kind in LOOPS else ""
+    rounds = ""
+    if branch.kind in LOOPS:
+        rounds = _rounds(conflict, skip, over_batches=_over_batches(skip, frame, branch))
     return _Suspect(strength, skip, frame, branch, "; ".join(filter(None, (rounds, *shown))))
 
 
 def _suspects(conflict: Conflict) -> list[_Suspect]:
     """The strongest come first. A `try` and the jump in its handler are one suspect."""
     found = [_suspect(conflict, s, frame, b) for s in conflict.skips for frame, b in s.branches]
+    if any(s.branch.kind in ("break", "return") and s.strength >= SUGGESTIVE for s in found):
+        found = [suspect for suspect in found if suspect.branch.kind != "for"]
     distinct: dict[tuple[str, int], _Suspect] = {}
-    for suspect in sorted(found, key=lambda suspect: -suspect.strength):
+    # A framework's own test, which has no line, comes after the user's.
+    for suspect in sorted(found, key=lambda suspect: (-suspect.strength, not suspect.branch.line)):
         distinct.setdefault((suspect.frame.function, suspect.branch.line), suspect)
     return list(distinct.values())
 
@@ -206,8 +243,9 @@ def _remedy(suspect: _Suspect) -> str:
     call = suspect.skip.call
     kind = suspect.branch.kind
     if kind in LOOPS:
-        in_a_step = call.site.via.startswith(("ddp", "fsdp")) and call.site.via != "ddp-init"
-        return fixes.BATCHES if in_a_step else fixes.LOOP
+        if _over_batches(suspect.skip, suspect.frame, suspect.branch):
+            return fixes.BATCHES
+        return fixes.DECIDE if kind == "while" or call.site.via else fixes.LOOP
     if kind in ("try", "except") or suspect.branch.text.startswith("except"):
         return fixes.EXCEPTION
     if suspect.strength == SEEN:
@@ -252,7 +290,7 @@ def call_that_communicates_unseen(conflict: Conflict) -> Clue | None:
     """Users seldom know that these calls communicate."""
     for skip in conflict.skips:
         via = skip.call.site.via
-        if skip.proven and (via in _BY_PART or fixes.for_function(skip.call)):
+        if skip.proven and not skip.branches and (via in _BY_PART or fixes.for_function(skip.call)):
             return Clue(
                 f"{called(skip.call)} needs every rank, and {name_ranks(skip.skippers)} went on "
                 "without it",
@@ -263,7 +301,32 @@ def call_that_communicates_unseen(conflict: Conflict) -> Clue | None:
     return None
 
 
+def half_of_a_pair(conflict: Conflict) -> Clue | None:
+    """The script writes one call twice, for different ranks, and one half was left out."""
+    for skip in conflict.skips:
+        tests = ((f, b) for f, b in skip.branches if singles_out_a_rank(b.text))
+        test = next((t for t in tests if _is_half_of_a_pair(conflict, skip, t[1])), None)
+        if not (skip.proven and test):
+            continue
+        text = (
+            f"{called(skip.call)} is under {quote(*test)}, and {name_ranks(skip.skippers)} went on "
+            "with no call to match it"
+        )
+        if met := _counterpart(conflict, skip):
+            frame = met.site.frames[0]
+            due = (frame, *skip.call.site.frames[1:])
+            before = conflict.before(skip.skippers[0]) or met
+            if not paths.passed_over(due, conflict.place(skip.skippers[0]), before.site.frames):
+                continue
+            jumps = [quote(frame, branch) for branch in frame.branches if branch.kind in JUMPS]
+            text += f"; before, that was the one{at(met.site)}"
+            text += f", which {' or '.join(jumps[-2:])} can skip" * bool(jumps)
+        return Clue(text, strength=SUGGESTIVE - 1, remedy=fixes.UNKNOWN)
+    return None
+
+
 def enclosing(conflict: Conflict) -> str:
     """A report that cannot tell still shows the statements that decide about the odd call."""
-    quoted = [quote(suspect.frame, suspect.branch) for suspect in _suspects(conflict)[:3]]
+    varying = (s for s in _suspects(conflict) if s.branch.names or s.branch.opaque)
+    quoted = [quote(suspect.frame, suspect.branch) for suspect in varying][:3]
     return f"; one side's call depends on {' and '.join(quoted)}" if quoted else ""

@@ -50,6 +50,11 @@ class Skip(NamedTuple):
 Finder = Callable[["Conflict"], Clue | None]
 
 
+def _progress(call: Record) -> tuple[int, int, bool]:
+    """This orders calls where a framework's loop hides their order from the user's frames."""
+    return call.forwards, call.steps, call.site.via.endswith("backward")
+
+
 class Conflict:
     """Each rank in `calls` is in the call given, and the `others` are in none."""
 
@@ -160,6 +165,8 @@ class Conflict:
             passed = self.job.ranks[skipper].gone or bool(passed)
         elif (ahead := self._a_round_ahead(maker, skipper)) is not None:
             passed = ahead
+        elif passed is None and _progress(self.first[skipper]) > _progress(call):
+            passed = True
         if passed is False:
             return None
         branches = tuple(paths.deciding(call.site.frames, theirs))

@@ -107,6 +107,13 @@ def cycle(job: Job, *, despite_threads: bool = False) -> list[Waiter]:
 
 def _plain_cause(waiters: list[Waiter]) -> Cause:
     names = {waiter.wait.record.operation.name for waiter in waiters}
+    staged = [w.wait.record.serves for w in waiters if w.wait.record.operation.is_message]
+    if names <= {"send", "recv"} and all(staged):
+        return Cause(
+            f"the pipeline's stages are at different points of their schedule ({staged[0]}; "
+            f"{staged[-1]}): likely they were given different schedules or n_microbatches",
+            "give every stage the same schedule, n_microbatches and number of steps",
+        )
     if names <= {"send", "recv"}:
         if len({waiter.wait.record.operation.tag for waiter in waiters}) > 1 and len(names) > 1:
             return Cause("a send matches only a recv with its tag", "use one tag on both sides")

@@ -2,15 +2,16 @@
 
 from safe_dist._diagnose import fixes, paths
 from safe_dist._diagnose.conditions import called, quote
-from safe_dist._diagnose.conflict import SEEN, Clue, Conflict
+from safe_dist._diagnose.conflict import GUESS, SEEN, Clue, Conflict
 from safe_dist._diagnose.phrases import frames_of, lines_of, plural, who
 from safe_dist._model.calls import FSDP_MODULE, METRIC, Record
 from safe_dist._model.finding import Entry
 from safe_dist._model.places import at, place
 from safe_dist._model.ranks import name_ranks
-from safe_dist._model.snapshot import UNANSWERED_KEPT, Caught, Pass
+from safe_dist._model.snapshot import DEAD, SYNCED_KEPT, UNANSWERED_KEPT, UNUSED_KEPT, Caught, Pass
 from safe_dist._model.vote import first, minority, sides
 
+_FORWARDS_COMPARED = 4096
 _DDP = ("ddp-buffers", "ddp-forward", "ddp-backward")
 
 
@@ -19,11 +20,25 @@ def _headline(error: str) -> str:
     return f"{lines[-1] if '...' in lines else lines[0]:.200}"
 
 
+def _cuts_short(raised: paths.Frames, forward: paths.Frames) -> bool:
+    """The exception came through the forward pass, or its handler leaves the step out."""
+    here, there, _ = paths.fork(raised, forward)
+    if here is None or there is None:
+        return True
+    continues = {b.line for b in there.branches if b.kind == "continue"}
+    tries = (branch for branch in here.branches if branch.kind == "try")
+    return any(paths.covers(branch, there.line) or branch.line in continues for branch in tries)
+
+
 def _skipped_by(conflict: Conflict, rank: int, caught: Caught) -> str | None:
     """This says what the exception made the rank skip, if anything that the others did."""
     raised = caught.error.site.frames
-    if caught.forwards in _unanswered(conflict, rank):
-        return "and went on with no backward pass for that step"
+    forward = conflict.training(rank).last_forward
+    if forward and _cuts_short(raised, forward.site.frames):
+        if caught.forwards in _unanswered(conflict, rank):
+            return "and went on with no backward pass for that step"
+        if (unused := conflict.clue(batch_not_trained_on)) and rank in unused.ranks:
+            return "and went on to the next batch"
     for skip in conflict.skips:
         for frame, branch in skip.branches if rank in skip.skippers else ():
             line = paths.line_in(raised, frame)
@@ -175,19 +190,82 @@ def evaluation_yet_to_come(conflict: Conflict) -> Clue | None:
 
 
 def syncs_left_out(conflict: Conflict) -> Clue | None:
-    counts = {rank: conflict.training(rank) for rank in conflict.ranks}
-    if len({training.forwards for training in counts.values()}) > 1:
+    # A dead rank's journal counts forward passes for longer than it lists them.
+    if not conflict.parties or any(conflict.job.ranks[r].state == DEAD for r in conflict.ranks):
         return None
-    if len(parties := sides(counts.items(), lambda training: training.unsynced)) == 1:
-        return None
-    odd, usual = parties[0], parties[-1]
-    return Clue(
-        f"of {plural(first(odd).forwards, 'DDP forward pass', 'DDP forward passes')}, "
-        f"{name_ranks(odd)} made {first(odd).unsynced} under no_sync() and {name_ranks(usual)} "
-        f"made {first(usual).unsynced}, so their numbers of gradient syncs differ",
-        ranks=minority(parties),
-        remedy=fixes.NO_SYNC,
-    )
+    both = [conflict.training(side[0]) for side in conflict.parties]
+    lists = [training.synced for training in both if training.synced is not None]
+    last = min(training.forwards for training in both)
+    start = max((known[0] for known in lists if len(known) == SYNCED_KEPT), default=1)
+    for number in range(max(start, last - _FORWARDS_COMPARED), last + 1) if lists else ():
+        syncs = [training.synced is None or number in training.synced for training in both]
+        if syncs[0] != syncs[1]:
+            inside, outside = conflict.parties[:: -1 if syncs[0] else 1]
+            return Clue(
+                f"DDP forward pass #{number} was under no_sync() on {name_ranks(inside)} and not "
+                f"on {name_ranks(outside)}, so their gradient syncs are out of step",
+                ranks=minority(conflict.parties),
+                remedy=fixes.NO_SYNC,
+            )
+    return None
+
+
+def _only_unused_by(own: Pass, theirs: Pass) -> bool:
+    """A loader that fetches ahead leaves batches unused for a while, but alike on all ranks."""
+    known_from = theirs.unused[0] if len(theirs.unused) == UNUSED_KEPT else 0
+    # Until the other rank asks for the next batch, it is not known whether it uses this one.
+    return any(known_from <= n < theirs.given and n not in theirs.unused for n in own.unused)
+
+
+def batch_not_trained_on(conflict: Conflict) -> Clue | None:
+    for odd, rest in (conflict.parties, conflict.parties[::-1]) if conflict.parties else ():
+        training = conflict.training(odd[0])
+        others = {(p.loop, p.number): p for p in conflict.training(rest[0]).passes}
+        for own in training.passes:
+            theirs = others.get((own.loop, own.number))
+            if not (theirs and theirs.communicates and _only_unused_by(own, theirs)):
+                continue
+            if len(own.unused) <= len(theirs.unused) < UNUSED_KEPT:
+                continue
+            step = training.last_forward or conflict.first.get(rest[0])
+            frames = step.site.frames if step else ()
+            jumps = [quote(f, b) for f in frames for b in f.branches if b.kind == "continue"]
+            return Clue(
+                f"{name_ranks(odd)} took a batch from {_loader(own)} and did not train on it, "
+                f"while {name_ranks(rest)} did"
+                + f"; likely {' or '.join(jumps[-2:])} skipped it"
+                * bool(jumps),
+                ranks=odd,
+                remedy=fixes.SKIP_BATCH,
+            )
+    return None
+
+
+def framework_loop_left(conflict: Conflict) -> Clue | None:
+    """None of the user's lines decides when a framework's loop ends, evaluates or saves."""
+    for skip in conflict.skips:
+        call = skip.call
+        if skip.branches or not skip.proven or not call.site.called.endswith((" fit", " train")):
+            continue
+        if paths.fork(call.site.frames, conflict.place(skip.skippers[0])).mine:
+            steps = plural(conflict.training(skip.skippers[0]).steps, "optimizer step")
+            text = (
+                f"a callback or hook ended the training on {name_ranks(skip.skippers)} alone: "
+                f"{call.site.called} returned there after {steps}, and goes on elsewhere"
+            )
+        elif call.site.via in _DDP and call.forwards > conflict.training(skip.skippers[0]).forwards:
+            text = (
+                f"a callback or hook had {name_ranks(skip.skippers)} alone stop, evaluate or save: "
+                f"{name_ranks(skip.makers)} began another step of {call.site.called}"
+            )
+        else:
+            continue
+        return Clue(text, strength=GUESS, remedy=fixes.DECIDE)
+    return None
+
+
+def _loader(over: Pass) -> str:
+    return f"the loader{''.join(f' at {place(frame)}' for frame in over.place)}"
 
 
 def ddp_arguments_differ(conflict: Conflict) -> Clue | None:
@@ -238,7 +316,10 @@ def _pass_just_over(conflict: Conflict, rank: int, loop: int) -> Pass | None:
 def _shorter_pass(conflict: Conflict, short: int, long: int) -> tuple[Pass, Pass] | None:
     for theirs in reversed(conflict.training(long).passes):
         own = _pass_just_over(conflict, short, theirs.loop)
-        if own is None or own.number != theirs.number or own.given >= theirs.given:
+        if own is None or own.number != theirs.number:
+            continue
+        longer = not theirs.ended and own.given == own.length < theirs.length
+        if own.given >= theirs.given and not (longer and own.given == theirs.given):
             continue
         # A loop that makes no calls may have any length.
         if theirs.communicates or not (own.given or theirs.ended):
@@ -266,7 +347,7 @@ def loader_is_shorter(conflict: Conflict) -> Clue | None:
         if (found := _shorter_pass(conflict, min(short), min(long))) is None:
             continue
         own, theirs = found
-        loader = f"the loader{''.join(f' at {place(frame)}' for frame in own.place)}"
+        loader = _loader(own)
         if own.given < own.length and theirs.length == own.length:
             return Clue(
                 f"on {name_ranks(short)}, {loader} ended after {own.given:,} of its "

@@ -11,6 +11,8 @@ from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import CRASHED, Snapshot
 
+_PER_RANK = re.compile(r"\{[\w.()]*(rank|process_index)[^}]*\}|(format|str)\([\w.]*rank")
+"""The file's name is that rank's own, so nothing suggests that another writes it."""
 _UNWRITTEN = re.compile(
     r"FileNotFoundError|No such file or directory|failed finding central directory"
     r"|Ran out of input|pickle data was truncated|^EOFError"
@@ -31,6 +33,8 @@ def _evidence(reader: Snapshot, other: Snapshot) -> tuple[str, bool] | None:
     """This says what points to the other rank, and whether it is the disk that is at fault."""
     read = reader.left_at.frames if reader.left_at else ()
     there = _place(other)
+    if read and _PER_RANK.search(read[0].text) and not reader.file_appeared:
+        return None
     gates = (found for found in paths.deciding(there, read) if singles_out_a_rank(found[1].text))
     if not other.waits and paths.passed_over(there, read, ()) and (gate := next(gates, None)):
         return (

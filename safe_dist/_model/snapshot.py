@@ -20,6 +20,8 @@ DEAD = "dead"
 
 
 UNANSWERED_KEPT = 8
+SYNCED_KEPT = 64
+UNUSED_KEPT = 32
 
 
 class Wait(NamedTuple):
@@ -124,6 +126,8 @@ class Pass(NamedTuple):
     """The rank made calls between its batches."""
     latest: float = 0.0
     """It gave its last batch at this time."""
+    unused: tuple[int, ...] = ()
+    """No forward or backward pass followed these batches, of which only the latest are kept."""
 
 
 class Value(NamedTuple):
@@ -144,8 +148,8 @@ class Training(NamedTuple):
     """No backward pass followed these forward passes. Only the latest are kept."""
     without_gradient: tuple[str, ...] = ()
     last_forward: Forward | None = None
-    unsynced: int = 0
-    """So many forward passes were made under `no_sync`."""
+    synced: tuple[int, ...] | None = None
+    """These are the latest forward passes outside `no_sync`, if any was inside it."""
     backwards: int = 0
     passes: tuple[Pass, ...] = ()
     caught: tuple[Caught, ...] = ()

@@ -17,6 +17,7 @@ _PARSED = "<safe_dist>"
 _QUIET = "ignore", None, Warning, re.compile(_PARSED), 0
 _LEAVING = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_ALIKE_ON_ALL_RANKS = ("is_available", "is_initialized", "is_distributed", "get_world_size")
 _TRANSPARENT = ("range", "trange", "tqdm", "enumerate", "len", "keys", "items", "item")
 """Of these functions' results, all that matters shows in their arguments' values."""
 _LONGEST_INSTALLED = 2000
@@ -41,10 +42,16 @@ def _quote(node: ast.expr) -> str:
     return text if len(text) <= 100 else f"{text[:97]}..."
 
 
+def _function(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
+
+
 def _names(node: ast.AST) -> Iterator[str]:
     """Of `bar.n % 5 or loss.item()`, these are `bar.n` and `loss`."""
     if isinstance(node, ast.Name | ast.Attribute) and re.fullmatch(r"[\w.]+", ast.unparse(node)):
         yield ast.unparse(node)
+        return
+    if isinstance(node, ast.Call) and _function(node) in _ALIKE_ON_ALL_RANKS:
         return
     for child in ast.iter_child_nodes(node):
         if not (isinstance(node, ast.Call) and child is node.func):
@@ -55,7 +62,7 @@ def _names(node: ast.AST) -> Iterator[str]:
 
 def _is_opaque(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
-        return ast.unparse(node.func).rpartition(".")[2] not in _TRANSPARENT
+        return _function(node) not in _TRANSPARENT + _ALIKE_ON_ALL_RANKS
     return isinstance(node, ast.Subscript)
 
 

@@ -17,7 +17,7 @@ from safe_dist._faults import tolerate
 from safe_dist._model.origins import USER, origin
 from safe_dist._model.sites import is_the_scripts
 from safe_dist._model.snapshot import Caught
-from safe_dist._trace import frames
+from safe_dist._trace import frames, plain
 from safe_dist._trace.patching import Function, Undo, replace
 from safe_dist._trace.pending import is_link_failure
 
@@ -52,7 +52,7 @@ class CaughtLog:
             self._described[sighting] = None, now
             if isinstance(error, DistributedError) or is_link_failure(error):
                 return False
-            found = frames.describe_exception(error)
+            found = frames.describe_exception(error, plain.message(error))
             place = type(error).__name__, tuple((f.function, f.line) for f in found.site.frames)
             self._described[sighting] = place, now
         earlier = self._by_place.pop(place, None)

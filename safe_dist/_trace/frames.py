@@ -112,8 +112,8 @@ def describe_stack(owner: str, stack: list[Raw]) -> Stack:
     return Stack(owner, site.frames + site.inner, called)
 
 
-def describe_exception(error: BaseException) -> Handled:
-    text = "".join(format_exception_only(error)).strip()
+def describe_exception(error: BaseException, text: str = "") -> Handled:
+    text = text or "".join(format_exception_only(error)).strip()
     lines = [line[:600] for line in text.splitlines() if line.strip(" ^~")]
     if len(lines) > 6 and "Traceback (most recent call last)" in text:
         # A loader worker's or a subprocess's error comes inside the message, and ends it.

@@ -6,14 +6,14 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from safe_dist._compat import loaders
 from safe_dist._compat.dynamo import transparent
 from safe_dist._model.calls import NONE, Frame
 from safe_dist._model.digest import fingerprint
 from safe_dist._model.origins import USER, origin
-from safe_dist._model.snapshot import Pass
+from safe_dist._model.snapshot import UNUSED_KEPT, Pass
 from safe_dist._native.sample_marks import Mark, marks
 from safe_dist._trace import frames, plain
 from safe_dist._trace.patching import Function
@@ -22,19 +22,32 @@ _KEPT = 6
 _LOOPS = 256
 
 
+class Done(NamedTuple):
+    """The rank has made so many calls, and so many forward and backward passes."""
+
+    calls: int
+    work: int
+
+
 class _Open:
     """This is a pass that may still be going on."""
 
-    def __init__(self, start: Pass, calls: int) -> None:
+    def __init__(self, start: Pass, done: Done) -> None:
         self.start = start
-        self.calls_before = calls
+        self.calls_before = done.calls
+        self.work = -1
+        self.unused: deque[int] = deque(maxlen=UNUSED_KEPT)
         self.given = 0
         self.ended = self.communicates = False
         self.latest = start.began
 
     def state(self) -> Pass:
         return self.start._replace(
-            given=self.given, ended=self.ended, communicates=self.communicates, latest=self.latest
+            given=self.given,
+            ended=self.ended,
+            communicates=self.communicates,
+            latest=self.latest,
+            unused=tuple(self.unused.copy()),
         )
 
 
@@ -46,19 +59,22 @@ class Passes:
         self._recent: deque[_Open] = deque(maxlen=_KEPT)
         self._counts: Counter[int] = Counter()
 
-    def asked(self, batches: Any, frame: FrameType, calls: int, *, gave: bool) -> bool:
-        """This returns whether the pass has begun or ended. The rank has made so many calls."""
+    def asked(self, batches: Any, frame: FrameType, done: Done, *, gave: bool) -> bool:
+        """This returns whether the pass has begun or ended."""
         given = loaders.given(batches)
         current = self._open.get(batches)
         # Persistent workers begin a new pass with the same iterator.
         if current is None or given < current.given + gave:
-            current = self._open[batches] = _Open(self._begin(batches, frame), calls)
+            current = self._open[batches] = _Open(self._begin(batches, frame), done)
             self._recent.append(current)
+        if done.work == current.work:
+            current.unused.append(current.given)
+        current.work = done.work
         current.given = given
         current.ended = not gave or given == current.start.length
         if gave:
             current.latest = time.time()
-            current.communicates = calls > current.calls_before
+            current.communicates = done.calls > current.calls_before
         return given == 1 or current.ended
 
     def _begin(self, batches: Any, frame: FrameType) -> Pass:

@@ -141,8 +141,9 @@ def _asked_for_a_batch(batches: Any, *, gave: bool) -> None:
     if recorder := Current.recorder:
         training = recorder.training
         with tolerate("following a DataLoader", Exception):
-            calls = recorder.journal.serial
-            training.unusual |= training.passes.asked(batches, sys._getframe(1), calls, gave=gave)
+            work = training.forwards + training.evaluations + training.backwards
+            done = loaders.Done(recorder.journal.serial, work)
+            training.unusual |= training.passes.asked(batches, sys._getframe(1), done, gave=gave)
 
 
 def _next_batch(original: Function) -> Function:

@@ -24,8 +24,9 @@ _BROKEN_LINK = re.compile(
 
 def is_link_failure(error: BaseException) -> bool:
     """Other errors, such as an unsupported dtype, are the caller's business."""
-    worded = isinstance(error, RuntimeError | ConnectionError) and _BROKEN_LINK.search(str(error))
-    return bool(worded) and not _is_the_scripts(error) and not is_interruption(error)
+    if not isinstance(error, RuntimeError | ConnectionError) or _is_the_scripts(error):
+        return False
+    return bool(_BROKEN_LINK.search(str(error))) and not is_interruption(error)
 
 
 def _is_the_scripts(error: BaseException) -> bool:

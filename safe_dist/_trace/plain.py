@@ -66,6 +66,15 @@ def show(value: Any) -> str | None:
     return f"{len(value):,} items" if kind in (list, tuple, set, range) else None
 
 
+def message(error: BaseException) -> str:
+    """An exception's own `__str__` is the script's code, and its arguments may be on a device."""
+    arguments = [argument for argument in error.args if type(argument) in _SCALARS]
+    built_in = type(attribute(type(error), "__str__")) is types.WrapperDescriptorType
+    whole = built_in and len(arguments) == len(error.args)
+    text = str(error) if whole else ", ".join(map(str, arguments))
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
 class _View:
     """Code that is handed this can read an object's plain attributes, and call or set nothing."""
 

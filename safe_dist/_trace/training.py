@@ -11,7 +11,7 @@ import torch
 from safe_dist._compat import ddp
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._faults import tolerate
-from safe_dist._model.snapshot import UNANSWERED_KEPT, Forward, Training
+from safe_dist._model.snapshot import SYNCED_KEPT, UNANSWERED_KEPT, Forward, Training
 from safe_dist._trace.activity import activity
 from safe_dist._trace.caught import CaughtLog
 from safe_dist._trace.loaders import Passes
@@ -52,7 +52,8 @@ class TrainingLog:
         self._unfinished: dict[int, tuple[weakref.ref[Any], tuple[str, ...]]] = {}
         self.passes = Passes()
         self._caught = CaughtLog()
-        self._unsynced = 0
+        self._synced: deque[int] = deque(maxlen=SYNCED_KEPT)
+        self._ever_unsynced = False
         self._arguments: tuple[tuple[str, str], ...] = ()
         self._wrapper: Callable[[], Any] = lambda: None
         """This is the one whose forward pass came last."""
@@ -87,7 +88,10 @@ class TrainingLog:
             self._last_evaluation = Forward(self.forwards, site, self.steps)
             return
         self.forwards += 1
-        self._unsynced += not ddp.will_sync_gradients(wrapper)
+        if ddp.will_sync_gradients(wrapper):
+            self._synced.append(self.forwards)
+        else:
+            self._ever_unsynced = True
         self._last_forward = Forward(self.forwards, site, self.steps)
         if earlier := self._awaiting.pop(id(wrapper), None):
             self._unanswered.append(earlier.forward)
@@ -138,7 +142,7 @@ class TrainingLog:
                 n for _, names in list(self._unfinished.values()) for n in names
             ),
             last_forward=self._last_forward,
-            unsynced=self._unsynced,
+            synced=tuple(self._synced.copy()) if self._ever_unsynced else None,
             backwards=self.backwards,
             passes=self.passes.state(),
             caught=self._caught.state(),

@@ -75,7 +75,7 @@ def test_no_sync_on_one_rank():
         fit(model, rank, 2)
         dist.barrier()
 
-    run(body, 3).stopped(MISMATCH, [1], "of 6 DDP", "rank 1 made 1 under no_sync()")
+    run(body, 3).stopped(MISMATCH, [1], "pass #4 was under no_sync() on rank 1")
 
 
 def test_an_uneven_evaluation_long_ago_is_not_blamed():
