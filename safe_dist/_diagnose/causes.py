@@ -56,6 +56,7 @@ _CANDIDATES = (
     _Candidate(_BRANCH, contradicted_by=(evidence.threads_share_the_group,)),
     _Candidate(conditions.call_that_communicates_unseen, contradicted_by=(_BRANCH,)),
     _Candidate(conditions.half_of_a_pair),
+    _Candidate(conditions.exit_taken_by_some),
     _Candidate(evidence.framework_loop_left, contradicted_by=(_BRANCH,)),
 )
 
@@ -81,7 +82,7 @@ def best_cause(conflict: Conflict) -> Cause | None:
     sure = [clue for clue in clues if clue.strength >= SEEN]
     # A test of the rank says best what to change.
     cure = sure[0] if sure else main
-    said = [main, *(clue for clue in clues[1:] if clue is conflict.clue(_BRANCH))]
+    said = [main, *(clue._replace(text=clue.brief) for clue in clues[1:] if clue.brief)]
     return Cause(
         why="; ".join(map(_worded, said)),
         fix=fixes.fix(cure.remedy, conflict.job, conflict.ranks, cure.call),

@@ -8,7 +8,7 @@ from safe_dist._diagnose import fixes, paths
 from safe_dist._diagnose.call_sites import identity
 from safe_dist._diagnose.conflict import GUESS, SEEN, SUGGESTIVE, Clue, Conflict, Skip
 from safe_dist._diagnose.phrases import VIA, call_name, have, plural
-from safe_dist._model.calls import JUMPS, LOOPS, Branch, Frame, Record
+from safe_dist._model.calls import JUMPS, LOOPS, Branch, Frame, Record, Site
 from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._model.places import at, place
 from safe_dist._model.ranks import name_ranks
@@ -67,7 +67,11 @@ def _counterpart(conflict: Conflict, skip: Skip) -> Record | None:
 def _is_half_of_a_pair(conflict: Conflict, skip: Skip, branch: Branch) -> bool:
     """All ranks but one wait at `if rank != 0: barrier()` until that one makes its own."""
     waits = skip.call.operation.name == "barrier" and branch.kind == "if"
-    return bool(waits and _NEGATED.search(branch.text)) or bool(_counterpart(conflict, skip))
+    if waits and _NEGATED.search(branch.text):
+        return True
+    earlier = _earlier(conflict, skip, skip.makers[0])
+    held_before = any(branch in frame.branches for r in earlier for frame in r.site.frames)
+    return held_before and _counterpart(conflict, skip) is not None
 
 
 def _as_many_batches(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch) -> bool:
@@ -122,8 +126,7 @@ def _weigh_loop(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch, know
     as_often = bool(counters) and all(mine == theirs for mine, theirs in counters)
     if (as_often and not conflict.by_chance) or _as_many_batches(conflict, skip, frame, loop):
         return 0
-    before = conflict.before(skip.makers[0])
-    return GUESS * bool(before and paths.covers(loop, paths.line_in(before.site.frames, frame)))
+    return GUESS * paths.covers(loop, paths.line_in(conflict.last_place(skip.makers[0]), frame))
 
 
 def _differing(frame: Frame, branch: Branch, known: _Values) -> list[str]:
@@ -216,7 +219,7 @@ def called(call: Record) -> str:
     return f"the {name}{f' for {call.serves}' * bool(call.serves)}{at(site)}"
 
 
-def _sentence(suspect: _Suspect) -> str:
+def _sentence(suspect: _Suspect, call: str) -> str:
     _, skip, frame, branch, evidence = suspect
     makers = name_ranks(skip.makers)
     skippers = name_ranks(skip.skippers)
@@ -227,15 +230,14 @@ def _sentence(suspect: _Suspect) -> str:
             f"{have(skip.skippers)} left it"
         )
     elif branch.kind == "try":
-        text = f"{skippers} skipped {called(skip.call)} by an exception that {statement} caught"
+        text = f"{skippers} skipped {call} by an exception that {statement} caught"
     elif branch.kind in JUMPS:
-        text = f"{statement} let {skippers} skip {called(skip.call)}"
+        text = f"{statement} let {skippers} skip {call}"
     elif branch.kind in ("except", "decorator"):
-        text = f"{statement} had only {makers} make {called(skip.call)}, which needs {skippers} too"
+        text = f"{statement} had only {makers} make {call}, which needs {skippers} too"
     else:
         holding, rest = (makers, skippers) if branch.kind == "if" else (skippers, makers)
-        text = f"{statement} held on {holding} and not on {rest}, so only {makers} made "
-        text += called(skip.call)
+        text = f"{statement} held on {holding} and not on {rest}, so only {makers} made {call}"
     return f"{text} ({evidence})" if evidence else text
 
 
@@ -278,7 +280,8 @@ def branch_taken_by_some(conflict: Conflict) -> Clue | None:
     # Under two tests of the rank, either is enough.
     rivals = [s for s in best[1:] if first.strength < SEEN or s.skip is not first.skip]
     return Clue(
-        "; or else ".join(map(_sentence, (first, *rivals[:1]))),
+        "; or else ".join(_sentence(s, called(s.skip.call)) for s in (first, *rivals[:1])),
+        brief="" if rivals else _sentence(first, "that call"),
         strength=min(first.strength, SUGGESTIVE) if rivals else first.strength,
         ranks=_singled_out(conflict, first),
         remedy=_remedy(first),
@@ -315,14 +318,35 @@ def half_of_a_pair(conflict: Conflict) -> Clue | None:
         if met := _counterpart(conflict, skip):
             frame = met.site.frames[0]
             due = (frame, *skip.call.site.frames[1:])
-            before = conflict.before(skip.skippers[0]) or met
-            if not paths.passed_over(due, conflict.place(skip.skippers[0]), before.site.frames):
+            skipper = skip.skippers[0]
+            if not paths.passed_over(due, conflict.place(skipper), conflict.last_place(skipper)):
                 continue
             jumps = [quote(frame, branch) for branch in frame.branches if branch.kind in JUMPS]
             text += f"; before, that was the one{at(met.site)}"
             text += f", which {' or '.join(jumps[-2:])} can skip" * bool(jumps)
         return Clue(text, strength=SUGGESTIVE - 1, remedy=fixes.UNKNOWN)
     return None
+
+
+def exit_taken_by_some(conflict: Conflict) -> Clue | None:
+    left = conflict.some(lambda rank: conflict.job.ranks[rank].gone and rank not in conflict.calls)
+    if not left or conflict.by_chance:
+        return None
+    rest = conflict.without(left)
+    place_left = conflict.place(left[0])
+    around = paths.deciding(place_left, conflict.place(rest[0]))
+    tests = [(f, b) for f, b in around if b.kind in ("if", "else", "except") and b.line]
+    went_on = paths.passed_over(place_left, conflict.place(rest[0]), conflict.last_place(rest[0]))
+    varying = [t for t in tests if t[1].names or t[1].opaque or t[1].kind == "except"]
+    if not (went_on and (varying := [t for t in varying if not _SETTING.search(t[1].text)])):
+        return None
+    return Clue(
+        f"{name_ranks(left)} left{at(Site(place_left))} under {quote(*varying[-1])}, and "
+        f"{name_ranks(rest)} went on",
+        strength=SEEN if any(singles_out_a_rank(b.text) for _, b in varying) else SUGGESTIVE,
+        ranks=left,
+        remedy=fixes.LEAVE,
+    )
 
 
 def enclosing(conflict: Conflict) -> str:

@@ -34,6 +34,8 @@ class Clue(NamedTuple):
     call: Record | None = None
     """The remedy is for this call."""
     entries: tuple[Entry, ...] = ()
+    brief: str = ""
+    """This much of it is said where it supports another clue."""
 
 
 class Skip(NamedTuple):
@@ -48,6 +50,10 @@ class Skip(NamedTuple):
 
 
 Finder = Callable[["Conflict"], Clue | None]
+
+
+def in_a_frameworks_loop(call: Record) -> bool:
+    return call.site.called.endswith((" fit", " train"))
 
 
 def _progress(call: Record) -> tuple[int, int, bool]:
@@ -121,6 +127,9 @@ class Conflict:
         )
         return next(earlier, None)
 
+    def last_place(self, rank: int) -> paths.Frames:
+        return call.site.frames if (call := self.before(rank)) else ()
+
     def place(self, rank: int) -> paths.Frames:
         if call := self.first.get(rank):
             return call.site.frames
@@ -156,8 +165,10 @@ class Conflict:
         if call is None or call.operation.is_message or not group or skipper not in group.members:
             return None
         theirs = self.place(skipper)
-        before = self.before(skipper)
-        passed = paths.passed_over(call.site.frames, theirs, before.site.frames if before else ())
+        passed = paths.passed_over(call.site.frames, theirs, self.last_place(skipper))
+        here, there, _ = paths.fork(call.site.frames, theirs)
+        if here and there and any(map(in_a_frameworks_loop, self.first.values())):
+            passed = here.line < there.line
         if self.by_chance and self.by_chance.extra:
             passed = self.by_chance.extra == (maker,)
         elif skipper not in self.first:

@@ -2,7 +2,7 @@
 
 from safe_dist._diagnose import fixes, paths
 from safe_dist._diagnose.conditions import called, quote
-from safe_dist._diagnose.conflict import GUESS, SEEN, Clue, Conflict
+from safe_dist._diagnose.conflict import GUESS, SEEN, Clue, Conflict, in_a_frameworks_loop
 from safe_dist._diagnose.phrases import frames_of, lines_of, plural, who
 from safe_dist._model.calls import FSDP_MODULE, METRIC, Record
 from safe_dist._model.finding import Entry
@@ -245,7 +245,7 @@ def framework_loop_left(conflict: Conflict) -> Clue | None:
     """None of the user's lines decides when a framework's loop ends, evaluates or saves."""
     for skip in conflict.skips:
         call = skip.call
-        if skip.branches or not skip.proven or not call.site.called.endswith((" fit", " train")):
+        if skip.branches or not in_a_frameworks_loop(call):
             continue
         if paths.fork(call.site.frames, conflict.place(skip.skippers[0])).mine:
             steps = plural(conflict.training(skip.skippers[0]).steps, "optimizer step")

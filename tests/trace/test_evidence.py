@@ -346,3 +346,59 @@ def test_a_length_is_read_only_where_that_has_no_effect():
     assert [plain.length(kind()) for kind in (Plain, Scanning, Nesting)] == [14, None, None]
     assert plain.length(DataLoader(Plain(), batch_size=4, shuffle=True).batch_sampler) == 4
     assert not effects
+
+
+def test_a_batch_that_one_rank_skips_beside_a_harmless_exception():
+    def body(rank):
+        model = wrapped()
+        for step, batch in enumerate(DataLoader(torch.ones(16, 5), batch_size=2)):
+            try:
+                if (rank, step) == (1, 2):
+                    raise OSError("the dashboard is down")
+            except OSError:
+                logging.exception("upload failed")
+            if (rank, step) == (1, 2):
+                continue
+            model(batch).sum().backward()
+            if step % 4 == 3:
+                dist.barrier()
+
+    words = "rank 1 took a batch", "`if (rank, step) == (1, 2): continue`"
+    assert "OSError" not in run(body).stopped(MISMATCH, [1], *words)["text"]
+
+
+def test_the_second_half_of_a_pair_of_barriers():
+    def body(rank):
+        def load(cached):
+            if rank != 0:
+                dist.barrier()
+            if cached:
+                return
+            if rank == 0:
+                dist.barrier()
+
+        load(False)
+        load(True)
+        dist.all_reduce(torch.ones(1))
+
+    run(body, 3).stopped(MISMATCH, [0], "no call to match it", "`if cached: return`")
+
+
+def test_an_exit_under_a_condition():
+    def body(rank):
+        for step in range(5):
+            dist.barrier()
+            converged = (rank, step) == (1, 2)
+            if converged:
+                sys.exit()
+
+    run(body).finding("rank-exited", [1], "under `if converged`", "leave together")
+
+
+def test_an_exceptions_own_code_does_not_run():
+    class Loud(Exception):
+        def __str__(self):
+            raise AssertionError("it ran")
+
+    assert plain.message(Loud("sample 3", object())) == "Loud: sample 3"
+    assert plain.message(FileNotFoundError(2, "gone", "a.pt")).endswith("gone: 'a.pt'")

@@ -84,7 +84,7 @@ def test_gloos_size_abort_under_torchrun(network):
     folder, nodes = two_node_torchrun(network, body)
     assert findings(folder) == dict.fromkeys((0, 1), ("collective-mismatch", [3])), nodes
     for node in nodes:
-        assert node.output.count("safe-dist: error") == 1
+        assert node.output.count("collective #2 of") == 1  # Only the verdict is repeated.
         assert marked_lines(body)[0] in node.output
 
 

@@ -29,7 +29,7 @@ def test_a_slow_loader_is_found_through_two_groups():
             if step % 10 == 9 and warned():
                 break
 
-    outcome = run(body, 4, warn_after=1.5, limit=80)
+    outcome = run(body, 4, warn_after=1.5, limit=80, ignore="data-repeats")
     words = "spent in the DataLoader, at", "in __getitem__", "on group 2 (ranks 2-3)", "ranks 0"
     finding = outcome.finding("straggler", [3], *words)
     assert outcome.statuses == [0] * 4 and finding["hosts"][0] in finding["summary"]
