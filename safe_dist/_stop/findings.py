@@ -9,7 +9,7 @@ from safe_dist._faults import tolerate
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.finding import Diagnosis, Finding
 from safe_dist._model.rank_info import Presence, hosts_of
-from safe_dist._model.snapshot import CRASHED, DEAD, Snapshot
+from safe_dist._model.snapshot import CRASHED, DEAD, RUNNING, Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._native import process
 from safe_dist._report.publisher import Publisher, new_run_name
@@ -57,7 +57,9 @@ class Findings:
         blamed = [other for rank, other in others.items() if rank in finding.culprits]
         self._crashing = [other.pid for other in blamed if _is_a_cause(other) and not is_blamed]
         if stops:
-            binding = not verdict.recoverable or (is_blamed and finding.code in _ITS_OWN_END)
+            # The blame can also fall on a rank that stayed, for a call that only it made.
+            has_left = is_blamed and self._snapshots.leaving.state != RUNNING
+            binding = not verdict.recoverable or (has_left and finding.code in _ITS_OWN_END)
             dead = [other for other in others.values() if other.state == DEAD]
             last_words.note(finding, self._time_for_torchrun(blamed + dead), binding=binding)
         for rank, other in others.items():
