@@ -26,9 +26,23 @@ def _is_the_scripts(path: Path) -> bool:
     return path.exists() and not path.read_bytes().startswith(_OPENING.encode())
 
 
+def _add_below_the_traceback(path: Path, finding: Finding) -> None:
+    """The script's record stays the cause, but a long traceback must not bury the verdict."""
+    with tolerate("adding to the script's error file", ValueError, LookupError, TypeError):
+        record = json.loads(path.read_bytes())
+        details = record["message"]["extraInfo"]
+        if gist(finding) not in details["py_callstack"]:
+            details["py_callstack"] += f"\n{gist(finding)}"
+            write_whole(path, json.dumps(record))
+
+
 def write(finding: Finding, when: float, *, over_the_scripts: bool = False) -> None:
     with tolerate("writing torchrun's error file", OSError):
-        if (path := _path()) and (over_the_scripts or not _is_the_scripts(path)):
+        if not (path := _path()):
+            return
+        if _is_the_scripts(path) and not over_the_scripts:
+            _add_below_the_traceback(path, finding)
+        else:
             details = {"py_callstack": gist(finding), "timestamp": str(int(when))}
             message = {"message": finding.text.partition("\n")[0], "extraInfo": details}
             write_whole(path, f'{_OPENING}"message": {json.dumps(message)}}}')

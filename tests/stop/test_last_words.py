@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing.spawn
 import os
 import signal
 import stat
@@ -21,6 +22,7 @@ from torch.distributed.elastic.multiprocessing.errors import (
 
 import safe_dist
 from safe_dist._model.finding import Diagnosis
+from safe_dist._model.sites import Raw, describe_site
 from safe_dist._report import error_file
 from safe_dist._report.text import render
 
@@ -102,6 +104,9 @@ def test_a_crash_keeps_its_traceback_and_its_record_is_the_root_cause():
     outcome.stopped("rank-crashed", [0])
     assert 'raise KeyError("bad sample")' in root_cause(outcome)
     assert "Traceback" in root_cause(outcome) and outcome.output.count("Traceback") == 1
+    below = root_cause(outcome).rpartition('raise KeyError("bad sample")')[2]
+    assert_has_the_verdict(below, outcome.finding("rank-crashed", [0]))
+    assert root_cause(outcome).count("  fix: ") == 1
     assert "[rank0]:   fix: fix that exception" in outcome.output.partition("Traceback")[2]
 
 
@@ -128,7 +133,7 @@ def test_an_error_that_the_script_got_over_is_not_blamed_for_a_later_crash():
             raise KeyError("unrelated")
 
     outcome = run(body, env=error_files)
-    outcome.finding("rank-exited", [1])
+    outcome.finding("rank-exited", [0], "`if rank == 0`")
     assert "KeyError: 'unrelated'" in outcome.output and "error-0.json" not in outcome.files
 
 
@@ -202,3 +207,21 @@ def test_only_a_plain_file_is_written(tmp_path, monkeypatch):
         error_file.write(finding, 5, over_the_scripts=True)
     assert stat.S_ISFIFO(pipe.stat().st_mode)
     assert json.loads(path.read_text())["message"]["message"] == finding.text.partition("\n")[0]
+
+
+@pytest.mark.parametrize("own", ["", "not JSON", '{"message": "plain"}', "[]"])
+def test_a_scripts_file_of_another_form_is_left_alone(tmp_path, monkeypatch, own):
+    (path := tmp_path / "error.json").write_text(own)
+    monkeypatch.setenv(VARIABLE, str(path))
+    error_file.write(render(Diagnosis("deadlock", (), "headline", why="w", fix="f")), 5)
+    assert path.read_text() == own
+
+
+def test_a_spawned_ranks_site_ends_at_the_script():
+    def files(*stack):
+        return [frame.file for frame in describe_site(Raw(*raw) for raw in stack).frames]
+
+    command = ("<string>", 1, "<module>")
+    started = [(multiprocessing.spawn.__file__, 1, name) for name in ("_main", "spawn_main")]
+    assert files(("train.py", 3, "work"), *started, command) == ["train.py"]
+    assert files(command) == ["<string>"]
