@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from safe_dist._diagnose import conditions, evidence, fixes
+from safe_dist._diagnose import conditions, evidence, fixes, framework_loops
 from safe_dist._diagnose.conflict import SEEN, Clue, Conflict, Finder
 from safe_dist._model.finding import Entry
 
@@ -57,6 +57,8 @@ _CANDIDATES = (
     _Candidate(conditions.call_that_communicates_unseen, contradicted_by=(_BRANCH,)),
     _Candidate(conditions.half_of_a_pair),
     _Candidate(conditions.exit_taken_by_some),
+    _Candidate(framework_loops.control_flag_on_some),
+    _Candidate(framework_loops.metric_logged_on_some),
     _Candidate(evidence.framework_loop_left, contradicted_by=(_BRANCH,)),
 )
 

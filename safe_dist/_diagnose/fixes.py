@@ -40,23 +40,27 @@ class Framework(NamedTuple):
     """Every rank must call these functions. Each has the fix for a call on some ranks only."""
 
 
-_PYTORCH = {
+_ACT_TOGETHER = (
+    "fix that exception; if it is expected, set a flag where you catch it and act together, as in "
+    "`if safe_dist.any_rank(failed): continue` before the next collective"
+)
+_SAME_BATCHES = "give every rank the same number of batches (DistributedSampler, drop_last)"
+PYTORCH = {
     ALONE: "move the call out of that branch, and keep only the work that needs no peer inside it",
     ARGUMENTS: "give DistributedDataParallel the same arguments on every rank",
     ASYNC_SAVE: "give the save a group of its own: "
     '`async_save(..., process_group=dist.new_group(backend="gloo"))`, with the group made once',
     BARRIER: "call dist.barrier() on every rank between the write and the read, or make the file "
     "in `with safe_dist.rank_zero_first():`",
-    BATCHES: "give every rank the same number of batches (DistributedSampler, drop_last), stop "
-    "together with safe_dist.any_rank(done), or train inside `with model.join():`",
+    BATCHES: f"{_SAME_BATCHES}, stop together with safe_dist.any_rank(done), or train inside "
+    "`with model.join():`",
     BUFFER: "keep that buffer's shape and dtype the same on every rank, or make it a plain "
-    "attribute, or pass broadcast_buffers=False",
+    "attribute, or pass broadcast_buffers=False to DistributedDataParallel",
     DECIDE: "make the condition the same on every rank: test a value that all share, such as the "
     "step's number or a reduced metric, or decide together with `if safe_dist.any_rank(...)`",
     EVALUATE: "{work} with @safe_dist.on_rank_zero and call it on every rank, or evaluate with "
     "model.module",
-    EXCEPTION: "fix that exception; if it is expected, set a flag where you catch it and act "
-    "together, as in `if safe_dist.any_rank(failed): continue` before the next collective",
+    EXCEPTION: f"{_ACT_TOGETHER}; DDP cannot go on from an exception inside backward()",
     FULL_TENSOR: "call full_tensor() on every rank; print or save the result on rank 0 alone",
     GRAPH: "keep the collective in every rank's graph: pass an empty input through the same "
     "layers, or add `0 * received.sum()` to the loss",
@@ -88,6 +92,19 @@ _PYTORCH = {
     "rank",
 }
 
+# A sharded model has no join(), and communicates all through its forward pass.
+_SHARDED = {
+    BATCHES: f"{_SAME_BATCHES}, or stop together with safe_dist.any_rank(done)",
+    EXCEPTION: "fix that exception: a sharded model cannot go on from one inside its forward or "
+    "backward pass. Skip a bad batch before both, with `if safe_dist.any_rank(bad): continue`",
+}
+# A forward pass that fails leaves this flag as an evaluation or no_sync() left it.
+_WITH_BUFFERS = {
+    EXCEPTION: f"{_ACT_TOGETHER}. When you skip, set `model.require_forward_param_sync = True` on "
+    "every rank; DDP cannot go on from an exception inside backward()"
+}
+_ZERO_LOSS = "sum(p.sum() for p in self.parameters()) * 0"
+_SAME_BUFFER = "keep that buffer's shape and dtype the same on every rank, or {}"
 _LOG = (
     "call self.log(..., sync_dist=True) on every rank; for a value that one rank has, pass "
     "rank_zero_only=True and no sync_dist"
@@ -100,15 +117,22 @@ _LIGHTNING = Framework(
         "write in prepare_data()",
         BATCHES: "let Lightning add its DistributedSampler (a map-style dataset), or set "
         "limit_train_batches and limit_val_batches to a number that every rank has",
+        BUFFER: _SAME_BUFFER.format("pass strategy=DDPStrategy(broadcast_buffers=False)"),
         DECIDE: "decide together, with `self.trainer.strategy.reduce_boolean_decision(flag, "
         "all=False)`, or test a metric that was logged with sync_dist=True",
         EVALUATE: "run it on every rank, or call the LightningModule itself",
+        EXCEPTION: "fix that exception; if it is expected, catch it inside training_step and "
+        f"return `{_ZERO_LOSS}`, after the same sync_dist logs as any other step",
+        LEAVE: "stop together, with `self.trainer.should_stop = "
+        "self.trainer.strategy.reduce_boolean_decision(stop, all=False)`, and let errors propagate",
         METRICS: "log the same names in the same order on every rank when sync_dist=True; log a "
         "value that only some ranks have without sync_dist",
         SIZES: "pad the tensor to one size before self.all_gather, or use "
         "torch.distributed.all_gather_object",
         SKIP_BATCH: "run backward in every step on every rank; for a bad batch, return "
-        "`sum(p.sum() for p in self.parameters()) * 0` from training_step",
+        f"`{_ZERO_LOSS}` from training_step",
+        UNKNOWN: "make every rank log the same names with sync_dist=True, and set "
+        "trainer.should_stop alike; `safe-dist explain --calls` shows the last calls",
         UNUSED: "use every parameter in every training_step on every rank, or pass "
         'strategy="ddp_find_unused_parameters_true"',
     },
@@ -117,7 +141,6 @@ _LIGHTNING = Framework(
         "log_dict": _LOG,
         "save_checkpoint": "call trainer.save_checkpoint() on every rank; Lightning writes the "
         "file on rank 0 alone",
-        "save": "call fabric.save() on every rank; Lightning writes the file on rank 0 alone",
         "log_dir": "read trainer.log_dir on every rank, before the branch: it is a broadcast",
         "all_gather": "call all_gather() on every rank, and use its result on rank 0 alone",
         **dict.fromkeys(
@@ -127,21 +150,45 @@ _LIGHTNING = Framework(
         ),
     },
 )
+_FABRIC = Framework(
+    {
+        BARRIER: "call fabric.barrier() on every rank between the write and the read, or make the "
+        "file in `with fabric.rank_zero_first():`",
+        BATCHES: "pass a loader of a map-style dataset through fabric.setup_dataloaders(), or stop "
+        "together with safe_dist.any_rank(done)",
+        UNUSED: "use every parameter in every step on every rank, or pass "
+        "strategy=DDPStrategy(find_unused_parameters=True)",
+        WRAP: "call fabric.setup() on every rank, or use model.module for work on one",
+    },
+    {
+        "save": "call fabric.save() on every rank; Fabric knows which ones write",
+        **{
+            name: f"call fabric.{name}() on every rank, outside `if fabric.is_global_zero`"
+            for name in ("load", "barrier", "broadcast", "all_gather", "all_reduce")
+        },
+    },
+)
+_CONTROL = (
+    "a callback must set control.should_training_stop, should_evaluate, should_save and should_log "
+    "alike on every rank, as in `control.should_training_stop = safe_dist.any_rank(stop)`"
+)
 _ON_EVERY_RANK = "call trainer.{}() on every rank, outside `if is_world_process_zero`; {}"
 _TRAINER = Framework(
     {
-        ALONE: "every rank runs a callback: make the call outside `if "
-        "state.is_world_process_zero`, and keep only printing and writing inside it",
+        ALONE: "make the call on every rank, outside `if is_world_process_zero`, and keep only "
+        "printing and writing inside it",
         BARRIER: "make the file in `with training_args.main_process_first():`, or call "
         "trainer.accelerator.wait_for_everyone() between the write and the read",
         BATCHES: "set max_steps to a number of batches that every rank has, or give every rank as "
         "many samples",
-        DECIDE: "make the condition the same on every rank, as with `safe_dist.any_rank(...)`; a "
-        "callback must set control.should_* alike on all of them",
+        BUFFER: _SAME_BUFFER.format("set ddp_broadcast_buffers=False in TrainingArguments"),
+        DECIDE: f"make the condition the same on every rank; {_CONTROL}",
+        LEAVE: f"leave together, and let errors propagate; {_CONTROL}",
         SIZES: "pad first, with trainer.accelerator.pad_across_processes(), and then use "
         "gather_for_metrics()",
-        UNKNOWN: "a callback must set control.should_training_stop, should_evaluate, should_save "
-        "and should_log alike on every rank; `safe-dist explain --calls` shows the last calls",
+        SKIP_BATCH: "skip a batch on every rank or on none: begin training_step with `if "
+        "safe_dist.any_rank(bad): return torch.zeros((), device=self.args.device)`",
+        UNKNOWN: f"{_CONTROL}; `safe-dist explain --calls` shows the last calls",
         UNUSED: "use every parameter in every step on every rank, or set "
         "ddp_find_unused_parameters=True in TrainingArguments",
     },
@@ -159,38 +206,48 @@ _MMENGINE = Framework(
         BATCHES: "use sampler=dict(type='DefaultSampler', round_up=True), or InfiniteSampler, and "
         "filter the dataset alike on every rank",
         EVALUATE: "take @master_only off, or call runner.model.module in it",
-        METRICS: "return the same loss keys on every rank, with a zero for a loss that is absent",
+        EXCEPTION: "fix that exception; if it is expected, catch it inside the model's forward and "
+        f"return `dict(loss={_ZERO_LOSS})`",
+        METRICS: "give all_reduce_dict() the same keys on every rank: return the same loss keys, "
+        "with a zero for a loss that is absent",
         SIZES: "pad the tensor to one size, or use mmengine.dist.all_gather_object",
         UNUSED: "return the same loss keys on every rank, with `0 * output.sum()` for one that is "
         "absent (only keys with `loss` in them are summed), or set find_unused_parameters=True in "
-        "the config",
+        "the config (inside model_wrapper_cfg, if it has one)",
     },
     {},
 )
 _DEEPSPEED = Framework(
-    {},
+    _SHARDED,
     {
-        name: f"call {name}() on every rank: each holds a shard of the state"
-        for name in ("save_checkpoint", "load_checkpoint", "save_16bit_model")
+        "forward": PYTORCH[SHARDED],
+        "all_gather": "enter deepspeed.zero.GatheredParameters() on every rank, and test the rank "
+        "inside it",
+        **{
+            name: f"call {name}() on every rank: each holds a shard of the state"
+            for name in ("save_checkpoint", "load_checkpoint", "save_16bit_model")
+        },
     },
 )
 _GATHER = "call accelerator.{}() on every rank, and use its result under `if is_main_process`"
+_DDP_KEYWORD = "pass Accelerator(kwargs_handlers=[DistributedDataParallelKwargs({})])"
 _ACCELERATE = Framework(
     {
         ALONE: "move the call out of `if accelerator.is_main_process`, and keep only printing and "
         "writing inside it",
         BARRIER: "call accelerator.wait_for_everyone() between the write and the read, or make the "
         "file in `with accelerator.main_process_first():`",
-        BATCHES: "pass the loader through accelerator.prepare(), which evens out the batches, or "
-        "train inside `with accelerator.join_uneven_inputs([model]):`",
+        BATCHES: "pass the loader through accelerator.prepare(), which evens out the batches if "
+        "every rank gives it the whole dataset and even_batches stays on",
+        BUFFER: _SAME_BUFFER.format(_DDP_KEYWORD.format("broadcast_buffers=False")),
         DECIDE: "decide together: call accelerator.set_trigger() where the condition holds, and "
         "test accelerator.check_trigger() on every rank",
         EVALUATE: "evaluate on every rank with gather_for_metrics(), or on one with "
         "accelerator.unwrap_model(model)",
         SIZES: "pad first, with accelerator.pad_across_processes(), and then use "
         "gather_for_metrics()",
-        UNUSED: "use every parameter in every step on every rank, or pass Accelerator("
-        "kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])",
+        UNUSED: "use every parameter in every step on every rank, or "
+        + _DDP_KEYWORD.format("find_unused_parameters=True"),
         WRAP: "call accelerator.prepare() on every rank, or use accelerator.unwrap_model(model) "
         "for work on one",
     },
@@ -198,17 +255,33 @@ _ACCELERATE = Framework(
         **{name: _GATHER.format(name) for name in ("gather", "gather_for_metrics", "reduce")},
         "wait_for_everyone": "call accelerator.wait_for_everyone() on every rank, outside `if "
         "accelerator.is_main_process`",
-        "save_state": "call accelerator.save_state() on every rank; it knows which ones write",
+        "get_state_dict": _GATHER.format("get_state_dict"),
+        **{
+            name: f"call accelerator.{name}() on every rank; it knows which ones write"
+            for name in ("save_state", "save_model")
+        },
+    },
+)
+# A metric's compute() is a wrapper, so its frames show only this name.
+_TORCHMETRICS = Framework(
+    {},
+    {
+        "sync_context": "call the metric's compute() on every rank; for one rank's own value, "
+        "make the metric with sync_on_compute=False"
     },
 )
 # One that is built on another comes before it.
 FRAMEWORKS = {
+    "Fabric": _FABRIC,
     "Lightning": _LIGHTNING,
     "Trainer": _TRAINER,
     "MMEngine": _MMENGINE,
     "Accelerate": _ACCELERATE,
     "DeepSpeed": _DEEPSPEED,
+    "TorchMetrics": _TORCHMETRICS,
 }
+PARTS_OF_TORCH = {"fsdp": _SHARDED, "ddp-buffers": _WITH_BUFFERS}
+"""These hold for a job that has made a call through that part, as `Site.via` names it."""
 _OF_ONE_CALL = (ALONE, EVALUATE, SHARDED, STATE_DICT, WRAP)
 
 
@@ -230,5 +303,9 @@ def fix(remedy: str, job: Job, ranks: Iterable[int], call: Record | None = None)
         return specific
     sites = [record.site for rank in sorted(ranks)[:2] for record in job.records(rank)]
     used = {name for site in sites for name in site.frameworks}
-    own = (known.remedies.get(remedy) for name, known in FRAMEWORKS.items() if name in used)
-    return next(filter(None, own), _PYTORCH[remedy]).replace("{work}", _work(call))
+    vias = {site.via for site in sites}
+    # The words of a framework that lies under the user's would name objects that they lack.
+    framework = [known.remedies for name, known in FRAMEWORKS.items() if name in used][:1]
+    parts = [remedies for via, remedies in PARTS_OF_TORCH.items() if via in vias]
+    text = next(table[remedy] for table in (*framework, *parts, PYTORCH) if remedy in table)
+    return text.replace("{work}", _work(call))

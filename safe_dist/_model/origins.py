@@ -16,7 +16,6 @@ _FRAMEWORKS = {
     "deepspeed": "DeepSpeed",
     "lightning": "Lightning",
     "lightning_fabric": "Lightning",
-    "lightning_utilities": "Lightning",
     "mmengine": "MMEngine",
     "peft": "PEFT",
     "pytorch_lightning": "Lightning",
@@ -24,24 +23,43 @@ _FRAMEWORKS = {
     "transformers": "Transformers",
     "trl": "TRL",
 }
-_PLUMBING = ("absl", "click", "fire", "hydra", "tqdm", "typer", "typing_extensions.py", "wrapt")
+_PLUMBING = (
+    "absl",
+    "click",
+    "fire",
+    "hydra",
+    "lightning_utilities",
+    "tqdm",
+    "typer",
+    "typing_extensions",
+    "wrapt",
+)
 _PACKAGES = {"torch": TORCH, **dict.fromkeys(_PLUMBING, PYTHON), **_FRAMEWORKS}
 
 _HOME = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"(?:site|dist)-packages[/\\]([^/\\]+)")
 _ADAPTERS = re.compile(r"/(_safe_dist_\w+|safe_dist_mmengine|safe_dist_accelerate)\b")
-_TRAINER = re.compile(r"/transformers/train(er|ing_args)\w*\.py")
+# These files say more than their package. A model from Transformers says nothing about which loop
+# trains it, and TorchMetrics uses Lightning's utilities under any loop.
+_PARTS = {
+    "Trainer": re.compile(r"/transformers/train(er|ing_args)\w*\.py"),
+    "Fabric": re.compile(r"[/_]fabric/(fabric|wrappers)\.py"),
+    "Lightning": re.compile(r"/lightning_utilities/core/rank_zero\.py"),
+}
 _GENERATED = re.compile(r"torchinductor_|^<eval_with_key")
-_LIKE_TORCHS = re.compile(r"/torch/(_|nn/|distributed/|autograd/|utils/|optim/|amp/|fut|mul)")
+_LIKE_TORCHS = re.compile(
+    r"/torch/(_|nn/|distributed/|autograd/|utils/(_|data/|checkpoint|hooks)|optim/|amp/|fut|mul)"
+)
 
 
 def _imported_package(file: str) -> str | None:
-    """A package that was built from source lies wherever this process imported it from."""
+    """A source checkout, or what `pip --target` installed, lies wherever it was imported from."""
     for name in _PACKAGES:
         module = sys.modules.get(name)
         start = vars(module).get("__file__") or "" if module else ""
-        if start.endswith("__init__.py") and file.startswith(os.path.dirname(start) + os.sep):
+        is_package = start.endswith("__init__.py")
+        if file == start or (is_package and file.startswith(os.path.dirname(start) + os.sep)):
             return name
     return None
 
@@ -51,8 +69,9 @@ def is_a_frameworks(file: str) -> bool:
 
 
 @cache
-def is_installed(file: str) -> bool:
-    return bool(_INSTALLED.search(file))
+def installed_package(file: str) -> str:
+    """The name is empty for a file outside site-packages."""
+    return str(["", *_INSTALLED.findall(file)][-1]).removesuffix(".py")
 
 
 @cache
@@ -61,10 +80,9 @@ def origin(file: str) -> str:
     path = file.replace("\\", "/")
     if file.startswith(_HOME) or _ADAPTERS.search(path):
         return OURS
-    if package := [_imported_package(file), *_INSTALLED.findall(path)][-1]:
-        # A model from Transformers says nothing about which loop trains it.
-        is_trainer = package == "transformers" and _TRAINER.search(path)
-        return "Trainer" if is_trainer else _PACKAGES.get(package, USER)
+    if package := _imported_package(file) or installed_package(file):
+        parts = (name for name, files in _PARTS.items() if files.search(path))
+        return next(parts, _PACKAGES[package]) if package in _PACKAGES else USER
     # Only a process without torch, which reads another's frames, has to go by the folder's name.
     if _GENERATED.search(path) or ("torch" not in sys.modules and _LIKE_TORCHS.search(path)):
         return TORCH

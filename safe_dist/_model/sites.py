@@ -1,10 +1,11 @@
 """This module turns a stack into a site: the user's frames, and what a library was doing."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from safe_dist._model.calls import Frame, Site
-from safe_dist._model.origins import OURS, PYTHON, TORCH, USER, is_installed, origin
+from safe_dist._model.origins import OURS, PYTHON, TORCH, USER, installed_package, origin
 
 USER_FRAMES = 6
 _INSTALLED_FRAMES = 3
@@ -70,15 +71,22 @@ _STARTS_A_CHILD = ("multiprocessing/spawn.py", "multiprocessing\\spawn.py")
 
 def is_the_scripts(file: str) -> bool:
     """A walk up a stack ends once it has `USER_FRAMES` of these."""
-    return origin(file) == USER and not is_installed(file)
+    return origin(file) == USER and not installed_package(file)
 
 
 def _shown(users: list[Raw]) -> list[Raw]:
-    """An installed package may be the user's own or a library, so it crowds out no script."""
-    others = [i for i, raw in enumerate(users) if is_installed(raw.file)]
-    room = max(_INSTALLED_FRAMES, USER_FRAMES - len(users) + len(others))
-    dropped = set(others[room:])
-    return [raw for i, raw in enumerate(users) if i not in dropped][:USER_FRAMES]
+    """An installed package may be the user's own or a library, so it crowds out no other code.
+
+    The script and the innermost installed frames come first, and then the packages take turns.
+    """
+    seen: Counter[str] = Counter()
+    turns = []
+    for raw in users:
+        if package := installed_package(raw.file):
+            seen[package] += 1
+        turns.append(seen[package] if seen.total() > _INSTALLED_FRAMES else 0)
+    kept = sorted(range(len(users)), key=turns.__getitem__)[:USER_FRAMES]
+    return [users[index] for index in sorted(kept)]
 
 
 def _entry(run: list[Raw]) -> str:
@@ -114,12 +122,14 @@ def describe_site(
             if not users:
                 inner.append(raw)
     other = (i for i, raw in enumerate(inner) if origin(raw.file) != origin(inner[0].file))
+    # Of the framework that the user called, one line says more than two of its helper's.
+    entered = [raw for raw in inner[1:] if origin(raw.file) == origin(inner[-1].file)]
     return Site(
         frames=tuple(map(frame, _shown(users))),
         via=_via(inside, backward),
         api=_api(inside),
         framework=_entry(inner[: next(other, len(inner))]) if inner else "",
-        inner=tuple(map(frame, inner[:2])),
+        inner=tuple(map(frame, inner[:1] + entered[:1])),
         called=_entry(inner) if inner else "",
         frameworks=tuple(frameworks),
     )

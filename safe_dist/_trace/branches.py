@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from safe_dist._faults import swallow
 from safe_dist._model.calls import JUMPS, Branch, Frame
 from safe_dist._model.conditions import singles_out_a_rank
-from safe_dist._model.origins import is_installed
+from safe_dist._model.origins import installed_package
 from safe_dist._trace import source
 
 _PARSED = "<safe_dist>"
@@ -198,7 +198,7 @@ def _parse(text: str) -> ast.Module:
 
 @lru_cache(maxsize=64)
 def _module(file: str) -> _Scope | None:
-    if is_installed(file) and len(source.lines(file)) > _LONGEST_INSTALLED:
+    if installed_package(file) and len(source.lines(file)) > _LONGEST_INSTALLED:
         return None
     try:
         body = _parse("".join(source.lines(file))).body

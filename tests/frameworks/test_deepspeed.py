@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reaso
 OPTIONS = {"preload": ["deepspeed"], "env": {"DS_ACCELERATOR": "cpu"}}
 
 
-def zero_engine(stage):
+def zero_engine(stage, **more):
     import deepspeed
     import models
     import torch
@@ -19,7 +19,7 @@ def zero_engine(stage):
     deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed("gloo")
     model = models.network()
-    zero = {"stage": stage, "reduce_bucket_size": 1000}
+    zero = {"stage": stage, "reduce_bucket_size": 1000, **more}
     zero |= {"stage3_param_persistence_threshold": 0} if stage == 3 else {}
     config = {
         "train_micro_batch_size_per_gpu": 4,

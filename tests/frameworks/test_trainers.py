@@ -24,7 +24,8 @@ def test_the_lightning_example():
     output = run_script(script, env=LAUNCHED, preload=["lightning"]).healthy().output
     assert WATCHING in output and "y = 3.0 x + 1.0" in output
     outcome = run_script(script, "--mistake", env=LAUNCHED, preload=["lightning"])
-    outcome.stopped("collective-mismatch", None, 'self.log("loss", loss, sync_dist=True)')
+    words = ('self.log("loss", loss, sync_dist=True)', "pass rank_zero_only=True")
+    outcome.stopped("collective-mismatch", None, *words)
 
 
 @needs("transformers")
