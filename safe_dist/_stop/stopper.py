@@ -16,6 +16,7 @@ from safe_dist._errors import DistributedError
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Finding
+from safe_dist._model.protocol import beat_for
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
 from safe_dist._model.verdict import Verdict
@@ -33,6 +34,8 @@ from safe_dist._trace.snapshots import SnapshotBuilder
 
 _TO_FAIL_BY_ITSELF = 4.0
 """A message to a rank that is exiting soon fails, and cutting it would close the other links."""
+
+_BEATS_TO_HEAR_OF_A_SAVE = 3
 
 
 class Error(NamedTuple):
@@ -165,6 +168,11 @@ class Stopper:
         elif recorder.settings.on_error == "stop":
             process_exit.begin(recorder.rank, finding.code, recorder.settings, self._spared_for)
 
+    def may_yet_hear_of_a_save(self) -> bool:
+        """Word that another rank is saving takes some beats to come, however short the grace."""
+        patience = _BEATS_TO_HEAR_OF_A_SAVE * beat_for(self._snapshots.identity.world)
+        return bool(self.errors) and time.monotonic() - self.errors[0].time < patience
+
     def _spared_for(self) -> float:
         # A rank that ended now would have its launcher end the one that is saving.
         own = [] if self._device_abort.blocked else self.spared_work()
@@ -172,7 +180,7 @@ class Stopper:
         in_time = bool(self.errors) and time.monotonic() - self.errors[-1].time < limit
         held_up = self._device_abort.blocked or self._device_abort.refusal
         writing = in_time and not held_up and spared.WRITE in spared.doing().values()
-        others = self.peers_spared or writing
+        others = self.peers_spared or writing or (self.may_yet_hear_of_a_save() and not held_up)
         return max((work.seconds_left for work in own), default=float(others))
 
     def _uses_a_device(self) -> bool:

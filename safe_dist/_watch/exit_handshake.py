@@ -16,7 +16,6 @@ from safe_dist._watch.exchange import STAND_DOWN, Exchange
 LINGER = 2.0
 LEAVING = 0.1
 """A rank that is waiting to go looks again after this share of a beat."""
-_BEATS_TO_HEAR_OF_A_SAVE = 3
 _FOR_AN_INVESTIGATION = 8.0
 
 
@@ -67,8 +66,7 @@ class ExitHandshake:
         recovers = stopper.left_by_destroy and not stopper.fatal
         if not stopper.errors or recovers or self._store.lost:
             return False
-        since = time.monotonic() - stopper.errors[0].time
-        return stopper.peers_spared or since < _BEATS_TO_HEAR_OF_A_SAVE * self._exchange.beat
+        return stopper.peers_spared or stopper.may_yet_hear_of_a_save()
 
     def _awaits_its_device(self, own: Snapshot) -> bool:
         """torch would wait for these calls too, with nobody left to say why they never finish."""

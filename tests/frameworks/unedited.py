@@ -1,5 +1,6 @@
 """Trains with the framework that the argument names, knowing nothing of safe_dist."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -67,4 +68,5 @@ untrained = network.weight.tolist()
 globals()[sys.argv[1]]()
 assert get_world_size() == 2 and network.weight.tolist() != untrained
 Path(f"result-{get_rank()}").write_text(str(network.weight.tolist()))
+gc.collect()  # A DDP wrapper would keep gloo's threads alive, which can abort stock torch's exit.
 torch.distributed.destroy_process_group()

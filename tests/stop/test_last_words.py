@@ -132,7 +132,7 @@ def test_an_error_that_the_script_got_over_is_not_blamed_for_a_later_crash():
             assert Path("error-0.json").exists()
             raise KeyError("unrelated")
 
-    outcome = run(body, env=error_files)
+    outcome = run(body, 3, env=error_files)
     outcome.finding("rank-exited", [0], "`if rank == 0`")
     assert "KeyError: 'unrelated'" in outcome.output and "error-0.json" not in outcome.files
 

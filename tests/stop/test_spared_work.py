@@ -142,7 +142,7 @@ def test_under_torchrun_the_others_stay_until_the_save_is_whole():
         Path("peers").write_text(str([p.name for p in Path().glob("pid-*") if lives(p)]))
         time.sleep(600)
 
-    outcome = run_torchrun(body, 3, grace=0.5)
+    outcome = run_torchrun(body, 3, grace=0)
     outcome.stopped("deadlock")
     assert (outcome.folder / "peers").read_text().count("pid-") == 3
 
