@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from safe_dist._model.digest import MODULUS
+from safe_dist._model.ranks import unpack
 from safe_dist._model.replicas import DRIFT, REPEATS
 from safe_dist._model.snapshot import DESTROYED, GroupState, Snapshot
 from safe_dist._trace.groups import RECENT, GroupTrace
@@ -104,6 +105,15 @@ def _training_is_in_doubt(snapshots: list[Snapshot]) -> bool:
     return parted or (compared and not all(snapshot.gone for snapshot in snapshots))
 
 
+def _is_out_of_date(peer: Snapshot, own: Snapshot) -> bool:
+    """Its heartbeat is from before it had a group on which this rank has since made calls."""
+    if peer.gone or peer.groups_made > own.groups_made:
+        return False
+    known = {state.name for state in peer.groups}
+    unknown = (s for s in own.groups if s.calls and not s.broken and s.name not in known)
+    return any(peer.rank in unpack(state.members) for state in unknown)
+
+
 def may_leave(own: Snapshot, peers: dict[int, Snapshot | None], everyone: bool) -> bool:
     """This tells whether the last comparison is over, with nothing to report."""
     if own.disagrees or any(not wait.excused for wait in own.waits):
@@ -116,6 +126,8 @@ def may_leave(own: Snapshot, peers: dict[int, Snapshot | None], everyone: bool) 
         # The process may take the store with it, or make torchrun end the others, who are about
         # to find that they need it.
         if peer is None or peer.disagrees or (own.state != DESTROYED and not peer.gone):
+            return False
+        if _is_out_of_date(peer, own):
             return False
         for state in peer.groups:
             if (same := mine.get(key := (state.name, state.members))) and not state.broken:
