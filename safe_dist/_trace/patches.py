@@ -232,7 +232,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
     if not is_compiling():
         activity.note_work()
         if (recorder := Current.recorder) and not this_thread.guard:
-            recorder.training.steps += 1
+            recorder.training.stepped(optimizer)
             silent_patches.after_step(recorder, optimizer)
 
 

@@ -178,8 +178,8 @@ class Stopwatch:
         training = self._training
         before = self._count
         count = self._count = (
-            (BY_OPTIMIZER, training.steps)
-            if training.steps
+            (BY_OPTIMIZER, training.rounds)
+            if training.rounds
             else (BY_BACKWARD if training.backwards else BY_LOOP, training.backwards)
         )
         what = call.description

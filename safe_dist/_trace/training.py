@@ -17,6 +17,8 @@ from safe_dist._trace.caught import CaughtLog
 from safe_dist._trace.loaders import Passes
 from safe_dist._trace.sites import Sites
 
+_OPTIMIZERS_KEPT = 4096
+
 
 class _Awaiting(NamedTuple):
     wrapper: weakref.ref[Any]
@@ -38,6 +40,9 @@ class TrainingLog:
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
         self.steps = self.forwards = self.wraps = self.evaluations = self.backwards = 0
+        self.rounds = 0
+        """With several optimizers, as in a GAN, a round is over when one of them steps again."""
+        self._stepped: set[int] = set()
         self.joins = 0
         self.unusual = self.in_forward = False
         """Either asks for a note in the journal before the next call, which may abort the rank."""
@@ -66,6 +71,13 @@ class TrainingLog:
             self._arguments = ddp.arguments(wrapper)
         self._buffers_at_wrap[wrapper] = _buffers(wrapper)
         self.unusual = True
+
+    def stepped(self, optimizer: Any) -> None:
+        self.steps += 1
+        if id(optimizer) in self._stepped or len(self._stepped) == _OPTIMIZERS_KEPT:
+            self.rounds += 1
+            self._stepped.clear()
+        self._stepped.add(id(optimizer))
 
     def compare_buffers(self) -> None:
         """A buffer sync of a new size is about to be made, which may abort the rank."""

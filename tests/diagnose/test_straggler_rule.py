@@ -63,7 +63,7 @@ def test_the_report_has_the_machine_the_share_and_the_phase(phase, words):
 def test_the_warning_waits_until_warn_after_has_been_lost():
     job = PacedJob(Plan(work=0.2, noise=0, culprits=(2,), slower_by=0.25))
     assert job.run().culprits == (2,)
-    lost = job.ranks[0].training.steps * 0.2 * 0.25
+    lost = job.ranks[0].training.rounds * 0.2 * 0.25
     assert 0.9 * WARN_AFTER < lost < 2 * WARN_AFTER
 
 

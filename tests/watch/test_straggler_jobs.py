@@ -53,6 +53,19 @@ def extra_work(rank, kind):
         optimizer.step()
 
 
+def test_a_rank_that_is_slow_for_only_one_of_two_optimizers():
+    def body(rank):
+        models = wrapped(), wrapped()
+        optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in models]
+        while not warned():
+            time.sleep(0.03 if rank else 0.005)
+            for model, optimizer in zip(models, optimizers, strict=True):
+                model(torch.ones(5)).sum().backward()
+                optimizer.step()
+
+    run(body, warn_after=0.3).finding("straggler", [1])
+
+
 def test_sections_turns_checkpoints_and_an_ignored_straggler_get_no_warning():
     def outcome_of(kind):
         return run(extra_work, args=[kind], warn_after=1, ignore="straggler" * (kind == "ignored"))
