@@ -101,13 +101,16 @@ def shows_its_passes(wrapper: Any) -> bool:
 
 
 def replicated_parameters(wrapper: Any) -> list[tuple[str, Any]]:
-    """A tied parameter comes once, and not at all if DDP ignores one of its names."""
-    named = list(wrapper.module.named_parameters(remove_duplicate=not wrapper.parameters_to_ignore))
-    if ignored := {name.lstrip(".") for name in wrapper.parameters_to_ignore}:
-        left_out = {id(parameter) for name, parameter in named if name in ignored}
-        named = list({id(p): (n, p) for n, p in reversed(named) if id(p) not in left_out}.values())
-        named.reverse()
-    return named
+    """A tied parameter comes once, and not at all if DDP ignores one of its names.
+
+    A model can override `named_parameters`, so it gets only the arguments that DDP gives it.
+    """
+    named = list(wrapper.module.named_parameters())
+    if not (ignored := {name.lstrip(".") for name in wrapper.parameters_to_ignore}):
+        return named
+    every_name = torch.nn.Module.named_parameters(wrapper.module, remove_duplicate=False)
+    left_out = {id(parameter) for name, parameter in every_name if name in ignored}
+    return [(name, parameter) for name, parameter in named if id(parameter) not in left_out]
 
 
 def composable_names(caller: FrameType) -> dict[str, str]:

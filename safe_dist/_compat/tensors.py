@@ -27,7 +27,10 @@ def plain(parameter: Any) -> Any:
     ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if not ordinary or tensor.layout is not torch.strided or tensor.is_quantized:
         return None
-    return tensor if tensor.is_cpu or tensor.is_cuda else None
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.is_nested:
+        return None
+    # Offloading frees a tensor's storage, and leaves its shape.
+    return tensor if tensor.untyped_storage().nbytes() or not tensor.numel() else None
 
 
 def version(tensor: Any) -> int:

@@ -85,11 +85,12 @@ class _Parting:
     @cached_property
     def between(self) -> dict[int, list[Check]]:
         """These checks hold what each rank did while the replicas parted."""
-        since = first(self.equal).tick if self.equal else -1
-        return {
-            rank: [check for check in self.replicas[rank].checks if since < check.tick <= last.tick]
-            for rank, last in self.apart.items()
-        }
+        between = {}
+        for rank, last in self.apart.items():
+            checks = self.replicas[rank].checks
+            start = checks.index(self.equal[rank]) + 1 if self.equal else 0
+            between[rank] = list(checks[start : checks.index(last) + 1])
+        return between
 
     @cached_property
     def differing(self) -> Weights:
@@ -126,9 +127,10 @@ def _partings(job: Job) -> Iterator[_Parting]:
             continue
         # Ranks can check at different intervals, and a vote needs as many as there are.
         proof = min(faulty, key=lambda checks: (-len(checks), first(checks).tick))
-        shared = (checks for checks in moments.values() if checks.keys() >= proof.keys())
-        earlier = [checks for checks in shared if first(checks).tick < first(proof).tick]
-        earlier.sort(key=lambda checks: first(checks).tick)
+        # Ticks fall back after local steps, so only a rank's own list has the checks in order.
+        own = replicas[min(proof)].checks
+        before = (moments[check.moment] for check in own[: own.index(proof[min(proof)])])
+        earlier = [checks for checks in before if checks.keys() >= proof.keys()]
         while earlier and _differ(earlier[-1]):
             proof = earlier.pop()
         yield _Parting(group, replicas, earlier[-1] if earlier else {}, proof)
@@ -178,6 +180,9 @@ def _loaded(parting: _Parting) -> _Cause | None:
     }
     # A load that left its rank equal to one that loaded nothing is not what parted them.
     if not sites or any(0 < len(side.keys() & sites.keys()) < len(side) for side in parting.sides):
+        return None
+    # Once training is under way, a load that all ranks made does not explain one odd rank.
+    if len(sites) == len(parting.apart) and parting.steps and len(parting.culprits) == 1:
         return None
     site = first(sites)
     what = "weights"
@@ -268,7 +273,8 @@ def _when(parting: _Parting) -> str:
 def replica_drift(job: Job) -> Diagnosis | None:
     if (parting := next(_partings(job), None)) is None:
         return None
-    causes = (rule(parting) for rule in (_unfrozen, _unsynced, _loaded, _skipped, _rates))
+    # A load may only have swapped weights in and out, so it is the weakest evidence.
+    causes = (rule(parting) for rule in (_unfrozen, _unsynced, _skipped, _rates, _loaded))
     cause = next(filter(None, causes), None) or _unexplained(job, parting)
     names = parting.differing.names
     what = _listed(names, 2) if names else "the weights"

@@ -19,7 +19,7 @@ class Check(NamedTuple):
     """A check is a fingerprint of the weights. A heartbeat has only the first three fields."""
 
     tick: int
-    """This counts the model's backward passes, and orders its checks."""
+    """This counts the model's synced backward passes, and the local steps since the last."""
     moment: int
     """Ranks with the same number were at the same point of the job, with the same tensors."""
     digest: int

@@ -64,6 +64,8 @@ class _Model:
         self.source = source
         self.schedule = Schedule()
         self.followed = self.due = True
+        self.owed = False
+        """The last check was not firm, so another is due as soon as one would be."""
         self.steps = 0
         self.backwards = -1
         self.reductions = 0
@@ -94,6 +96,15 @@ class _Model:
             self.layout = layout
             self.layout_digest = fingerprint([entry[:-1] for entry in layout])
             self.labels = _labels(named, [i for i, entry in enumerate(layout) if entry[-1]])
+
+    def finish(self, sent: int) -> None:
+        """A script that has ended will not average its weights after all."""
+        source = self.source
+        if not (self.owed and self.taken and isinstance(source, Wrapped)):
+            return
+        if source.never_reduced(self.steps, sent - self.sent):
+            last = self.taken[-1]
+            self.taken[-1] = last._replace(check=last.check._replace(firm=True))
 
 
 class _Optimizer(NamedTuple):
@@ -126,7 +137,7 @@ class Replicas:
         self._models: tuple[_Model, ...] = ()
         self._wrapped: dict[int, Wrapped] = {}
         self._optimizers: dict[int, _Optimizer] = {}
-        self._on_meshes: weakref.WeakKeyDictionary[Any, list[_Model]] = weakref.WeakKeyDictionary()
+        self._on_meshes: dict[int, list[_Model]] = {}
         self._numbers: Counter[GroupTrace] = Counter()
         self._reductions = 0
         self._sent_in_backward = 0
@@ -171,7 +182,7 @@ class Replicas:
 
     def loaded(self, module: Any, frame: FrameType) -> None:
         if followed := [model for model in self._models if model.followed]:
-            ids = {id(parameter) for parameter in module.parameters()}
+            ids = {id(parameter) for _, parameter in torch.nn.Module.named_parameters(module)}
             for model in followed:
                 if any(id(parameter) in ids for _, parameter in model.source.parameters()):
                     model.loaded = self._sites.find(frame).site
@@ -192,10 +203,11 @@ class Replicas:
         key = id(optimizer)
         if known := self._optimizers.get(key):
             return known.models
-        if optimizer not in self._on_meshes:
+        if key not in self._on_meshes:
             sources = on_meshes(optimizer).items()
-            self._on_meshes[optimizer] = [m for pair in sources for m in self._follow(*pair)]
-        models = self._on_meshes[optimizer].copy()
+            self._on_meshes[key] = [m for pair in sources for m in self._follow(*pair)]
+            weakref.finalize(optimizer, self._on_meshes.pop, key)
+        models = self._on_meshes[key].copy()
         ids = set(map(id, stepped_by(optimizer)))
         for model in self._models:
             if isinstance(model.source, Wrapped) and model.followed:
@@ -250,7 +262,7 @@ class Replicas:
                 source.synced = source.until_a_pass
                 model.sent = sent
                 model.tick = model.reductions - model.origin + model.local_steps
-                model.due = model.tick >= model.schedule.next
+                model.due = model.tick >= model.schedule.next or (model.owed and source.firm)
             if model.due:
                 model.latest_rates |= _rates(optimizer)
                 self.resting.clear()
@@ -291,6 +303,7 @@ class Replicas:
                 unsynced=model.unsynced,
                 loaded=model.loaded,
             )
+            model.owed = not check.firm
             model.rates = set()
             model.latest_rates = set()
             model.unsynced = ""
@@ -299,7 +312,8 @@ class Replicas:
             self._arriving.append((model, check, model.labels, reading))
             self._collect()
         cost = time.thread_time() - began + on_gpu / _GPU_BYTES_A_SECOND
-        model.schedule.checked(tick, now, cost)
+        if tick >= model.schedule.next:
+            model.schedule.checked(tick, now, cost)
 
     def _collect(self) -> None:
         if not self._arriving or not self._collecting.acquire(blocking=False):
@@ -316,11 +330,13 @@ class Replicas:
         finally:
             self._collecting.release()
 
-    def latest(self) -> tuple[Replica, ...]:
+    def latest(self, *, finished: bool = False) -> tuple[Replica, ...]:
         """A heartbeat holds each model's last check that is firm."""
         self._collect()
         replicas = []
         for model in () if self.reported else self._models:
+            if finished:
+                model.finish(self._training.volume - self._sent_in_backward)
             firm = (taken.check for taken in reversed(model.taken.copy()) if taken.check.firm)
             if check := next(firm, None):
                 replicas.append(Replica(model.key, (Check(*check[:3]),)))

@@ -76,7 +76,10 @@ class Wrapped:
         self.until_a_pass: bool | None = None if ddp.shows_its_passes(wrapper) else True
         self.ever_local = False
         self._by_hand = False
-        self._patience = PATIENCE
+        self._local = False
+        """The last step used this rank's own gradients, and the script may yet undo it."""
+        self._unexcused = 0
+        """So many steps since the last synced one were local, and outside `no_sync`."""
 
     def refresh(self) -> None:
         """A script can put new parameters into a wrapped model."""
@@ -102,7 +105,15 @@ class Wrapped:
 
     @property
     def firm(self) -> bool:
-        return not self.ever_local or self._patience <= 0
+        return not self._local or self._unexcused >= PATIENCE
+
+    def never_reduced(self, steps: int, sent: int) -> bool:
+        """This tells whether all its steps were local, and `sent` since then averaged nothing."""
+        return self._unexcused == steps and not self._by_hand and not self._averages(sent)
+
+    def _averages(self, sent: int) -> bool:
+        """A script that averages gradients or weights by itself sends about a model's worth."""
+        return sent >= self._size / 2
 
     def stepped(self, optimizer: Any, *, reduced: bool, sent: int) -> str:
         """This returns why the step used local gradients, if it did.
@@ -113,6 +124,7 @@ class Wrapped:
         unsynced = {None: BYPASSED, False: NO_SYNC, True: "" if reduced else UNREDUCED}[self.synced]
         if unsynced and (self.until_a_pass or not self._has_gradients(optimizer)):
             return ""
+        self._local = bool(unsynced)
         if unsynced:
             self.ever_local = True
             wrapper = self.wrapper()
@@ -120,11 +132,10 @@ class Wrapped:
             if wrapper is not None and not ddp.will_sync_gradients(wrapper):
                 unsynced = NO_SYNC
             else:
-                self._patience -= 1
-        elif self.ever_local:
-            self._patience = 0
-        # A script that averages gradients or weights by itself sends about a model's worth.
-        self._by_hand |= self.ever_local and sent >= self._size / 2
+                self._unexcused += 1
+        else:
+            self._unexcused = 0
+        self._by_hand |= self.ever_local and self._averages(sent)
         return unsynced
 
     def _has_gradients(self, optimizer: Any) -> bool:

@@ -10,7 +10,16 @@ from typing import NamedTuple
 from safe_dist._faults import handler_names
 from safe_dist._journal.reader import JournalReader
 from safe_dist._model.calls import NONE, Site
-from safe_dist._model.snapshot import RUNNING, Handled, Snapshot, Stack, Training, Wait
+from safe_dist._model.snapshot import (
+    DESTROYED,
+    EXITED,
+    RUNNING,
+    Handled,
+    Snapshot,
+    Stack,
+    Training,
+    Wait,
+)
 from safe_dist._trace import frames
 from safe_dist._trace.activity import activity
 from safe_dist._trace.device_queue import first_joins
@@ -148,7 +157,7 @@ class SnapshotBuilder:
             non_finite=recorder.finite.first(),
             handling=handling,
             handlers=handler_names(),
-            replicas=recorder.replicas.latest(),
+            replicas=recorder.replicas.latest(finished=self.leaving.state in (EXITED, DESTROYED)),
             samples=recorder.samples.latest(),
         )
 

@@ -4,7 +4,7 @@ from safe_dist._diagnose import Assessment
 from safe_dist._model import codec
 from safe_dist._model.calls import Frame, Site
 from safe_dist._model.ranks import pack
-from safe_dist._model.replicas import Check, Replica, Samples
+from safe_dist._model.replicas import NO_SYNC, Check, Replica, Samples
 from safe_dist._model.snapshot import GroupState, Snapshot
 
 LOAD = Site((Frame("train.py", 7, "main"),))
@@ -59,6 +59,23 @@ def test_a_load_that_is_not_what_parted_them_is_no_cause():
     earlier = [check(4, loaded=LOAD), check(8, 9)]
     assert "loaded" not in job(plain, plain, earlier).diagnosis().why
     assert "ranks 0-1 loaded weights at train.py:7" in job(swapped, swapped, odd).diagnosis().why
+
+
+def test_weights_swapped_in_and_out_hide_no_other_cause():
+    swapped, odd = [check(4), check(8, loaded=LOAD)], [check(4), check(8, 9, loaded=LOAD)]
+    assert "faulty hardware on node-2" in job(swapped, swapped, odd).diagnosis().why
+    slower = [check(4), check(8, 9, loaded=LOAD, rates=1)]
+    assert "learning rate" in job(slower, [check(4), check(8)]).diagnosis().why
+
+
+def test_local_steps_that_were_undone_do_not_date_a_later_parting():
+    def checks(own):
+        undone = check(7, own, firm=False, unsynced=NO_SYNC), check(8, tick=5)
+        return [check(4), *undone, check(20, own, tick=16)]
+
+    found = job(checks(1), checks(2)).diagnosis()
+    assert "between steps 8 and 20" in found.summary
+    assert "no_sync" not in found.why
 
 
 def test_only_two_of_many_ranks_are_asked_for_names():

@@ -117,6 +117,14 @@ def test_training_through_the_inner_module():
     parted(run(body), [], "0.weight", "optimizer.step()", "model.module")
 
 
+def test_a_short_job_that_never_reduces_its_gradients():
+    def body(rank):
+        model = wrapped()
+        fit(model.module, rank, 20)
+
+    parted(run(body), [], "in step 1:", "model.module")
+
+
 def test_a_step_that_one_rank_skips():
     def body(rank):
         model = wrapped()
@@ -160,6 +168,15 @@ def test_one_parameter_among_thousands_that_are_replicated_dtensors():
 
     words = "parameter 1500 of shape [2] to the optimizer's parameter 1501", "different weights"
     parted(run(body), [], *words)
+
+
+class Unhashable(torch.optim.SGD):
+    __hash__ = None
+
+
+class Overriding(nn.Linear):
+    def named_parameters(self, prefix="", recurse=True):
+        return super().named_parameters(prefix, recurse)
 
 
 def correct_training(rank):
@@ -224,13 +241,26 @@ def correct_training(rank):
 
         return one
 
+    def offloaded(model):
+        optimizer, weight = Unhashable(model.module[2].parameters(), lr=0.1), model.module[0].weight
+
+        def one(step):
+            backward(model, rank, step)
+            kept = weight.detach().clone()
+            weight.untyped_storage().resize_(0)
+            optimizer.step()
+            weight.untyped_storage().resize_(kept.nbytes)
+            weight.data.copy_(kept)
+
+        return one
+
     def compiled(model):
         optimizer, quick = sgd(model), torch.compile(model, backend="eager")
         return lambda step: (backward(quick, rank, step), optimizer.step())
 
     results = []
     parts = zero, an_optimizer_each, closure, compressed, uneven_accumulation, swapped_weights
-    for part in (*parts, overflows, compiled):
+    for part in (*parts, overflows, offloaded, compiled):
         model = wrapped(norm=part is zero)
         one_step = part(model)
         for step in range(18):
@@ -258,6 +288,19 @@ def test_replicas_that_differ_by_design():
             fit(model.module, rank, 60)
             for parameter in model.parameters():
                 dist.all_reduce(parameter.data)
+
+        model = wrapped()
+        for _ in range(4):
+            fit(model, rank, 12)
+            kept = copy.deepcopy(model.state_dict())
+            fit(model.module, rank, 30)
+            model.load_state_dict(kept)
+        assert 12 + 30 + 1 in checked_steps()
+
+        model = DistributedDataParallel(Overriding(5, 3))
+        model.module.load_state_dict(model.module.state_dict())
+        fit(model, rank, 3)
+        assert checked_steps() == [0, 1, 2]
 
         alone, _ = dist.new_subgroups(1)
         noop = debugging_hooks.noop_hook
@@ -301,12 +344,18 @@ def test_replicas_that_differ_by_design():
         gc.collect()
         assert weight() is None
 
+        model = wrapped()
+        fit(model.module, rank, 20)
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.data)
+
     run(body).healthy()
 
 
 def test_an_ignored_code_reads_no_weights():
     def body(rank):
-        fit(wrapped().module, rank, 110)
+        model = wrapped()
+        fit(model.module, rank, 110)
         return checked_steps()
 
     assert run(body, ignore="replica-drift").healthy().results == [[], []]
