@@ -12,6 +12,10 @@ def dataset_of(batches: Any) -> Any:
     return batches._dataset
 
 
-def sampler_name(batches: Any) -> str:
+def collate_of(batches: Any) -> Any:
+    return batches._collate_fn
+
+
+def sampler_of(batches: Any) -> Any:
     sampler = batches._index_sampler
-    return type(getattr(sampler, "sampler", sampler)).__name__
+    return getattr(sampler, "sampler", sampler)

@@ -54,7 +54,7 @@ def same_samples(job: Job) -> Diagnosis | None:
             REPEATS,
             culprits=(),
             summary=f"{ranks} train on the same samples{at(example.site)}",
-            context=f"DDP averages {len(own)} gradients of one batch on {group}; the job goes on",
+            context=f"they average {len(own)} gradients of one batch on {group}; the job goes on",
             entries=(
                 Entry(
                     f"{ranks}: each began with the indices {_beginning(example.indices)}",

@@ -312,6 +312,7 @@ def apply() -> Undo:
         undo.callback(caught.install(_note_caught))
         micro_batches.watch()
         undo.callback(micro_batches.close)
+        undo.callback(silent_patches.FOR_FSDP.undo)
         for target, wrap in _PATCHES:
             undo.callback(replace(target, wrap))
         for target, wrap in _WHERE_PRESENT:

@@ -1,5 +1,6 @@
 """Each of these ways to patch can be undone."""
 
+import contextlib
 import functools
 import inspect
 import types
@@ -28,6 +29,25 @@ def replace(target: tuple[Any, str], wrap: Callable[[Any], Any]) -> Undo:
                 setattr(owner, name, stored)
 
     return undo
+
+
+class LatePatches:
+    """These go into a module that the script may import after `init`, or never."""
+
+    def __init__(self, find: Callable[[], dict[tuple[Any, str], Callable[[Any], Any]]]) -> None:
+        self._find = find
+        self._undo: contextlib.ExitStack | None = None
+
+    def apply(self) -> None:
+        if self._undo is None and (patches := self._find()):
+            self._undo = contextlib.ExitStack()
+            for target, wrap in patches.items():
+                self._undo.callback(replace(target, wrap))
+
+    def undo(self) -> None:
+        if undo := self._undo:
+            self._undo = None
+            undo.close()
 
 
 def _trampoline(*args: Any, _safe_dist_hook: Function, **kwargs: Any) -> Any:

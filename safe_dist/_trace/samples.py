@@ -28,7 +28,8 @@ _REMEMBERED = 64
 
 
 class _Shuffle(NamedTuple):
-    dataset: int
+    sources: tuple[int, int]
+    """These are the ids of the sampler and of its dataset. Either ties it to a loader."""
     epoch: int
     was_set: bool
     rank: int
@@ -64,6 +65,7 @@ class _Pass:
     def __init__(self, batches: Any) -> None:
         self.batches = weakref.ref(batches)
         self.source = samplers.pass_of(batches)
+        self.gives_keys = datasets.holds_only_numbers(samplers.dataset_of(batches))
         self.trainee: _Trainee | None = None
         self.undecided = True
         self.drawn = 0
@@ -73,9 +75,11 @@ class _Pass:
         self.shuffle: _Shuffle | None = None
         self.order: _Order | None = None
         self.trace: GroupTrace | None = None
-        """The DDP model that is given its batches is on this group."""
+        """The DDP or FSDP model that is given its batches is on this group."""
         self.offsets: list[int] = []
         """They are views that begin here, which shows if each rank takes its own slice."""
+        self.inputs: int | None = None
+        """Where the loader gives only keys, this is a digest of what the model got for them."""
 
 
 def _tensors(value: Any, depth: int = 3) -> Iterator[Any]:
@@ -84,6 +88,14 @@ def _tensors(value: Any, depth: int = 3) -> Iterator[Any]:
     elif depth and isinstance(value, list | tuple | dict):
         for item in list(value.values() if isinstance(value, dict) else value)[:16]:
             yield from _tensors(item, depth - 1)
+
+
+def _shares_sequences(call: Description, trace: GroupTrace) -> bool:
+    """Ranks that share out each sequence need the same samples, and pass its parts around."""
+    name = call.operation.name
+    scatters = name.startswith("reduce_scatter") and not call.site.via.startswith("fsdp")
+    passes_parts = call.is_message or scatters or name.startswith("all_to_all")
+    return passes_parts and set(call.trace.members) <= set(trace.members)
 
 
 class SampleLog:
@@ -123,19 +135,22 @@ class SampleLog:
                 self._epochs_set.add(sampler.epoch)
             # A script that moves its epoch on may well make several passes in each.
             if not was_set or len(self._epochs_set) < 2:
-                self._shuffle = _Shuffle(id(sampler.dataset), sampler.epoch, was_set, sampler.rank)
+                sources = id(sampler), id(sampler.dataset)
+                self._shuffle = _Shuffle(sources, sampler.epoch, was_set, sampler.rank)
 
-    def forward(self, wrapper: Any, inputs: Any) -> None:
-        """The ranks of the wrapper's group are data-parallel, if it is given whole batches."""
+    def forward(self, group: Any, inputs: Any) -> None:
+        """The ranks of a model's group are data-parallel, if it is given whole batches."""
         run = self.listening
         if run and (run.batches() is None or activity.batches - self._batches > 1):
             run = self.listening = None
         if run and not run.offsets and torch.is_grad_enabled():
             with tensors.unobserved():
-                given = [t for t in _tensors(inputs) if tensors.plain(t) is t and not t.is_nested]
+                given = [t for t in _tensors(inputs) if tensors.plain(t) is t]
                 whole = [t for t in given if t.dim() and not len(t) % run.batch_size]
                 run.offsets = [tensor.storage_offset() for tensor in whole]
-            run.trace = self._traces.first_of(wrapper.process_group) if whole else None
+            run.trace = self._traces.first_of(group) if whole else None
+            if whole and run.gives_keys:
+                run.inputs = datasets.identity(*whole)
 
     def stepped(self, optimizer: Any) -> None:
         if (run := self.listening) and run.trainee is None:
@@ -151,7 +166,8 @@ class SampleLog:
         run = self._passes.get(batches)
         if run is None or run.source != samplers.pass_of(batches):
             run = self._passes[batches] = _Pass(batches)
-            if self._shuffle and self._shuffle.dataset == id(samplers.dataset_of(batches)):
+            own = {id(samplers.sampler_of(batches)), id(samplers.dataset_of(batches))}
+            if self._shuffle and own.intersection(self._shuffle.sources):
                 run.shuffle = self._shuffle
             self._shuffle = None
         # Where two loaders take turns, nothing shows which of them is trained on.
@@ -198,18 +214,14 @@ class SampleLog:
         if (trace := run.trace) is None or len(trace.members) == 1 or key in self._noted:
             return
         self._noted.append(key)
-        # Ranks that share out each sequence need the same samples, and pass its parts around.
-        shares = any(
-            (call.is_message or call.operation.name == "all_to_all")
-            and call.trace.packed == trace.packed
-            for call in list(calls)
-        )
-        if not shares and (identity := datasets.identity(dataset)) is not None:
+        if any(_shares_sequences(call, trace) for call in list(calls)):
+            return
+        if (identity := datasets.identity(dataset, samplers.collate_of(batches))) is not None:
             self.trained_on = Samples(
                 trace.name,
-                fingerprint((identity, run.indices, run.offsets, trace.packed)),
+                fingerprint((identity, run.indices, run.offsets, run.inputs, trace.packed)),
                 tuple(run.indices[:_SHOWN]),
-                samplers.sampler_name(batches),
+                type(samplers.sampler_of(batches)).__name__,
                 self._sites.find(frame).site,
             )
 

@@ -1,8 +1,8 @@
 """This module names what a call serves: an FSDP module, a metric, a checkpoint, a micro-batch."""
 
-import contextlib
 import re
 import sys
+from functools import partial
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any
@@ -12,7 +12,7 @@ from safe_dist._compat.callers import CALLERS, Caller
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._model.calls import CHECKPOINT
 from safe_dist._trace import plain
-from safe_dist._trace.patching import Function, replace
+from safe_dist._trace.patching import Function, LatePatches
 
 _MADE_BY_MKDTEMP = re.compile(r"\btmp[a-z0-9_]{8}$")
 _MESSAGES_KEPT = 4096
@@ -53,14 +53,16 @@ class MicroBatches:
 
     def __init__(self) -> None:
         self.by_tensor: dict[int, str] = {}
-        self._undo: contextlib.ExitStack | None = None
+        self._patches = LatePatches(
+            lambda: {
+                target: partial(self._noting, direction=direction)
+                for target, direction in callers.pipeline_messages().items()
+            }
+        )
 
     def watch(self) -> None:
         """A script may import torch's pipelines after `init`, and before its first message."""
-        if self._undo is None and (methods := callers.pipeline_messages()):
-            self._undo = contextlib.ExitStack()
-            for target, direction in methods.items():
-                self._undo.callback(replace(target, lambda f, d=direction: self._noting(f, d)))  # type: ignore[misc]
+        self._patches.apply()
 
     def _noting(self, original: Function, direction: str) -> Function:
         @uncompiled
@@ -76,9 +78,7 @@ class MicroBatches:
         return get_ops
 
     def close(self) -> None:
-        if undo := self._undo:
-            self._undo = None
-            undo.close()
+        self._patches.undo()
         self.by_tensor.clear()
 
 

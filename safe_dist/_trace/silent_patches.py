@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from safe_dist._compat import samplers, targets
+from safe_dist._compat import fsdp, samplers, targets
 from safe_dist._compat.dynamo import transparent, uncompiled
 from safe_dist._faults import swallow, tolerate
 from safe_dist._model.replicas import DRIFT, REPEATS
 from safe_dist._trace.activity import this_thread
-from safe_dist._trace.patching import Function
+from safe_dist._trace.patching import Function, LatePatches
 from safe_dist._trace.recorder import Current, Recorder
 
 
@@ -34,7 +34,27 @@ def forward(recorder: Recorder, wrapper: Any, inputs: Any) -> None:
     recorder.replicas.forward(wrapper)
     if recorder.samples.listening:
         with tolerate("looking at a model's inputs", Exception):
-            recorder.samples.forward(wrapper, inputs)
+            recorder.samples.forward(wrapper.process_group, inputs)
+
+
+@uncompiled
+def _given_to_fsdp(parameters: Any, inputs: Any) -> None:
+    if (recorder := Current.recorder) and recorder.samples.listening:
+        with tolerate("looking at a model's inputs", Exception):
+            recorder.samples.forward(fsdp.data_parallel_group(parameters), inputs)
+
+
+def _fsdp_inputs(original: Function) -> Function:
+    @transparent
+    def take_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            _given_to_fsdp(self, args)
+        return original(self, *args, **kwargs)
+
+    return take_inputs
+
+
+FOR_FSDP = LatePatches(lambda: dict.fromkeys(fsdp.input_hooks(), _fsdp_inputs))
 
 
 @uncompiled
@@ -77,6 +97,7 @@ def _load_state_dict(original: Function) -> Function:
 def _drawn(batches: Any, index: Any) -> None:
     if (recorder := Current.recorder) and _checks_samples(recorder) and not this_thread.guard:
         try:
+            FOR_FSDP.apply()
             calls = recorder.descriptions.values()
             epochs = recorder.samples.drawn(batches, index, sys._getframe(2), calls)
         except Exception as error:
