@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from safe_dist._diagnose import conditions, evidence, fixes, framework_loops
+from safe_dist._diagnose import fixes
+from safe_dist._diagnose.clues import calls, conditions, ddp, exceptions, framework_loops, loaders
 from safe_dist._diagnose.conflict import SEEN, Clue, Conflict, Finder
 from safe_dist._model.finding import Entry
 
@@ -25,41 +26,42 @@ class _Candidate(NamedTuple):
 _BRANCH = conditions.branch_taken_by_some
 _CANDIDATES = (
     _Candidate(
-        evidence.caught_exception,
-        supported_by=(evidence.forward_without_backward, evidence.batch_not_trained_on),
+        exceptions.caught_exception,
+        supported_by=(ddp.forward_without_backward, loaders.batch_not_trained_on),
     ),
-    _Candidate(evidence.exception_in_flight, contradicted_by=(evidence.caught_exception,)),
-    _Candidate(evidence.parameter_without_gradient),
-    _Candidate(evidence.ddp_arguments_differ),
-    _Candidate(evidence.buffers_differ),
-    _Candidate(evidence.loader_is_shorter, contradicted_by=(evidence.under_join,)),
-    _Candidate(evidence.syncs_left_out, contradicted_by=(evidence.under_join,)),
-    _Candidate(evidence.batch_not_trained_on, contradicted_by=(evidence.under_join,)),
-    _Candidate(evidence.threads_share_the_group),
-    _Candidate(evidence.backward_left_out_a_call),
-    _Candidate(evidence.forward_without_backward, supported_by=(_BRANCH,)),
+    _Candidate(exceptions.exception_in_flight, contradicted_by=(exceptions.caught_exception,)),
+    _Candidate(ddp.parameter_without_gradient),
+    _Candidate(ddp.ddp_arguments_differ),
+    _Candidate(ddp.buffers_differ),
+    _Candidate(loaders.loader_is_shorter, contradicted_by=(ddp.under_join,)),
+    _Candidate(ddp.syncs_left_out, contradicted_by=(ddp.under_join,)),
+    _Candidate(loaders.batch_not_trained_on, contradicted_by=(ddp.under_join,)),
+    _Candidate(calls.threads_share_the_group),
+    _Candidate(calls.backward_left_out_a_call),
+    _Candidate(ddp.forward_without_backward, supported_by=(_BRANCH,)),
     _Candidate(
-        evidence.evaluation_on_some,
+        ddp.evaluation_on_some,
         supported_by=(_BRANCH,),
-        contradicted_by=(evidence.evaluation_yet_to_come, evidence.loader_is_shorter),
-    ),
-    _Candidate(
-        evidence.sharded_modules_differ,
-        supported_by=(_BRANCH,),
-        contradicted_by=(evidence.caught_exception, evidence.loader_is_shorter),
+        contradicted_by=(ddp.evaluation_yet_to_come, loaders.loader_is_shorter),
     ),
     _Candidate(
-        evidence.metrics_differ,
+        calls.sharded_modules_differ,
         supported_by=(_BRANCH,),
-        contradicted_by=(evidence.caught_exception, evidence.loader_is_shorter),
+        contradicted_by=(exceptions.caught_exception, loaders.loader_is_shorter),
     ),
-    _Candidate(_BRANCH, contradicted_by=(evidence.threads_share_the_group,)),
+    _Candidate(
+        calls.metrics_differ,
+        supported_by=(_BRANCH,),
+        contradicted_by=(exceptions.caught_exception, loaders.loader_is_shorter),
+    ),
+    _Candidate(_BRANCH, contradicted_by=(calls.threads_share_the_group,)),
     _Candidate(conditions.call_that_communicates_unseen, contradicted_by=(_BRANCH,)),
     _Candidate(conditions.half_of_a_pair),
     _Candidate(conditions.exit_taken_by_some),
     _Candidate(framework_loops.control_flag_on_some),
     _Candidate(framework_loops.metric_logged_on_some),
-    _Candidate(evidence.framework_loop_left, contradicted_by=(_BRANCH,)),
+    _Candidate(framework_loops.epoch_ended_on_some),
+    _Candidate(framework_loops.framework_loop_left, contradicted_by=(_BRANCH,)),
 )
 
 

@@ -181,6 +181,9 @@ class Conflict:
         if passed is False:
             return None
         branches = tuple(paths.deciding(call.site.frames, theirs))
+        if not theirs:
+            entered = set(paths.entered_once(self.last_place(skipper)))
+            branches = tuple((frame, branch) for frame, branch in branches if branch not in entered)
         return Skip(call, makers, skippers, proven=bool(passed), branches=branches)
 
     @cached_property

@@ -4,7 +4,7 @@ import re
 
 from safe_dist._diagnose import fixes, paths
 from safe_dist._diagnose.causes import Cause
-from safe_dist._diagnose.conditions import quote
+from safe_dist._diagnose.clues.conditions import quote
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.phrases import last_seen
 from safe_dist._model.conditions import singles_out_a_rank

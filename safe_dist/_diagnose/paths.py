@@ -1,5 +1,6 @@
 """These functions compare where two ranks are in the script."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -76,3 +77,10 @@ def deciding(mine: Frames, theirs: Frames) -> Iterator[tuple[Frame, Branch]]:
     if here and there:
         yield from ((here, b) for b in here.branches if not covers(b, there.line))
     yield from ((frame, b) for frame in reversed(deeper) for b in frame.branches)
+
+
+def entered_once(frames: Frames) -> Iterator[Branch]:
+    """These conditions lie outside every loop, so a rank that was under them has met them."""
+    outermost_first = (branch for frame in reversed(frames) for branch in frame.branches)
+    outside = itertools.takewhile(lambda branch: branch.kind not in LOOPS, outermost_first)
+    return (branch for branch in outside if branch.kind in ("if", "else"))

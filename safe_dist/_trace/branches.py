@@ -213,7 +213,7 @@ def annotate(frame: Frame) -> Frame:
         return frame
     scope = module.holding(frame.line)
     deciding = [b for b in scope.branches if b.first <= frame.line <= b.last]
-    around = [b for b in deciding if b.kind not in JUMPS]
+    around = [b for b in deciding if b.kind not in JUMPS and b.names != ("__name__",)]
     # A line is not skipped by the jump that follows it in its own arm.
     own = {b.line for b in around if b.kind != "try"}
     jumps = [b for b in deciding if b.kind in JUMPS and b.line not in own]

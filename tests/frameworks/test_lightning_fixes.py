@@ -276,7 +276,9 @@ def test_a_rank_that_stops_early_is_not_said_to_log_alone():
 
         fit(hooks={"training_step": training_step})
 
-    assert "logged metric" not in run(body).stopped("collective-mismatch")["text"]
+    outcome = run(body)
+    gives(outcome, LIGHTNING.fixes[fixes.LEAVE], "ended the epoch on rank 0 alone")
+    assert "logged metric" not in outcome.output
 
 
 def test_a_collective_under_rank_zero_only():

@@ -402,3 +402,14 @@ def test_an_exceptions_own_code_does_not_run():
 
     assert plain.message(Loud("sample 3", object())) == "Loud: sample 3"
     assert plain.message(FileNotFoundError(2, "gone", "a.pt")).endswith("gone: 'a.pt'")
+
+
+def test_a_condition_that_the_rank_which_left_had_met_is_no_reason():
+    def body(rank):
+        training = os.getpid() > 0
+        if training:
+            dist.barrier()
+            [dist.barrier, int][rank]()
+        raise SystemExit
+
+    assert "if training" not in run(body).finding("rank-exited", [1], "cannot tell")["text"]

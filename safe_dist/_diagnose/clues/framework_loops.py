@@ -5,8 +5,10 @@ What set them apart has returned by then, so each clue is a guess from where the
 
 from collections.abc import Iterator
 
-from safe_dist._diagnose import fixes
-from safe_dist._diagnose.conflict import GUESS, Clue, Conflict
+from safe_dist._diagnose import fixes, paths
+from safe_dist._diagnose.clues.ddp import DDP_STEP
+from safe_dist._diagnose.conflict import GUESS, Clue, Conflict, in_a_frameworks_loop
+from safe_dist._diagnose.phrases import plural
 from safe_dist._model.calls import METRIC, Record
 from safe_dist._model.ranks import name_ranks
 
@@ -78,4 +80,45 @@ def metric_logged_on_some(conflict: Conflict) -> Clue | None:
                 strength=GUESS,
                 remedy=fixes.METRICS,
             )
+    return None
+
+
+def framework_loop_left(conflict: Conflict) -> Clue | None:
+    """None of the user's lines decides when a framework's loop ends, evaluates or saves."""
+    for skip in conflict.skips:
+        call = skip.call
+        if skip.branches or not in_a_frameworks_loop(call):
+            continue
+        if paths.fork(call.site.frames, conflict.place(skip.skippers[0])).mine:
+            steps = plural(conflict.training(skip.skippers[0]).steps, "optimizer step")
+            text = (
+                f"a callback or hook ended the training on {name_ranks(skip.skippers)} alone: "
+                f"{call.site.called} returned there after {steps}, and goes on elsewhere"
+            )
+        elif (
+            call.site.via in DDP_STEP
+            and call.forwards > conflict.training(skip.skippers[0]).forwards
+        ):
+            text = (
+                f"a callback or hook had {name_ranks(skip.skippers)} alone stop, evaluate or save: "
+                f"{name_ranks(skip.makers)} began another step of {call.site.called}"
+            )
+        else:
+            continue
+        return Clue(text, strength=GUESS, remedy=fixes.DECIDE)
+    return None
+
+
+def epoch_ended_on_some(conflict: Conflict) -> Clue | None:
+    for side, call, _, theirs in _after_one_step(conflict):
+        only_there = call.serves.startswith(METRIC) and not theirs.serves.startswith(METRIC)
+        for last in conflict.training(side[0]).passes[-1:]:
+            if only_there and call.site.called == "Lightning's fit" and last.given < last.length:
+                return Clue(
+                    f"a hook or callback ended the epoch on {name_ranks(side)} alone: Lightning "
+                    f"reduced the epoch's {call.serves} there after {last.given:,} of "
+                    f"{last.length:,} batches",
+                    strength=GUESS,
+                    remedy=fixes.LEAVE,
+                )
     return None

@@ -1,0 +1,1 @@
+"""Each function here looks in a conflict for one clue. `causes` weighs them."""
