@@ -160,10 +160,7 @@ def _cause(job: Job, state: str, left: list[int], waiters: list[Waiter]) -> Caus
         return _INTERRUPTED
     if state in (DESTROYED, EXITED):
         why = f"safe_dist cannot tell why {name_ranks(left)} made fewer calls"
-        cause = best_cause(conflict) or no_cause(conflict, why, fixes.LEAVE)
-        # The blame leaves those that left only if they are the most, or had parted earlier.
-        cleared = conflict.by_chance or len(left) > len(conflict.calls)
-        return cause if cleared else cause._replace(culprits=())
+        return best_cause(conflict) or no_cause(conflict, why, fixes.LEAVE)
     if state == CRASHED and example.training.without_gradient:
         return best_cause(conflict) or _CAUSES[state]
     return (missing_file.cause(job, left) if state == CRASHED else None) or _CAUSES[state]

@@ -71,7 +71,7 @@ PYTORCH = {
     LEAVE: "leave together, for example `if safe_dist.any_rank(stop): break`, and let errors "
     "propagate",
     LOADER: "find why that dataset stopped: an IndexError or StopIteration inside it ends the loop "
-    "with no message; if it shards itself unevenly, give every rank as many samples",
+    "with no message; if it or its batch sampler shards unevenly, give every rank as many samples",
     LOOP: "loop over the same keys or batches on every rank, or add up locally and reduce once "
     "after the loop",
     METRICS: "reduce the same metrics in the same order on every rank",

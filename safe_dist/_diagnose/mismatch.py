@@ -160,9 +160,13 @@ def _plain_cause(conflict: Conflict, one: Record, other: Record) -> Cause:
             "pass the same global rank as src or dst on every rank",
         )
     if (mine.numel, mine.parts) != (theirs.numel, theirs.parts):
+        fix = fixes.fix(fixes.SIZES, conflict.job, conflict.ranks)
+        pairs = enumerate(zip(mine.shape, theirs.shape, strict=False))
+        if dimension := next((index for index, (a, b) in pairs if a != b), 0):
+            fix += f"; it is dimension {dimension} that differs"
         return Cause(
             "the tensor's size differs between ranks; likely it depends on each rank's data",
-            fixes.fix(fixes.SIZES, conflict.job, conflict.ranks),
+            fix,
         )
     return Cause("the ranks ask for different reductions", "pass the same op on every rank")
 

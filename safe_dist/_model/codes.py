@@ -72,9 +72,10 @@ JOB_CODES = (
     Code(
         "rank-exited",
         "a call needs a rank that has left",
-        "The culprit reached the end of its script, called `sys.exit` or destroyed the process "
+        "A rank reached the end of its script, called `sys.exit` or destroyed the process "
         "group, while another rank has an unfinished call that needs it. The fault can be on "
-        "either side: one left too soon, or the other made a call too many.",
+        "either side: one left too soon, or the other made a call too many. The culprit is the "
+        "rank that left, unless the evidence shows that call.",
         (
             "Early stopping, a `return` or a swallowed error on some ranks only.",
             "Unequal numbers of batches.",

@@ -3,9 +3,12 @@
 import re
 
 import pytest
+from programs import Program, Step
 from scripts import CAUSES, at_the_hang, write
+from simulation import Simulation, site
 
 from safe_dist._diagnose import Assessment
+from safe_dist._model.calls import Operation
 from safe_dist._model.conditions import singles_out_a_rank
 
 SEEDS = 60
@@ -53,3 +56,19 @@ def test_a_guess_blames_nobody_in_a_tie_and_a_test_of_the_rank_does(tmp_path):
 )
 def test_which_conditions_single_out_a_rank(text, singles_out):
     assert singles_out_a_rank(text) == singles_out
+
+
+@pytest.mark.parametrize(("host", "unshared"), [("node-1", True), ("node-0", False)])
+def test_a_file_that_one_machine_lacks(host, unshared):
+    steps = [[Step("call", 7, 0, Operation("barrier"))], [Step("crash", 7)]]
+    simulation = Simulation(Program([(0, 1)], steps), 0)
+    while simulation.step():
+        pass
+    waiting, crashed = simulation.snapshots(1)
+    crashed = crashed._replace(
+        host=host,
+        error="FileNotFoundError: [Errno 2] No such file or directory: 'out/state.json'",
+        left_at=site(7)._replace(called="Trainer's train"),
+    )
+    found = Assessment([waiting._replace(host="node-0"), crashed]).diagnosis()
+    assert (found.culprits, "do not share that disk" in found.why) == ((1,), unshared)

@@ -76,7 +76,7 @@ def test_a_peer_that_exits_instead_of_wrapping():
         if rank == 0:
             DistributedDataParallel(network())  # HERE
 
-    run(body).finding("rank-exited", [1], "building DistributedDataParallel", *marked_lines(body))
+    run(body).finding("rank-exited", [0], "building DistributedDataParallel", *marked_lines(body))
 
 
 def test_guarded_evaluation_leaves_training_as_it_was():

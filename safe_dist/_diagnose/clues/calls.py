@@ -58,11 +58,13 @@ def metrics_differ(conflict: Conflict) -> Clue | None:
     if not (parties := _served_apart(conflict, METRIC)):
         return None
     odd, usual = parties[0], parties[-1]
+    computed = all(first(side).site.called.startswith("TorchMetrics") for side in (odd, usual))
     return Clue(
         f"{name_ranks(odd)} reduced {first(odd).serves} where {name_ranks(usual)} reduced "
         f"{first(usual).serves}",
         strength=SEEN - 1,
-        remedy=fixes.METRICS,
+        remedy=fixes.ALONE if computed else fixes.METRICS,
+        call=first(odd),
     )
 
 

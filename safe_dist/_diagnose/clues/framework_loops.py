@@ -12,6 +12,7 @@ from safe_dist._diagnose.phrases import plural
 from safe_dist._model.calls import METRIC, Record
 from safe_dist._model.ranks import name_ranks
 
+_RESUMED = "or the ranks resumed from different steps"
 _Side = tuple[int, ...]
 _LIGHTNINGS_LOOPS = ("Lightning's fit", "Lightning's validate", "Lightning's test")
 # Trainer comes to each of these functions only when such a flag of its control is set.
@@ -50,8 +51,8 @@ def control_flag_on_some(conflict: Conflict) -> Clue | None:
         if only_there and not both_began_it and not _lengths_differ(conflict, side[0], rest[0]):
             return Clue(
                 f"a callback set control.{_FLAGS[function]} on {name_ranks(side)} and not on "
-                f"{name_ranks(rest)}: after optimizer step {call.steps:,}, Trainer's loop took "
-                f"only {name_ranks(side)} into {function}()",
+                f"{name_ranks(rest)}, {_RESUMED}: after optimizer step {call.steps:,}, "
+                f"Trainer's loop took only {name_ranks(side)} into {function}()",
                 strength=GUESS,
                 remedy=fixes.DECIDE,
             )
@@ -92,16 +93,17 @@ def framework_loop_left(conflict: Conflict) -> Clue | None:
         if paths.fork(call.site.frames, conflict.place(skip.skippers[0])).mine:
             steps = plural(conflict.training(skip.skippers[0]).steps, "optimizer step")
             text = (
-                f"a callback or hook ended the training on {name_ranks(skip.skippers)} alone: "
-                f"{call.site.called} returned there after {steps}, and goes on elsewhere"
+                f"a callback or hook ended the training on {name_ranks(skip.skippers)} alone, "
+                f"{_RESUMED}: {call.site.called} returned there after {steps}, and goes on "
+                "elsewhere"
             )
         elif (
             call.site.via in DDP_STEP
             and call.forwards > conflict.training(skip.skippers[0]).forwards
         ):
             text = (
-                f"a callback or hook had {name_ranks(skip.skippers)} alone stop, evaluate or save: "
-                f"{name_ranks(skip.makers)} began another step of {call.site.called}"
+                f"a callback or hook had {name_ranks(skip.skippers)} alone stop, evaluate or save, "
+                f"{_RESUMED}: {name_ranks(skip.makers)} began another step of {call.site.called}"
             )
         else:
             continue
