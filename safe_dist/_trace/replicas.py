@@ -21,7 +21,7 @@ from safe_dist import _log
 from safe_dist._compat import cuda, ddp, tensors
 from safe_dist._faults import swallow
 from safe_dist._model.calls import Site
-from safe_dist._model.digest import fingerprint
+from safe_dist._model.digest import fingerprint, roll
 from safe_dist._model.replicas import DRIFT, Check, Replica, Weights, weights_key
 from safe_dist._trace import fingerprints
 from safe_dist._trace.groups import GroupTrace, GroupTraces
@@ -82,20 +82,21 @@ class _Model:
         self.unsynced = ""
         self.loaded: Site | None = None
         self.site: Site | None = None
-        self.layout: list[Any] = []
         self.layout_digest = 0
         self.labels = Weights()
         self.taken: deque[_Taken] = deque(maxlen=_CHECKS_KEPT)
 
     def describe(self, named: Named, plain: list[Any]) -> None:
-        layout = [
-            (name, tensor.shape, tensor.stride(), tensor.dtype, self.source.is_late(parameter))
-            for (name, parameter), tensor in zip(named, plain, strict=True)
-        ]
-        if layout != self.layout:
-            self.layout = layout
-            self.layout_digest = fingerprint([entry[:-1] for entry in layout])
-            self.labels = _labels(named, [i for i, entry in enumerate(layout) if entry[-1]])
+        """Only a digest is kept, since a model can have 100,000 parameters."""
+        digest = 0
+        late = []
+        for index, ((name, parameter), tensor) in enumerate(zip(named, plain, strict=True)):
+            digest = roll(digest, fingerprint((name, tensor.shape, tensor.stride(), tensor.dtype)))
+            late += [index] * self.source.is_late(parameter)
+        self.layout_digest = digest
+        # The checks that are kept share one list of names.
+        if (labels := _labels(named, late)) != self.labels:
+            self.labels = labels
 
     def finish(self, sent: int) -> None:
         """A script that has ended will not average its weights after all."""

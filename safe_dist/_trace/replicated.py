@@ -69,7 +69,8 @@ class Wrapped:
         self._aliases = aliases
         named = ddp.replicated_parameters(wrapper)
         self.ids = {id(parameter) for _, parameter in named}
-        self._reduced = {id(parameter) for _, parameter in named if parameter.requires_grad}
+        trained = {id(parameter) for _, parameter in named if parameter.requires_grad}
+        self._reduced = self.ids if trained == self.ids else trained
         self._size = sum(parameter.numel() for _, parameter in named if parameter.requires_grad)
         self.synced: bool | None = None
         """The last forward pass syncs its gradients. It is None if none came since the step."""
@@ -84,7 +85,8 @@ class Wrapped:
     def refresh(self) -> None:
         """A script can put new parameters into a wrapped model."""
         if (wrapper := self.wrapper()) is not None:
-            self.ids = {id(parameter) for _, parameter in ddp.replicated_parameters(wrapper)}
+            ids = {id(parameter) for _, parameter in ddp.replicated_parameters(wrapper)}
+            self.ids = self.ids if ids == self.ids else ids
 
     def parameters(self) -> Named:
         """A parameter that was never trained may serve as a buffer, which is each rank's own."""
