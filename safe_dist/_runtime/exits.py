@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from safe_dist._compat.launchers import SpawnReport
 from safe_dist._errors import DistributedError
 from safe_dist._faults import tolerate
+from safe_dist._model.origins import OURS, TORCH, origin
 from safe_dist._model.snapshot import CRASHED, EXITED
 from safe_dist._runtime.session import Session
 from safe_dist._stop.callbacks import callbacks
@@ -152,8 +153,8 @@ class _Exits:
     @staticmethod
     def _is_torchs_wrapper() -> bool:
         """`torch.multiprocessing.spawn` turns an uncaught exception into `sys.exit(1)`."""
-        origins = (frames.origin(raw.file) for raw in frames.walk(sys._getframe()))
-        return next((found for found in origins if found != frames.OURS), None) == frames.TORCH
+        origins = (origin(raw.file) for raw in frames.walk(sys._getframe()))
+        return next((found for found in origins if found != OURS), None) == TORCH
 
     def child_crashed(self, error: BaseException, report: SpawnReport | None = None) -> None:
         if os.getpid() == self._pid:

@@ -18,8 +18,8 @@ from safe_dist._model.digest import fingerprint
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Finding
 from safe_dist._model.places import at
+from safe_dist._model.sites import Raw
 from safe_dist._trace import frames
-from safe_dist._trace.frames import Raw
 
 PATIENCE = 10.0
 """The script's error is held back so long for a callback, and a job that goes on waits no more."""

@@ -11,12 +11,12 @@ from collections.abc import Collection
 from safe_dist import _log
 from safe_dist._faults import tolerate
 from safe_dist._journal.local_ranks import LocalRanks
+from safe_dist._model.sites import Raw
 from safe_dist._model.snapshot import Snapshot, Stack
 from safe_dist._native import stack_dump
 from safe_dist._native.sample_marks import marks
 from safe_dist._stop import spared
 from safe_dist._trace import frames
-from safe_dist._trace.frames import Raw
 
 _TO_FALL_SILENT = 2.0
 

@@ -11,11 +11,12 @@ from types import FrameType
 from typing import NamedTuple
 
 from safe_dist._faults import note_handlers
+from safe_dist._model.origins import USER, origin
+from safe_dist._model.sites import Raw
 from safe_dist._native.interpreter import current_frames
 from safe_dist._stop.callbacks import callbacks, is_in_a_callback
 from safe_dist._trace import frames
 from safe_dist._trace.activity import activity
-from safe_dist._trace.frames import Raw
 
 SAVE = "a checkpoint save"
 HANDLER = "a signal handler"
@@ -40,7 +41,7 @@ def _in_a_handler(frame: FrameType | None) -> bool:
 
 def kind_of(stack: list[Raw], handlers: Collection[str] = ()) -> str:
     """Of a process that cannot be asked, only its stack and its handlers' names are known."""
-    own = [raw for raw in stack if frames.origin(raw.file) == frames.USER]
+    own = [raw for raw in stack if origin(raw.file) == USER]
     if frames.is_saving(stack):
         return SAVE
     if is_in_a_callback(stack):

@@ -14,8 +14,6 @@ from safe_dist._model.sites import Raw
 from safe_dist._model.snapshot import Handled, Stack
 from safe_dist._trace import branches, source
 
-__all__ = ["OURS", "TORCH", "USER", "Raw", "origin"]
-
 
 def _saves(raw: Raw) -> bool:
     path = raw.file.replace("\\", "/")

@@ -7,13 +7,14 @@ from types import FrameType
 from safe_dist._compat import targets
 from safe_dist._errors import DistributedError
 from safe_dist._faults import note_handlers, tolerate
+from safe_dist._model.origins import OURS, TORCH, USER, origin
+from safe_dist._model.sites import Raw
 from safe_dist._model.snapshot import Handled, Stack, Value
 from safe_dist._native.interpreter import current_frames, handled_by
 from safe_dist._native.process import thread_cpu_time
 from safe_dist._native.sample_marks import marks
 from safe_dist._trace import frames, values
 from safe_dist._trace.activity import activity
-from safe_dist._trace.frames import Raw
 from safe_dist._trace.pending import Call, is_link_failure
 
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/remote_pdb.py")
@@ -81,12 +82,11 @@ class Threads:
             return not self._main.is_alive()
         if not stack:
             return False  # It is a timer, whose function is yet to run.
-        if any(frames.origin(file) == frames.USER for file, *_ in stack):
+        if any(origin(file) == USER for file, *_ in stack):
             return False
         entry = stack[-1].file.replace("\\", "/")
         return self._started_here(ident) and (
-            frames.origin(entry) in (frames.TORCH, frames.OURS)
-            or any(part in entry for part in _HARMLESS)
+            origin(entry) in (TORCH, OURS) or any(part in entry for part in _HARMLESS)
         )
 
     def free(self, blocked: set[int]) -> tuple[str, ...]:

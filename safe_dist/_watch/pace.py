@@ -9,9 +9,9 @@ from typing import TypeVar
 from safe_dist._diagnose import stragglers
 from safe_dist._diagnose.job import Job
 from safe_dist._model.pace import Pace, Profile, Spread
+from safe_dist._model.sites import Raw
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._trace import frames
-from safe_dist._trace.frames import Raw
 from safe_dist._trace.stopwatch import Lap, Stopwatch
 
 _T = TypeVar("_T", str, int)
