@@ -20,6 +20,7 @@ INNOCENT = (
     ["if args.distributed:", "    CALL"],
     ["if args.debug:", "    continue"],
     ["if rank == 0:", "    logged = step"],
+    ["if rank == 9 and loss > 50:", "    break"],
     ["if rank == 0:", "    call(9)", "else:", "    call(9)"],
     ["if rank != 0:", "    call(0)", "if rank == 0:", "    call(0)"],
     ["for part in range(2):", "    CALL"],

@@ -16,6 +16,9 @@ from safe_dist._model.vote import minority
 
 _NEGATED = re.compile(r"!=|\bnot\b|> 0")
 _SETTING = re.compile(r"(\b|_)(args|cfg|conf|config|opts?|hparams|params|FLAGS)\.")
+_ONLY_THIS_RANK = re.compile(
+    r"if (?:[\w.]*\.)?(?:rank|get_rank\(\)) == (\d+)(?: and (?!.* or ).*)?"
+)
 _ALTERNATIVES = 2
 _Values = dict[str, tuple[str, str]]
 _BY_PART = {
@@ -160,9 +163,10 @@ def _weigh(conflict: Conflict, skip: Skip, frame: Frame, branch: Branch, known: 
     if branch.kind in LOOPS:
         return _weigh_loop(conflict, skip, frame, branch, known)
     if singles_out_a_rank(branch.text):
-        return (
-            0 if branch.kind not in JUMPS and _is_half_of_a_pair(conflict, skip, branch) else SEEN
-        )
+        if branch.kind not in JUMPS:
+            return 0 if _is_half_of_a_pair(conflict, skip, branch) else SEEN
+        named = _ONLY_THIS_RANK.fullmatch(branch.text)
+        return 0 if named and int(named[1]) not in skip.skippers else SEEN
     return SUGGESTIVE if _differing(frame, branch, known) or branch.kind == "except" else GUESS
 
 
