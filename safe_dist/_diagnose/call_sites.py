@@ -7,7 +7,7 @@ from typing import NamedTuple
 from safe_dist._diagnose import fixes
 from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.phrases import call_entries, lines_of
-from safe_dist._model.calls import CHECKPOINT, METRIC, Record, Site
+from safe_dist._model.calls import CHECKPOINT, JUMPS, METRIC, Record, Site
 from safe_dist._model.codes import WARNING
 from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._model.finding import Diagnosis
@@ -63,7 +63,8 @@ def _served_apart(one: Record, other: Record) -> bool:
 
 
 def _for_one_rank(record: Record) -> bool:
-    return any(singles_out_a_rank(b.text) for f in record.site.frames for b in f.branches)
+    around = (b for frame in record.site.frames for b in frame.branches if b.kind not in JUMPS)
+    return any(singles_out_a_rank(branch.text) for branch in around)
 
 
 def _delay(mine: list[Hashable], theirs: list[Hashable]) -> float:

@@ -46,10 +46,8 @@ def _evidence(reader: Snapshot, other: Snapshot) -> tuple[str, bool] | None:
     in_a_loop = any(b.kind in ("for", "while") for frame in read for b in frame.branches)
     got_past = paths.passed_over(read, there, ()) and not in_a_loop
     # A framework that fails on one rank has brought the other to its next call.
-    got_past = got_past or (
-        other.waits and there == read and reader.left_at and reader.left_at.called
-    )
-    if got_past and other.host != reader.host:
+    at_its_next = other.waits and there == read and reader.left_at and reader.left_at.called
+    if (got_past or at_its_next) and other.host != reader.host:
         return (
             f"rank {other.rank}, on {other.host}, got past that line, and the file is missing on "
             f"{reader.host}: likely the machines do not share that disk"

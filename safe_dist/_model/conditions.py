@@ -10,6 +10,16 @@ _SINGLES_OUT_A_RANK = re.compile(
     r"|is_(main|master|primary|rank_?(0|zero))\b|master_only|rank_?(0|zero)_only|main_only",
     re.IGNORECASE,
 )
+_ALL_BUT_ONE = re.compile(
+    r"(rank|index)\S* (!= |> 0|not in )|if [\w.]*rank(\(\))?$"
+    r"|\bnot (\(?[\w.]*(main|master|primary|zero)|\([\w.]*rank\S* ==)",
+    re.IGNORECASE,
+)
+
+
+def holds_on_the_rest(text: str) -> bool:
+    """Such a test of the rank is true for all but the one that it singles out."""
+    return bool(_ALL_BUT_ONE.search(text))
 
 
 def singles_out_a_rank(text: str) -> bool:

@@ -9,12 +9,11 @@ from safe_dist._diagnose.call_sites import identity
 from safe_dist._diagnose.conflict import GUESS, SEEN, SUGGESTIVE, Clue, Conflict, Skip
 from safe_dist._diagnose.phrases import VIA, call_name, have, plural
 from safe_dist._model.calls import JUMPS, LOOPS, Branch, Frame, Record, Site
-from safe_dist._model.conditions import singles_out_a_rank
+from safe_dist._model.conditions import holds_on_the_rest, singles_out_a_rank
 from safe_dist._model.places import at, place
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import minority
 
-_NEGATED = re.compile(r"!=|\bnot\b|> 0")
 _SETTING = re.compile(r"(\b|_)(args|cfg|conf|config|opts?|hparams|params|FLAGS)\.")
 _ONLY_THIS_RANK = re.compile(
     r"if (?:[\w.]*\.)?(?:rank|get_rank\(\)) == (\d+)(?: and (?!.* or ).*)?"
@@ -70,7 +69,7 @@ def _counterpart(conflict: Conflict, skip: Skip) -> Record | None:
 def _is_half_of_a_pair(conflict: Conflict, skip: Skip, branch: Branch) -> bool:
     """All ranks but one wait at `if rank != 0: barrier()` until that one makes its own."""
     waits = skip.call.operation.name == "barrier" and branch.kind == "if"
-    if waits and _NEGATED.search(branch.text):
+    if waits and holds_on_the_rest(branch.text):
         return True
     earlier = _earlier(conflict, skip, skip.makers[0])
     held_before = any(branch in frame.branches for r in earlier for frame in r.site.frames)
@@ -146,7 +145,8 @@ def _is_the_same_everywhere(
     def is_the_same(name: str) -> bool:
         mine, theirs = known.get(name, ("", ""))
         if name in counters:
-            return not (mine.isdigit() and theirs.isdigit() and abs(int(mine) - int(theirs)) > 1)
+            apart = mine.isdigit() and theirs.isdigit() and abs(int(mine) - int(theirs)) > 1
+            return bool(conflict.by_chance) or not apart
         if name in known:
             return mine == theirs
         # A setting that let the other rank make the call before has not changed since.
@@ -271,7 +271,7 @@ def _singled_out(conflict: Conflict, suspect: _Suspect) -> tuple[int, ...]:
         for other in conflict.skips
         for f, b in other.branches
     )
-    negated = bool(_NEGATED.search(branch.text)) != (branch.kind in ("else", *JUMPS))
+    negated = holds_on_the_rest(branch.text) != (branch.kind in ("else", *JUMPS))
     return () if both_ways > 1 else skip.skippers if negated else skip.makers
 
 
@@ -311,7 +311,8 @@ def call_that_communicates_unseen(conflict: Conflict) -> Clue | None:
 def half_of_a_pair(conflict: Conflict) -> Clue | None:
     """The script writes one call twice, for different ranks, and one half was left out."""
     for skip in conflict.skips:
-        tests = ((f, b) for f, b in skip.branches if singles_out_a_rank(b.text))
+        around = ((f, b) for f, b in skip.branches if b.kind not in JUMPS)
+        tests = ((f, b) for f, b in around if singles_out_a_rank(b.text))
         test = next((t for t in tests if _is_half_of_a_pair(conflict, skip, t[1])), None)
         if not (skip.proven and test):
             continue
