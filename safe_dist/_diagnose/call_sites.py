@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from safe_dist._diagnose import fixes
+from safe_dist._diagnose import fixes, paths
 from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.phrases import call_entries, lines_of
 from safe_dist._model.calls import CHECKPOINT, JUMPS, METRIC, Record, Site
@@ -62,9 +62,9 @@ def _served_apart(one: Record, other: Record) -> bool:
     return bool(one.serves and other.serves) and one.serves != other.serves
 
 
-def _for_one_rank(record: Record) -> bool:
-    around = (b for frame in record.site.frames for b in frame.branches if b.kind not in JUMPS)
-    return any(singles_out_a_rank(branch.text) for branch in around)
+def _for_one_rank(record: Record, other: Record) -> bool:
+    own = paths.deciding(record.site.frames, other.site.frames)
+    return any(branch.kind not in JUMPS and singles_out_a_rank(branch.text) for _, branch in own)
 
 
 def _delay(mine: list[Hashable], theirs: list[Hashable]) -> float:
@@ -91,7 +91,8 @@ def parting(job: Job, group: Group, one: int, other: int, end: int) -> Parting |
     for position in both:
         pair = calls[0][position], calls[1][position]
         # As in `if rank != 0: barrier()`, and later `if rank == 0: barrier()`.
-        by_lines = _apart(*pair) and not all(map(_for_one_rank, pair)) and position > swapped
+        meant = _for_one_rank(*pair) and _for_one_rank(*pair[::-1])
+        by_lines = _apart(*pair) and not meant and position > swapped
         if not (by_lines or _served_apart(*pair)):
             continue
         mine, theirs = ([identity(c[p]) for p in sorted(c) if p >= position] for c in calls)

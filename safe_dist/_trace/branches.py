@@ -86,9 +86,9 @@ class _Scope:
         self.last = _end(body[-1])
         self.arms: list[_Arm] = []
         self.branches = [
-            Branch("decorator", node.lineno, self.first, self.last, text)
+            Branch("decorator", node.lineno, self.first, self.last, f"@{_quote(node)}")
             for node in decorators
-            if singles_out_a_rank(text := f"@{_quote(node)}")
+            if singles_out_a_rank(_quote(node.func if isinstance(node, ast.Call) else node))
         ]
         self.inner: list[_Scope] = []
         self._block(body, ())

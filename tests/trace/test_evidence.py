@@ -413,3 +413,21 @@ def test_a_condition_that_the_rank_which_left_had_met_is_no_reason():
         raise SystemExit
 
     assert "if training" not in run(body).finding("rank-exited", [1], "cannot tell")["text"]
+
+
+def test_a_barrier_that_matched_by_chance_under_tests_that_hold_on_every_rank():
+    def body(rank):
+        def tagged(note):
+            return lambda function: function
+
+        @tagged("rank == 0")
+        def epoch():
+            if rank in (0, 1):
+                if rank == 0:
+                    dist.barrier()  # HERE
+                dist.barrier()
+
+        epoch()
+        dist.all_reduce(torch.ones(1))
+
+    run(body).stopped(MISMATCH, [0], "why: `if rank == 0`", "by chance", *marked_lines(body))
