@@ -44,16 +44,25 @@ class Termination:
         self._descriptor = deferral.start()
         self.since: float | None = None
         self._was_saving = False
+        self.came_at = 0.0
+        """SIGTERM is taken to have come at this time, which is compared between ranks."""
+        self._listened_until = time.time()
 
     def sleep(self, seconds: float, alarm: socket.socket) -> bool:
         """The alarm ends the sleep, and so does SIGTERM. This returns whether SIGTERM did."""
         listening = [self._descriptor] if self._descriptor is not None and not self.since else []
+        came_during_the_beat = bool(listening and process.readable(listening, 0))
         ready = process.readable([alarm.fileno(), *listening], seconds)
+        earliest = self._listened_until
+        self._listened_until = time.time()
         if alarm.fileno() in ready:
             alarm.recv(4096)
         if signalled := self._descriptor in ready:
             _log.debug("SIGTERM has come")
             self.since = time.monotonic()
+            # A rank that waits has long beats, and must not seem to have got the signal late.
+            waiting = came_during_the_beat and self._recorder.pending
+            self.came_at = earliest if waiting else self._listened_until
             self._was_saving = _is_saving()
         return signalled
 

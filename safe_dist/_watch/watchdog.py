@@ -129,7 +129,7 @@ class Watchdog:
     def _sleep(self, seconds: float) -> None:
         terminated = self._termination.sleep(seconds, self._alarm)
         if terminated and self._snapshots.leaving.state == RUNNING:
-            self._snapshots.leaving = Leaving(TERMINATED, when=time.time())
+            self._snapshots.leaving = Leaving(TERMINATED, when=self._termination.came_at)
 
     def _beat(self) -> tuple[Snapshot, bool]:
         exchange = self._exchange

@@ -128,7 +128,7 @@ def test_a_stall_before_and_after_the_kill(cli, how):
     gone = cli("status", tmpdir=tmp)
     assert gone.status == 3 and "1 ended run" in gone.out
     found = cli("explain", "safe_dist_reports", "--json", tmpdir=tmp).json
-    assert (found["code"], found["culprits"]) == ("rank-stalled", [1]), found["text"]
+    assert (found["code"], found["culprits"]) == ("rank-stalled", [1]), found["text"] + job.output
     assert line in found["summary"] and "had not run out" in found["text"]
 
     (journal,) = tmp.glob("*/*-1.journal")
