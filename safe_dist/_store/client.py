@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from safe_dist._faults import swallow
+from safe_dist._store import requests
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -19,12 +20,25 @@ class StoreGoneError(ConnectionError):
 
 
 class StoreClient(Protocol):
-    """Any thread may use a client. An append that had to be retried can land twice."""
+    """Any thread may use a client, with any number of keys and values of any size.
 
-    def put(self, values: Mapping[str, str | bytes]) -> None: ...
-    def append(self, key: str, text: str | bytes) -> None: ...
+    An append or a count that had to be retried can land twice.
+    """
+
     def delete(self, key: str) -> None: ...
     def close(self) -> None: ...
+
+    def put(self, values: Mapping[str, str | bytes]) -> None:
+        """The values land in order. One of over 4 MiB reads as empty while it is on its way."""
+
+    def append(self, key: str, text: str | bytes) -> None:
+        """Another rank's append can land inside a text only if that has over 4 MiB."""
+
+    def put_first(self, key: str, value: bytes) -> bytes:
+        """Every caller gets the short value that came first. Only `delete` shares its key."""
+
+    def count(self, key: str, more: int) -> int:
+        """This raises a count that began at 0, and returns it. Only `delete` shares its key."""
 
     def read(self, keys: Sequence[str]) -> list[bytes]:
         """The keys must exist: a store waits for one that does not."""
@@ -49,10 +63,6 @@ def retried(operation: Callable[_P, _R]) -> Callable[_P, _R]:
     return attempt
 
 
-def as_bytes(value: str | bytes) -> bytes:
-    return value.encode() if isinstance(value, str) else value
-
-
 class TorchClient:
     """This client goes through any `torch.distributed.Store`."""
 
@@ -67,11 +77,23 @@ class TorchClient:
 
     @retried
     def put(self, values: Mapping[str, str | bytes]) -> None:
-        self._open.multi_set([PREFIX + key for key in values], list(values.values()))
+        for batch, appends in requests.writes(values):
+            self._open.multi_set([PREFIX + key for key, _ in batch], [value for _, value in batch])
+            for key, piece in appends:
+                self._open.append(PREFIX + key, piece)
 
     @retried
     def append(self, key: str, text: str | bytes) -> None:
-        self._open.append(PREFIX + key, text)
+        for piece in requests.pieces(text):
+            self._open.append(PREFIX + key, piece)
+
+    @retried
+    def put_first(self, key: str, value: bytes) -> bytes:
+        return bytes(self._open.compare_set(PREFIX + key, b"", value))
+
+    @retried
+    def count(self, key: str, more: int) -> int:
+        return int(self._open.add(PREFIX + key, more))
 
     @retried
     def delete(self, key: str) -> None:
@@ -79,11 +101,13 @@ class TorchClient:
 
     @retried
     def read(self, keys: Sequence[str]) -> list[bytes]:
-        return list(self._open.multi_get([PREFIX + key for key in keys]))
+        batches = requests.reads(PREFIX + key for key in keys)
+        return [requests.whole(value) for batch in batches for value in self._open.multi_get(batch)]
 
     @retried
     def peek(self, key: str) -> bytes:
-        return bytes(self._open.get(PREFIX + key)) if self._open.check([PREFIX + key]) else b""
+        present = self._open.check([PREFIX + key])
+        return requests.whole(self._open.get(PREFIX + key)) if present else b""
 
     def close(self) -> None:
         self._store = None

@@ -8,7 +8,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from safe_dist._faults import tolerate
-from safe_dist._store.client import StoreGoneError, as_bytes, retried
+from safe_dist._store.client import StoreGoneError, retried
+from safe_dist._store.requests import as_bytes
 
 
 class FolderClient:
@@ -34,6 +35,9 @@ class FolderClient:
     @retried
     def put(self, values: Mapping[str, str | bytes]) -> None:
         for key, value in values.items():
+            if not value:  # A missing key reads as empty, and a large job puts many such.
+                self._path(key).unlink(missing_ok=True)
+                continue
             draft = self._path(f".{uuid.uuid4().hex}")
             self._write(draft, "wb", value)
             draft.replace(self._path(key))
@@ -41,6 +45,17 @@ class FolderClient:
     @retried
     def append(self, key: str, text: str | bytes) -> None:
         self._write(self._path(key), "ab", text)
+
+    @retried
+    def put_first(self, key: str, value: bytes) -> bytes:
+        self._write(self._path(key), "ab", value.hex() + "\n")
+        with self._path(key).open() as offers:
+            return bytes.fromhex(offers.readline())
+
+    @retried
+    def count(self, key: str, more: int) -> int:
+        self._write(self._path(key), "ab", b"." * more)
+        return self._path(key).stat().st_size
 
     @retried
     def delete(self, key: str) -> None:

@@ -6,6 +6,7 @@ and it aborts the process if it returns while the interpreter exits. The request
 been the same since torch 2.2, and a server drops a connection that does not begin as it expects.
 """
 
+import itertools
 import socket
 import struct
 import threading
@@ -14,10 +15,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from safe_dist._faults import tolerate
-from safe_dist._store.client import PREFIX, StoreGoneError, as_bytes, retried
+from safe_dist._store import requests
+from safe_dist._store.client import PREFIX, StoreGoneError, retried
 
 _R = TypeVar("_R")
 _GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
+_COMPARE_SET = b"\x02"
+_ADD = b"\x04"
 _CHECK = b"\x05"
 _DELETE = b"\x08"
 _APPEND = b"\x09"
@@ -25,13 +29,17 @@ _MULTI_GET = b"\x0a"
 _MULTI_SET = b"\x0b"
 _PRESENT = b"\0"
 _SIZE = struct.Struct("=Q")
-_KEYS_AT_ONCE = 128
-"""The server's time grows with the square of a request's size."""
+_READS_AHEAD = 8
+"""These fit a socket's buffers, as they must: the older server reads nothing while it answers."""
 _CONNECT = 60.0
 
 
 def _sized(data: bytes) -> bytes:
     return _SIZE.pack(len(data)) + data
+
+
+def _of_many(command: bytes, items: list[bytes]) -> bytes:
+    return command + _SIZE.pack(len(items)) + b"".join(items)
 
 
 class _Connection:
@@ -79,15 +87,19 @@ class TcpClient:
         return _sized((self._prefix + key).encode())
 
     def _has(self, connection: _Connection, key: str) -> bool:
-        connection.send(_CHECK + _SIZE.pack(1) + self._key(key))
+        connection.send(_of_many(_CHECK, [self._key(key)]))
         return connection.take(1) == _PRESENT
 
     def _get(self, connection: _Connection, keys: Sequence[str]) -> list[bytes]:
         values: list[bytes] = []
-        while part := keys[len(values) : len(values) + _KEYS_AT_ONCE]:
-            connection.send(_MULTI_GET + _SIZE.pack(len(part)) + b"".join(map(self._key, part)))
-            values += [connection.value() for _ in part]
+        batches = requests.reads(keys)
+        while ahead := list(itertools.islice(batches, _READS_AHEAD)):
+            connection.send(b"".join(_of_many(_MULTI_GET, [*map(self._key, b)]) for b in ahead))
+            values += [requests.whole(connection.value()) for batch in ahead for _ in batch]
         return values
+
+    def _pair(self, key: str, value: bytes) -> bytes:
+        return self._key(key) + _sized(value)
 
     def _reconnect(self) -> _Connection | None:
         """The answer is None if the job's store has gone."""
@@ -130,15 +142,34 @@ class TcpClient:
 
     @retried
     def put(self, values: Mapping[str, str | bytes]) -> None:
-        pairs = [self._key(key) + _sized(as_bytes(value)) for key, value in values.items()]
-        parts = (pairs[at : at + _KEYS_AT_ONCE] for at in range(0, len(pairs), _KEYS_AT_ONCE))
-        request = b"".join(_MULTI_SET + _SIZE.pack(len(part)) + b"".join(part) for part in parts)
-        self._talk(lambda connection: connection.send(request))
+        def exchange(connection: _Connection) -> None:
+            for batch, appends in requests.writes(values):
+                connection.send(_of_many(_MULTI_SET, [self._pair(*pair) for pair in batch]))
+                for pair in appends:
+                    connection.send(_APPEND + self._pair(*pair))
+
+        self._talk(exchange)
 
     @retried
     def append(self, key: str, text: str | bytes) -> None:
-        request = _APPEND + self._key(key) + _sized(as_bytes(text))
+        request = b"".join(_APPEND + self._pair(key, piece) for piece in requests.pieces(text))
         self._talk(lambda connection: connection.send(request))
+
+    @retried
+    def put_first(self, key: str, value: bytes) -> bytes:
+        def exchange(connection: _Connection) -> bytes:
+            connection.send(_COMPARE_SET + self._pair(key, b"") + _sized(value))
+            return connection.value()
+
+        return self._talk(exchange)
+
+    @retried
+    def count(self, key: str, more: int) -> int:
+        def exchange(connection: _Connection) -> int:
+            connection.send(_ADD + self._key(key) + _SIZE.pack(more))
+            return int(_SIZE.unpack(connection.take(_SIZE.size))[0])
+
+        return self._talk(exchange)
 
     @retried
     def delete(self, key: str) -> None:

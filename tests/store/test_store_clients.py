@@ -1,5 +1,6 @@
 """The store clients, against torch's own servers."""
 
+import random
 import socket
 import threading
 from unittest.mock import Mock
@@ -8,6 +9,7 @@ import pytest
 import torch.distributed as dist
 from jobs import free_port
 
+from safe_dist._store import requests
 from safe_dist._store.client import StoreGoneError, TorchClient
 from safe_dist._store.folder import FolderClient
 from safe_dist._store.tcp import TcpClient
@@ -18,11 +20,13 @@ def serve(port, libuv=True):
     return dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, use_libuv=libuv)
 
 
-@pytest.fixture(params=["libuv", "older server", "torch", "folder"])
+@pytest.fixture(params=["libuv", "older server", "torch", "torch over tcp", "folder"])
 def client(request, tmp_path):
     server = serve(0, libuv=request.param != "older server")
     if request.param == "torch":
         made = TorchClient(dist.HashStore())
+    elif request.param == "torch over tcp":
+        made = TorchClient(server)
     elif request.param == "folder":
         made = FolderClient(str(tmp_path / "store"))
     else:
@@ -41,9 +45,43 @@ def test_every_client_behaves_alike(client):
     client.delete("list")
     client.delete("list")
     assert client.peek("list") == b""
+    assert [client.put_first("first", value) for value in (b"a", b"b")] == [b"a", b"a"]
+    assert [client.count("count", more) for more in (0, 1, 2, 0)] == [0, 1, 3, 3]
     client.close()
     with pytest.raises(StoreGoneError):
         client.peek("large")
+
+
+def test_no_value_is_too_large(client):
+    large = random.Random(0).randbytes(9 << 20)
+    values = {"before": b"1", "large": large, "after": b"2", "alike": requests._MARK + b"!"}
+    client.put(values)
+    assert client.read(list(values)) == list(values.values())
+    client.append("appended", large)
+    assert client.peek("appended") == client.peek("large") == large
+
+
+@pytest.mark.parametrize("client", ["libuv", "torch over tcp"], indirect=True)
+def test_no_request_has_too_many_keys(client):
+    values = {f"k/{n}": b"%d" % n for n in range(140_000)}
+    client.put(values)
+    assert client.read(list(values)) == list(values.values())
+
+
+def test_a_request_is_short_unless_it_has_one_value():
+    chance = random.Random(1)
+    values = {f"k/{n}": b"x" * int(chance.paretovariate(0.7)) for n in range(3000)}
+    batches = [write.values for write in requests.writes(values)]
+    assert [pair for batch in batches for pair in batch] == list(values.items())
+    assert max(sum(len(k) + len(v) for k, v in batch) for batch in batches if batch[1:]) < 4096
+    assert max(len("".join(batch)) for batch in requests.reads(values)) < 4096
+
+
+def test_a_value_is_empty_while_it_is_on_its_way_or_mixed_with_another():
+    [mine], [other] = (requests.writes({"key": byte * (5 << 20)}) for byte in (b"a", b"b"))
+    begun = mine.values[0][1]
+    assert requests.whole(begun) == requests.whole(begun + other.appends[0][1]) == b""
+    assert requests.whole(begun + mine.appends[0][1]) == b"a" * (5 << 20)
 
 
 def test_torchs_client_sees_the_same_keys():
