@@ -15,6 +15,7 @@ from safe_dist._model.durations import parse_duration
 from safe_dist._model.finding import WARNINGS
 
 _PREFIX = "SAFE_DIST_"
+TAP_VARIABLE = "SAFE_DIST_TAP"
 _NO = ("0", "false", "no", "n", "off")
 
 
@@ -134,8 +135,15 @@ class Settings:
                 object.__setattr__(self, name, _PARSERS[name](name, value))
 
 
+def wants_python_tap(environ: Mapping[str, str]) -> bool:
+    """A process keeps its tap from group to group, so this is a variable and not a keyword."""
+    value = environ.get(TAP_VARIABLE, "")
+    return bool(value.strip()) and _choice(("auto", "python"), TAP_VARIABLE, value) == "python"
+
+
 def resolve(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
     """A keyword beats its variable."""
+    wants_python_tap(environ)  # A wrong value raises here, like that of any setting.
     values = dict(keywords)
     for name, parse in _PARSERS.items():
         variable = _PREFIX + name.upper()
@@ -145,7 +153,7 @@ def resolve(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Setti
 
 
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
-    known = [*(_PREFIX + name.upper() for name in NAMES), DEBUG_VARIABLE]
+    known = [*(_PREFIX + name.upper() for name in NAMES), DEBUG_VARIABLE, TAP_VARIABLE]
     notices = [
         f"ignoring the unknown variable {name}; {nearest(name, known)}"
         for name in environ

@@ -1,7 +1,27 @@
+import os
+
 import pytest
+import taps
 
 # These run no job, and only compute.
 PATIENT_FOLDERS = ("diagnose", "logs", "model")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--tap",
+        choices=("python", "compiled"),
+        default="python",
+        help="the tap of every job that does not choose its own",
+    )
+
+
+def pytest_configure(config):
+    """xdist's workers inherit the variable."""
+    if not hasattr(config, "workerinput"):
+        compiled = config.getoption("tap") == "compiled"
+        home = taps.build().parents[1] if compiled else taps.WITHOUT_A_BUILD
+        os.environ["XDG_CACHE_HOME"] = str(home)
 
 
 @pytest.hookimpl(tryfirst=True)

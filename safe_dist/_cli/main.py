@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from safe_dist._cli.build_tap import build_tap
 from safe_dist._cli.explain import explain
 from safe_dist._cli.status import status
 from safe_dist._cli.terminal import BAD_INPUT, InputError, complain
@@ -15,8 +16,8 @@ from safe_dist._version import VERSION
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 _STATUSES = (
-    "exit status: 0 done, and no fault found; 1 explain found a fault; 2 bad arguments or input; "
-    "3 the evidence cannot tell, or status saw no job"
+    "exit status: 0 done, and no fault found; 1 explain found a fault; 2 bad arguments or input, "
+    "or no tap could be built; 3 the evidence cannot tell, or status saw no job"
 )
 _BY_DEFAULT = "by default the report folder and this machine's journals"
 
@@ -75,6 +76,11 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--run", metavar="NAME", help="part of a run's name; the latest by default"
         )
+
+    building = command(
+        "build-tap", "compile the tap, so that jobs spend less CPU time on each call"
+    )
+    building.set_defaults(act=build_tap)
     return parser
 
 

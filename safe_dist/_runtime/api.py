@@ -26,7 +26,7 @@ from safe_dist._runtime.startup import Startup
 from safe_dist._settings import Duration, Keywords, KeywordsButTimeout, Settings
 from safe_dist._stop.last_words import last_words
 from safe_dist._stop.process_exit import killed_after, process_exit
-from safe_dist._trace import patches
+from safe_dist._trace import built, patches
 from safe_dist._trace.patching import Function, divert, replace
 from safe_dist._trace.snapshots import Leaving
 
@@ -132,6 +132,10 @@ def _announce(installation: _Installation, passed: timedelta | None, late: bool)
     if installation.problem:
         _log.say(f"{installation.problem}; only timeouts and guards are in force: {job}")
     elif Session.current:
+        if built.in_use():
+            job += ", compiled tap"
+        elif built.problem():
+            job += f", Python tap ({built.problem()}; run `safe-dist build-tap`)"
         _log.say(f"{'attached to' if late else 'watching'} this job: {job}", logging.INFO)
     for warning in _settings.unknown_variables(os.environ):
         _log.say(warning)
