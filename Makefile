@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard tests/test_*.py tests/*/test_*.py))
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
-.PHONY: demo test test-core test-torch test-nccl test-gpu lint bench bench-gpu
+.PHONY: demo test test-compiled test-core test-torch test-nccl test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.has-test
 	@echo "== With the planted bug"
@@ -20,6 +20,9 @@ demo: $(VENV)/.has-test
 
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -q -n 3 --dist loadgroup
+
+test-compiled: $(VENV)/.has-dev
+	$(BIN)/pytest -q -n 3 --dist loadgroup --tap compiled
 
 test-core: $(VENV)/.has-test
 	$(BIN)/pytest -q $(CORE_TESTS)
@@ -49,7 +52,8 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.has-test
-	set -e; for name in overhead footprint silent_faults scale soak stragglers log_reading dump_reading startup_line; do \
+	set -e; for name in tap_cost overhead footprint silent_faults scale soak stragglers log_reading \
+		dump_reading startup_line; do \
 		$(BIN)/python benchmarks/$$name.py; done
 
 bench-gpu: $(VENV)/.has-test

@@ -8,9 +8,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from jobs import Job, run
+import taps
+from jobs import Job, free_port, run
 
-__all__ = ["Job", "hardware", "run", "spread"]
+__all__ = ["Job", "free_port", "hardware", "run", "spread", "taps"]
+
+# A tap that the user has built must not change what a benchmark measures.
+os.environ["XDG_CACHE_HOME"] = str(taps.WITHOUT_A_BUILD)
 
 
 def spread(values, unit="x", digits=3):

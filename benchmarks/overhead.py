@@ -3,6 +3,7 @@
 The contenders take short turns in the same processes, in random order, and every ratio is to the
 stock turn of the same round. For a stock turn the tap and all patches are taken out; the watchdog
 stays, and footprint.py measures it. `--gpu` uses NCCL, with a rank on each of up to two GPUs.
+These are whole calls and steps, waits included; tap_cost.py resolves the tap's own microseconds.
 """
 
 import argparse
@@ -13,20 +14,15 @@ import time
 
 import torch
 import torch.distributed as dist
-from common import hardware, run, spread
+from common import hardware, run, spread, taps
 from torch import nn
 
 import safe_dist
-from safe_dist._compat import dispatcher
 from safe_dist._runtime import api
 from safe_dist._runtime.session import Session
 from safe_dist._trace import patches
 
-CONTENDERS = ("stock", "safe_dist", "stock again", "empty kernel", "strict", "DETAIL")
-
-
-def deep(frames, call):
-    return deep(frames - 1, call) if frames else call()
+CONTENDERS = ("stock", "safe_dist", "stock again", "strict", "DETAIL")
 
 
 def training_step(shard, device):
@@ -55,12 +51,7 @@ def training_step(shard, device):
 def workloads(device):
     """Each with its calls a turn, and a function that makes one on the given group."""
     one, mebibyte = torch.zeros(1, device=device), torch.zeros(1 << 18, device=device)
-
-    def small(group):
-        dist.all_reduce(one, group=group)
-
-    yield "one-element all-reduce", 40, small
-    yield "the same, 40 frames deep", 40, lambda group: deep(40, lambda: small(group))
+    yield "one-element all-reduce", 40, lambda group: dist.all_reduce(one, group=group)
     yield "1 MiB all-reduce", 12, lambda group: dist.all_reduce(mebibyte, group=group)
     for name, shard in (("DDP step", False), ("FSDP step", True)):
         step = training_step(shard, device)
@@ -79,17 +70,6 @@ def seconds_each(repeats, call, device):
     return statistics.median(times)
 
 
-def put_in(contender):
-    """Returns the way to take it out."""
-    if contender in ("safe_dist", "strict"):
-        return patches.apply()
-    if contender != "empty kernel":
-        return lambda: None
-    # The least that any tap written in Python can cost.
-    redispatch, below = dispatcher.find("allreduce_").redispatch, dispatcher.keys_below()
-    return dispatcher.register({"allreduce_": lambda keys, *args: redispatch(keys & below, *args)})
-
-
 def take_turns(rank, rounds, device, chosen):
     if device == "cuda":
         torch.cuda.set_device(rank)
@@ -103,7 +83,7 @@ def take_turns(rank, rounds, device, chosen):
         contenders = CONTENDERS if repeats > 1 else CONTENDERS[:3]
         for number in range(-2, rounds if chosen in name else -2):
             for contender in order.sample(contenders, len(contenders)):
-                undo = put_in(contender)
+                undo = patches.apply() if contender in ("safe_dist", "strict") else lambda: None
                 Session.current.recorder.settings = safe_dist.Settings(strict=contender == "strict")
                 group = checked if contender == "DETAIL" else None
                 dist.barrier()
@@ -119,14 +99,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--tap", choices=("python", "compiled"), default="python")
     parser.add_argument("--only", default="", help="the workloads with this in their name")
     options = parser.parse_args()
     ranks = min(torch.cuda.device_count(), 2) if options.gpu else 2
     if not ranks:
         parser.error("no GPU is visible")
     arguments = [options.rounds, "cuda" if options.gpu else "cpu", options.only]
-    outcome = run(take_turns, ranks, args=arguments, start=None, limit=3000).healthy()
-    print(f"{hardware()}, {ranks} ranks")
+    env = taps.variables(options.tap)
+    outcome = run(take_turns, ranks, args=arguments, start=None, env=env, limit=3000).healthy()
+    print(f"{hardware()}, {ranks} ranks, {options.tap} tap")
     for name, times in outcome.results[0].items():
         print(f"{name}: stock takes {statistics.median(times['stock']) * 1e6:.0f} us")
         for contender in (c for c in CONTENDERS[1:] if c in times):
