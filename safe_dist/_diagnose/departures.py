@@ -1,5 +1,6 @@
 """This rule finds unfinished calls that need a rank that has left."""
 
+import heapq
 from collections.abc import Iterator
 
 from safe_dist._diagnose import fixes, missing_file
@@ -55,12 +56,9 @@ def _departed(job: Job, need: Need, waiters: list[Waiter]) -> Iterator[tuple[int
             yield rank, state
 
 
-def _ended_as_a_job(job: Job, rank: int) -> bool:
-    when = job.ranks[rank].taken
-    return any(
-        other.state == TERMINATED and other.rank != rank and other.taken < when + TOGETHER
-        for other in job.ranks.values()
-    )
+def _ended_as_a_job(ended: Snapshot, signalled: list[tuple[float, int]]) -> bool:
+    """`signalled` holds the time and the rank of the job's first two SIGTERMs."""
+    return any(rank != ended.rank and when < ended.taken + TOGETHER for when, rank in signalled)
 
 
 def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
@@ -75,28 +73,32 @@ def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
     # A rank whose own call failed left because of somebody else.
     victims = {w.rank for waiters in by_need.values() for w in waiters if w.wait.failed}
     left: dict[str, dict[int, list[Need]]] = {}
-    echoes: dict[int, list[Need]] = {}
+    echoes: dict[str, dict[int, list[Need]]] = {}
+    signalled = heapq.nsmallest(
+        2, ((other.taken, other.rank) for other in job.ranks.values() if other.state == TERMINATED)
+    )
     for need, waiters in by_need.items():
+        left_waiting = any(w.wait.age > 2 * SILENT_AFTER and not w.wait.failed for w in waiters)
         for rank, state in _departed(job, need, waiters):
-            if rank in victims and state != DEAD:
-                if any(w.wait.age > 2 * SILENT_AFTER and not w.wait.failed for w in waiters):
-                    echoes.setdefault(rank, []).append(need)
-            elif state != TERMINATED or not _ended_as_a_job(job, rank):
+            if state == TERMINATED and _ended_as_a_job(job.ranks[rank], signalled):
+                continue
+            if rank not in victims or state == DEAD:
                 left.setdefault(state, {}).setdefault(rank, []).append(need)
+            elif left_waiting:
+                echoes.setdefault(state, {}).setdefault(rank, []).append(need)
 
     def affected(culprits: dict[int, list[Need]]) -> list[Waiter]:
         needs = dict.fromkeys(need for found in culprits.values() for need in found)
         return [w for need in needs for w in by_need[need] if w.rank not in culprits]
 
-    for state in _BY_PRECEDENCE:
-        if state in left and (waiters := affected(left[state])):
-            return _report(job, state, sorted(left[state]), waiters)
+    def blame(departed: dict[str, dict[int, list[Need]]]) -> Diagnosis | None:
+        for state in _BY_PRECEDENCE:
+            if state in departed and (waiters := affected(departed[state])):
+                return _report(job, state, sorted(departed[state]), waiters)
+        return None
+
     failed = [w for waiters in by_need.values() for w in waiters if w.wait.failed]
-    if lost := _lost(job, failed, store_host_lost):
-        return lost
-    if waiters := affected(echoes):
-        return _report(job, CRASHED, sorted(echoes), waiters)
-    return None
+    return blame(left) or _lost(job, failed, store_host_lost) or blame(echoes)
 
 
 def _lost(job: Job, failed: list[Waiter], store_host_lost: int | None) -> Diagnosis | None:

@@ -114,6 +114,17 @@ def test_sigterm_is_a_fault_only_if_one_rank_got_it_first():
     assert ended(5.4, 5.4, 5.0).culprits == (2,)
 
 
+def test_a_rank_whose_call_failed_as_the_job_was_ended_did_not_crash():
+    """Rank 1 died first. Rank 0's call has failed for that, and rank 2's is about to."""
+    barrier = [Step("call", 1, 0, Operation("barrier"))]
+    ranks = at_rest(Program([(0, 1, 2)], [barrier, [Step("stall", 2)], barrier]), 5.0)
+    failed = tuple(wait._replace(failed=True) for wait in ranks[0].waits)
+    ranks = changed(ranks, 0, waits=failed, state=TERMINATED)
+    preempted = [snapshot._replace(state=TERMINATED, taken=5.0) for snapshot in ranks]
+    assert Assessment(preempted).diagnosis() is None
+    assert "rank 0 got SIGTERM" in Assessment(ranks).diagnosis().summary
+
+
 def test_an_unreadable_reduce_op_is_not_compared():
     steps = [[Step("call", 1, 0, SUM._replace(reduce=op))] for op in ("sum", "")]
     assert Assessment(at_rest(Program([(0, 1)], steps))).diagnosis() is None
