@@ -20,7 +20,6 @@ import threading
 from safe_dist import _log
 from safe_dist._native.libc import AVAILABLE, address_of, allocate, executable, libc
 
-LONGEST_DELAY = 3.0
 _CONTEXT_SIZE = 8192
 _STACK_SIZE = 65536
 
@@ -103,22 +102,33 @@ class _Deferral:
         self._handler = 0
         self._signalled = 0
         self._gate = 0
+        self._delay = 0
+        """This is the address of the `timespec` that the native thread sleeps for."""
         self._held = False
 
     @property
     def _active(self) -> bool:
         return bool(self._handler) and _installed_handler() == self._handler
 
-    def start(self) -> int | None:
-        """This returns a descriptor that SIGTERM makes readable, unless the signal is in use."""
+    def start(self, longest: float) -> int | None:
+        """This returns a descriptor that SIGTERM makes readable, unless the signal is in use.
+
+        The signal takes effect after `longest` seconds at the latest, unless it is held.
+        """
         with self._lock:
             # Process 1 ignores a SIGTERM that it does not handle.
             unhandled = AVAILABLE and os.getpid() != 1 and not _installed_handler()
             if unhandled and (self._handler or self._prepare()):
+                self._set_delay(longest)
                 libc.signal(signal.SIGTERM, ctypes.c_void_p(self._handler))
-            if not self._active:
+            elif self._active:
+                self._set_delay(longest)
+            else:
                 _log.debug("SIGTERM is left as it is")
             return self._notice if self._active else None
+
+    def _set_delay(self, seconds: float) -> None:
+        (ctypes.c_long * 2).from_address(self._delay)[:] = [*divmod(int(seconds * 1e9), 10**9)]
 
     def stop(self) -> None:
         """A handler that the script has set meanwhile stays, be it Python's or a native one."""
@@ -145,10 +155,11 @@ class _Deferral:
             return False
         self._notice, writer = os.pipe()
         self._gate = _semaphore(1)
+        self._delay = allocate(16)
         calls: list[tuple[int, ...]] = [
             (address_of(libc.sem_wait), signalled),
             (address_of(libc.write), writer, allocate(1), 1),
-            (address_of(libc.usleep), int(LONGEST_DELAY * 1e6)),
+            (address_of(libc.nanosleep), self._delay, 0),
             (address_of(libc.sem_wait), self._gate),
             *_dying(),
         ]

@@ -39,7 +39,7 @@ class Session:
         self.recorder = Recorder(rank, settings)
         self.snapshots = SnapshotBuilder(self.recorder, world)
         self.stopper = stopper = Stopper(self.recorder, self.snapshots)
-        self.raiser = raiser = Raiser(self.recorder, stopper, world)
+        self.raiser = raiser = Raiser(self.recorder, stopper)
         self.guards = GuardContext(self.recorder, stopper, raiser, client)
         self.watchdog: Watchdog | None = None
         self.on_leaving: Callable[[], None] = lambda: None

@@ -8,6 +8,7 @@ from safe_dist._backends.generic import Backend
 from safe_dist._faults import tolerate
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.finding import Diagnosis, Finding
+from safe_dist._model.protocol import verdict_within
 from safe_dist._model.rank_info import Presence, hosts_of
 from safe_dist._model.snapshot import CRASHED, DEAD, RUNNING, Snapshot
 from safe_dist._model.verdict import Verdict
@@ -20,7 +21,8 @@ from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.snapshots import SnapshotBuilder
 
 _SAVED_CALLS = 2000
-_FOR_A_CULPRITS_EXIT = 3.0
+_TO_EXIT = 2.0
+"""A rank that crashed needs this long, once it has had its verdict."""
 _ITS_OWN_END = ("rank-crashed", "rank-exited")
 
 
@@ -40,6 +42,7 @@ class Findings:
         self.trace_saved = False
         self._errors = 0
         self._crashing: list[int] = []
+        self._for_a_culprits_exit = verdict_within(snapshots.identity.world) + _TO_EXIT
 
     def name_run(self, run: str) -> None:
         self.publisher = Publisher(run, self.publisher.report_dir)
@@ -72,7 +75,7 @@ class Findings:
     def _time_for_torchrun(self, suspects: list[Snapshot]) -> float:
         """The finding goes before a killed rank's silence, and after a crashed one's traceback."""
         if any(map(process.is_running, self._crashing)):
-            return time.time() + _FOR_A_CULPRITS_EXIT
+            return time.time() + self._for_a_culprits_exit
         ends = (one.taken + (1 if _is_a_cause(one) else -1) for one in suspects if one.gone)
         return min(ends, default=time.time() - 1)
 
@@ -84,7 +87,7 @@ class Findings:
 
     def let_culprits_exit_first(self) -> None:
         """A launcher shows the exception of the first rank to exit, which must not be an echo."""
-        deadline = time.monotonic() + _FOR_A_CULPRITS_EXIT
+        deadline = time.monotonic() + self._for_a_culprits_exit
         while any(map(process.is_running, self._crashing)) and time.monotonic() < deadline:
             time.sleep(0.02)
         self._crashing = []

@@ -12,6 +12,7 @@ from typing import NoReturn
 from safe_dist import _log
 from safe_dist._faults import handler_names, tolerate
 from safe_dist._model.durations import spell
+from safe_dist._model.protocol import verdict_within
 from safe_dist._native import libc
 from safe_dist._native.sigterm import deferral
 from safe_dist._settings import Settings
@@ -19,8 +20,8 @@ from safe_dist._stop import backstop
 from safe_dist._trace.activity import activity
 
 _LOOK_EVERY = 0.05
-_FOR_THE_OTHERS = 1.5
-"""The other ranks need this long to read the verdict from a store that this process hosts."""
+_BEYOND_A_VERDICT = 0.5
+"""The other ranks must first read the verdict, from a store that may go with this process."""
 _LONGEST_STEP = 0.5
 """A longer gap between looks means that this thread could not see what the others did."""
 
@@ -86,12 +87,12 @@ class _Countdown:
         spent.delete()
         self.allow(0)
 
-    def hurry(self, why: str) -> None:
+    def hurry(self, why: str, world: int) -> None:
         """A save that keeps the GIL is waiting for the device, so the new timer spares none."""
         line = f"ending rank {self.rank} after error[{self.code}]: {why} (on_error=stop)"
         if line != self._line:
             self._line = line
-            self._grace = min(self._grace, _FOR_THE_OTHERS)
+            self._grace = min(self._grace, verdict_within(world) + _BEYOND_A_VERDICT)
             self._spare_until = 0
             self._replace_timer()
 
@@ -152,10 +153,10 @@ class ProcessExit:
                 target=countdown.run, args=(spared_for,), name="safe_dist-grace", daemon=True
             ).start()
 
-    def hurry(self, why: str) -> None:
+    def hurry(self, why: str, world: int) -> None:
         """No exception will reach the script, so the grace would serve nothing."""
         if countdown := self._countdown:
-            countdown.hurry(why)
+            countdown.hurry(why, world)
 
     def spare_if_frozen(self, spares: bool) -> None:
         """Work that keeps the GIL while a doomed call holds its device will never finish."""

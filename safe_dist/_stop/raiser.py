@@ -11,6 +11,7 @@ from safe_dist._errors import DistributedError, RendezvousError
 from safe_dist._faults import is_interruption
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.finding import Diagnosis, Finding
+from safe_dist._model.protocol import verdict_within
 from safe_dist._model.verdict import Verdict
 from safe_dist._stop.stopper import Stopper
 from safe_dist._trace.activity import this_thread
@@ -19,16 +20,19 @@ from safe_dist._trace.pending import Call, Description
 from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.threads import scripts_own
 
-_FOR_A_VERDICT = 3.0
+_BEYOND_A_VERDICT = 2.0
+"""This outlasts SIGTERM's delay, so that a rank which stock torch would have ended raises nothing.
+
+It must stay short: a preempted job gets no verdict, and may have a checkpoint to save.
+"""
 
 
 class Raiser:
     """Only the script's threads come here. It keeps no state, and reads the stopper's."""
 
-    def __init__(self, recorder: Recorder, stopper: Stopper, world: int) -> None:
+    def __init__(self, recorder: Recorder, stopper: Stopper) -> None:
         self._recorder = recorder
         self._stopper = stopper
-        self._world = world
 
     def _raise(
         self, finding: Finding, torchs_words: str = "", call: Call | None = None
@@ -47,7 +51,7 @@ class Raiser:
         return failure if failure and "pair closure" not in failure else "Connection closed by peer"
 
     def _await(self, done: Callable[[], object]) -> None:
-        deadline = time.monotonic() + _FOR_A_VERDICT + self._world / 512
+        deadline = time.monotonic() + verdict_within(self._stopper.world) + _BEYOND_A_VERDICT
         while not (done() or self._stopper.warned_of_an_error()) and time.monotonic() < deadline:
             time.sleep(0.02)
 

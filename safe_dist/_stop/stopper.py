@@ -56,6 +56,7 @@ class Stopper:
     def __init__(self, recorder: Recorder, snapshots: SnapshotBuilder) -> None:
         self._recorder = recorder
         self._snapshots = snapshots
+        self.world = snapshots.identity.world
         self.findings = Findings(recorder, snapshots)
         self.verdicts: tuple[Verdict, ...] = ()
         self.errors: tuple[Error, ...] = ()
@@ -170,7 +171,7 @@ class Stopper:
 
     def may_yet_hear_of_a_save(self) -> bool:
         """Word that another rank is saving takes some beats to come, however short the grace."""
-        patience = _BEATS_TO_HEAR_OF_A_SAVE * beat_for(self._snapshots.identity.world)
+        patience = _BEATS_TO_HEAR_OF_A_SAVE * beat_for(self.world)
         return bool(self.errors) and time.monotonic() - self.errors[0].time < patience
 
     def _spared_for(self) -> float:
@@ -219,7 +220,7 @@ class Stopper:
             # A device's queues hold each other up, so all are aborted.
             self.interrupter.cut([trace for trace in recorder.traces.all if trace.on_device])
         elif self._device_abort.refusal and self.fatal:
-            process_exit.hurry(self._device_abort.refusal)
+            process_exit.hurry(self._device_abort.refusal, self.world)
 
     def cut_doomed_calls(self) -> None:
         """The watchdog calls this at each beat, since a doomed call can be made at any time."""
@@ -266,7 +267,7 @@ class Stopper:
                 self._become_fatal(error)
                 grace = spell(settings.grace.total_seconds())
                 why = f"it is still stuck grace={grace} after another rank died of the error"
-                process_exit.hurry(why)
+                process_exit.hurry(why, self.world)
 
     def crashed(self) -> None:
         """The process is exiting with an exception that nobody caught."""

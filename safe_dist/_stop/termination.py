@@ -6,26 +6,35 @@ import time
 from collections.abc import Iterator
 
 from safe_dist import _log
+from safe_dist._model.protocol import verdict_within
 from safe_dist._native import process
 from safe_dist._native.sigterm import deferral
 from safe_dist._stop.process_exit import process_exit
-from safe_dist._stop.spared import SAVE, doing
+from safe_dist._stop.spared import SAVE, WRITE, doing
 from safe_dist._stop.stopper import Stopper
 from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.threads import main_exception
 
 _WHILE_IN_A_CALL = 0.3
-_WITH_SOMETHING_TO_EXPLAIN = 2.5
+_BEYOND_A_VERDICT = 1.5
+_LONGEST = 9.5
+"""A scheduler often kills 30 s after the signal, and what runs after the rank needs its share."""
+_FOR_THE_WATCHDOG = 0.5
+"""The native thread lets the signal take effect this much later than the watchdog would."""
 
 
-def _is_saving() -> bool:
-    return SAVE in doing().values()
+def _time_to_explain(world: int) -> float:
+    return min(verdict_within(world) + _BEYOND_A_VERDICT, _LONGEST)
+
+
+def _saves() -> set[tuple[int, str]]:
+    return {(thread, kind) for thread, kind in doing().items() if kind in (SAVE, WRITE)}
 
 
 @contextlib.contextmanager
 def sigterm_put_off() -> Iterator[None]:
     """This stands in for a watchdog. The block must have a time limit of its own."""
-    descriptor = deferral.start()
+    descriptor = deferral.start(_time_to_explain(1) + _FOR_THE_WATCHDOG)
     deferral.hold(True)
     try:
         yield
@@ -41,9 +50,9 @@ class Termination:
     def __init__(self, recorder: Recorder, stopper: Stopper) -> None:
         self._recorder = recorder
         self._stopper = stopper
-        self._descriptor = deferral.start()
+        self._descriptor = deferral.start(_time_to_explain(stopper.world) + _FOR_THE_WATCHDOG)
         self.since: float | None = None
-        self._was_saving = False
+        self._earlier_saves: set[tuple[int, str]] = set()
         self.came_at = 0.0
         """SIGTERM is taken to have come at this time, which is compared between ranks."""
         self._listened_until = time.time()
@@ -63,26 +72,33 @@ class Termination:
             # A rank that waits has long beats, and must not seem to have got the signal late.
             waiting = came_during_the_beat and self._recorder.pending
             self.came_at = earliest if waiting else self._listened_until
-            self._was_saving = _is_saving()
+            self._earlier_saves = _saves()
         return signalled
 
-    def consider(self, *, spared: bool, trouble: bool, waiting: bool) -> None:
-        """The launcher's SIGTERM follows from our own error, so it must not cost a checkpoint."""
+    def consider(self, *, spared: bool, trouble: bool, waiting: bool, blocked: bool) -> None:
+        """The launcher's SIGTERM follows from our own error, so it must not cost a checkpoint.
+
+        A rank is `waiting` while a call is unfinished, and `blocked` while one holds up its script.
+        """
         now = time.monotonic()
         errors = self._stopper.errors
         settings = self._recorder.settings
         just_reported = bool(errors) and now - errors[-1].time < settings.grace.total_seconds()
         protected = spared or (just_reported and main_exception() is not None)
         # On stock torch, a save that began after the signal would not have touched its file.
-        if self.since is not None and not self._was_saving:
-            protected |= (
-                now - self.since < settings.section_timeout.total_seconds() and _is_saving()
-            )
+        if self.since is not None:
+            saves = _saves()
+            self._earlier_saves &= saves
+            in_time = now - self.since < settings.section_timeout.total_seconds()
+            protected |= in_time and saves != self._earlier_saves
         deferral.hold(protected or process_exit.begun)
         if self.since is None or protected:
             return
         explains = trouble and not (just_reported or self._stopper.fatal)
-        delay = _WITH_SOMETHING_TO_EXPLAIN if explains else _WHILE_IN_A_CALL * waiting
+        # A script that runs on may begin to overwrite its checkpoint, so it gets no more time in a
+        # large job than in a small one.
+        world = self._stopper.world if blocked else 1
+        delay = _time_to_explain(world) if explains else _WHILE_IN_A_CALL * waiting
         if now - self.since >= delay:
             self._die()
 

@@ -278,7 +278,8 @@ class Watchdog:
             or any(other.gone and other.state != TERMINATED for other in local)
         )
         waiting = bool(self._recorder.pending)
-        self._termination.consider(spared=spared, trouble=trouble, waiting=waiting)
+        blocked = any(wait.blocked or wait.failed for wait in heartbeat.waits)
+        self._termination.consider(spared=spared, trouble=trouble, waiting=waiting, blocked=blocked)
 
     def _say_goodbye(self) -> None:
         exchange = self._exchange
