@@ -77,6 +77,14 @@ class Backend:
     def finished(self, tickets: Collection[Ticket]) -> set[Ticket]:
         return set(tickets)
 
+    def is_counted(self, ticket: Ticket) -> bool:
+        """The ticket's number is enough, for `reached` shows when its call has finished."""
+        return False
+
+    def reached(self) -> int:
+        """Every collective up to the one with this number has finished."""
+        return -1
+
     def stream(self) -> int:
         """This is the calling thread's current stream."""
         return 0

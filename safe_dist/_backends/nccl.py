@@ -15,6 +15,7 @@ from safe_dist._model.digest import fingerprint
 
 _WORTH_A_DUMP = 0.6
 """Reading the flight recorder's entries keeps the GIL for tens of milliseconds."""
+_WORTH_A_SECOND_OPINION = 5.0
 
 
 def _sharing_allowed() -> bool:
@@ -35,6 +36,7 @@ class Nccl(Backend):
         self._lowest_message = 0
         self._highest_message = -2
         self._dumped_at: tuple[int, int] | None = None
+        self._reached = -1
 
     def bind(self, handle: Any) -> None:
         super().bind(handle)
@@ -77,17 +79,40 @@ class Nccl(Backend):
         if any(ticket.messages for ticket in done):
             self._lowest_message = min(ticket.number for ticket in tickets if ticket.messages)
             self._dumped_at = None
+        if done and self._reached < 0:
+            self.reached()
         counted = [ticket for ticket in tickets if not ticket.outcome]
         if counted and self._recorder_id is not None:
             done.update(self._counted(counted, self._recorder_id))
         return done
 
+    def is_counted(self, ticket: Ticket) -> bool:
+        # Where a future would do, the counter has to have moved first: older releases keep none.
+        return self._recorder_id is not None and (self._reached >= 0 or not ticket.outcome)
+
+    def reached(self) -> int:
+        if self._recorder_id is not None:
+            self._believes(nccl.last_completed(self._recorder_id))
+        return self._reached
+
+    def _believes(self, last: int) -> bool:
+        # Messages are numbered apart from collectives, and one may be finishing at this moment.
+        if clear := not self._lowest_message <= last <= self._highest_message + 1 or last < 0:
+            self._reached = max(self._reached, last)
+        return clear
+
     def _counted(self, tickets: list[Ticket], uid: int) -> list[Ticket]:
         last = nccl.last_completed(uid)
-        # Messages are numbered apart from collectives, and one may be finishing at this moment.
-        if not self._lowest_message <= last <= self._highest_message + 1 or last < 0:
-            return [ticket for ticket in tickets if ticket.number <= last]
         now = time.monotonic()
+        if self._believes(last):
+            # The counter goes back, and stays, if torch sees two calls finish in the wrong order.
+            front = min(tickets, key=lambda ticket: ticket.number)
+            stuck = front.number > self._reached and now - front.issued > _WORTH_A_SECOND_OPINION
+            if stuck and self._dumped_at != (last, front.number):
+                self._dumped_at = last, front.number
+                states = nccl.collectives(uid, self._device)
+                self._reached = max([self._reached, *filter(states.get, states)])
+            return [ticket for ticket in tickets if ticket.number <= self._reached]
         old = [ticket for ticket in tickets if now - ticket.issued > _WORTH_A_DUMP]
         # If a collective with the counter's own number finishes, the counter does not show it.
         unsure = any(ticket.number == last for ticket in old)
@@ -95,10 +120,10 @@ class Nccl(Backend):
         if not old or (seen == self._dumped_at and not unsure):
             return []
         self._dumped_at = seen
-        unfinished = nccl.unfinished_collectives(uid, self._device)
+        states = nccl.collectives(uid, self._device)
         for ticket in old:
             ticket.issued = now
-        return [ticket for ticket in tickets if ticket.number not in unfinished]
+        return [ticket for ticket in tickets if states.get(ticket.number, True)]
 
     def stream(self) -> int:
         return cuda.current_stream(self._device)

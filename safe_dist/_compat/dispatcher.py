@@ -1,7 +1,7 @@
 """This module puts Python kernels on the `c10d::` operators, which every collective passes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from safe_dist._faults import swallow
 _C: Any = torch._C
 FUNCTIONAL = "_c10d_functional"
 META = _C.DispatchKey.Meta
+number_of_keys: Callable[[Any], Hashable] = getattr(_C.DispatchKeySet, "raw_repr", repr)
+graph_task: Callable[[], int] = _C._current_graph_task_id
 without_torch_function = _C.DisableTorchFunction
 future_of: Any = dist.Work.get_future
 """This is torch's own method, from before it is patched."""
@@ -80,6 +82,13 @@ def register(kernels: dict[str, Callable[..., Any]], namespace: str = "c10d") ->
     return undo
 
 
+def define_twin(library: Any, namespace: str, name: str, kernel: Callable[..., Any]) -> None:
+    """The library gets an operator with the same arguments, by which C++ can reach the kernel."""
+    schema = getattr(getattr(torch.ops, namespace), name).default._schema
+    library.define(str(schema).removeprefix(f"{namespace}::"))
+    library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
 def reduce_reader() -> Callable[[Any, FrameType | None], str]:
     """The reader names a boxed reduce op. The name is empty where it cannot be read."""
     kinds: Any = dist.ReduceOp.RedOpType
@@ -105,7 +114,7 @@ def reduce_reader() -> Callable[[Any, FrameType | None], str]:
 
 
 def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return graph_task() != -1
 
 
 def source_of(work: Any) -> int:

@@ -74,14 +74,14 @@ def dump(device: int) -> bytes:
         return bytes(_c10d._dump_nccl_trace(True, False, False))
 
 
-def unfinished_collectives(uid: int, device: int) -> set[int]:
+def collectives(uid: int, device: int) -> dict[int, bool]:
+    """This says by number whether each of the recorded collectives has finished."""
     # Of a coalesced call's entries, only the last is ever marked.
-    states = {
+    return {
         entry["collective_seq_id"]: entry["retired"] or entry["state"] == "completed"
         for entry in pickle.loads(dump(device)).get("entries", ())
         if entry["pg_id"] == uid and not entry["is_p2p"]
     }
-    return {number for number, finished in states.items() if not finished}
 
 
 def has_failed(backend: Any) -> bool:

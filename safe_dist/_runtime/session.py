@@ -55,7 +55,6 @@ class Session:
             before_wrap=functools.partial(model_check.before_wrap, self.guards),
             repeated=lambda epochs: stopper.report(same_order(rank, epochs)),
             arm_backstop=self._backstop.arm,
-            disarm_backstop=self._backstop.disarm,
             stand_down=self.stand_down,
         )
         self.configure(settings)

@@ -51,22 +51,19 @@ class Backstop:
     def arm(self, trace: GroupTrace) -> None:
         recorder = self._recorder
         with self._lock:
+            recorder.armed = True
             if self._timer:
-                recorder.armed = True
                 section = activity.section(recorder.settings.section_timeout.total_seconds())
                 limit = max(recorder.traces.timeout(trace), section.limit, this_thread.limit)
                 # A rank that keeps the GIL until a working peer comes is looked at again and again.
                 self._timer.set(limit + MARGIN, then_every=int(limit + MARGIN) * trace.on_device)
 
-    def disarm(self) -> None:
-        with self._lock:
-            self._recorder.armed = False
-            if self._timer:
-                self._timer.set(0)
-
     def push(self) -> None:
         recorder = self._recorder
-        if traces := {call.description.trace for call in recorder.unfinished() if not call.excused}:
-            self.arm(max(traces, key=recorder.traces.timeout))
-        elif recorder.armed:
-            self.disarm()
+        with self._lock:
+            was_armed = recorder.armed
+            recorder.armed = False  # A call that is not in the list below then sets the timer.
+            if traces := {c.description.trace for c in recorder.unfinished() if not c.excused}:
+                self.arm(max(traces, key=recorder.traces.timeout))
+            elif was_armed and self._timer:
+                self._timer.set(0)

@@ -31,7 +31,7 @@ class Leftovers:
         self._leaving = leaving
         self.calls = [
             call
-            for call in recorder.unfinished()
+            for call in recorder.unfinished(everything=True)
             if (trace := call.description.trace).was_extended and not (leaving and trace.on_device)
         ]
         self._drop_finished()

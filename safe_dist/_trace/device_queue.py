@@ -35,7 +35,7 @@ class DeviceQueue:
         trace = last.description.trace
         if not trace.completion_known or cuda.is_capturing():
             return False
-        messages = all(call.description.is_message for call in calls)
+        messages = last.description.is_message and all(c.description.is_message for c in calls)
         if (ticket := trace.backend.ticket(work, messages=messages)) is None:
             trace.leave_timing_to_torch("the backend does not show the end of one of its calls")
             return False
@@ -55,15 +55,17 @@ class DeviceQueue:
         for call in calls:
             call.join = call.join or join
 
-    def join_work(self, work: Any, serial: int) -> None:
-        """A `Work` is known only by its number, since keeping it would keep its tensors."""
+    def join_work(self, work: Any, serial: int) -> list[Call]:
+        """This returns its calls. It is known by its number: to keep it would keep its tensors."""
         if not self._unjoined or (number := nccl.number_of(work)) is None:
-            return
+            return []
         found = [entry for entry in self._unjoined.copy() if entry[0] == number]
         found = [(n, calls) for n, calls in found if not (calls[0].join or _is_over(calls[0]))]
         # Two groups can reach one number. A join that is missed only delays a finding.
         if len(found) == 1 and (outcome := nccl.outcome_of(work)) and not outcome.done():
             self.join(found[0][1], serial)
+            return found[0][1]
+        return []
 
     def poll(self, calls: list[Call]) -> list[Call]:
         """This returns the calls that have finished, and marks those whose link has failed."""

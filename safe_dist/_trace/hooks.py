@@ -19,5 +19,4 @@ class Hooks(NamedTuple):
     before_wrap: Callable[[Any, bool], None]
     repeated: Callable[[Epochs], None]
     arm_backstop: Callable[[GroupTrace], None]
-    disarm_backstop: Callable[[], None]
     stand_down: Callable[[str], None]

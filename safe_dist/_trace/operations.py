@@ -74,6 +74,11 @@ class Kind(NamedTuple):
     inputs: int = NONE
     """This argument holds what a reduction takes in."""
 
+    @property
+    def has_shortcut(self) -> bool:
+        """A message may be named by its very tensor, and a barrier blocks in any case."""
+        return self.name not in ("send", "recv", "barrier", "monitored_barrier")
+
 
 KINDS = {
     "allreduce_": Kind("all_reduce", _first, 0),

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from safe_dist._compat import ddp, targets
+from safe_dist._compat import ddp, dispatcher, targets
 from safe_dist._compat.dispatcher import in_backward
 from safe_dist._compat.dynamo import transparent, uncompiled
 from safe_dist._faults import tolerate
@@ -19,8 +19,10 @@ from safe_dist._model.pace import BACKWARD, FORWARD, LOADER, REST
 from safe_dist._model.places import at
 from safe_dist._native import stack_dump
 from safe_dist._trace import (
+    built,
     caught,
     coalescing,
+    compiled,
     creation,
     frames,
     loaders,
@@ -86,8 +88,8 @@ def _ddp_verify(original: Function) -> Function:
     """DDP calls this just before its first collective, once it has accepted its arguments."""
 
     def verify(*args: Any, **kwargs: Any) -> Any:
-        if (recorder := Current.recorder) and (built := ddp.being_built(sys._getframe(1))):
-            recorder.hooks.before_wrap(*built)
+        if (recorder := Current.recorder) and (model := ddp.being_built(sys._getframe(1))):
+            recorder.hooks.before_wrap(*model)
         return original(*args, **kwargs)
 
     return verify
@@ -275,7 +277,6 @@ def _bar_iterate(original: Function) -> Function:
 
 _PATCHES: tuple[tuple[targets.Target, Callable[[Function], Function]], ...] = (
     (targets.NEW_GROUP, creation.new_group),
-    (targets.WAIT, waits.for_work),
     (targets.GET_FUTURE, waits.future_of_work),
     (targets.FUTURE_WAIT, waits.for_future),
     (targets.THREAD_CRASH, _thread_crash),
@@ -307,8 +308,12 @@ def apply() -> Undo:
     with contextlib.ExitStack() as undo:
         activity.stack_file = stack_dump.enable()
         undo.callback(stack_dump.disable, activity.stack_file)
-        undo.callback(tap.install())
-        undo.callback(waits.install())
+        if module := built.load():
+            compiled.install(module, undo)
+        else:
+            undo.callback(dispatcher.register(tap.kernels()))
+            undo.callback(dispatcher.register(waits.kernels(), dispatcher.FUNCTIONAL))
+            undo.callback(replace(targets.WAIT, waits.for_work))
         undo.callback(caught.install(_note_caught))
         micro_batches.watch()
         undo.callback(micro_batches.close)

@@ -2,8 +2,8 @@
 
 import opcode
 import re
-import threading
 import weakref
+from threading import get_ident
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -46,14 +46,17 @@ class Description:
 
     __slots__ = (
         "balance",
+        "by_reducer",
         "functional",
         "hash",
         "is_message",
+        "known_site",
         "needs_all",
         "offset",
         "opaque",
         "operation",
         "posted",
+        "rows",
         "serves",
         "site",
         "site_hash",
@@ -68,14 +71,19 @@ class Description:
         self.operation = operation
         self.serves = serves
         # The reducer has no frames of its own, and nor has the gradient of a native collective.
-        native = site.via == "ddp-backward" and operation.name != "all_reduce" and not site.api
+        frameless = site.via == "ddp-backward" and not site.api
+        native = frameless and operation.name != "all_reduce"
+        self.by_reducer = frameless and not native
         self.site = site._replace(via="backward") if native else site
         self.offset = offset
         self.is_message = operation.is_message
         self.needs_all = not self.is_message and operation.root < 0
         self.functional = False
+        self.known_site: Any = None
         self.opaque = not (self.is_message or trace.backend.shows_completion(operation.name))
         self.posted: bytes | None = None
+        self.rows = bytearray()
+        """These are its calls on the shelf."""
         self.hash = fingerprint(operation.terms())
         self.balance = balance(trace.index, operation.sends, operation.receives)
         self.volume = max(operation.numel, sum(operation.parts), sum(operation.sends))
@@ -137,7 +145,7 @@ class Call:
         self.description = description
         self.before = before
         self.started = started
-        self.thread = threading.get_ident()
+        self.thread = get_ident()
         # The frame itself is not kept, since its variables hold tensors.
         self.frame = (id(frame), frame.f_lasti) if frame else (0, 0)
 
@@ -150,7 +158,7 @@ class Call:
         self.entering = False
 
     def released(self) -> None:
-        self.waiter = threading.get_ident()
+        self.waiter = get_ident()
         self.since = None
         self.excused = False
 
@@ -162,7 +170,7 @@ class Call:
 
     def wait_begins(self, frame: FrameType | None = None) -> None:
         self.wait_frame = id(frame) if frame else 0
-        self.waiter = threading.get_ident()
+        self.waiter = get_ident()
         self.optional = False
 
     def wait_ends(self) -> None:

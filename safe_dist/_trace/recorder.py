@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from safe_dist._compat import dispatcher
+from safe_dist._compat.dynamo import uncompiled
 from safe_dist._errors import DistributedError
 from safe_dist._faults import is_interruption, swallow, tolerate
 from safe_dist._journal.layout import RECORD, RECORDS, RECORDS_AT
@@ -25,6 +26,7 @@ from safe_dist._trace.hooks import Hooks
 from safe_dist._trace.pending import Call, Description, is_link_failure
 from safe_dist._trace.replicas import Replicas
 from safe_dist._trace.samples import SampleLog
+from safe_dist._trace.shelf import Row, Shelf
 from safe_dist._trace.sites import KnownSite, Sites
 from safe_dist._trace.stopwatch import Stopwatch
 from safe_dist._trace.training import TrainingLog
@@ -37,7 +39,8 @@ _new_tuple = tuple.__new__
 class Recorder:
     """The threads that make calls take positions under the lock, which the watchdog never takes.
 
-    Any thread may finish a call, and doing so twice is harmless.
+    Any thread may finish a call, and doing so twice is harmless. compiled_tap.cpp repeats the usual
+    way through `begin`, `follow`, `poll` and `finish`, so a change to those is made there too.
     """
 
     hooks: Hooks
@@ -55,7 +58,10 @@ class Recorder:
         self.finite = FiniteCheck()
         self.device_queue = DeviceQueue()
         self.descriptions: dict[Hashable, Description] = {}
+        self.shortcuts: dict[int, Any] = {}
+        """The compiled tap finds descriptions here, by keys of its own."""
         self.pending: dict[int, Call] = {}
+        self.shelf = Shelf(self.pending)
         self.by_output: dict[int, Call] = {}
         self.by_future: dict[int, Call] = {}
         self.main_thread_calls = False
@@ -63,13 +69,13 @@ class Recorder:
         self.latest_success = 0.0
         """The last call to finish had started at this time."""
         self.armed = False
-        """The backstop is set."""
+        """The backstop is set. Only the watchdog takes that back, since calls come and go fast."""
         self.stopping = False
         """An error has been found, so the hooks have a say in every call."""
         self.store_prefix = ""
         """This goes before the default group's keys, and so before every other group's."""
         self._by_work: dict[int, Call] = {}
-        self._followed: deque[Call] = deque()
+        self._followed: deque[Call] = deque(maxlen=RECORDS)  # An old call may never be answered.
         self._epoch = 0
         self._lock = threading.RLock()  # A signal handler may make a call inside another.
 
@@ -86,12 +92,14 @@ class Recorder:
             if self._epoch != self.journal.epoch or len(self.descriptions) >= _REMEMBERED:
                 self._epoch = self.journal.epoch
                 self.descriptions.clear()
+                self.shortcuts.clear()
             if site.epoch != self._epoch:
                 site.offset = self.journal.describe(site.site)
                 site.epoch = self._epoch
             parts = trace.name, trace.packed, operation, site.offset, serves
             offset = self.journal.describe(parts)
             description = Description(trace, operation, site.site, offset, serves)
+            description.known_site = site
             self.descriptions[key] = description
         if site.site.via == "ddp-buffers":
             self.training.compare_buffers()
@@ -172,31 +180,44 @@ class Recorder:
     def abandon(self, trace: GroupTrace) -> None:
         """After an interruption, nobody knows whether this thread's call reached the backend."""
         trace.stop_comparing("an exception from a signal handler interrupted a call")
-        for call in self.unfinished():
+        for call in self.pending.copy().values():
             if call.entering and call.thread == threading.get_ident():
                 self.forget(call)
 
-    def follow(self, call: Call, work: Any, output: Any) -> None:
+    def follow(self, call: Call, work: Any, output: Any, *, synchronous: bool) -> None:
         """The call's `Work` can be asked without touching a device."""
+        what = call.description
         call.work = work
-        call.work_id = id(work)
-        self._by_work[call.work_id] = call
-        self.follow_output(call, output)
-        call.accepted()
+        call.work_id = work_id = id(work)
+        self._by_work[work_id] = call
+        if what.functional:
+            self.follow_output(call, output)
+        call.entering = False
+        followed = self._followed
+        if synchronous and not followed:
+            return
         # Nobody waits in Python for DDP's calls, so later calls let go of the finished ones.
         with self._lock:
-            followed = self._followed
             while followed and (followed[0].work is None or self.poll(followed[0])):
                 followed.popleft()
-            if not (call.description.is_message or call.description.opaque):
+            if not (synchronous or what.is_message or what.opaque):
                 followed.append(call)
-                if len(followed) > RECORDS:  # One old call may stay unanswered for good.
-                    followed.popleft()
 
     def follow_output(self, call: Call, output: Any) -> None:
-        if call.description.functional and (output_id := dispatcher.storage_id(output)):
+        if output_id := dispatcher.storage_id(output):
             call.output_id = output_id
             self.by_output[output_id] = call
+
+    @uncompiled
+    def submitted(self, call: Call, work: Any, synchronous: bool) -> None:
+        """A device's backend has taken the call, and may hold it back for a batch."""
+        trace = call.description.trace
+        batch = self.device_queue.batches.open.get(trace)
+        if batch is None or not trace.backend.holds_back(work):
+            self.queued([call], work, synchronous=synchronous)
+        else:
+            call.held_back()
+            batch.append(call)
 
     def queued(self, calls: list[Call], work: Any, *, synchronous: bool) -> None:
         """The calls have only been queued on a device, as one."""
@@ -207,12 +228,39 @@ class Recorder:
             self.own_fault(error)
         if followed:
             this_thread.last_call = calls[-1]
+            self.shelve(calls)
         else:
             self.traces.apply_timeouts()
             for call in calls:
                 self.finish(call)
         if self.stopping:
             self.hooks.raise_if_doomed(calls[-1])  # An aborted barrier returns as a finished one.
+
+    @uncompiled
+    def waited_for(self, call: Call) -> None:
+        """A wait for a functional collective's output has returned."""
+        if call.description.trace.on_device:
+            self.device_queue.join([call], self.journal.serial)
+            self.shelve([call])
+        else:
+            self.finish(call)
+
+    def shelve(self, calls: list[Call]) -> None:
+        """A call on a device is of no more interest to the script once a stream waits for it."""
+        for call in calls:
+            what = call.description
+            trace = what.trace
+            if (
+                (call.join or what.by_reducer)
+                and (ticket := call.ticket)
+                and trace.backend.is_counted(ticket)
+                and not (trace.messages or call.limit or call.failed)
+                and what.operation.name != "barrier"  # A thread may yet block in its wait.
+                and call.since is None
+                and call.serial in self.pending
+            ):
+                self.shelf.put(call, ticket.number)
+                self.forget(call)
 
     def call_of(self, work: Any) -> Call | None:
         """A `Work` that was not held may have left its id to another."""
@@ -224,6 +272,7 @@ class Recorder:
         call.future = future
         self.by_future[id(future)] = call
 
+    @uncompiled
     def poll(self, call: Call) -> bool:
         """This returns whether the call is over."""
         work = call.work
@@ -239,25 +288,31 @@ class Recorder:
         return True
 
     def poll_all(self) -> None:
-        for call in self.unfinished():
+        for call in self.pending.copy().values():
             self.poll(call)
 
     def poll_devices(self) -> set[GroupTrace]:
         """This returns the traces whose queues have moved."""
-        finished = self.device_queue.poll(self.unfinished())
-        for call in finished:
+        moved = set()
+        for row, what in self.shelf.finished():
+            self._ended(what, row)
+            moved.add(what.trace)
+        for call in self.device_queue.poll(self.unfinished()):
             self.finish(call)
-        return {call.description.trace for call in finished}
+            moved.add(call.description.trace)
+        return moved
 
     def finish_destroyed(self) -> None:
         """Destroying a group waits for its device, and leaves nobody to note the calls' end."""
-        for call in self.unfinished():
+        for call in self.unfinished(everything=True):
             trace = call.description.trace
             if trace.on_device and trace.destroyed is not None:
                 self.finish(call)
 
-    def unfinished(self) -> list[Call]:
-        return list(self.pending.copy().values())
+    def unfinished(self, *, everything: bool = False) -> list[Call]:
+        """The oldest comes first. Until an error, the front of a device's queue stands for it."""
+        calls = self.shelf.unfinished(everything=everything or self.stopping)
+        return [calls[serial] for serial in sorted(calls)]
 
     def loosen(self, call: Call) -> None:
         """Only a wait shows that such a call is over, so it is followed while the caller cares."""
@@ -274,13 +329,17 @@ class Recorder:
         ):
             self.finish(call)
 
+    @uncompiled
     def finish(self, call: Call) -> None:
+        self._ended(call.description, call)
+        self.forget(call)
+
+    def _ended(self, what: Description, call: Call | Row) -> None:
         self.journal.end(call.serial, time.time())
         self.latest_success = call.started
         activity.ticks += 1
-        if (what := call.description).needs_all and call.position > what.trace.all_reached:
+        if what.needs_all and call.position > what.trace.all_reached:
             what.trace.all_reached = call.position
-        self.forget(call)
 
     def received_from(self, call: Call, work: Any) -> None:
         """This counts a finished `recv` from any rank as one from the rank that it heard."""
@@ -317,8 +376,6 @@ class Recorder:
     def forget(self, call: Call) -> None:
         self.pending.pop(call.serial, None)
         self._let_go(call)
-        if self.armed and not self.pending:
-            self.hooks.disarm_backstop()
 
     @contextlib.contextmanager
     def blocking(
@@ -353,12 +410,13 @@ class Recorder:
         deadline = time.monotonic() + _TO_COMPLETE
         while True:
             self.poll_all()
-            calls = self.unfinished()
+            calls = self.pending.copy().values()
             failed = [call for call in calls if call.failed]
             if failed or all(call.work is None for call in calls) or time.monotonic() > deadline:
                 return self.hooks.explain(error, failed)
             time.sleep(0.002)
 
+    @uncompiled
     def guarded(self, action: Callable[[], object]) -> None:
         try:
             action()
@@ -377,9 +435,10 @@ class Recorder:
 
     def release(self, but: list[Call]) -> None:
         """The calls in `but` are still followed, and keep their backends."""
-        for call in set(self.unfinished()).difference(but):
+        for call in set(self.unfinished(everything=True)).difference(but):
             self.forget(call)
         self.descriptions.clear()
+        self.shortcuts.clear()
         self.stopwatch.close()
         self.traces.release({call.description.trace for call in but})
 

@@ -1,36 +1,46 @@
 """This module finds a call's site quickly: each distinct stack is described only once."""
 
+import functools
 import threading
+from collections.abc import Hashable, Iterator
+from threading import get_ident
 from types import CodeType, FrameType
 
 from safe_dist._compat.callers import Caller
-from safe_dist._compat.dispatcher import in_backward
+from safe_dist._compat.dispatcher import graph_task
+from safe_dist._compat.dynamo import uncompiled
 from safe_dist._model.calls import Site
 from safe_dist._model.sites import USER_FRAMES, is_the_scripts
 from safe_dist._native.interpreter import current_frames
 from safe_dist._trace import frames
 from safe_dist._trace.serving import caller_of, micro_batches, served
+from safe_dist._trace.stack_tree import Forks, Step, insert, look_up, step_of
 
-_DEEPEST = 120
+DEEPEST = 120
 _REMEMBERED = 2048
 
 
 class KnownSite:
-    __slots__ = ("caller", "codes", "depth", "epoch", "offset", "site")
+    __slots__ = ("borrows", "caller", "codes", "depth", "epoch", "offset", "site")
 
-    def __init__(self, site: Site, codes: list[CodeType]) -> None:
+    def __init__(self, site: Site, codes: list[CodeType], *, borrows: bool) -> None:
         self.site = site
-        self.codes = codes  # They are kept alive, so that their ids in the key stay theirs.
+        self.codes = (
+            codes  # They are kept alive, so that their ids in a shortcut's key stay theirs.
+        )
+        self.borrows = borrows
+        """The main thread's frames follow this thread's own."""
         self.epoch = self.offset = -1
         self.depth = 0
         self.caller: Caller | None = None
         """The frame at that depth knows what the call serves."""
-        for depth, code in enumerate(codes[:_DEEPEST]):
+        for depth, code in enumerate(codes[:DEEPEST]):
             if caller := caller_of(code):
                 self.depth = depth
                 self.caller = caller
                 break
 
+    @uncompiled
     def serves(self, frame: FrameType | None) -> str:
         for _ in range(self.depth):
             frame = frame and frame.f_back
@@ -41,54 +51,66 @@ def _own_thread() -> str:
     """Autograd's threads and the backend's are unknown to Python, and work for the script's."""
     others = (t for t in threading.enumerate() if t is not threading.main_thread())
     started = (t for t in others if not isinstance(t, threading._DummyThread))
-    return next((t.name for t in started if t.ident == threading.get_ident()), "")[:60]
-
-
-class _IsUser(dict[str, bool]):
-    def __missing__(self, file: str) -> bool:
-        self[file] = is_the_scripts(file)
-        return self[file]
+    return next((t.name for t in started if t.ident == get_ident()), "")[:60]
 
 
 class Sites:
-    """Any thread that makes a call uses this. A lost update only costs a second description."""
+    """Any thread that makes a call uses this, and changes only its own trees."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, ...], KnownSite] = {}
-        self._is_user = _IsUser()
-        self._main = threading.main_thread().ident or 0
+        self._trees: dict[Hashable, Forks] = {}
+        self._count = 0
+        self.main = threading.main_thread().ident or 0
 
     def find(self, top: FrameType | None) -> KnownSite:
-        backward = in_backward()
-        key = [int(backward), threading.get_ident()]
-        users = 0
-        tops = [top]
-        is_user = self._is_user
-        # The list grows by one on a device's autograd thread, which has none of the user's frames.
-        for frame in tops:
-            for _ in range(_DEEPEST):
-                if frame is None or users == USER_FRAMES:
-                    break
-                code = frame.f_code
-                key += id(code), frame.f_lasti
-                users += is_user[code.co_filename]
-                frame = frame.f_back
-            if backward and not users and len(tops) == 1 and threading.get_ident() != self._main:
-                tops.append(current_frames().get(self._main))
-        return self._known.get(tuple(key)) or self._learn(tuple(key), tops, backward)
+        backward = graph_task() != -1
+        found: KnownSite | None = look_up(self._trees.get((get_ident(), backward)), top)
+        if found is None:
+            return self._learn(top, backward)
+        if found.borrows:
+            theirs = current_frames().get(self.main)
+            return look_up(self._trees.get(found), theirs) or self._learn(top, backward)
+        return found
 
-    def _learn(
-        self, key: tuple[int, ...], tops: list[FrameType | None], backward: bool
-    ) -> KnownSite:
-        if len(self._known) >= _REMEMBERED:
-            self._known.clear()
-        codes = []
-        for frame in tops:
-            while frame is not None:
-                codes.append(frame.f_code)
-                frame = frame.f_back
+    def _learn(self, top: FrameType | None, backward: bool) -> KnownSite:
+        self._count += 1
+        if not self._count % _REMEMBERED:
+            self._trees.clear()
+        steps, users, whole = _deciding(top)
+        tree = self._trees.setdefault((get_ident(), backward), {})
+        tops = [top]
+        # A device's autograd thread has none of the user's frames, so the main thread's stand in.
+        if borrows := backward and not users and get_ident() != self.main:
+            own = look_up(tree, top) or KnownSite(Site(), [], borrows=True)
+            insert(tree, steps, own, whole=whole)
+            tops.append(current_frames().get(self.main))
+            steps, users, whole = _deciding(tops[-1])
+            tree = self._trees.setdefault(own, {})
+        codes = [frame.f_code for top in tops for frame in _callers(top)]
         stack = (raw for top in tops for raw in frames.walk(top))
         site = frames.describe_site(stack, backward)._replace(thread=_own_thread())
         micro_batches.watch()
-        known = self._known[key] = KnownSite(site, codes)
+        known = KnownSite(site, codes, borrows=borrows)
+        insert(tree, steps, known, whole=whole)
         return known
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+_is_the_scripts = functools.cache(is_the_scripts)
+
+
+def _deciding(top: FrameType | None) -> tuple[tuple[Step, ...], int, bool]:
+    """This gives the steps that decide a site, how many are the user's, and if they are all."""
+    steps: list[Step] = []
+    users = 0
+    for frame in _callers(top):
+        steps.append(step_of(frame))
+        users += _is_the_scripts(frame.f_code.co_filename)
+        if users == USER_FRAMES or len(steps) == DEEPEST:
+            return tuple(steps), users, False
+    return tuple(steps), users, True

@@ -66,18 +66,18 @@ class SnapshotBuilder:
         step = min(monotonic - self._last_tick, longest_step)
         self.now += step
         self._last_tick = monotonic
-        if calls := self._recorder.unfinished():
-            self._review(calls, step)
+        if self._recorder.pending or self._recorder.shelf.stocked:
+            self._review(step)
         if activity.ticks != self._ticks or self._paused:
             self._ticks = activity.ticks
             self.progressed = self.now
 
-    def _review(self, calls: list[Call], step: float) -> None:
+    def _review(self, step: float) -> None:
         recorder = self._recorder
         wall = time.time()
         moved = recorder.poll_devices()
         recorder.traces.apply_timeouts()
-        for call in calls:
+        for call in recorder.unfinished():
             recorder.poll(call)
             is_message = call.description.is_message and not call.description.trace.on_device
             if call.description.opaque and not call.entering and call.since is not None:

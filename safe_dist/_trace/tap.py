@@ -1,27 +1,35 @@
 """These kernels see every call on its way to the backend. This is the hot path."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch.distributed as dist
 
 from safe_dist._compat import dispatcher
-from safe_dist._compat.dispatcher import META, Operator, without_torch_function
+from safe_dist._compat.dispatcher import META, Operator, number_of_keys, without_torch_function
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._faults import is_interruption, swallow
 from safe_dist._model.calls import NONE
 from safe_dist._trace.activity import this_thread
 from safe_dist._trace.creation import connecting
+from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.operations import KINDS, Kind, build
+from safe_dist._trace.patching import Function
 from safe_dist._trace.pending import Call, Description, is_link_failure
 from safe_dist._trace.recorder import Current, Recorder
 from safe_dist._trace.serving import micro_batches
 
+Remember = Callable[[Recorder, GroupTrace, Description | None], None]
+"""The compiled tap is told that calls like this one have this description, or need none."""
 
-def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Callable[..., Any]:
+
+def _kernel(
+    operator: Operator, kind: Kind, reduce_op: Callable[..., str], remember: Remember | None
+) -> Function:
     redispatch = operator.redispatch
     below = dispatcher.keys_below()
+    routes: dict[Hashable, Any] = {}
     unbox_group = dist.ProcessGroup.unbox
     unbox_work = dist.Work.unbox
     group_at = operator.index("process_group")
@@ -36,7 +44,9 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
     results = operator.results
 
     @uncompiled
-    def describe(recorder: Recorder, args: tuple[Any, ...], frame: Any) -> Description | None:
+    def describe(
+        recorder: Recorder, keys: Hashable, args: tuple[Any, ...], frame: Any
+    ) -> Description | None:
         group = unbox_group(args[group_at])
         traces = recorder.traces
         count = len(args)
@@ -49,11 +59,11 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
                 return None  # The list is empty, which the backend will refuse.
             if isinstance(trace, dict):
                 trace = trace.get(tensor.device.type)
-            if (
-                trace is None
-                or len(trace.members) == 1
-                or (trace.on_device and this_thread.simulating)
-            ):
+            if trace is None or (trace.on_device and this_thread.simulating):
+                return None
+            if len(trace.members) == 1:
+                if remember:
+                    remember(recorder, trace, None)
                 return None
             reduce = reduce_op(args[reduce_at], frame) if reduce_at < count else ""
             other = args[other_at] if other_at < count else NONE
@@ -62,19 +72,9 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
             serves = site.serves(frame) if site.caller else ""
             if is_message:
                 serves = micro_batches.by_tensor.pop(id(tensor), "")
-            key = (
-                trace,
-                site,
-                serves,
-                name,
-                tensor.shape,
-                tensor.dtype,
-                tensor.layout,
-                extra,
-                reduce,
-                other,
-                tag,
-            )
+            # The dispatch keys tell a sparse tensor from a dense one.
+            shape = tensor.shape
+            key = trace, site, serves, name, keys, shape, tensor.dtype, extra, reduce, other, tag
             if (known := recorder.descriptions.get(key)) is not None:
                 return known
             # A barrier's tensor is a dummy, which need not be on the device that NCCL uses.
@@ -87,16 +87,19 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
 
     @uncompiled
     def kernel(keyset: Any, *args: Any) -> Any:
-        recorder = Current.recorder
+        if (onward := routes.get(keys := number_of_keys(keyset))) is None:
+            if keyset.has(META):
+                return redispatch(keyset & below, *args)
+            onward = routes[keys] = keyset & below
         what = None
-        if recorder is not None and not keyset.has(META):
+        if (recorder := Current.recorder) is not None:
             frame = sys._getframe().f_back
             try:
-                what = describe(recorder, args, frame)
+                what = describe(recorder, keys, args, frame)
             except Exception as error:
                 recorder.own_fault(error)
         if what is None or recorder is None:
-            return redispatch(keyset & below, *args)
+            return redispatch(onward, *args)
 
         trace = what.trace
         if recorder.stopping or this_thread.guard:
@@ -104,7 +107,7 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
         try:
             call = recorder.begin(what, frame)
             call.limit = this_thread.limit
-            if timeout_at < len(args) and args[timeout_at] >= 0:
+            if own_timeout := timeout_at < len(args) and args[timeout_at] >= 0:
                 # NCCL ignores a barrier's own timeout, and waits for as long as the group's allows.
                 if trace.on_device:
                     call.limit = args[timeout_at] / 1000
@@ -124,28 +127,26 @@ def _kernel(operator: Operator, kind: Kind, reduce_op: Callable[..., str]) -> Ca
                     recorder.finite.inspect(call, args[kind.inputs])
                 if trace.on_device and _link(recorder, what) not in trace.links:
                     with connecting(recorder, call, _link(recorder, what)):
-                        result = redispatch(keyset & below, *args)
+                        result = redispatch(onward, *args)
                 else:
-                    result = redispatch(keyset & below, *args)
+                    result = redispatch(onward, *args)
             except Exception as error:
                 if not is_interruption(error):
                     _refused(recorder, call, error)
                 raise
             work = unbox_work(result[-1] if results > 1 else result) if results else None
             if trace.on_device and results:
-                recorder.follow_output(call, args[0])
-                batch = recorder.device_queue.batches.open.get(trace)
-                if batch is None or not trace.backend.holds_back(work):
-                    recorder.queued([call], work, synchronous=synchronous)
-                else:
-                    call.held_back()
-                    batch.append(call)
+                if what.functional:
+                    recorder.follow_output(call, args[0])
+                recorder.submitted(call, work, synchronous)
             elif work is None:
                 recorder.finish(call)
             else:
-                recorder.follow(call, work, args[0])
+                recorder.follow(call, work, args[0], synchronous=synchronous)
             if timed:
                 recorder.stopwatch.call_returned()
+            if remember and not own_timeout:
+                remember(recorder, trace, what)
         except BaseException as error:
             if is_interruption(error):
                 recorder.abandon(trace)
@@ -174,12 +175,27 @@ def _refused(recorder: Recorder, call: Call, error: BaseException) -> None:
         recorder.hooks.explain(error, [call] * call.failed)
 
 
-def install() -> Callable[[], None]:
-    """This returns the way to undo it."""
+@uncompiled
+def recover(recorder: Recorder, call: Call, by_the_backend: bool, raise_again: Function) -> None:
+    """The compiled tap has met an error in a call. This treats it as the kernel above would."""
+    try:
+        try:
+            raise_again()
+        except Exception as error:
+            if by_the_backend and not is_interruption(error):
+                _refused(recorder, call, error)
+            raise
+    except BaseException as error:
+        if is_interruption(error):
+            recorder.abandon(call.description.trace)
+        raise
+
+
+def kernels(remember: Remember | None = None) -> dict[str, Function]:
+    """The keys are the names of `c10d::` operators."""
     reduce_op = uncompiled(dispatcher.reduce_reader())
-    kernels = {
-        name: _kernel(operator, kind, reduce_op)
+    return {
+        name: _kernel(operator, kind, reduce_op, remember if kind.has_shortcut else None)
         for name, kind in KINDS.items()
         if (operator := dispatcher.find(name))
     }
-    return dispatcher.register(kernels)

@@ -14,7 +14,7 @@ from safe_dist._faults import is_interruption
 from safe_dist._model.calls import NONE
 from safe_dist._trace.activity import this_thread
 from safe_dist._trace.groups import BACKSTOP
-from safe_dist._trace.patching import Function, Undo
+from safe_dist._trace.patching import Function
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Current, Recorder
 
@@ -87,9 +87,9 @@ def for_work(original: Function) -> Function:
     def wait_on_device(recorder: Recorder, work: Any, timeout: Any, named: Any) -> Any:
         """The call is on a device, where only a barrier blocks here, or it is already over."""
         call = this_thread.last_call
-        recorder.device_queue.join_work(work, recorder.journal.serial)
+        recorder.shelve(recorder.device_queue.join_work(work, recorder.journal.serial))
         barrier = call if call and call.description.operation.name == "barrier" else None
-        result = _blocked_in(recorder, barrier, original, work, *timeout, **named)
+        result = blocked_in(recorder, barrier, original, work, *timeout, **named)
         # An aborted communicator lets the wait return, with garbage in the outputs.
         if call and recorder.stopping:
             recorder.hooks.raise_if_doomed(call)
@@ -99,7 +99,7 @@ def for_work(original: Function) -> Function:
 
 
 @uncompiled
-def _blocked_in(
+def blocked_in(
     recorder: Recorder, call: Call | None, wait: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
     if lap := recorder.stopwatch.lap:
@@ -128,7 +128,7 @@ def for_event(original: Function) -> Function:
         recorder = None if is_compiling() else Current.recorder
         if recorder is None or not recorder.stopwatch.times(stream):
             return original(stream, event)
-        return _blocked_in(recorder, None, original, stream, event)
+        return blocked_in(recorder, None, original, stream, event)
 
     return wait_event
 
@@ -149,7 +149,7 @@ def for_future(original: Function) -> Function:
     def wait(future: Any) -> Any:
         if is_compiling() or (recorder := Current.recorder) is None:
             return original(future)
-        return _blocked_in(recorder, recorder.by_future.get(id(future)), original, future)
+        return blocked_in(recorder, recorder.by_future.get(id(future)), original, future)
 
     return wait
 
@@ -164,17 +164,15 @@ def _for_tensor(operator: dispatcher.Operator) -> Function:
         if recorder is None or not recorder.by_output:
             return operator.redispatch(keyset & below, tensor)
         call = recorder.by_output.get(dispatcher.storage_id(tensor))
-        result = _blocked_in(recorder, call, operator.redispatch, keyset & below, tensor)
-        if call and call.description.trace.on_device:
-            recorder.device_queue.join([call], recorder.journal.serial)
-        elif call:
-            recorder.finish(call)
+        result = blocked_in(recorder, call, operator.redispatch, keyset & below, tensor)
+        if call:
+            recorder.waited_for(call)
         return result
 
     return kernel
 
 
-def install() -> Undo:
+def kernels() -> dict[str, Function]:
+    """The keys are the names of functional collectives' operators."""
     operator = dispatcher.find("wait_tensor", dispatcher.FUNCTIONAL)
-    kernels = {operator.name: _for_tensor(operator)} if operator else {}
-    return dispatcher.register(kernels, dispatcher.FUNCTIONAL)
+    return {operator.name: _for_tensor(operator)} if operator else {}
