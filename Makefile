@@ -5,6 +5,8 @@ TORCH ?= torch==2.13.0
 NCCL_VENV ?= .venv-nccl
 BIN = $(VENV)/bin
 CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard tests/test_*.py tests/*/test_*.py))
+TAP = safe_dist/_trace/compiled_tap.cpp
+TAP_HEADERS = from safe_dist._build.compiler import header_flags; print(*header_flags())
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
 .PHONY: demo test test-compiled test-core test-torch test-nccl test-gpu lint bench bench-gpu
@@ -50,6 +52,8 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run -Werror $(TAP) tests/nccl_sim/src/*
+	$(BIN)/clang-tidy --quiet $(TAP) -- -std=c++20 -Wall -Wextra $$($(BIN)/python -c '$(TAP_HEADERS)')
 
 bench: $(VENV)/.has-test
 	set -e; for name in tap_cost overhead footprint silent_faults scale soak stragglers log_reading \
