@@ -56,8 +56,8 @@ lint: $(VENV)/.has-dev
 	$(BIN)/clang-tidy --quiet $(TAP) -- -std=c++20 -Wall -Wextra $$($(BIN)/python -c '$(TAP_HEADERS)')
 
 bench: $(VENV)/.has-test
-	set -e; for name in tap_cost overhead footprint silent_faults scale soak stragglers log_reading \
-		dump_reading startup_line; do \
+	set -e; for name in tap_cost overhead footprint silent_faults scale store_load soak stragglers \
+		log_reading dump_reading startup_line; do \
 		$(BIN)/python benchmarks/$$name.py; done
 
 bench-gpu: $(VENV)/.has-test

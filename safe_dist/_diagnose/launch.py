@@ -13,6 +13,7 @@ from safe_dist._model.vote import first, minority, sides
 MISMATCH = "launch-mismatch"
 INCOMPLETE = "rendezvous-incomplete"
 _HOSTS_SHOWN = 8
+_LONGEST_PACKED = 1024
 
 
 def _sides(infos: list[RankInfo], key: Callable[[RankInfo], Hashable]) -> list[dict[int, RankInfo]]:
@@ -179,6 +180,17 @@ def presence(infos: list[RankInfo]) -> Presence:
     return tuple((host, pack(sorted(ranks))) for host, ranks in by_host.items())
 
 
+def abridged(present: Presence) -> Presence:
+    """The hosts that a report would not show become one, whose gaps are kept while they are few."""
+    shown, rest = present[: _HOSTS_SHOWN - 1], present[_HOSTS_SHOWN - 1 :]
+    ranks = sorted(rank for _, packed in rest for rank in unpack(packed))
+    name = f"{len(rest)} more hosts"
+    if len(packed := pack(ranks)) > _LONGEST_PACKED:
+        name += ", or absent too (rank 0 knows which)"
+        packed = f"{ranks[0]}:{ranks[-1] + 1}:1"
+    return (*shown, (name, packed))
+
+
 def _hosts(present: Presence) -> tuple[Entry, ...]:
     shown = [Entry(f"{name_ranks(unpack(ranks))}: on {host}") for host, ranks in present]
     hidden = len(shown) - _HOSTS_SHOWN
@@ -231,7 +243,10 @@ def differences(infos: list[RankInfo]) -> list[str]:
     facts = {info.rank: dict(info.facts) for info in infos}
     notices = []
     for name in dict(infos[0].facts):
-        parties = sides(((rank, known.get(name, "unknown")) for rank, known in facts.items()), str)
+        # Another release may not know the name.
+        parties = sides(
+            ((rank, known[name]) for rank, known in facts.items() if name in known), str
+        )
         if len(parties) > 1:
             listed = "; ".join(f"{name_ranks(side)}: {first(side)}" for side in parties[:4])
             notices.append(f"{name} differs between ranks ({listed})")

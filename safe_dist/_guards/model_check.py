@@ -4,12 +4,14 @@ import functools
 import hashlib
 import threading
 import zlib
+from collections import Counter
 from typing import Any
 
 import torch
 from torch.distributed import DistNetworkError, DistStoreError
 from torch.nn.parameter import is_lazy
 
+from safe_dist import _log
 from safe_dist._compat import c10d, ddp
 from safe_dist._diagnose.models import Model, model_mismatch
 from safe_dist._faults import tolerate
@@ -18,7 +20,11 @@ from safe_dist._guards.store_collectives import StoreCollectives, is_alone, is_o
 from safe_dist._model import codec
 from safe_dist._model.calls import Site
 from safe_dist._model.finding import Diagnosis
+from safe_dist._model.ranks import name_ranks
 from safe_dist._trace import frames
+
+_VARIANTS = 64
+"""Every rank can have a model of its own, and one rank has to read those that are compared."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,7 +56,8 @@ def _compare(ranks: StoreCollectives, model: bytes, site: Site) -> Diagnosis | N
         if b"%d" % ranks.members[ranks.index] in wanted:
             ranks.send(digest, zlib.compress(model))
         return codec.decode_or_none(Diagnosis, ranks.broadcast("verdict", None)) if wanted else None
-    senders = {theirs: rank for rank, theirs in digests.items() if theirs != digest}
+    commonest = dict(Counter(digests.values()).most_common(_VARIANTS)).keys() - {digest}
+    senders = {theirs: rank for rank, theirs in digests.items() if theirs in commonest}
     ranks.broadcast("wanted", " ".join(map(str, senders.values())).encode())
     if not senders:
         return None
@@ -58,7 +65,14 @@ def _compare(ranks: StoreCollectives, model: bytes, site: Site) -> Diagnosis | N
     models = {key: codec.decode(Model, text) for key, text in {**texts, digest: model}.items()}
     for theirs in senders:
         ranks.discard(theirs)
-    verdict = model_mismatch({rank: models[theirs] for rank, theirs in digests.items()}, site)
+    compared = {rank: models[theirs] for rank, theirs in digests.items() if theirs in models}
+    if rest := digests.keys() - compared.keys():
+        _log.say(
+            f"the model check leaves out {name_ranks(rest)}: of {len(set(digests.values()))} "
+            f"different models it compares the {_VARIANTS} commonest"
+        )
+    verdict = model_mismatch(compared, site)
+    verdict = verdict and verdict.abridged()
     ranks.broadcast("verdict", codec.dumps(verdict).encode())
     return verdict
 

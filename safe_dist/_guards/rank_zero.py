@@ -6,8 +6,9 @@ import io
 import socket
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar, cast, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 
@@ -156,15 +157,27 @@ def on_rank_zero(
     return functools.wraps(function, updated=())(guarded)
 
 
-def _machine_leaders(ranks: StoreCollectives) -> list[int]:
-    """Each group rank gets the first group rank on its machine."""
-    hosts = ranks.gather("hosts", socket.gethostname())
-    if ranks.index:
-        return cast(list[int], codec.parse(ranks.broadcast("leaders", None)))
+def _send_leaders(ranks: StoreCollectives, hosts: dict[int, str]) -> bytes:
+    """Each rank gets its own answer. Only release 0.1.0 needs the list of all that this returns."""
     firsts: dict[str, int] = {}
     leaders = [firsts.setdefault(hosts[rank], index) for index, rank in enumerate(ranks.members)]
-    ranks.broadcast("leaders", codec.dumps(leaders).encode())
-    return leaders
+    if len(ranks.collect("reads-its-own", 0)) < len(leaders):
+        return codec.dumps(leaders).encode()
+    sizes = Counter(leaders)
+    ranks.send_each({f"leader-{i}": b"%d %d" % (one, sizes[one]) for i, one in enumerate(leaders)})
+    return b"[]"
+
+
+def _machine_leader(ranks: StoreCollectives) -> tuple[int, int]:
+    """This returns the first group rank on this machine, and how many the machine has."""
+    ranks.contribute("reads-its-own")
+    hosts = ranks.gather("hosts", socket.gethostname())
+    of_all = None if ranks.index else _send_leaders(ranks, hosts)
+    if leaders := codec.parse(ranks.broadcast("leaders", of_all)):
+        return leaders[ranks.index], leaders.count(leaders[ranks.index])
+    leader, size = map(int, ranks.receive(own := f"leader-{ranks.index}").split())
+    ranks.discard(own)
+    return leader, size
 
 
 @contextlib.contextmanager
@@ -182,8 +195,7 @@ def rank_zero_first(
         return
     ranks = _collectives(group, "rank_zero_first", timeout)
     with ranks.traced("rank_zero_first"):
-        leaders = _machine_leaders(ranks) if local else [0] * len(ranks.members)
-    leader = leaders[ranks.index]
+        leader, size = _machine_leader(ranks) if local else (0, len(ranks.members))
     key = f"done-{leader}"
     outcome = _RESULT
     if ranks.index != leader:
@@ -202,4 +214,4 @@ def rank_zero_first(
         _turns.depth -= 1
         if ranks.index == leader:
             with ranks.traced("rank_zero_first's turn"):
-                ranks.broadcast(key, outcome, leaders.count(leader) - 1)
+                ranks.broadcast(key, outcome, size - 1)

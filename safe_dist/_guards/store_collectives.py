@@ -1,12 +1,17 @@
-"""A group's ranks gather and broadcast over the store, while the watchdog keeps the time."""
+"""A group's ranks gather and broadcast over the store, while the watchdog keeps the time.
+
+A job of several releases runs unwatched, and its guards must still meet: so the keys and values
+stay as they are in release 0.1.0.
+"""
 
 import contextlib
 import itertools
+import math
 import sys
 import time
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -14,6 +19,7 @@ import torch.distributed as dist
 from safe_dist._compat import c10d
 from safe_dist._guards.context import GuardContext
 from safe_dist._model.durations import spell
+from safe_dist._store import polling
 from safe_dist._store.client import StoreClient, TorchClient
 from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.pending import Call
@@ -21,6 +27,7 @@ from safe_dist._trace.recorder import Current
 
 _CHUNK = 4 << 20  # TCPStore refuses a value over 8 MiB.
 _FOR_THE_HANDSHAKE = 600.0
+_LONGEST_SLEEP = 0.25
 
 
 class _Unwatched(NamedTuple):
@@ -80,7 +87,7 @@ class StoreCollectives:
         self._client = TorchClient(c10d.group_store(group))
 
     def _key(self, name: str) -> str:
-        return f"{self._context.run if self._context else ''}/guard/{self._name}/{name}"
+        return f"{self._context.run if self._context else ''}/meeting/{self._name}/{name}"
 
     @contextlib.contextmanager
     def traced(self, name: str) -> Iterator[None]:
@@ -93,20 +100,26 @@ class StoreCollectives:
             yield
         self._call = None
 
-    def _pauses(self) -> Iterator[None]:
+    def _raise_if_over(self) -> None:
+        if (context := self._context) and self._trace:
+            context.raiser.raise_if_doomed(self._call or self._trace)
+            if self._optional and (not context.watched or context.stopper.warned_of_an_error()):
+                raise AbandonedError(f"{self._kind} is given up")
+
+    def _pauses(self, gap: float) -> Iterator[None]:
         started = time.monotonic()
         context = self._context
         while True:
             yield
             waited = time.monotonic() - started
-            if context and self._trace:
-                context.raiser.raise_if_doomed(self._call or self._trace)
-                if self._optional and (not context.watched or context.stopper.warned_of_an_error()):
-                    raise AbandonedError(f"{self._kind} is given up")
             timed = context and context.watched and context.stopper.stops
             if not timed and waited > self._limit:
                 raise TimeoutError(f"safe-dist: {self._kind} timed out after {spell(self._limit)}")
-            time.sleep(min(max(waited / 8, 0.0005), 0.1) + len(self.members) / 8192)
+            pause = min(max(waited / 8, 0.0005), 0.1) + gap
+            # In a large group the looks are seconds apart, which an error must not wait for.
+            for _ in range(sleeps := math.ceil(pause / _LONGEST_SLEEP)):
+                self._raise_if_over()
+                time.sleep(pause / sleeps)
 
     def send(self, name: str, data: bytes) -> None:
         starts = range(0, len(data), _CHUNK)
@@ -116,8 +129,11 @@ class StoreCollectives:
         whole = data if len(starts) == 1 else b""
         self._client.put({self._key(name): b"%d %s" % (len(starts), whole)})
 
+    def send_each(self, short: Mapping[str, bytes]) -> None:
+        self._client.put({self._key(name): b"1 " + data for name, data in short.items()})
+
     def receive(self, name: str) -> bytes:
-        for _ in self._pauses():
+        for _ in self._pauses(polling.gap(len(self.members))):
             if value := self._client.peek(self._key(name)):
                 break
         count, _, data = value.partition(b" ")
@@ -129,12 +145,16 @@ class StoreCollectives:
         for key in (name, *(f"{name}.{index}" for index in range(count if count > 1 else 0))):
             self._client.delete(self._key(key))
 
-    def _contribute(self, name: str, text: str = "") -> None:
+    def contribute(self, name: str, text: str = "") -> None:
         self._client.append(self._key(name), f"{self.members[self.index]} {text}\n")
 
-    def _collect(self, name: str, count: int) -> dict[int, str]:
-        for _ in self._pauses():
-            lines = self._client.peek(self._key(name)).decode().split("\n")[:-1]
+    def collect(self, name: str, count: int) -> dict[int, str]:
+        """This waits for that many contributions, and removes them."""
+        # Where each machine has a rank that collects, they are many.
+        collectors = len(self.members) // (count + 1)
+        for _ in self._pauses(polling.gap_for_a_list(count) + polling.gap(collectors)):
+            value = self._client.peek(self._key(name))
+            lines = value.decode().split("\n")[:-1] if value.count(b"\n") >= count else []
             texts = {int(rank): text for rank, _, text in (line.partition(" ") for line in lines)}
             if len(texts) >= count:
                 break
@@ -143,16 +163,16 @@ class StoreCollectives:
 
     def gather(self, name: str, text: str) -> dict[int, str]:
         """The group's first rank gets every rank's text. The others get nothing, at once."""
-        self._contribute(name, text)
-        return {} if self.index else self._collect(name, len(self.members))
+        self.contribute(name, text)
+        return {} if self.index else self.collect(name, len(self.members))
 
     def broadcast(self, name: str, data: bytes | None, readers: int | None = None) -> bytes:
         """The rank that gives the data stays until all have it, since it may host the store."""
         if data is None:
             data = self.receive(name)
-            self._contribute(f"{name}-read")
+            self.contribute(f"{name}-read")
         else:
             self.send(name, data)
-            self._collect(f"{name}-read", len(self.members) - 1 if readers is None else readers)
+            self.collect(f"{name}-read", len(self.members) - 1 if readers is None else readers)
             self.discard(name)
         return data

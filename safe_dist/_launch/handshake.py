@@ -2,21 +2,26 @@
 
 A store can outlive a restart, so an old key proves nothing. Rank 0 posts a new name, the others
 answer under it, and only answers under that name count.
+
+Every release must understand these keys and values, or it cannot tell that a peer runs another.
 """
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from safe_dist import _log
 from safe_dist._diagnose import launch
 from safe_dist._faults import swallow, tolerate
+from safe_dist._launch import roster
 from safe_dist._model import codec
+from safe_dist._model.digest import fingerprint
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.protocol import initial_keys
 from safe_dist._model.rank_info import Presence, RankInfo
 from safe_dist._report.publisher import new_run_name
+from safe_dist._store import polling
 from safe_dist._store.client import StoreClient
 
 WAITING = "waiting"
@@ -27,9 +32,12 @@ _VOTE = 1.0
 _STRAY_AFTER = 3.0
 _HOSTS_TOLD = 512
 """Every rank reads the list of machines, so the store's load grows with the square of this."""
+_HOSTS_TOLD_MEANWHILE = 64
 
 
 class Outcome(NamedTuple):
+    """Add fields at the end, with a default."""
+
     state: str = WAITING
     present: Presence = ()
     diagnosis: Diagnosis | None = None
@@ -38,6 +46,23 @@ class Outcome(NamedTuple):
     strict: bool = False
     again: bool = False
     """An earlier attempt used this store, with safe_dist on every rank."""
+    usual_facts: int | None = None
+    """This is the fingerprint of rank 0's facts, which a rank that shares them need not send."""
+
+
+def _outcome_key(run: str) -> str:
+    return f"{run}/roll"
+
+
+def _for_every_rank(outcome: Outcome) -> Outcome:
+    """What every rank reads must not grow with the job."""
+    present = outcome.present
+    if outcome.state == READY and len(present) > _HOSTS_TOLD:
+        present = ()
+    elif outcome.state != READY and len(present) > _HOSTS_TOLD_MEANWHILE:
+        present = launch.abridged(present)
+    diagnosis = outcome.diagnosis and outcome.diagnosis.abridged()
+    return outcome._replace(present=present, diagnosis=diagnosis)
 
 
 class InitHandshake:
@@ -89,18 +114,21 @@ class InitHandshake:
         if self._calling and self.outcome.state == WAITING and self.run:
             with tolerate("telling the other ranks", OSError, RuntimeError):
                 self._post(self.outcome._replace(state=FAILED, diagnosis=diagnosis))
-                time.sleep(0.6)
+                time.sleep(0.6 + polling.gap(self._info.world))
 
     def _post(self, outcome: Outcome) -> None:
-        outcome = outcome._replace(again=self.again)
-        self._client.put({f"{self.run}/outcome": codec.dumps(outcome)})
+        outcome = outcome._replace(again=self.again, usual_facts=fingerprint(self._info.facts))
+        self._client.put({_outcome_key(self.run): codec.dumps(_for_every_rank(outcome))})
         self.outcome = outcome
 
     def _latest(self) -> tuple[str, Outcome | None]:
-        run = self._client.peek("call").decode(errors="replace")
-        outcome = (
-            codec.decode_or_none(Outcome, self._client.peek(f"{run}/outcome")) if run else None
-        )
+        if self.run:  # Both keys exist by now, so the usual look takes one request.
+            call, text = self._client.read(["call", _outcome_key(self.run)])
+        else:
+            call, text = self._client.peek("call"), b""
+        if (run := call.decode(errors="replace")) != self.run:
+            text = self._client.peek(_outcome_key(run)) if run else b""
+        outcome = codec.decode_or_none(Outcome, text) if run else None
         if outcome and run != self.run:
             self.again = outcome.again or (outcome.state == READY and not self._fresh_store)
         self.looked.set()
@@ -108,60 +136,62 @@ class InitHandshake:
 
     def _run(self) -> None:
         try:
-            if self._calling:
-                self._call()
-            if not self._calling:
-                self._answer()
+            for gap in self.looks():
+                if not self._pause(gap):
+                    break
         except (OSError, RuntimeError) as error:
             swallow("the init handshake", error)
             self.error = str(error).partition("\n")[0]
             self.looked.set()
+        if not self._calling:
+            _earlier_runs.add(self.run)
         _log.debug(f"the init handshake of run {self.run!r} is {self.outcome.state}")
         if not self._closed.is_set():
             self._settled()
 
-    def _pause(self) -> bool:
+    def looks(self) -> Iterator[float]:
+        """This is the whole handshake. After each look it yields the least time until the next."""
+        if self._calling:
+            yield from self._call()
+        if not self._calling:
+            yield from self._answer()
+
+    def _pause(self, gap: float) -> bool:
         self._waiting()
         waited = time.monotonic() - self._started
         if waited >= self._next_notice and (self._calling or not self.run):
             self._next_notice = 2 * waited
             _log.say(launch.still_waiting(self._info, self.outcome.present, waited))
-        longest = max(0.2, self._info.world / 2048)
-        return not self._closed.wait(min(max(waited / 10, self._info.world / 4096, 0.002), longest))
+        return not self._closed.wait(min(max(waited / 10, 0.002), 0.2) + gap)
 
-    def _call(self) -> None:
+    def _call(self) -> Iterator[float]:
+        world = self._info.world
         self._latest()
         self.run = new_run_name()
         self._post(self.outcome)
-        self._client.put({f"{self.run}/roster": "", "call": self.run})
-        infos = [self._info]
-        read = 0
-        conflict_since = None
+        self._client.put({roster.key(self.run): "", "call": self.run})
+        came = roster.Roster(self._client, self.run, self._info)
+        conflict = conflict_since = None
         while True:
-            call, roster = self._client.read(["call", f"{self.run}/roster"])
+            call, lines = self._client.read(["call", roster.key(self.run)])
             if call and call.decode(errors="replace") != self.run:
                 self._calling = False  # Another process also has rank 0.
                 self.run = ""
                 return
-            whole = roster.rfind(b"\n") + 1
-            answers = (
-                codec.decode_or_none(RankInfo, line) for line in roster[read:whole].splitlines()
-            )
-            infos = list(dict.fromkeys([*infos, *filter(None, answers)]))
-            changed = whole > read or not self.outcome.present
-            read = whole
-            complete = {info.rank for info in infos} >= set(range(self._info.world))
-            outcome = Outcome(WAITING, launch.presence(infos)) if changed else self.outcome
-            if conflict := launch.conflict(infos, complete):
-                conflict_since = conflict_since or time.monotonic()
-                if len(infos) >= self._info.world or time.monotonic() - conflict_since > _VOTE:
-                    return self._post(outcome._replace(state=FAILED, diagnosis=conflict))
-            elif complete:
-                return self._complete(outcome, infos)
-            if changed:
+            if came.update(lines) or not self.outcome.present:
+                infos = came.infos
+                complete = {info.rank for info in infos} >= set(range(world))
+                outcome = Outcome(WAITING, launch.presence(infos))
+                conflict = launch.conflict(infos, complete)
+                if complete and not conflict:
+                    return self._complete(outcome, infos)
                 self._post(outcome)
-            if not self._pause():
-                return
+            if conflict:
+                conflict_since = conflict_since or time.monotonic()
+                voted = time.monotonic() - conflict_since > _VOTE + polling.gap(world)
+                if len(infos) >= world or voted:
+                    return self._post(outcome._replace(state=FAILED, diagnosis=conflict))
+            yield polling.gap_for_a_list(world)
 
     def _complete(self, outcome: Outcome, infos: list[RankInfo]) -> None:
         for notice in launch.differences(infos):
@@ -173,10 +203,9 @@ class InitHandshake:
         host = next((info.rank for info in infos if info.hosts_store), None)
         loopback = launch.loopback(infos, proven=False)
         strict = all(info.strict for info in infos)
-        present = outcome.present if len(outcome.present) <= _HOSTS_TOLD else ()
-        self._post(Outcome(READY, present, loopback, store_host=host, strict=strict))
+        self._post(Outcome(READY, outcome.present, loopback, store_host=host, strict=strict))
 
-    def _answer(self) -> None:
+    def _answer(self) -> Iterator[float]:
         old: dict[str, float] = {}
         while True:
             run, outcome = self._latest()
@@ -185,14 +214,14 @@ class InitHandshake:
             elif outcome and outcome.state == WAITING:
                 self.run = run
                 self.outcome = outcome
-                self._client.append(f"{run}/roster", codec.dumps(self._info) + "\n")
+                roster.join(self._client, run, self._info, outcome.usual_facts)
             elif outcome and self._fresh_store and run not in _earlier_runs:
                 self._too_late(
                     run, outcome, time.monotonic() - old.setdefault(run, time.monotonic())
                 )
-            if self.outcome.state != WAITING or not self._pause():
-                _earlier_runs.add(self.run)
+            if self.outcome.state != WAITING:
                 return
+            yield polling.gap(self._info.world)
 
     def _too_late(self, run: str, outcome: Outcome, seen_for: float) -> None:
         """The store is this launch's own, so a handshake that ended early is no relic."""

@@ -36,6 +36,7 @@ def rank_info(
     alone = connects_now and spec == backends[0].name
     facts = {
         "the torch version": c10d.TORCH_VERSION,
+        "the NCCL version": "",  # Release 0.1.0 would report a difference if this were left out.
         **{name: fact for backend in backends for name, fact in backend.facts().items()},
         "the safe_dist version": VERSION,
         **{f"the setting {n}": str(getattr(settings, n)) for n in NAMES if n != "report_dir"},

@@ -90,10 +90,15 @@ class Rendezvous:
             return TorchClient(given)
         self.port = base.port
         self.hosts_store = process.listens_on(base.port)
+        if given is base:
+            return TcpClient(base.host, base.port)
         # Several jobs can share a server under prefixes, which torch does not reveal.
         offer = f"{uuid.uuid4().hex[:12]}/"
-        namespace = b"" if given is base else given.compare_set(f"{PREFIX}namespace", "", offer)
-        return TcpClient(base.host, base.port, namespace.decode())
+        namespace = given.compare_set(key := f"{PREFIX}namespace", "", offer)
+        # Release 0.1.0 talks under the store's own prefix, and is met only there.
+        prefix = store.usual_prefix(base, key, namespace)
+        folder = prefix + PREFIX if prefix else PREFIX + namespace.decode()
+        return TcpClient(base.host, base.port, folder)
 
     def _serve(self) -> None:
         try:

@@ -42,6 +42,10 @@ class Diagnosis(NamedTuple):
     departed: tuple[int, ...] = ()
     """These ranks have left, whether or not the fault is theirs."""
 
+    def abridged(self) -> "Diagnosis":
+        """Its size no longer grows with the job, so that every rank can read it from the store."""
+        return self._replace(culprits=self.culprits[:1024], hosts=self.hosts[:128])
+
     @property
     def severity(self) -> str:
         # A rank that runs a later release can send a code that this one lacks.

@@ -18,11 +18,13 @@ from safe_dist._launch.handshake import FAILED, READY, WAITING, InitHandshake
 from safe_dist._launch.rank_info import rank_info
 from safe_dist._launch.rendezvous import BadLaunchError, Rendezvous
 from safe_dist._model.finding import Diagnosis
+from safe_dist._model.protocol import verdict_within
 from safe_dist._model.verdict import Verdict
 from safe_dist._runtime.session import Session
 from safe_dist._settings import Settings
 from safe_dist._stop.interrupt import StoreConnections
 from safe_dist._stop.unwatched import publish_unwatched
+from safe_dist._store import polling
 from safe_dist._store.client import StoreClient
 from safe_dist._store.folder import FolderClient
 from safe_dist._store.tcp import TcpClient
@@ -137,7 +139,8 @@ class Startup:
         suspect = gpus is not None and (
             not gpus or (local.isdecimal() and int(local) > len(gpus) > 1)
         )
-        handshake.wait(_FOR_A_SUSPECT_LAUNCH if suspect else _BRIEFLY)
+        for_all = _FOR_A_SUSPECT_LAUNCH + 2 * polling.gap(self._info.world)
+        handshake.wait(for_all if suspect else _BRIEFLY)
         handshake.looked.wait(limit)
         if handshake.again and not isinstance(self._client, FolderClient):
             self._begin_afresh(limit)
@@ -257,7 +260,8 @@ class Startup:
         """This only raises, whatever `on_error` says: no job exists yet, and a script may retry."""
         finding = publish_unwatched(diagnosis, self._settings, run)
         if linger:
-            time.sleep(_BRIEFLY)  # The others read the verdict from this process's store.
+            # The others read the verdict from this process's store.
+            time.sleep(_BRIEFLY + polling.gap(self._info.world))
         if diagnosis.code == launch.INCOMPLETE or torchs_words:
             raise RendezvousError(finding)._saying(torchs_words or "Timed out") from None
         raise LaunchError(finding) from None
@@ -273,6 +277,6 @@ class Startup:
         """Its host lingers for a last comparison, and must not be taken for the new one."""
         last = Startup._last_client
         if last and place.is_fresh and place.rank != 0 and last.port == place.port:
-            deadline = time.monotonic() + _FOR_THE_LAST_STORE
+            deadline = time.monotonic() + _FOR_THE_LAST_STORE * verdict_within(place.world)
             while time.monotonic() < deadline and last.still_served():
-                time.sleep(0.02)
+                time.sleep(0.02 + polling.gap(place.world))

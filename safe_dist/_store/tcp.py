@@ -70,10 +70,10 @@ class _Connection:
 class TcpClient:
     """Threads take turns on one connection, under the lock."""
 
-    def __init__(self, host: str, port: int, namespace: str = "") -> None:
+    def __init__(self, host: str, port: int, prefix: str = PREFIX) -> None:
         self.port = port
         self._address = host, port
-        self._prefix = f"/{PREFIX}{namespace}"
+        self._prefix = f"/{prefix}"
         self._mark = f"client/{uuid.uuid4().hex}"
         """This key tells the job's store from a later one on the same port."""
         self._lock = threading.RLock()

@@ -2,7 +2,8 @@
 
 A rank adds its call to those already posted for that position, and refuses to go on if any
 differs. Since the later of two ranks always sees the earlier, a mismatched pair never meets in the
-backend, and nobody has to wait: asynchronous code keeps its order.
+backend, and nobody has to wait: asynchronous code keeps its order. Every rank reads
+every post, so a larger group goes by `strict_in_a_crowd`.
 """
 
 import time
@@ -14,15 +15,17 @@ from safe_dist._diagnose.mismatch import compatible
 from safe_dist._faults import tolerate
 from safe_dist._model import codec
 from safe_dist._model.calls import NONE, Operation
+from safe_dist._model.protocol import verdict_within
 from safe_dist._stop.raiser import Raiser
 from safe_dist._stop.stopper import Stopper
 from safe_dist._store.client import StoreClient
 from safe_dist._trace.pending import Call
+from safe_dist._watch.strict_in_a_crowd import CrowdPosition, post_for
 
+_FEW = 64
 _KEPT = 256
 _POSTS_PER_KEY = 32
 """Deleting a key costs a round trip, so a small group's positions share one."""
-_PATIENCE = 2.0
 _FOR_A_RETRACTION = 0.2
 _RETRACTED = b"retracted"
 """This stands in place of a rank where a backend refused the call, so it takes no position."""
@@ -63,8 +66,42 @@ def _clash(members: tuple[int, ...], posts: list[_Post]) -> bool:
     return not compatible(members, calls)
 
 
+def _patience(call: Call, synchronous: bool) -> float:
+    """Some calls return before every rank has begun, so a latecomer's refusal would come too late.
+
+    The wait is bounded, because correct code can depend on their returning.
+    """
+    what = call.description
+    waits = synchronous and (what.trace.on_device or what.operation.root != NONE)
+    return 1 + verdict_within(len(what.trace.members)) if waits else 0
+
+
+def _in_a_crowd(client: StoreClient, run: str, call: Call) -> CrowdPosition | None:
+    trace = call.description.trace
+    if (members := len(trace.members)) <= _FEW:
+        return None
+    return CrowdPosition(client, f"{run}/strict/{trace.name}", call.position, members)
+
+
 def _agrees(
     client: StoreClient, run: str, call: Call, synchronous: bool, stop: Callable[[], object]
+) -> bool:
+    what = call.description
+    patience = _patience(call, synchronous)
+    if not (position := _in_a_crowd(client, run, call)):
+        return _agrees_with_each(client, run, call, patience, stop)
+    what.posted = what.posted or post_for(what.operation)
+    return position.agrees(
+        what.posted,
+        for_the_others=patience,
+        for_a_retraction=_FOR_A_RETRACTION,
+        kept=_KEPT,
+        stop=stop,
+    )
+
+
+def _agrees_with_each(
+    client: StoreClient, run: str, call: Call, patience: float, stop: Callable[[], object]
 ) -> bool:
     what = call.description
     trace = what.trace
@@ -75,9 +112,6 @@ def _agrees(
     began = time.monotonic()
     pause = 0.00005
     value = position.post(client, me, what.posted)
-    # These return before every rank has begun, so a latecomer's refusal would come too late. The
-    # wait is bounded, because correct code can depend on their returning.
-    waits = synchronous and (trace.on_device or what.operation.root != NONE)
     clashed_at = None
     while True:
         posts = position.posts(value)
@@ -91,7 +125,7 @@ def _agrees(
             clashed_at = clashed_at or now
             if now - clashed_at >= _FOR_A_RETRACTION:
                 return False
-        elif len(posts) >= len(trace.members) or now - began >= _PATIENCE * waits or stop():
+        elif len(posts) >= len(trace.members) or now - began >= patience or stop():
             break
         time.sleep(pause)
         pause = min(2 * pause, 0.02)
@@ -127,7 +161,7 @@ class StrictCheck:
         agrees = True
         if self._applies(call):
             # Without the store the call goes ahead.
-            with tolerate("comparing a call beforehand", OSError, RuntimeError):
+            with tolerate("comparing a call beforehand", OSError, RuntimeError, ValueError):
                 agrees = _agrees(self._client, self._run, call, synchronous, lambda: stopper.fatal)
         if not agrees:
             call.wait_begins()
@@ -143,4 +177,7 @@ class StrictCheck:
     def retract(self, call: Call) -> None:
         if self._applies(call) and (posted := call.description.posted):
             with tolerate("retracting a call", OSError, RuntimeError):
-                _Position(self._run, call).post(self._client, _RETRACTED, posted)
+                if position := _in_a_crowd(self._client, self._run, call):
+                    position.retract(posted)
+                else:
+                    _Position(self._run, call).post(self._client, _RETRACTED, posted)

@@ -90,15 +90,17 @@ def test_calls_that_fail_or_never_run_take_no_position():
     run(body).healthy()
 
 
-def test_strict_lets_every_rank_fall_back_from_a_call_that_the_backend_refuses():
-    def body(rank):
+@pytest.mark.parametrize("few", [64, 1])
+def test_strict_lets_every_rank_fall_back_from_a_call_that_the_backend_refuses(few):
+    def body(rank, few):
+        safe_dist._watch.strict._FEW = few
         for step in range(3):
             time.sleep(0.3 * (rank == step))
             with pytest.raises(RuntimeError, match="invalid output tensor list"):
                 dist.all_gather([torch.empty(1)] * 5, torch.ones(1))
             dist.all_reduce(torch.ones(5))
 
-    run(body, 3, strict=True).healthy()
+    run(body, 3, args=[few], strict=True).healthy()
 
 
 def test_strict_keeps_the_store_small():

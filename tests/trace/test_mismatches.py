@@ -252,8 +252,10 @@ def test_groups_numbered_differently():
 
 
 @pytest.mark.parametrize("fault", ["size", "root"])
-def test_strict_raises_at_the_line_on_every_rank(fault):
-    def body(rank, fault):
+@pytest.mark.parametrize("few", [64, 1])
+def test_strict_raises_at_the_line_on_every_rank(fault, few):
+    def body(rank, fault, few):
+        safe_dist._watch.strict._FEW = few
         time.sleep(0.3 * rank)
         try:
             if fault == "size":
@@ -263,6 +265,6 @@ def test_strict_raises_at_the_line_on_every_rank(fault):
         except safe_dist.DistributedError as error:
             return error.finding.code
 
-    outcome = run(body, 3, args=[fault], strict=True, on_error="raise")
+    outcome = run(body, 3, args=[fault, few], strict=True, on_error="raise")
     outcome.finding(MISMATCH, [2])
     assert outcome.results == [MISMATCH] * 3

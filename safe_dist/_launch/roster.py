@@ -1,0 +1,58 @@
+"""The roster brings each process's rank info to rank 0.
+
+A store hands out a value only whole. So a line of the roster just names the key of an info, which
+rank 0 then reads once. Release 0.1.0 writes the info itself there, and reads nothing else.
+"""
+
+import re
+import uuid
+
+from safe_dist._model import codec
+from safe_dist._model.digest import fingerprint
+from safe_dist._model.rank_info import RankInfo
+from safe_dist._store.client import StoreClient
+
+_NAME = re.compile(rb"\d+\.[0-9a-f]{8}")
+
+
+def key(run: str) -> str:
+    return f"{run}/roster"
+
+
+def join(client: StoreClient, run: str, info: RankInfo, usual_facts: int | None) -> None:
+    """`usual_facts` is the fingerprint of rank 0's facts, which release 0.1.0 does not give."""
+    if usual_facts is None:
+        return client.append(key(run), codec.dumps(info) + "\n")
+    if fingerprint(info.facts) == usual_facts:
+        info = info._replace(facts=())
+    name = f"{info.rank}.{uuid.uuid4().hex[:8]}"
+    client.put({f"{key(run)}/{name}": codec.dumps(info)})
+    client.append(key(run), name + "\n")
+
+
+class Roster:
+    """Only rank 0's handshake uses this."""
+
+    def __init__(self, client: StoreClient, run: str, own: RankInfo) -> None:
+        self._client = client
+        self._key = key(run)
+        self._own = own
+        self._infos = {own: None}
+        self._read = 0
+
+    @property
+    def infos(self) -> list[RankInfo]:
+        return list(self._infos)
+
+    def update(self, roster: bytes) -> bool:
+        """This returns whether the roster has grown."""
+        whole = roster.rfind(b"\n") + 1
+        lines = roster[self._read : whole].splitlines()
+        self._read = whole
+        keys = [f"{self._key}/{line.decode()}" for line in lines if _NAME.fullmatch(line)]
+        texts = [line for line in lines if line.startswith(b"[")] + self._client.read(keys)
+        self._client.put(dict.fromkeys(keys, ""))
+        for text in texts:
+            if info := codec.decode_or_none(RankInfo, text):
+                self._infos[info._replace(facts=info.facts or self._own.facts)] = None
+        return bool(lines)
