@@ -2,6 +2,7 @@
 
 import os
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -71,7 +72,7 @@ class _Builder:
         command = compiler.command(output)
         ask = children.python("safe_dist._compat.torch_abi", flags)
         self._run_python("asking torch how it was built", "importing torch", [ask])
-        with self._step(f"compiling with {command[0]}, which takes about a minute") as meanwhile:
+        with self._step("compiling, which takes about a minute") as meanwhile:
             children.run(
                 "the compiler",
                 [[*command, *flags.read_text().splitlines()]],
@@ -97,6 +98,8 @@ def build(step: Step) -> Build:
     """A build that is already there is kept if it passes the test."""
     if sys.platform != "linux":
         raise BuildError("the compiled tap is for Linux only")
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise BuildError("the compiled tap relies on the GIL, and this Python is free-threaded")
     path = cache.folder() / cache.file_name()
     with tempfile.TemporaryDirectory(prefix="safe-dist-build-") as scratch:
         builder = _Builder(Path(scratch), step)

@@ -90,7 +90,7 @@ def read(path: Path) -> bytes:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except FileNotFoundError:
         raise BuildError("no build suits this torch, Python, machine and safe_dist") from None
-    with open(descriptor, "rb") as file:
+    try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise BuildError(f"{path} is not a regular file")
@@ -98,7 +98,10 @@ def read(path: Path) -> bytes:
             raise BuildError(f"{path} belongs to another user")
         if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             raise BuildError(f"{path} can be written by other users")
-        data = file.read()
+        with open(descriptor, "rb", closefd=False) as file:
+            data = file.read()
+    finally:
+        os.close(descriptor)
     library = data[:-_CHECKSUM_SIZE]
     if data[-_CHECKSUM_SIZE:] != _checksum(path, library):
         raise BuildError(f"{path} is damaged")

@@ -60,6 +60,11 @@ def test_the_wheel_carries_the_adapters_and_the_line_loads_only_its_own_modules(
     executable, packages = bare
     for package in ("safe_dist", "safe_dist_mmengine", "safe_dist_accelerate"):
         assert (packages / package / "py.typed").exists()
+    assert (packages / "safe_dist" / "_trace" / "compiled_tap.cpp").exists()
+    refusal = subprocess.run(
+        [executable, "-Im", "safe_dist", "build-tap"], capture_output=True, text=True, timeout=60
+    )
+    assert refusal.returncode == 2 and "torch is not installed" in refusal.stderr
     for switch, finders in (("", 1), ("1", 1), ("0", 0), ("off", 0)):
         assert python(f"print({FINDERS})", executable, SAFE_DIST=switch) == str(finders)
     loaded = set(python("print(*sys.modules)", executable, SAFE_DIST="1").split())
