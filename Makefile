@@ -9,7 +9,7 @@ TAP = safe_dist/_trace/compiled_tap.cpp
 TAP_HEADERS = from safe_dist._build.compiler import header_flags; print(*header_flags())
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
-.PHONY: demo test test-compiled test-core test-torch test-nccl test-gpu lint bench bench-gpu
+.PHONY: demo test test-compiled test-sanitizers test-core test-torch test-nccl test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.has-test
 	@echo "== With the planted bug"
@@ -25,6 +25,10 @@ test: $(VENV)/.has-dev
 
 test-compiled: $(VENV)/.has-dev
 	$(BIN)/pytest -q -n 3 --dist loadgroup --tap compiled
+
+test-sanitizers: $(VENV)/.has-test
+	set -e; for kind in address thread; do \
+		tests/sanitize $$kind $(BIN)/pytest -q -m 'not gpu' tests/backends/test_taps_agree.py; done
 
 test-core: $(VENV)/.has-test
 	$(BIN)/pytest -q $(CORE_TESTS)
