@@ -13,11 +13,14 @@ class Timing(NamedTuple):
     """No rank that the call needs, directly or through other calls, has progressed for so long."""
     limit: float
 
-    def expired(self, max_wait: float) -> bool:
+    def left(self, max_wait: float) -> float:
         wait = self.waiter.wait
         if wait.limit:
-            return wait.age >= wait.limit
-        return self.quiet >= self.limit or wait.age >= max(max_wait, self.limit)
+            return wait.limit - wait.age
+        return min(self.limit - self.quiet, max(max_wait, self.limit) - wait.age)
+
+    def expired(self, max_wait: float) -> bool:
+        return self.left(max_wait) <= 0
 
 
 def _inherit(job: Job, ranked: Iterable[tuple[float, int]]) -> dict[Need, float]:

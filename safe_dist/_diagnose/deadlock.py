@@ -13,7 +13,7 @@ from safe_dist._diagnose.phrases import call_name, waiter_entries, waiter_sides
 from safe_dist._model.calls import FROM_ROOT, TO_ROOT
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
-from safe_dist._model.ranks import name_ranks
+from safe_dist._model.ranks import headcount, name_ranks
 from safe_dist._model.vote import first, minority
 
 _STEADY = 0.4
@@ -39,7 +39,7 @@ def _least_needed(waiter: Waiter) -> _Needed:
         )
         return _Needed((need, "root"), (operation.root,) * absent)
     if operation.name == "broadcast":
-        alone = len(need.missing) == len(need.involved) - 1
+        alone = headcount(need.missing) == headcount(need.involved) - 1
         return _Needed((need, "any"), need.missing if alone else (), any_one=True)
     return _Needed(need, need.missing, need.any_one)
 

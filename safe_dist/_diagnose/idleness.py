@@ -8,7 +8,7 @@ from safe_dist._diagnose.phrases import last_seen, whereabouts
 from safe_dist._model.codes import ERROR, WARNING
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
-from safe_dist._model.ranks import name_ranks
+from safe_dist._model.ranks import headcount, name_ranks
 from safe_dist._model.snapshot import Snapshot
 
 SHORTEST = 6.0
@@ -53,6 +53,7 @@ def job_stalled(job: Job, limits: Limits) -> Diagnosis | None:
     latest = min((job.ranks[rank] for rank in running), key=lambda snapshot: snapshot.at_rest)
     places = {last_seen(job.ranks[rank]) for rank in running}
     where = places.pop() if len(places) == 1 else ""
+    verb = "is" if headcount(running) == 1 else "are"
     limit = f"the limit is max_idle={spell(limits.max_idle)}"
     if severity == WARNING and limits.max_idle:
         limit = f"the job goes on until max_idle={spell(limits.max_idle)}"
@@ -62,7 +63,7 @@ def job_stalled(job: Job, limits: Limits) -> Diagnosis | None:
         "job-stalled",
         culprits=(),
         summary=f"no rank has made progress for {spell(latest.at_rest)}"
-        + (where and f", and {name_ranks(running)} {'is' if len(running) == 1 else 'are'}{where}"),
+        + (where and f", and {name_ranks(running)} {verb}{where}"),
         context=f"no call is seen to be pending, so torch would never time out; {limit}",
         entries=whereabouts(job, running, lambda rank: _resting(job.ranks[rank]))
         + (Entry(f"{name_ranks(left)}: left the job"),) * bool(left),

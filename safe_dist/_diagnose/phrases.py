@@ -9,7 +9,7 @@ from safe_dist._model.calls import NONE, Frame, Operation, Record, Site
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Entry
 from safe_dist._model.places import place
-from safe_dist._model.ranks import name_ranks
+from safe_dist._model.ranks import headcount, name_ranks
 from safe_dist._model.snapshot import Snapshot, Stack
 from safe_dist._model.vote import first, sides
 
@@ -38,8 +38,8 @@ def plural(count: int, noun: str, nouns: str = "") -> str:
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
 
 
-def have(ranks: Sequence[object]) -> str:
-    return "has" if len(ranks) == 1 else "have"
+def have(ranks: Iterable[int]) -> str:
+    return "has" if headcount(ranks) == 1 else "have"
 
 
 def numbers(values: Sequence[int]) -> str:
@@ -115,7 +115,7 @@ def position_in(group: Group, record: Record) -> str:
 def who(job: Job, ranks: Sequence[int]) -> str:
     snapshot = job.ranks.get(ranks[0])
     details = []
-    if snapshot and snapshot.host and len(ranks) == 1:
+    if snapshot and snapshot.host and headcount(ranks) == 1:
         details.append(f"{snapshot.host}, pid {snapshot.pid}")
     if snapshot and snapshot.note:
         details.append(snapshot.note)

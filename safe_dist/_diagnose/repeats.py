@@ -37,7 +37,9 @@ def same_samples(job: Job) -> Diagnosis | None:
     for group in job.groups.values():
         found = [job.ranks[rank].samples for rank in group.states]
         own = [samples for samples in found if samples and samples.group == group.name]
-        if not len(own) == len(group.members) > 1 or len({s.digest for s in own}) > 1:
+        if len(own) != len(group.shown) or len(group.members) < 2:
+            continue
+        if len({samples.digest for samples in own}) > 1:
             continue
         example = max(own, key=lambda samples: len(samples.indices))
         ranks = name_ranks(group.members)
@@ -54,7 +56,8 @@ def same_samples(job: Job) -> Diagnosis | None:
             REPEATS,
             culprits=(),
             summary=f"{ranks} train on the same samples{at(example.site)}",
-            context=f"they average {len(own)} gradients of one batch on {group}; the job goes on",
+            context=f"they average {len(group.members)} gradients of one batch on {group}; "
+            "the job goes on",
             entries=(
                 Entry(
                     f"{ranks}: each began with the indices {_beginning(example.indices)}",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from safe_dist._diagnose import Assessment, deadlock
 from safe_dist._diagnose.job import Group, Job, Need
 from safe_dist._model.finding import Diagnosis
-from safe_dist._model.ranks import pack
+from safe_dist._model.ranks import everyone, pack
 from safe_dist._model.snapshot import DEAD, DESTROYED, EXITED, TERMINATED, GroupState, Snapshot
 from safe_dist._model.verdict import Affected, Verdict
 
@@ -94,14 +94,14 @@ def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[V
         proven = []
         diagnosis = diagnosis._replace(groups=())
     else:
-        groups = {g: set(g.members) for g in proven} or _lost_or_late(assessment, culprits)
+        groups = {g: set(g.shown) for g in proven} or _lost_or_late(assessment, culprits)
     on_device = any(state.on_device for group in groups for state in group.states.values())
     affected = (
         Affected(
             group.name,
             members=pack(group.members),
-            gone=pack([rank for rank in sorted(culprits) if _has_left(job, group, rank)]),
-            closed=pack(sorted(closed)),
+            gone=pack(sorted(everyone(r for r in culprits if _has_left(job, group, r)))),
+            closed=pack(sorted(everyone(closed))),
         )
         for group, closed in groups.items()
     )

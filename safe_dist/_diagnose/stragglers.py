@@ -4,6 +4,8 @@ A rank that is held up by another waits more, and works no more than before. So 
 through any number of groups, is the rank that works longer than those with the same task.
 """
 
+import bisect
+import itertools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.straggler_report import Lag, extra_line, report
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.pace import BY_OPTIMIZER, Pace, Spread
+from safe_dist._model.ranks import weight
 
 _SLOWER_BY = 0.1
 _LEAST_SHARE = 0.04
@@ -29,12 +32,17 @@ class _Ranked(NamedTuple):
     rank: int
 
 
+def _median(ranked: list[_Ranked]) -> _Ranked:
+    up_to = list(itertools.accumulate(weight(one.rank) for one in ranked))
+    return ranked[bisect.bisect_left(up_to, up_to[-1] / 2)]
+
+
 def _alike(one: Pace, other: Pace) -> bool:
     same_kind = (one.marked_by, one.on_device) == (other.marked_by, other.on_device)
     return same_kind and math.isclose(one.step, other.step, rel_tol=_IN_STEP)
 
 
-def _stage(rank: int, pace: Pace) -> tuple[bool, bool]:
+def stage_of(rank: int, pace: Pace) -> tuple[bool, bool]:
     """A pipeline's first and last stages can share a group, and have different tasks."""
     return any(peer < rank for peer in pace.peers), any(peer > rank for peer in pace.peers)
 
@@ -93,7 +101,7 @@ class _Paces:
     def replicas(self, rank: int) -> list[list[_Ranked]]:
         """Each list holds the ranks with this one's task in one of its groups, itself included."""
         pace = self.of[rank]
-        stage = _stage(rank, pace)
+        stage = stage_of(rank, pace)
         found = []
         for name in pace.groups:
             group = self._job.group_of(rank, name)
@@ -101,7 +109,7 @@ class _Paces:
                 continue
             if (group, stage) not in self._replicas:
                 ranked = self.ranked(group.states)
-                same = [one for one in ranked if _stage(one.rank, self.of[one.rank]) == stage]
+                same = [one for one in ranked if stage_of(one.rank, self.of[one.rank]) == stage]
                 self._replicas[group, stage] = same
             found.append(self._replicas[group, stage])
         return [ranks for ranks in found if len(ranks) > 1]
@@ -116,7 +124,7 @@ class _Paces:
     def lag(self, rank: int) -> Lag | None:
         """A rank must lag half of its replicas or, if it has none, every other stage."""
         replicas = self.replicas(rank)
-        yardsticks = [ranks[(len(ranks) - 1) // 2] for ranks in replicas]
+        yardsticks = [_median(ranks) for ranks in replicas]
         lags = (
             Lag(rank, peer, _excess(self.of[rank], self.of[peer]), replicated=bool(replicas))
             for _, peer in yardsticks or self.other_stages(rank)[-1:]

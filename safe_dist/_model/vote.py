@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import TypeVar
 
+from safe_dist._model.ranks import headcount
+
 _T = TypeVar("_T")
 
 
@@ -12,7 +14,7 @@ def sides(items: Iterable[tuple[int, _T]], key: Callable[[_T], Hashable]) -> lis
     by_key: dict[Hashable, dict[int, _T]] = defaultdict(dict)
     for rank, item in items:
         by_key[key(item)][rank] = item
-    return sorted(by_key.values(), key=lambda side: (len(side), min(side)))
+    return sorted(by_key.values(), key=lambda side: (headcount(side), min(side)))
 
 
 def first(side: dict[int, _T]) -> _T:
@@ -21,7 +23,7 @@ def first(side: dict[int, _T]) -> _T:
 
 def minority(parties: Iterable[Collection[int]]) -> tuple[int, ...]:
     """Every rank outside the largest side is blamed. A tie for the largest blames nobody."""
-    *smaller, largest = sorted(parties, key=len)
-    if smaller and len(smaller[-1]) == len(largest):
+    *smaller, largest = sorted(parties, key=headcount)
+    if smaller and headcount(smaller[-1]) == headcount(largest):
         return ()
     return tuple(sorted(rank for party in smaller for rank in party))
