@@ -23,11 +23,12 @@ _GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
 _COMPARE_SET = b"\x02"
 _ADD = b"\x04"
 _CHECK = b"\x05"
+_WAIT = b"\x06"
 _DELETE = b"\x08"
 _APPEND = b"\x09"
 _MULTI_GET = b"\x0a"
 _MULTI_SET = b"\x0b"
-_PRESENT = b"\0"
+_PRESENT = _RUNG = b"\0"
 _SIZE = struct.Struct("=Q")
 _READS_AHEAD = 8
 """These fit a socket's buffers, as they must: the older server reads nothing while it answers."""
@@ -65,6 +66,34 @@ class _Connection:
 
     def value(self) -> bytes:
         return self.take(_SIZE.unpack(self.take(_SIZE.size))[0])
+
+
+class Listener:
+    """One thread waits here for `TcpClient.ring`. Any other may only interrupt it."""
+
+    def __init__(self, connection: _Connection, key: bytes) -> None:
+        self._connection = connection
+        self._key = key
+
+    def park(self) -> None:
+        """The server confirms no wait, so a check for a key that never exists follows it."""
+        connection = self._connection
+        request = _of_many(_WAIT, [self._key]) + _of_many(_CHECK, [_sized(b"/safe_dist/never")])
+        connection.send(request)
+        while connection.take(1) == _RUNG:
+            # The key is still there, and would be for good if its ringer has died.
+            connection.send(_DELETE + self._key + request)
+            connection.take(1 + _SIZE.size)
+
+    def await_ring(self) -> None:
+        self._connection.take(1)
+
+    def interrupt(self) -> None:
+        with tolerate("interrupting the wait for the alarm", OSError):
+            self._connection.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._connection.socket.close()
 
 
 class TcpClient:
@@ -189,6 +218,22 @@ class TcpClient:
             return self._get(connection, [key])[0] if self._has(connection, key) else b""
 
         return self._talk(exchange)
+
+    def listener(self, key: str) -> Listener:
+        """It has a connection of its own: cancelling a wait makes the server scan all waits."""
+        return Listener(_Connection(self._address), self._key(key))
+
+    @retried
+    def ring(self, keys: Sequence[str]) -> None:
+        """Each key exists just long enough to wake the listeners that are parked on it."""
+
+        def exchange(connection: _Connection) -> None:
+            made = (_of_many(_MULTI_SET, [self._pair(key, b"")]) for key in keys)
+            removed = (_DELETE + self._key(key) for key in keys)
+            connection.send(b"".join(itertools.chain(*zip(made, removed, strict=True))))
+            connection.take(_SIZE.size * len(keys))
+
+        self._talk(exchange)
 
     def close(self) -> None:
         """This wakes a thread that is waiting for a frozen store."""

@@ -2,18 +2,22 @@
 
 import queue
 import threading
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from safe_dist._faults import tolerate
+from safe_dist._store.alarm import Alarm
 from safe_dist._store.client import StoreClient, StoreGoneError
+from safe_dist._store.tcp import TcpClient
 
 _BETWEEN_ATTEMPTS = 0.25
 
 
 class Batch(NamedTuple):
     reads: list[str]
-    puts: dict[str, str]
-    appends: list[tuple[str, str]]
+    puts: dict[str, str | bytes]
+    appends: list[tuple[str, str | bytes]]
+    rings: Sequence[str] = ()
 
 
 def deliver(client: StoreClient, batch: Batch) -> dict[str, bytes]:
@@ -23,6 +27,8 @@ def deliver(client: StoreClient, batch: Batch) -> dict[str, bytes]:
         client.put(batch.puts)
     for key, text in batch.appends:
         client.append(key, text)
+    if batch.rings and isinstance(client, TcpClient):
+        client.ring(batch.rings)
     return values
 
 
@@ -32,6 +38,7 @@ class StoreThread:
     def __init__(self, client: StoreClient) -> None:
         self.busy = False
         self.lost = False
+        self.alarm: Alarm | None = None
         self._client = client
         self._closed = threading.Event()
         self._outbox: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
@@ -68,7 +75,18 @@ class StoreThread:
         self.lost |= answer is None
         return answer
 
+    def listen(self, key: str, on_ring: Callable[[], None]) -> None:
+        """Only a TCPStore has an alarm."""
+        if self.alarm is None and isinstance(self._client, TcpClient):
+            self.alarm = Alarm(self._client, key, on_ring)
+
+    def stop_listening(self) -> None:
+        if self.alarm:
+            self.alarm.close()
+        self.alarm = None
+
     def close(self) -> None:
+        self.stop_listening()
         # A thread that returns from torch while the interpreter exits aborts the process.
         self._closed.set()
         self._outbox.put(None)
