@@ -1,109 +1,225 @@
-"""How diagnosis grows with the job: the pure rules, and the exchange over a real TCPStore."""
+"""The time to a verdict, and the store's load, for a job of any size with 8 ranks on a machine.
 
+One process plays every machine's speaker in turn, over a real TCPStore in another. What each step
+costs the rank and the store is measured. The time to the verdict is computed from that: each
+speaker has a processor of its own, and all queue for the store. `--real` checks the computation
+against a job of real processes in network namespaces, which needs root.
+"""
+
+import argparse
+import contextlib
 import gc
-import heapq
+import json
+import math
 import random
+import resource
+import subprocess
+import sys
 import time
+from pathlib import Path
 
+import torch
 import torch.distributed as dist
-from common import hardware, spread
-from simulation import three_d_job
+from common import Job, hardware
+from jobs import scratch_folder
+from mesh_jobs import CODES, MeshJob
+from network import Network
+from played_jobs import TO_WAKE, PlayedJob
 
-from safe_dist._diagnose import Assessment
-from safe_dist._model import codec
-from safe_dist._model.protocol import initial_keys
-from safe_dist._report.text import render
+import safe_dist
+from safe_dist._model.protocol import BEAT, beat_for, initial_keys
 from safe_dist._store.tcp import TcpClient
 from safe_dist._store.thread import deliver
-from safe_dist._watch.exchange import Exchange
 from safe_dist._watch.investigator import Inquiry
+from safe_dist._watch.notes import long_wait
+
+PER_MACHINE = 8
+MOST_NAMESPACES = 16
+"""The kernel's one table of neighbours has no room for many more."""
+STALL_TIMEOUT = 3.0
+HEALTHY_FOR = 10.0
+LONG_WAIT = 120.0
+SERVER = """
+import sys, torch.distributed as dist
+store = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
+print(store.port, flush=True)
+sys.stdin.read()
+"""
 
 
-def time_rules(fault):
-    jobs = {world: three_d_job(world, 1234, fault) for world in (16384, 1664)}
-    times = {world: [] for world in jobs}
-    gc.collect()
-    gc.freeze()
-    for _ in range(7):
-        for world, snapshots in jobs.items():
-            began = time.process_time()
-            finding = render(Assessment(snapshots).diagnosis())
-            times[world].append(time.process_time() - began)
-            assert finding.culprits == [1234]
-    ratios = [large / small for large, small in zip(*times.values(), strict=True)]
-    lines = len(finding.text.splitlines())
-    print(f"{finding.code}, 16,384 snapshots: {spread(times[16384], ' s', 2)}, {lines} lines")
-    print(f"  against 1,664 snapshots: {spread(ratios, digits=1)}")
+def cpu_time_of(pid):
+    """This is the kernel's number for the CPU clock of a process."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
-class SimulatedRank:
-    """The real exchange, with described snapshots in place of a job."""
+class MeteredStore:
+    """Each method returns the CPU time that the server has taken since the last returned."""
 
-    def __init__(self, details):
-        self.exchange = Exchange(details.run, details.rank, details.world, lambda _: None)
-        self.details = details
-        self.heartbeat = details._replace(history=())
-        self.ring_peers = self.exchange.ring_peers(self.heartbeat)
+    def __init__(self, world, server):
+        self._pid = server.pid
+        self._client = TcpClient("127.0.0.1", int(server.stdout.readline()))
+        self._client.put(dict.fromkeys(initial_keys("run", world), ""))
+        self._client.peek("run/lead")
+        self._listeners = {}
+        self._used = cpu_time_of(self._pid)
 
-    def beat(self, client, now):
-        """Returns the seconds spent, those of them in the store, and the keys and bytes moved."""
-        exchange, began = self.exchange, time.perf_counter()
-        if exchange.request:
-            exchange.answer(self.details, now)
-            self.heartbeat = self.heartbeat._replace(answered=exchange.answered)
-        text = codec.encode_snapshot(self.heartbeat._replace(taken=now))
-        batch = exchange.plan(
-            self.heartbeat, text, self.ring_peers, bool(self.heartbeat.waits), now
+    def _meter(self):
+        before, self._used = self._used, cpu_time_of(self._pid)
+        return self._used - before
+
+    def serve(self, batch):
+        return deliver(self._client, batch), self._meter()
+
+    def park(self, rank, key):
+        if rank in self._listeners:
+            self._listeners[rank].await_ring()
+        else:
+            self._listeners[rank] = self._client.listener(key)
+        self._listeners[rank].park()
+        return self._meter()
+
+
+@contextlib.contextmanager
+def metered_store(world):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", SERVER], **pipes) as server:
+        try:
+            yield MeteredStore(world, server)
+        finally:
+            server.kill()
+
+
+def shape_of(world):
+    """A large job is tensor-, data- and pipeline-parallel."""
+    return (8, world // 64, 8) if world >= 512 and world % 64 == 0 else (world,)
+
+
+def store_share(job, seconds):
+    used, talks = job.store_time, job.talks
+    job.run(seconds)
+    used, talks = (job.store_time - used) / seconds, (job.talks - talks) / seconds
+    return f"{100 * used:.2f}% of a core, for {talks:.0f} batches a second"
+
+
+def play(world, fault):
+    """The fault comes at 0 on the job's clock. This returns when all machines have the verdict."""
+    timeout = STALL_TIMEOUT if fault == "stall" else 600.0
+    mesh = MeshJob(shape_of(world), fault, world * 5 // 8 + 3, timeout=timeout)
+    healthy_for = max(2 * beat_for(world), HEALTHY_FOR)
+    to_settle = 2.0 + world / 32768
+    with metered_store(world) as store:
+        job = PlayedJob(
+            mesh.snapshot,
+            world,
+            per_machine=PER_MACHINE,
+            store=store,
+            puppets=True,
+            timed=True,
+            now=-to_settle - healthy_for,
         )
-        asked = time.perf_counter()
-        values = deliver(client, batch)
-        in_store = time.perf_counter() - asked
-        exchange.absorb(values, Inquiry(warn_after=1e9), now)
-        size = sum(map(len, (*values.values(), *batch.puts.values())))
-        return time.perf_counter() - began, in_store, len(values) + len(batch.puts), size
+        job.inquiry = Inquiry()
+        job.run(to_settle)
+        # A real rank does not collect the garbage of thousands.
+        gc.freeze()
+        print(f"the store in a healthy job: {store_share(job, healthy_for)}", flush=True)
+        gc.freeze()
+        rng = random.Random(world)
+        for speaker in job.ranks.values():
+            # A watchdog sees a wait at its next beat, and then looks until the wait is long.
+            seen = rng.uniform(0, 2 * BEAT)
+            when = max(seen, long_wait(world)) + rng.uniform(0, BEAT / 2)
+            job.at(when, speaker.beat_by, when)
+        if fault == "save":
+            share = store_share(job, LONG_WAIT)
+            print(f"the store while all wait {LONG_WAIT:.0f} s for a rank at work: {share}")
+            assert not job.heard, job.verdicts()
+            return None
+        before = job.store_time, job.talks
+        job.run(60, until=lambda: len(job.heard) == len(job.ranks))
+    ((code, culprits),) = {found[0] if found else ("", ()) for found in job.verdicts()}
+    assert code == CODES[fault], code
+    assert culprits == (mesh.culprit,) or (fault == "deadlock" and not culprits), culprits
+    used, talks = job.store_time - before[0], job.talks - before[1]
+    print(f"{code}: {talks:,} batches took the store {used:.2f} s of CPU time")
+    due = timeout if fault == "stall" else 0
+    print(f"the first machine has it after {min(job.heard.values()) - due:.2f} s")
+    return max(job.heard.values()) + TO_WAKE - due
 
 
-def time_exchange(world):
-    """Each rank has a processor of its own, and all queue for the one store.
+def store_thread_time():
+    tasks = Path("/proc/self/task").iterdir()
+    own = (task for task in tasks if "tcpstore" in (task / "comm").read_text())
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in own) / 1e9
 
-    One process plays them in turn, so the job's clock is kept apart from the wall's: a beat takes
-    its measured time, and waits while the store serves others.
-    """
-    server = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
-    client = TcpClient("127.0.0.1", server.port)
-    client.put(dict.fromkeys(initial_keys("run", world), ""))
-    rng = random.Random(world)
-    ranks = [SimulatedRank(s) for s in three_d_job(world, 77, "size", history=2, run="run")]
-    beat = ranks[0].exchange.beat
-    due = [(rng.random() * beat, rank) for rank in range(world)]
-    heapq.heapify(due)
-    gc.collect()
-    gc.freeze()
-    store_free = keys = size = 0
-    wall = time.perf_counter()
-    while True:
-        now, index = heapq.heappop(due)
-        rank = ranks[index]
-        spent, in_store, more_keys, more_size = rank.beat(client, now)
-        start = max(now, store_free)
-        store_free, keys, size = start + in_store, keys + more_keys, size + more_size
-        if rank.exchange.verdicts:
-            assert rank.exchange.verdicts[0].diagnosis.culprits == (77,)
-            return start + spent, time.perf_counter() - wall, keys / world, size / world
-        assert now < 120, "no verdict"
-        heapq.heappush(due, (start + spent + rank.exchange.pause(now, waiting=False), index))
+
+def real_rank(rank, culprit):
+    @safe_dist.on_finding
+    def note_the_time(finding):
+        Path(f"heard-{rank}").write_text(json.dumps([time.monotonic(), finding.culprits]))
+
+    dist.barrier()
+    time.sleep(3)
+    before = store_thread_time()
+    for _ in range(int(HEALTHY_FOR * 10)):
+        time.sleep(0.1)
+        safe_dist.progress()
+    if rank == 0:
+        Path("store").write_text(str((store_thread_time() - before) / HEALTHY_FOR))
+    dist.barrier()
+    Path(f"arrived-{rank}").write_text(str(time.monotonic()))
+    with contextlib.suppress(RuntimeError):
+        dist.barrier() if rank == culprit else dist.all_reduce(torch.ones(1))
+    time.sleep(600)
+
+
+def run_for_real(world):
+    """Each machine has its own folder for journals, and shares a namespace only beyond 16."""
+    culprit = world * 5 // 8 + 3
+    folder = scratch_folder()
+    machines = math.ceil(world / PER_MACHINE)
+    with Network(min(machines, MOST_NAMESPACES)) as network:
+
+        def variables(rank):
+            (own := folder / str(rank // PER_MACHINE)).mkdir(exist_ok=True)
+            places = {"TMPDIR": str(own), "SAFE_DIST_REPORT_DIR": str(own)}
+            return places | {"GLOO_SOCKET_IFNAME": "eth0", "MASTER_ADDR": network.address(0)}
+
+        hosts = [network.hosts[r // PER_MACHINE % MOST_NAMESPACES] for r in range(world)]
+        with Job(real_rank, world, args=[culprit], hosts=hosts, env=variables, grace=60) as job:
+            while len([path for path in job.folder.glob("heard-*") if path.stat().st_size]) < world:
+                assert set(job.statuses) == {None}, job.output
+                time.sleep(1)
+    heard = [json.loads(path.read_text()) for path in job.folder.glob("heard-*")]
+    assert all(culprits == [culprit] for _, culprits in heard), job.output
+    fault = max(float(path.read_text()) for path in job.folder.glob("arrived-*"))
+    share = 100 * float((job.folder / "store").read_text())
+    print(
+        f"real processes in {len(network.hosts)} namespaces: the store took {share:.2f}% of a core"
+    )
+    first, last = (pick(when for when, _ in heard) - fault for pick in (min, max))
+    print(f"real processes: the first has its finding after {first:.2f} s, the last {last:.2f} s")
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=16384, help="at least 16")
+    parser.add_argument(
+        "--fault",
+        choices=[*CODES, "save"],
+        default="mismatch",
+        help="a stall is timed from its timeout; a save is no fault, and gets no verdict",
+    )
+    parser.add_argument("--real", action="store_true", help="first run a mismatch for real")
+    options = parser.parse_args()
+    if options.ranks < 16:
+        parser.error("--ranks must be at least 16")
     print(hardware())
-    for fault in ("size", "stall"):
-        time_rules(fault)
-    for world in (1024, 4096):
-        seconds, wall, keys, size = time_exchange(world)
-        print(
-            f"{world:,} simulated ranks: verdict after {seconds:.1f} s of the job's time "
-            f"({wall:.1f} s to play them all); {keys:.0f} keys and {size / 1024:.0f} KiB a rank"
-        )
+    if options.real:
+        run_for_real(options.ranks)
+    if (seconds := play(options.ranks, options.fault)) is not None:
+        print(f"verdict: {seconds:.2f} s")
 
 
 if __name__ == "__main__":

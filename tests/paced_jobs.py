@@ -19,7 +19,7 @@ from safe_dist._trace.activity import activity
 from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.pending import Description
 from safe_dist._trace.stopwatch import Stopwatch
-from safe_dist._watch.exchange import Exchange
+from safe_dist._watch.exchange import Ring
 from safe_dist._watch.investigator import Inquiry
 from safe_dist._watch.pace import PaceWatch
 
@@ -105,7 +105,7 @@ class _Rank:
         }
         states = tuple(GroupState(t.name, t.packed) for t in self.traces.values())
         self.identity = Snapshot(rank, world, f"node-{rank // 2}", 1000 + rank, groups=states)
-        self.ring_peers = Exchange("", rank, world, print).ring_peers(self.identity)
+        self.ring_peers = Ring(rank).peers(self.identity)
         self._descriptions = {}
 
     def call(self, kind, name, phase, until, peer=-1):

@@ -1,7 +1,7 @@
 """The other ranks on this machine are known through their journals, even when they cannot speak."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from safe_dist._faults import swallow, tolerate
@@ -12,11 +12,12 @@ from safe_dist._model.snapshot import DEAD, Snapshot, Wait
 from safe_dist._native import process
 
 _MOST = 256
+APPENDIX = b"\n\n"
+"""In a journal's slot, this may follow the snapshot. A reader of snapshots stops there."""
 
 
 class _Seen(NamedTuple):
     text: bytes
-    snapshot: Snapshot
     changed: float
 
 
@@ -32,6 +33,23 @@ class LocalRanks:
         self._rank = rank
         self._files: dict[int, JournalFile] = {}
         self._seen: dict[int, _Seen] = {}
+        self._decoded: dict[int, tuple[bytes, Snapshot]] = {}
+        self._dead: dict[int, Snapshot] = {}
+
+    def ranks(self) -> list[int]:
+        return sorted(self._files)
+
+    def lives(self, rank: int) -> bool:
+        return self._files[rank].owner_lives() is not False
+
+    def published(self, rank: int, now: float) -> bytes:
+        """The text is empty if there is none."""
+        text = b""
+        with tolerate(f"reading rank {rank}'s journal", codec.UnreadableError):
+            text = self._files[rank].reader().published()
+            if rank not in self._seen or self._seen[rank].text != text:
+                self._seen[rank] = _Seen(text, now)
+        return text
 
     def discover(self) -> None:
         prefix = f"{layout.PREFIX}{self._run}-"
@@ -50,26 +68,29 @@ class LocalRanks:
         """A process number from a file can mean another process by now, or in this container."""
         return process.has_open(snapshot.pid, self._files[snapshot.rank].path)
 
-    def heartbeats(self, now: float) -> dict[int, Snapshot]:
+    def heartbeats(self, now: float, among: Iterable[int] | None = None) -> dict[int, Snapshot]:
         found = {}
-        for rank, file in self._files.items():
-            # This comes first: a rank that ends in between must not look dead with its old state.
-            lives = file.owner_lives()
-            with tolerate(f"reading rank {rank}'s journal", codec.UnreadableError):
-                text = file.reader().published()
-                seen = self._seen.get(rank)
-                if seen is None or seen.text != text:
-                    seen = self._seen[rank] = _Seen(text, codec.decode_snapshot(text), now)
-                if seen.snapshot.gone:
-                    found[rank] = seen.snapshot
-                elif lives is False:
-                    found[rank] = file.reader().snapshot(1, {})._replace(state=DEAD)
-                else:
-                    found[rank] = self._alive(seen.snapshot, now - seen.changed)
+        for rank in self._files.keys() if among is None else self._files.keys() & among:
+            with tolerate(f"reading rank {rank}'s heartbeat", codec.UnreadableError):
+                found[rank] = self._dead.get(rank) or self._heartbeat(rank, now)
         return found
 
+    def _heartbeat(self, rank: int, now: float) -> Snapshot:
+        # This comes first: a rank that ends in between must not look dead with its old state.
+        lives = self.lives(rank)
+        text = self.published(rank, now).partition(APPENDIX)[0]
+        if rank not in self._decoded or self._decoded[rank][0] != text:
+            self._decoded[rank] = text, codec.decode_snapshot(text)
+        last = self._decoded[rank][1]
+        if last.gone:
+            return last
+        if lives:
+            return self._alive(last, now - self._seen[rank].changed)
+        self._dead[rank] = self._files[rank].reader().snapshot(1, {})._replace(state=DEAD)
+        return self._dead[rank]
+
     def _alive(self, last: Snapshot, quiet: float) -> Snapshot:
-        if quiet < 1 and time.time() - last.taken < 1.5:
+        if quiet < 1.25 and time.time() - last.taken < 1.5:
             return last
         known = self.is_the_rank(last)
         return last._replace(

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 from safe_dist._model.calls import Operation, Record, Site
-from safe_dist._model.ranks import unpack
+from safe_dist._model.ranks import ranges
 from safe_dist._model.snapshot import Snapshot
 
 FORMAT = 1
@@ -129,7 +129,7 @@ def decode_snapshot(text: str | bytes) -> Snapshot:
     snapshot = build(Snapshot, head["snapshot"])
     try:
         for group in snapshot.groups:
-            unpack(group.members)
+            ranges(group.members)
         operations = [build(Operation, value) for value in head["operations"]]
         sites = [build(Site, value) for value in head["sites"]]
     except (KeyError, TypeError, ValueError) as error:

@@ -16,7 +16,7 @@ from safe_dist._errors import DistributedError
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Finding
-from safe_dist._model.protocol import beat_for
+from safe_dist._model.protocol import beat_after_an_error
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
 from safe_dist._model.verdict import Verdict
@@ -171,7 +171,7 @@ class Stopper:
 
     def may_yet_hear_of_a_save(self) -> bool:
         """Word that another rank is saving takes some beats to come, however short the grace."""
-        patience = _BEATS_TO_HEAR_OF_A_SAVE * beat_for(self.world)
+        patience = _BEATS_TO_HEAR_OF_A_SAVE * beat_after_an_error(self.world)
         return bool(self.errors) and time.monotonic() - self.errors[0].time < patience
 
     def _spared_for(self) -> float:

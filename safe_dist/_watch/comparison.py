@@ -9,6 +9,8 @@ from safe_dist._model.snapshot import DESTROYED, GroupState, Snapshot
 from safe_dist._trace.groups import RECENT, GroupTrace
 from safe_dist._trace.recorder import Recorder
 
+_CENSUSES_FOR_A_FLAG = 2
+
 
 class _Flag:
     """A flag asks for a closer look, less and less often while the looks find nothing."""
@@ -41,6 +43,7 @@ class Comparison:
         self._sites = _Flag(120)
         self._site_gaps: dict[tuple[str, int], int] = {}
         self._training = _Flag(120)
+        self._censuses = 0
         self._same_samples: set[tuple[int, int]] = set()
 
     @property
@@ -50,7 +53,14 @@ class Comparison:
     def insist(self) -> None:
         self._calls.raised = True
 
+    def counted(self, now: float) -> None:
+        """In a large job the leader asks only a few of the ranks that disagree, for them all."""
+        self._censuses = self._censuses + 1 if self.disagrees else 0
+        if self._censuses > _CENSUSES_FOR_A_FLAG:
+            self.answered(now)
+
     def answered(self, now: float) -> None:
+        self._censuses = 0
         self._calls.lower(now)
         self._sites.lower(now)
         self._training.lower(now)

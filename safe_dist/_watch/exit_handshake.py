@@ -4,6 +4,7 @@ import time
 
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model import codec
+from safe_dist._model.protocol import BEAT, blocks, verdict_within
 from safe_dist._model.snapshot import CRASHED, DEAD, DESTROYED, TERMINATED, Snapshot
 from safe_dist._stop.callbacks import callbacks
 from safe_dist._stop.stopper import Stopper
@@ -12,10 +13,9 @@ from safe_dist._store.folder import FolderClient
 from safe_dist._store.thread import StoreThread
 from safe_dist._watch.comparison import may_leave
 from safe_dist._watch.exchange import STAND_DOWN, Exchange
+from safe_dist._watch.speaker import LEAVING
 
 LINGER = 2.0
-LEAVING = 0.1
-"""A rank that is waiting to go looks again after this share of a beat."""
 _FOR_AN_INVESTIGATION = 8.0
 
 
@@ -77,35 +77,33 @@ class ExitHandshake:
         """This sends whatever has been posted. The answer is None if the store gives none."""
         if self._store.lost or (self._store.busy and self._store.receive(patience) is None):
             return None
-        self._store.send(self._exchange.flush(reads or []))
+        self._store.send(self._exchange.outbox.flush(reads or []))
         return self._store.receive(patience)
 
-    def say_goodbye(
-        self, details: Snapshot, heartbeat: str, *, hosts_store: bool, local_ranks: LocalRanks
-    ) -> None:
+    def say_goodbye(self, details: Snapshot, *, hosts_store: bool, local_ranks: LocalRanks) -> None:
         exchange = self._exchange
-        exchange.resign()
-        exchange.tell_spared(False)
-        exchange.post(f"heartbeat/{details.rank}", heartbeat)
-        exchange.post(f"detail/{details.rank}", codec.encode_snapshot(details))
+        outbox = exchange.outbox
+        outbox.post(f"detail/{details.rank}", codec.encode_snapshot(details))
         if not details.gone:
             exchange.announce(STAND_DOWN)
         if hosts_store:
-            exchange.post("bye", codec.encode_snapshot(details))
-        exchange.add("gone", ".")
+            outbox.post("bye", codec.encode_snapshot(details))
+            outbox.ring(blocks(exchange.world))
+        outbox.add("gone", ".")
         self.send(1)
         if hosts_store or isinstance(self._client, FolderClient):
             # The store goes with its host, so the others must first read why.
-            self._await_the_others(LINGER * hosts_store, local_ranks)
+            patience = LINGER + verdict_within(exchange.world) - 1
+            self._await_the_others(patience * hosts_store, local_ranks)
 
     def _await_the_others(self, patience: float, local_ranks: LocalRanks) -> None:
         exchange = self._exchange
         deadline = time.monotonic() + patience
-        while answer := self.send(1, [exchange.key("gone")]):
-            gone = len(answer[exchange.key("gone")])
+        while answer := self.send(1, ["gone"]):
+            gone = len(answer[f"{exchange.outbox.prefix}gone"])
             if isinstance(self._client, FolderClient) and gone >= exchange.world:
                 self._client.remove(exchange.run)
             lost = sum(s.state in (DEAD, TERMINATED) for s in local_ranks.heartbeats(0).values())
             if gone + lost >= exchange.world or time.monotonic() >= deadline:
                 break
-            time.sleep(exchange.beat * LEAVING)
+            time.sleep(BEAT * LEAVING)

@@ -4,6 +4,7 @@ A heartbeat can only raise a suspicion. Every verdict rests on details that the 
 they were asked, which makes it a second, later look.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ class Ask(NamedTuple):
     focus: tuple[tuple[str, int], ...] = ()
     stuck: tuple[int, ...] = ()
     """The stacks of these ranks' loader workers are wanted, or their own if they cannot answer."""
+    ranks: str = ""
+    """These packed ranks are asked."""
 
 
 class Inquiry(NamedTuple):
@@ -93,7 +96,9 @@ class Investigator:
         """Something in the last heartbeats is worth keeping an eye on."""
         self.noticed: dict[str, float] = {}
         """Each wait that some leader gave notice of has here the age at which the next is due."""
-        self._asks = 0
+        self.due = math.inf
+        """By the last heartbeats, a wait can reach its limit in so many seconds."""
+        self._names = 0
         self._next_ask = 0.0
         self._pause = 0.0
         self._cycle: Hashable = frozenset()
@@ -101,9 +106,16 @@ class Investigator:
         self._undecided_since: float | None = None
         self._left_at: dict[int, float] = {}
 
+    @property
+    def voting(self) -> bool:
+        return self._undecided_since is not None
+
+    def next_name(self) -> str:
+        self._names += 1
+        return f"{self._name}.{self._names}"
+
     def _request(self, now: float, stuck: tuple[int, ...] = ()) -> None:
-        self._asks += 1
-        self.ask = Ask(f"{self._name}.{self._asks}", tuple(self._focus.items()), stuck)
+        self.ask = Ask(self.next_name(), tuple(self._focus.items()), stuck)
         self.asked_at = now
 
     def _aged(self, snapshots: list[Snapshot], now: float) -> list[Snapshot]:
@@ -125,6 +137,8 @@ class Investigator:
         self.concerned = (urgent or flagged) or any(
             timing.waiter.wait.age > 0.3 for timing in assessment.timings
         )
+        left = (timing.left(inquiry.conditions.max_wait) for timing in assessment.timings)
+        self.due = min((seconds for seconds in left if seconds > 0), default=math.inf)
         if not (suspicion or differs):
             self._next_ask = self._pause = 0.0
             self._undecided_since = None

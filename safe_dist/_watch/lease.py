@@ -1,7 +1,5 @@
 """One key in the store says which rank leads the investigation."""
 
-_BEATS_TO_LAPSE = 3
-
 
 class Lease:
     """This is one rank's view of the key. Only the watchdog's thread uses it.
@@ -11,12 +9,13 @@ class Lease:
     once, the higher gives way.
     """
 
-    def __init__(self, rank: int, beat: float) -> None:
+    def __init__(self, rank: int, lapse: float) -> None:
         self._rank = rank
-        self._beat = beat
+        self._lapse = lapse
         self.held = False
         self.claimed = False
         self.vacant = True
+        self._may_be_in_the_key = False
         self._text = b""
         self._changed = 0.0
         self._renewals = 0
@@ -31,7 +30,7 @@ class Lease:
             self._text = text
             self._changed = now
         name = text.partition(b":")[0]
-        lapsed = now - self._changed > _BEATS_TO_LAPSE * self._beat
+        lapsed = now - self._changed > self._lapse
         holder = int(name) if name.isdigit() and len(name) < 9 and not lapsed else None
         self.vacant = holder is None
         if self.held:
@@ -39,4 +38,12 @@ class Lease:
         else:
             self.held = holder == self._rank
         # A claim goes out with the next batch, and only the batch after that shows who won.
-        self.claimed = wanted and self.vacant and not (self.held or self.claimed)
+        claims = wanted and self.vacant and not (self.held or self.claimed)
+        self._may_be_in_the_key = claims or (self.claimed and self.vacant)
+        self.claimed = claims
+
+    def given_up(self) -> bool:
+        """This returns whether the caller must empty the key, which would else have to lapse."""
+        in_the_key = self.held or self._may_be_in_the_key
+        self.held = self.claimed = self._may_be_in_the_key = False
+        return in_the_key

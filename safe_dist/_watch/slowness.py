@@ -20,7 +20,7 @@ class Slowness:
         self._snapshots = snapshots
         self._pace = PaceWatch(recorder.stopwatch, beat)
         self._rest = RestClock(snapshots)
-        self._all_at_rest = False
+        self.all_at_rest = False
 
     def stamp(self, snapshot: Snapshot, *, in_detail: bool = False) -> Snapshot:
         at_rest = self._rest.read(self._recorder.settings.section_timeout.total_seconds())
@@ -34,11 +34,11 @@ class Slowness:
             self._pace.update(inquiry.warn_after, main_thread.line())
         else:
             self._pace.stop()
-        self._all_at_rest = False
+        self.all_at_rest = False
         if own.at_rest and not own.gone:
             known = [own, *filter(None, peers)]
-            self._all_at_rest = bool(idleness.level(known, inquiry.idle_limits))
+            self.all_at_rest = bool(idleness.level(known, inquiry.idle_limits))
 
     @property
-    def suspicious(self) -> bool:
-        return self._all_at_rest or self._pace.suspicious(self._snapshots.now)
+    def lags(self) -> bool:
+        return self._pace.suspicious(self._snapshots.now)

@@ -1,7 +1,6 @@
 """The watchdog takes this rank's heartbeat, exchanges it, and hands verdicts to the stopper."""
 
 import queue
-import socket
 import threading
 import time
 
@@ -10,6 +9,7 @@ from safe_dist._diagnose import Conditions, scope
 from safe_dist._faults import tolerate
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model import codec
+from safe_dist._model.protocol import BEAT, SMALL_WORLD, block_of, verdict_within
 from safe_dist._model.snapshot import RUNNING, TERMINATED, Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._stop.backstop import Backstop
@@ -22,14 +22,22 @@ from safe_dist._store.thread import StoreThread
 from safe_dist._trace.recorder import Recorder
 from safe_dist._trace.snapshots import Leaving, SnapshotBuilder
 from safe_dist._watch.answers import Answers
+from safe_dist._watch.bell import Bell
 from safe_dist._watch.comparison import Comparison
-from safe_dist._watch.exchange import GOODBYE, SMALL_WORLD, STAND_DOWN, Exchange, history_for
-from safe_dist._watch.exit_handshake import LEAVING, LINGER, ExitHandshake
+from safe_dist._watch.exchange import STAND_DOWN, Exchange, history_for
+from safe_dist._watch.exit_handshake import LINGER, ExitHandshake
 from safe_dist._watch.investigator import Inquiry
+from safe_dist._watch.leader import GOODBYE
+from safe_dist._watch.machine import FROZEN_AFTER, Machine
+from safe_dist._watch.notes import ALARMED, CALM, UNEASY, Note, long_wait
 from safe_dist._watch.slowness import Slowness
+from safe_dist._watch.speaker import LEAVING
 from safe_dist._watch.without_store import LocalInvestigation
 
+_LONGEST_STEP = 1.0
+"""A longer time between beats is taken for a suspension."""
 _STORE_SILENCE = 1.5
+_SAMPLES_OF_A_LINE = 24
 _SILENCE_WORTH_A_NOTICE = 10.0
 
 
@@ -52,9 +60,11 @@ class Watchdog:
         self._backstop = backstop
         self._store_host = store_host
         me = snapshots.identity
-        self._exchange = Exchange(me.run, me.rank, me.world, _log.say)
         self._comparison = Comparison(recorder)
         self._local_ranks = LocalRanks(me.run, me.rank)
+        self._bell = Bell(me.run, me.rank)
+        machine = Machine(self._local_ranks, recorder.journal, self._bell)
+        self._exchange = Exchange(me, machine, _log.say)
         self._slowness = Slowness(recorder, snapshots, self._exchange.beat)
         self._answers = Answers(self._exchange, snapshots, self._local_ranks, self._slowness)
         self._local = LocalInvestigation(snapshots, self._local_ranks, self._slowness)
@@ -62,11 +72,9 @@ class Watchdog:
         self._exit = ExitHandshake(self._exchange, self._store, client, stopper)
         self._termination = Termination(recorder, stopper)
         self._standing_down = False
-        self._answered_at = 0.0
+        self._census = ""
         self._reports: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
         self._unconfirmed: dict[Verdict, float] = {}
-        self._alarm, self._bell = socket.socketpair()
-        self._bell.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="safe_dist-watchdog", daemon=True)
 
     def start(self) -> None:
@@ -76,8 +84,7 @@ class Watchdog:
     def wake(self, report: Verdict | None = None) -> None:
         if report:
             self._reports.put(report)
-        with tolerate("waking the watchdog", OSError):
-            self._bell.send(b".")
+        self._bell.ring()
 
     def insist(self) -> None:
         self._comparison.insist()
@@ -103,99 +110,124 @@ class Watchdog:
             self._recorder.hooks.stand_down(reason)
             with tolerate("telling the other ranks to stand down", Exception):
                 self._exchange.announce(STAND_DOWN)
-                self._exit.send(self._exchange.beat)
+                self._exit.send(BEAT)
         self._stopper.peers_spared = False
         self._termination.close()
         self._store.close()
         self._local_ranks.close()
-        self._alarm.close()
         self._bell.close()
 
     def _watch(self) -> None:
-        exchange = self._exchange
-        beats = 0
         while not self._standing_down:
-            beats += 1
-            if beats in (2, 8):
-                self._local_ranks.discover()
             heartbeat, done = self._beat()
             if done:
                 return
-            waiting = any(0 < wait.age < 1 for wait in heartbeat.waits)
-            pause = exchange.pause(self._snapshots.now, waiting=waiting)
-            about_to_go = heartbeat.gone and not self._stopper.peers_spared
-            self._sleep(min(pause, exchange.beat * LEAVING) if about_to_go else pause)
+            self._sleep(min(self._pause(heartbeat), self._exchange.pause(self._snapshots.now)))
+
+    def _pause(self, heartbeat: Snapshot) -> float:
+        if self._is_about_to_go(heartbeat):
+            return BEAT * LEAVING
+        if self._store.busy and self._exchange.unanswered(self._snapshots.now) < _STORE_SILENCE:
+            return BEAT * LEAVING
+        if any(0 < wait.age < 1 for wait in heartbeat.waits):
+            return BEAT / 2
+        afoot = heartbeat.waits or heartbeat.disagrees or heartbeat.gone or self._stopper.errors
+        # Each beat samples the main thread's line, and a straggler's report needs enough samples.
+        warn_after = self._recorder.settings.warn_after.total_seconds()
+        return BEAT if afoot or warn_after < _SAMPLES_OF_A_LINE * 2 * BEAT else 2 * BEAT
+
+    def _is_about_to_go(self, heartbeat: Snapshot) -> bool:
+        return heartbeat.gone and not self._stopper.peers_spared
 
     def _sleep(self, seconds: float) -> None:
-        terminated = self._termination.sleep(seconds, self._alarm)
+        terminated = self._termination.sleep(seconds, self._bell.socket)
+        self._bell.silence()
         if terminated and self._snapshots.leaving.state == RUNNING:
             self._snapshots.leaving = Leaving(TERMINATED, when=self._termination.came_at)
 
     def _beat(self) -> tuple[Snapshot, bool]:
         exchange = self._exchange
         stopper = self._stopper
-        published, text = self._publish()
+        self._snapshots.tick(_LONGEST_STEP)
+        self._backstop.push()
         now = self._snapshots.now
+        self._listen(now)
+        published = self._slowness.stamp(self._snapshots.heartbeat())
+        published = published._replace(disagrees=self._comparison.disagrees)
         heartbeat = scope.still_open(published, [error.verdict for error in stopper.errors])
-        everyone = heartbeat.gone and exchange.world <= SMALL_WORLD
-        watched = set(range(exchange.world)) if everyone else exchange.ring_peers(heartbeat)
-        watched.discard(heartbeat.rank)
-        suspicious = self._suspicious(heartbeat)
-        if suspicious or not exchange.lease.vacant:
-            self._answers.relay_dead_ranks()
-        if not self._store.lost:
-            self._talk(published, text, watched, suspicious)
-        peers = exchange.peers(watched)
-        cut_off = self._store.lost or now - self._answered_at > _STORE_SILENCE + exchange.beat
+        note = self._note(heartbeat)
+        # A leader's open question keeps the others from leaving.
+        asking = exchange.busy and not exchange.lost and exchange.unanswered(now) < _STORE_SILENCE
+        exchange.publish(published._replace(disagrees=True) if asking else published, note, now)
+        self._talk(now)
+        peers = exchange.peers()
+        cut_off = self._store.lost or exchange.unanswered(now) > _STORE_SILENCE + exchange.beat
         if cut_off:
-            peers = self._work_without_store(published, suspicious)
+            peers = self._work_without_store(published, suspicious=note.concern != CALM)
         if not stopper.fatal and (stopper.stops or "collective-mismatch" not in stopper.reported):
             self._comparison.compare(peers.values(), stopper.reported, now)
         self._act(cut_off)
         self._slowness.review(heartbeat, peers.values(), self._inquiry(cut_off=cut_off))
         self._follow_up(heartbeat)
+        if self._comparison.disagrees and not heartbeat.disagrees:
+            self._bell.ring()
         heartbeat = heartbeat._replace(disagrees=self._comparison.disagrees)
         if self._termination.since is not None and not stopper.errors:
             return heartbeat, False  # SIGTERM ends the process, once there is nothing to explain.
         busy = bool(exchange.busy or self._unconfirmed or not self._reports.empty())
         busy |= self._has_news_of_a_nan(heartbeat)
-        done = self._exit.is_over(heartbeat, peers, everyone=everyone and not cut_off, busy=busy)
-        return heartbeat, done
+        everyone = heartbeat.gone and exchange.world <= SMALL_WORLD and not cut_off
+        return heartbeat, self._exit.is_over(heartbeat, peers, everyone=everyone, busy=busy)
 
-    def _publish(self) -> tuple[Snapshot, str]:
+    def _listen(self, now: float) -> None:
+        """This takes in what has come since the last beat, and answers the leader."""
         exchange = self._exchange
-        self._snapshots.tick(exchange.beat + 0.75)
-        self._backstop.push()
-        now = self._snapshots.now
-        if exchange.request:
-            self._answers.answer(exchange.request, may_signal=self._stopper.stops)
-            self._comparison.answered(now)
-        if exchange.interrupted:
-            exchange.interrupted = False
+        exchange.listen(now)
+        self._mind_the_alarm(now)
+        if exchange.census not in ("", self._census):
+            self._census = exchange.census
+            self._comparison.counted(now)
+        if (speaker := exchange.speaker) and (exchange.census or not speaker.lease.vacant):
+            self._answers.relay_dead_ranks()
+        if speaker and speaker.interrupted:
+            speaker.interrupted = False
             self._comparison.insist()
-        # A leader's open question keeps the others from leaving.
-        asking = bool(exchange.investigator.ask) and now - self._answered_at < _STORE_SILENCE
-        heartbeat = exchange.stamp(self._slowness.stamp(self._snapshots.heartbeat()))
-        heartbeat = heartbeat._replace(disagrees=self._comparison.disagrees or asking)
-        text = codec.encode_snapshot(heartbeat)
-        self._recorder.journal.publish(text)
+        if exchange.ask and self._answers.answer(exchange.ask, may_signal=self._stopper.stops):
+            self._comparison.answered(now)
         while not self._reports.empty():
             exchange.announce(report := self._reports.get())
             self._unconfirmed[report] = now
-        return heartbeat, text
+
+    def _mind_the_alarm(self, now: float) -> None:
+        exchange = self._exchange
+        store = self._store
+        if (speaker := exchange.speaker) is None or store.lost:
+            store.stop_listening()
+            return
+        # A rank that speaks only until a lower one has found it needs no second connection.
+        if exchange.is_first or now - speaker.since > FROZEN_AFTER:
+            store.listen(exchange.outbox.alarm(block_of(exchange.rank)), self._bell.ring)
+        if alarm := store.alarm:
+            if alarm.has_rung():
+                speaker.read_by(now)
+            speaker.hears_the_alarm = alarm.parked
 
     def _has_news_of_a_nan(self, heartbeat: Snapshot) -> bool:
         return heartbeat.non_finite is not None and "non-finite" not in self._stopper.reported
 
-    def _suspicious(self, heartbeat: Snapshot) -> bool:
-        for_long = 1.2 * self._exchange.beat
-        return (
+    def _note(self, heartbeat: Snapshot) -> Note:
+        slow = self._slowness.lags
+        alarmed = (
             heartbeat.disagrees
             or (heartbeat.gone and not self._stopper.fatal)
-            or any(w.failed or (w.age >= for_long and not w.excused) for w in heartbeat.waits)
+            or any(wait.failed for wait in heartbeat.waits)
             or self._has_news_of_a_nan(heartbeat)
-            or self._slowness.suspicious
+            or slow
         )
+        waited = max((wait.age for wait in heartbeat.waits if not wait.excused), default=0.0)
+        uneasy = waited >= long_wait(heartbeat.world) or self._slowness.all_at_rest
+        concern = ALARMED if alarmed else UNEASY if uneasy else CALM
+        return Note(concern, waited, slow, leaving=self._is_about_to_go(heartbeat))
 
     def _inquiry(self, *, cut_off: bool) -> Inquiry:
         settings = self._recorder.settings
@@ -210,25 +242,27 @@ class Watchdog:
             max_idle=settings.max_idle.total_seconds() if settings.max_idle else 0.0,
         )
 
-    def _talk(self, heartbeat: Snapshot, text: str, watched: set[int], suspicious: bool) -> None:
+    def _talk(self, now: float) -> None:
         exchange = self._exchange
-        now = self._snapshots.now
-        if not self._store.busy:
-            self._store.send(exchange.plan(heartbeat, text, watched, suspicious, now))
-        if (answer := self._store.receive(0.8 * exchange.beat)) is None:
-            return
-        self._answered_at = now
-        began = time.thread_time()
-        if exchange.absorb(answer, self._inquiry(cut_off=False), now):
-            exchange.rest(now, time.thread_time() - began)
-        if exchange.goodbye:
-            exchange.add("gone", ".")
-            self._exit.send(exchange.beat)
-            self._store.lost = True
+        store = self._store
+        answer = None
+        if not (store.lost or store.busy or exchange.lost) and (batch := exchange.plan(now)):
+            store.send(batch)
+        if store.busy and (answer := store.receive(0.8 * BEAT)) is None:
+            exchange.await_the_store(now)
+        elif answer is not None:
+            began = time.thread_time()
+            exchange.absorb(answer, self._inquiry(cut_off=False), now)
+            exchange.spent(time.thread_time() - began, now)
+            exchange.pass_on(now)
+        if exchange.goodbye and not store.lost:
+            exchange.outbox.add("gone", ".")
+            self._exit.send(BEAT)
+        store.lost = exchange.lost = store.lost or exchange.lost or bool(exchange.goodbye)
 
-    def _work_without_store(self, own: Snapshot, suspicious: bool) -> dict[int, Snapshot | None]:
+    def _work_without_store(self, own: Snapshot, *, suspicious: bool) -> dict[int, Snapshot | None]:
         now = self._snapshots.now
-        cut_off_for = now - self._answered_at
+        cut_off_for = self._exchange.unanswered(now)
         if printed := self._stopper.findings.printed_by_a_local_rank():
             self._stopper.act_on(printed)
         elif suspicious:
@@ -246,7 +280,8 @@ class Watchdog:
     def _act(self, cut_off: bool) -> None:
         # A rank's own report waits for its turn in the store's list, so all act on the same error.
         now = self._snapshots.now
-        due = [report for report, since in self._unconfirmed.items() if cut_off or now - since > 1]
+        patience = verdict_within(self._exchange.world)
+        due = [one for one, since in self._unconfirmed.items() if cut_off or now - since > patience]
         for verdict in self._exchange.verdicts + due:
             self._unconfirmed.pop(verdict, None)
             if verdict == STAND_DOWN:
@@ -270,7 +305,7 @@ class Watchdog:
             stopper.end_if_abandoned([*self._exchange.departed(), *local])
             # Two ranks must not end up staying for each other.
             waits = self._exit.deadline is not None or any(w.blocked for w in heartbeat.waits)
-            self._exchange.tell_spared(spared and (not waits or bool(callbacks.running())))
+            self._exchange.tell_spared(spared and (not waits or bool(callbacks.running())), now)
             stopper.peers_spared = not self._store.lost and self._exchange.others_spared(now)
         trouble = (
             heartbeat.disagrees
@@ -283,10 +318,12 @@ class Watchdog:
 
     def _say_goodbye(self) -> None:
         exchange = self._exchange
-        self._snapshots.tick(exchange.beat)
+        self._snapshots.tick(BEAT)
         details = self._snapshots.details(history_for(exchange.world), {})
         details = details._replace(answered=GOODBYE)
         heartbeat = codec.encode_snapshot(details._replace(history=details.history[-1:]))
         self._recorder.journal.publish(heartbeat)
+        exchange.hand_over(heartbeat, self._snapshots.now)
+        self._store.stop_listening()
         hosts = self._store_host == details.rank
-        self._exit.say_goodbye(details, heartbeat, hosts_store=hosts, local_ranks=self._local_ranks)
+        self._exit.say_goodbye(details, hosts_store=hosts, local_ranks=self._local_ranks)

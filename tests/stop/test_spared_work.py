@@ -44,7 +44,7 @@ def in_a_handler(seconds):
         time.sleep(seconds)
 
     signal.signal(signal.SIGUSR1, functools.partial(handler, seconds))
-    time.sleep(0.3)
+    time.sleep(0.6)  # The watchdog sees the handler at its next beat.
     signal.raise_signal(signal.SIGUSR1)
 
 
