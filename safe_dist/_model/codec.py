@@ -1,10 +1,11 @@
 """This module stores the model as JSON. It checks what it reads, since a file can hold anything."""
 
+import contextlib
 import json
 import math
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -119,6 +120,21 @@ def encode_snapshot(snapshot: Snapshot) -> str:
     return "\n".join([dumps(head), *rows])
 
 
+def _parse_rows(rows: Sequence[Any]) -> list[Any]:
+    """One parse for all is much quicker. Where it fails, the rows before the bad one count."""
+    if not rows:
+        return []
+    joined = f"[{','.join(rows)}]" if isinstance(rows[0], str) else b"[%b]" % b",".join(rows)
+    with contextlib.suppress(UnreadableError):
+        if len(parsed := list(parse(joined))) == len(rows):
+            return parsed
+    parsed = []
+    with contextlib.suppress(UnreadableError):
+        for row in rows:
+            parsed.append(parse(row))
+    return parsed
+
+
 def decode_snapshot(text: str | bytes) -> Snapshot:
     first, *rows = text.splitlines() or [""]
     head = parse(first)
@@ -135,19 +151,13 @@ def decode_snapshot(text: str | bytes) -> Snapshot:
     except (KeyError, TypeError, ValueError) as error:
         raise UnreadableError(f"damaged trace: {error}") from None
     history = []
-    for row in rows:
+    for row in _parse_rows(rows):
         try:
-            name, position, operation, site, started, ended, *counts = parse(row)
-            record = Record(
-                group=str(name),
-                position=int(position),
-                operation=operations[operation],
-                site=sites[site],
-                started=_number(started),
-                ended=_number(ended),
-                **dict(zip(("before", "steps", "forwards"), map(int, counts), strict=False)),
-                serves="".join(counts[3:4]),
-            )
+            name, position, operation, site, started, ended, *counts = row
+            before, steps, forwards = map(int, (*counts, 0, 0, 0)[:3])
+            call = str(name), int(position), operations[operation], sites[site]
+            times = _number(started), _number(ended)
+            record = Record(*call, *times, before, steps, forwards, "".join(counts[3:4]))
         except (IndexError, TypeError, ValueError, OverflowError):
             break
         history.append(record)
