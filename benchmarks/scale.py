@@ -120,11 +120,9 @@ def play(world, fault):
             now=-to_settle - healthy_for,
         )
         job.inquiry = Inquiry()
+        gc.disable()  # A real rank would not walk the objects of thousands.
         job.run(to_settle)
-        # A real rank does not collect the garbage of thousands.
-        gc.freeze()
         print(f"the store in a healthy job: {store_share(job, healthy_for)}", flush=True)
-        gc.freeze()
         rng = random.Random(world)
         for speaker in job.ranks.values():
             # A watchdog sees a wait at its next beat, and then looks until the wait is long.

@@ -107,6 +107,8 @@ class Leader:
             self._news = news
         if self._verdicts not in (None, values["verdicts"]):
             self._outbox.ring(blocks(self._me.world))
+            # A census would share the store with the machines that are fetching the verdict.
+            self._looks.not_before = now + (verdict_within(self._me.world) - 1) / 2
         self._verdicts = values["verdicts"]
         if (census := self._census) is None or not self._in_the_store:
             self._in_the_store = True

@@ -22,6 +22,7 @@ class Looks:
         self._paid_until = -math.inf
         self._due = math.inf
         self._harmless = 0.0
+        self.not_before = -math.inf
 
     def in_debt(self, now: float) -> bool:
         """A new leader would know nothing of the debt, so this one stays meanwhile."""
@@ -35,7 +36,8 @@ class Looks:
             routine = self._paid_until - (_SAVED_UP // 2 - 1) * self._price
             wanted = max(routine, self._last + self._gap)
         unusual = waited > 2 * self._harmless + BEAT
-        return min(wanted, self._due, self._last + BEAT if unusual else math.inf)
+        soonest = min(wanted, self._due, self._last + BEAT if unusual else math.inf)
+        return max(soonest, self.not_before)
 
     def taken(self, now: float, *, reports: int, cpu: float, waited: float, due: float) -> None:
         """The oldest wait was `waited` seconds old, and the next limit runs out in `due`."""
