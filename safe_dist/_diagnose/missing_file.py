@@ -7,6 +7,7 @@ from safe_dist._diagnose.causes import Cause
 from safe_dist._diagnose.clues.conditions import quote
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.phrases import last_seen
+from safe_dist._model.calls import LOOPS
 from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import CRASHED, Snapshot
@@ -43,7 +44,7 @@ def _evidence(reader: Snapshot, other: Snapshot) -> tuple[str, bool] | None:
         ), False
     if reader.file_appeared:
         return "the file is there now, so it was read before it had been written", False
-    in_a_loop = any(b.kind in ("for", "while") for frame in read for b in frame.branches)
+    in_a_loop = any(b.kind in LOOPS for frame in read for b in frame.branches)
     got_past = paths.passed_over(read, there, ()) and not in_a_loop
     # A framework that fails on one rank has brought the other to its next call.
     at_its_next = other.waits and there == read and reader.left_at and reader.left_at.called
