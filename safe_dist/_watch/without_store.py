@@ -2,6 +2,7 @@
 
 from safe_dist import _log
 from safe_dist._journal.local_ranks import LocalRanks
+from safe_dist._model.protocol import BEAT, beat_for
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._stop.other_processes import with_stacks
@@ -25,6 +26,7 @@ class LocalInvestigation:
         self._investigator = Investigator("local", self._notify)
         self._speaks = False
         self.looked = False
+        self._next_review = 0.0
         self._calls_when_lost: int | None = None
         self._mentioned = False
 
@@ -51,6 +53,10 @@ class LocalInvestigation:
     ) -> Verdict | None:
         investigator = self._investigator
         now = self._snapshots.now
+        ask = investigator.ask
+        self.looked = ask is not None and now - investigator.asked_at >= _ONE_MORE_BEAT
+        if not (self.looked if ask else now >= self._next_review):
+            return None
         local = self._local_ranks.heartbeats(now)
         known = {snapshot.rank: snapshot for snapshot in departed} | local
         self._speaks = not any(r < own.rank and s.waits and not s.gone for r, s in local.items())
@@ -60,11 +66,10 @@ class LocalInvestigation:
             for rank in range(own.world)
             if rank != own.rank
         ]
-        ask = investigator.ask
-        self.looked = ask is not None and now - investigator.asked_at >= _ONE_MORE_BEAT
         if ask is None:
+            # A review keeps the GIL for a time that grows with the job.
+            self._next_review = now + beat_for(own.world) - BEAT
             investigator.review([own, *others], inquiry, now)
-        if ask is None or not self.looked:
             return None
         focus = dict(ask.focus)
 
