@@ -3,6 +3,7 @@
 import argparse
 import threading
 import time
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -55,25 +56,43 @@ def model_check(rank):
     return times
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=1_000_000)
-    calls = parser.parse_args().calls
-    print(hardware())
-    shares = [share for rank in run(watchdog_share, args=[10]).healthy().results for share in rank]
-    print(f"safe_dist's threads while training: {spread(shares, '% of a core', 2)}")
+def measure_threads(options):
+    for ranks in (2, 8):
+        speaker, *others = run(watchdog_share, ranks, args=[5], limit=170).healthy().results
+        for who, shares in (("the speaker", speaker), ("each other", [*chain(*others)])):
+            print(f"threads of {who}, {ranks} ranks: {spread(shares, '% of a core', 2)}")
+
+
+def measure_start_up(options):
     added = []
     for _ in range(5):
         stock, watched = (max(run(start_up, args=[w], start=None).results) for w in (False, True))
         added.append(watched - stock)
     print(f"added to init, imports included: {spread(added, ' s', 2)}")
     print(f"check_model, 100,000 parameters: {spread(run(model_check).results[0], ' s', 2)}")
+
+
+def measure_memory(options):
+    calls = options.calls
     stock, watched = (
         run(resident, args=[calls], start=start, limit=3000).results[0]
         for start in ("stock", "safe")
     )
     for count, mine, theirs in zip((calls // 10, calls), watched, stock, strict=True):
         print(f"memory over stock after {count:,} calls: {mine - theirs:.1f} MiB")
+
+
+PARTS = {"threads": measure_threads, "start": measure_start_up, "memory": measure_memory}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=1_000_000)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    options = parser.parse_args()
+    print(hardware())
+    for part in options.only:
+        PARTS[part](options)
 
 
 if __name__ == "__main__":
