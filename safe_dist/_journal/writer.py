@@ -40,6 +40,9 @@ _SINK = mmap.mmap(-1, SIZE)
 class Journal:
     """Callers write the records under the recorder's lock, and the watchdog writes the slots."""
 
+    # The compiled tap reads these in place.
+    __slots__ = ("__dict__", "memory", "serial")
+
     def __init__(self) -> None:
         self.path: Path | None = None
         self.problem = ""

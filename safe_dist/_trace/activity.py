@@ -28,6 +28,9 @@ class Section(NamedTuple):
 class Activity:
     """Every thread writes here without a lock: each change is one assignment."""
 
+    # The compiled tap reads these in place.
+    __slots__ = ("__dict__", "ticks")
+
     def __init__(self) -> None:
         self.ticks = 0
         """Only its changing matters, so a lost update does no harm."""

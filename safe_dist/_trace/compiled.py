@@ -75,9 +75,10 @@ def _prepare(module: ModuleType) -> tuple[Any, dict[str, Function], list[tuple[s
 
     The twins stay for good, since a thread may be on its way to one when the tap is taken out.
     """
+    nothing: Any = None
     module.prepare(
         Current=Current,
-        Call=Call,
+        blank_call=Call(nothing, nothing, 0.0, 0),
         Head=Head,
         activity=activity,
         this_thread=this_thread,

@@ -13,18 +13,22 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#if PY_VERSION_HEX < 0x030C0000
+#include <structmember.h>
+#endif
 #if PY_VERSION_HEX < 0x030B0000
 #include <frameobject.h>
 #define PyFrame_GetLasti(frame) ((frame)->f_lasti * 2)
 #endif
 
-// An attribute is found fastest by an interned name.
+// An attribute is found fastest by an interned name, and a slot by its place in the object.
 #define NAME(word) \
   ([] { static PyObject* const name = PyUnicode_InternFromString(#word); return name; }())
-#define GET(owner, word) checked(PyObject_GetAttr(py::handle(owner).ptr(), NAME(word)))
-#define SET(owner, word, value) \
-  check(PyObject_SetAttr(py::handle(owner).ptr(), NAME(word), py::handle(value).ptr()))
-#define CALL(owner, word) checked(PyObject_CallMethodNoArgs(py::handle(owner).ptr(), NAME(word)))
+#define SLOT(word) ([]() -> Slot& { static Slot slot(#word); return slot; }())
+#define GET(owner, word) SLOT(word).get(owner)
+#define SET(owner, word, value) SLOT(word).set(owner, value)
+#define ATTRIBUTE(owner, word) checked(PyObject_GetAttr(py::handle(owner).ptr(), NAME(word)))
+#define CALL(owner, word, ...) call_method(NAME(word), owner __VA_OPT__(, ) __VA_ARGS__)
 
 namespace {
 
@@ -59,7 +63,7 @@ constexpr c10::DispatchKeySet BELOW(c10::DispatchKeySet::FULL_AFTER,
 
 // The GIL guards these. The references are never given back, since a thread may outlive Python.
 struct {
-  handle Current, Call, Head, activity, this_thread, recover, wait_failed, blocked_in;
+  handle Current, blank_call, Head, activity, this_thread, recover, wait_failed, blocked_in;
 } python;
 uint64_t hits = 0;
 PyThreadState* main_state = nullptr;
@@ -76,10 +80,61 @@ object checked(PyObject* made) {
   return py::reinterpret_steal<object>(made);
 }
 
+// This is a name in `__slots__`. It remembers where that lies in the class that it saw last.
+class Slot {
+ public:
+  constexpr explicit Slot(const char* name) : name_(name) {}
+
+  object get(handle owner) {
+    PyObject* value = in(owner);
+    return value != nullptr ? py::reinterpret_borrow<object>(value) : object(owner.attr(name_));
+  }
+
+  void set(handle owner, handle value) {
+    Py_XDECREF(std::exchange(in(owner), value.inc_ref().ptr()));
+  }
+
+ private:
+  PyObject*& in(handle owner) {
+    if (Py_TYPE(owner.ptr()) != type_) find(Py_TYPE(owner.ptr()));
+    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(owner.ptr()) + offset_);
+  }
+
+  C10_NOINLINE void find(PyTypeObject* type) {
+    const object member = handle(reinterpret_cast<PyObject*>(type)).attr(name_);
+    if (!Py_IS_TYPE(member.ptr(), &PyMemberDescr_Type)) throw py::type_error(name_);
+    offset_ = reinterpret_cast<PyMemberDescrObject*>(member.ptr())->d_member->offset;
+    Py_INCREF(type);
+    type_ = type;
+  }
+
+  const char* name_;
+  PyTypeObject* type_ = nullptr;
+  Py_ssize_t offset_ = 0;
+};
+
+template <typename... Handles>
+object call_method(PyObject* name, const Handles&... owner_and_arguments) {
+  const std::array all = {handle(owner_and_arguments).ptr()...};
+  return checked(PyObject_VectorcallMethod(name, all.data(), all.size(), nullptr));
+}
+
+// This copies an object whose fields are all slots, since its `__init__` would cost a frame.
+object copy_of(handle model) {
+  PyTypeObject* type = Py_TYPE(model.ptr());
+  object copy = checked(type->tp_alloc(type, 0));
+  for (const PyMemberDef* member = type->tp_members; member->name != nullptr; ++member) {
+    const size_t place = member->offset / sizeof(PyObject*);
+    PyObject* value = reinterpret_cast<PyObject**>(model.ptr())[place];
+    reinterpret_cast<PyObject**>(copy.ptr())[place] = Py_NewRef(value);
+  }
+  return copy;
+}
+
 object from(uint64_t value) { return checked(PyLong_FromUnsignedLongLong(value)); }
 object id_of(const void* address) { return from(reinterpret_cast<uintptr_t>(address)); }
-int64_t number(handle value) { return PyLong_AsLongLong(value.ptr()); }
-bool truth(handle value) { return PyObject_IsTrue(value.ptr()) > 0; }
+int64_t number(handle value) { return PyLong_AsLong(value.ptr()); }
+bool truth(handle value) { return value.ptr() != Py_False && PyObject_IsTrue(value.ptr()) > 0; }
 handle field(handle tuple, int place) { return PyTuple_GET_ITEM(tuple.ptr(), place); }
 
 object find(handle dict, handle key) {
@@ -156,7 +211,7 @@ void mix_stack(uint64_t& key, object frame) {
 
 // The main thread's state is known once that thread has made a call.
 bool mix_main_stack(uint64_t& key, handle recorder) {
-  if (main_ident != PyLong_AsUnsignedLongLong(GET(GET(recorder, sites), main).ptr())) return false;
+  if (main_ident != PyLong_AsUnsignedLongLong(ATTRIBUTE(ATTRIBUTE(recorder, sites), main).ptr())) return false;
   // A collection could let the main thread run while its frames are being read.
   const int collecting = PyGC_Disable();
   mix(key, DEEPEST);
@@ -223,16 +278,15 @@ object next_head(handle before, handle what) {
 }
 
 object begin(handle recorder, handle training, handle what, handle trace, handle frame) {
-  auto* type = reinterpret_cast<PyTypeObject*>(python.Call.ptr());
-  object call = checked(type->tp_new(type, py::tuple().ptr(), nullptr));
+  object call = copy_of(python.blank_call);
   auto* top = reinterpret_cast<PyFrameObject*>(frame.ptr());
-  const object instruction = from(top != nullptr ? PyFrame_GetLasti(top) : 0);
   const object journal = GET(recorder, journal);
   const object steps = GET(training, steps);
   const object forwards = GET(training, forwards);
   SET(call, description, what);
   SET(call, thread, from(PyThread_get_thread_ident()));
-  SET(call, frame, checked(PyTuple_Pack(2, id_of(top).ptr(), instruction.ptr())));
+  SET(call, frame, id_of(top));
+  SET(call, instruction, from(top != nullptr ? PyFrame_GetLasti(top) : 0));
   SET(call, steps, steps);
   SET(call, forwards, forwards);
   {
@@ -260,7 +314,7 @@ object begin(handle recorder, handle training, handle what, handle trace, handle
     SET(trace, head, head);
     check(PyList_SetItem(GET(trace, recent).ptr(), record.position % RECENT, head.inc_ref().ptr()));
     if (record.position % MARK_EVERY == 0) {
-      GET(trace, marks).attr("append")(py::make_tuple(record.position, record.after));
+      CALL(ATTRIBUTE(trace, marks), append, py::make_tuple(record.position, record.after));
     }
     write(journal, record.serial, 0, &record, sizeof(record));
   }
@@ -271,7 +325,7 @@ object begin(handle recorder, handle training, handle what, handle trace, handle
 
 void finish(handle recorder, handle call) {
   if (!GET(call, future).is_none() || !GET(call, weak_work).is_none()) {
-    GET(recorder, finish)(call);
+    CALL(recorder, finish, call);
     return;
   }
   const object journal = GET(recorder, journal);
@@ -300,7 +354,7 @@ bool is_over(handle recorder, handle call) {
   if (work.is_none()) return true;
   auto& native = work.cast<c10d::Work&>();
   if (!native.isCompleted()) return false;
-  if (native.exception()) return truth(GET(recorder, poll)(call));
+  if (native.exception()) return truth(CALL(recorder, poll, call));
   finish(recorder, call);
   return true;
 }
@@ -317,7 +371,7 @@ void follow(handle recorder, handle call, handle work, bool unawaited) {
   while (truth(followed) && is_over(recorder, checked(PySequence_GetItem(followed.ptr(), 0)))) {
     CALL(followed, popleft);
   }
-  if (unawaited) checked(PyObject_CallMethodOneArg(followed.ptr(), NAME(append), call.ptr()));
+  if (unawaited) CALL(followed, append, call);
 }
 
 // This is the number of dispatcher.storage_id.
@@ -347,7 +401,7 @@ class Tap {
     std::optional<uint64_t> key;
     {
       const py::gil_scoped_acquire held;
-      const object recorder = GET(python.Current, recorder);
+      const object recorder = ATTRIBUTE(python.Current, recorder);
       if (recorder.is_none()) return onward();
       if (group_ ? call(recorder, *stack, key, onward) : wait(recorder, *stack, onward)) return;
     }
@@ -387,17 +441,17 @@ class Tap {
     try {
       return find(descriptions, serves(frame ? frame : handle(Py_None)));
     } catch (const py::error_already_set&) {
-      GET(recorder, guarded)(raise_again());
+      CALL(recorder, guarded, raise_again());
       return {};
     }
   }
 
   static bool is_usual(handle recorder, handle training) {
     const handle thread = python.this_thread;
-    return truth(GET(thread, communicates)) &&
+    return truth(ATTRIBUTE(thread, communicates)) &&
            !(truth(GET(recorder, stopping)) || truth(GET(training, unusual)) ||
-             truth(GET(training, in_forward)) || truth(GET(thread, guard)) ||
-             truth(GET(thread, limit)) || truth(GET(thread, simulating)));
+             truth(GET(training, in_forward)) || truth(ATTRIBUTE(thread, guard)) ||
+             truth(ATTRIBUTE(thread, limit)) || truth(ATTRIBUTE(thread, simulating)));
   }
 
   template <typename Onward>
@@ -421,7 +475,7 @@ class Tap {
     try {
       const object stopwatch = GET(recorder, stopwatch);
       const bool timed = GET(call, serial) >= GET(stopwatch, due);
-      if (timed) GET(stopwatch, call_begins)(call);
+      if (timed) CALL(stopwatch, call_begins, call);
       in_the_backend = true;
       onward();
       in_the_backend = false;
@@ -431,7 +485,7 @@ class Tap {
         put(GET(recorder, by_output), from(output), call);
       }
       if (on_device) {
-        GET(recorder, submitted)(call, work, synchronous);
+        CALL(recorder, submitted, call, work, py::bool_(synchronous));
       } else if (work.is_none()) {
         finish(recorder, call);
       } else {
@@ -459,7 +513,7 @@ class Tap {
     }
     SET(call, waiter, from(0));
     if (truth(GET(GET(GET(call, description), trace), on_device))) {
-      GET(recorder, waited_for)(call);
+      CALL(recorder, waited_for, call);
     } else {
       finish(recorder, call);
     }
@@ -491,7 +545,7 @@ void add_kernel(const std::string& space, const std::string& name, const std::st
 
 // The answer is null unless this is a plain wait for a collective that is being followed.
 object wait_plainly(handle original, handle work) {
-  const object recorder = GET(python.Current, recorder);
+  const object recorder = ATTRIBUTE(python.Current, recorder);
   const object call = recorder.is_none() ? object() : find(GET(recorder, _by_work), id_of(work.ptr()));
   if (!call || !GET(call, work).is(work) || truth(GET(GET(call, description), is_message)) ||
       truth(GET(call, optional)) || !GET(GET(recorder, stopwatch), lap).is_none()) {
@@ -530,7 +584,7 @@ PyMethodDef wait_method = {"wait", reinterpret_cast<PyCFunction>(reinterpret_cas
 PYBIND11_MODULE(_safe_dist_tap, module) {
   module.def("prepare", [](const py::kwargs& given) {
     const auto kept = [&](const char* name) { return object(given[name]).release(); };
-    python = {kept("Current"),     kept("Call"),    kept("Head"),        kept("activity"),
+    python = {kept("Current"),     kept("blank_call"),    kept("Head"),        kept("activity"),
               kept("this_thread"), kept("recover"), kept("wait_failed"), kept("blocked_in")};
   });
   module.def("add_kernel", add_kernel);
@@ -541,7 +595,7 @@ PYBIND11_MODULE(_safe_dist_tap, module) {
   });
   module.def("key", [](handle recorder, bool with_main_thread) -> object {
     const uint64_t ident = PyThread_get_thread_ident();
-    if (ident == PyLong_AsUnsignedLongLong(GET(GET(recorder, sites), main).ptr())) {
+    if (ident == PyLong_AsUnsignedLongLong(ATTRIBUTE(ATTRIBUTE(recorder, sites), main).ptr())) {
       main_ident = ident;
       main_state = PyThreadState_Get();
     }

@@ -39,6 +39,9 @@ class GroupTrace:
     The threads that make calls write it under the recorder's lock. The watchdog reads it.
     """
 
+    # The compiled tap reads these in place.
+    __slots__ = ("__dict__", "all_reached", "group", "head", "number", "on_device", "recent")
+
     def __init__(
         self, number: int, name: str, members: tuple[int, ...], rank: int, backend: Backend
     ) -> None:

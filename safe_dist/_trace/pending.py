@@ -3,6 +3,7 @@
 import opcode
 import re
 import weakref
+from dataclasses import dataclass
 from threading import get_ident
 from types import FrameType
 from typing import Any, NamedTuple
@@ -99,31 +100,44 @@ class Join(NamedTuple):
     serial: int
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Call:
     """The thread that makes or waits for a call moves it on, and the watchdog sees it fail.
 
     Each transition is a few plain assignments, in an order that leaves readers a sound view.
     """
 
-    entering = True
+    description: Description
+    before: Head
+    started: float
+    thread: int
+    serial: int = 0
+    position: int = 0
+    steps: int = 0
+    forwards: int = 0
+    frame: int = 0
+    """This is the id of the caller's frame, which is not kept since its variables hold tensors."""
+    instruction: int = 0
+
+    entering: bool = True
     """The call is still inside the backend's function, which may yet refuse it."""
-    waiter = 0
+    waiter: int = 0
     """This thread is waiting for the call in Python."""
-    wait_frame = 0
-    failed = False
-    excused = False
+    wait_frame: int = 0
+    failed: bool = False
+    excused: bool = False
     """Its caller expects that it may fail."""
-    optional = False
+    optional: bool = False
     """Its caller has given up waiting for it."""
-    limit = 0.0
-    error = ""
+    limit: float = 0.0
+    error: str = ""
     """The backend said this of a link that failed with no error raised."""
 
     # These are for a call on a device.
-    connects = False
+    connects: bool = False
     """It is the first to use its link, so it blocks until its peers come."""
     ticket: Ticket | None = None
-    stream = 0
+    stream: int = 0
     """It begins after what this stream held when it was queued."""
     join: Join | None = None
 
@@ -132,22 +146,13 @@ class Call:
     """This is held only until the call is seen to finish, since it keeps the tensors alive."""
     weak_work: weakref.ref[Any] | None = None
     future: Any = None
-    work_id = output_id = serial = position = steps = forwards = 0
+    work_id: int = 0
+    output_id: int = 0
 
     # The watchdog keeps these, on its own clock.
     since: float | None = None
     failed_since: float | None = None
     cpu_time: float | None = None
-
-    def __init__(
-        self, description: Description, before: Head, started: float, frame: FrameType | None
-    ) -> None:
-        self.description = description
-        self.before = before
-        self.started = started
-        self.thread = get_ident()
-        # The frame itself is not kept, since its variables hold tensors.
-        self.frame = (id(frame), frame.f_lasti) if frame else (0, 0)
 
     def accepted(self) -> None:
         self.entering = False

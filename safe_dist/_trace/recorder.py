@@ -43,6 +43,9 @@ class Recorder:
     way through `begin`, `follow`, `poll` and `finish`, so a change to those is made there too.
     """
 
+    # The compiled tap reads these in place.
+    __slots__ = ("__dict__", "_by_work", "_followed", "_lock", "armed", "by_output", "journal", "latest_success", "pending", "settings", "shortcuts", "stopping", "stopwatch", "training")
+
     hooks: Hooks
 
     def __init__(self, rank: int, settings: Settings) -> None:
@@ -114,10 +117,13 @@ class Recorder:
             if training.unusual or training.in_forward:
                 log.note_training(training.note())
             calls, digest, site_sum, balance = head = trace.head
-            call = Call(what, head, time.time(), frame)
-            call.serial = log.serial = serial = log.serial + 1
+            log.serial = serial = log.serial + 1
+            call = Call(what, head, time.time(), threading.get_ident(), serial)
             call.steps = training.steps
             call.forwards = training.forwards
+            if frame:
+                call.frame = id(frame)
+                call.instruction = frame.f_lasti
             # It is listed first, so that a reader who sees the new head knows it is tentative.
             self.pending[serial] = call
             after = digest

@@ -33,12 +33,10 @@ class Row(NamedTuple):
     join_serial: int
 
     def call(self, what: Description) -> Call:
-        call = Call(what, Head(self.position - 1, self.before), self.started, None)
-        call.serial = self.serial
-        call.position = self.position
+        before = Head(self.position - 1, self.before)
+        call = Call(what, before, self.started, self.thread, self.serial, self.position)
         call.steps = self.steps
         call.forwards = self.forwards
-        call.thread = self.thread
         call.queued_with(Ticket(self.number, None, messages=False), self.stream)
         call.join = Join(self.join_stream, self.join_serial) if self.join_serial else None
         return call

@@ -106,6 +106,9 @@ class Stopwatch:
     The watchdog calls `keep_going`, which only assigns, and reads copies of `laps`.
     """
 
+    # The compiled tap reads these in place.
+    __slots__ = ("__dict__", "due", "lap")
+
     def __init__(
         self,
         training: TrainingLog,

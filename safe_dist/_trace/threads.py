@@ -67,7 +67,8 @@ class Threads:
         # long backward pass, but that uses the CPU.
         top = self._frames.get(call.thread)
         thread = self._threads.get(call.thread)
-        if call.description.trace.on_device or not top or (id(top), top.f_lasti) != call.frame:
+        on_top = top and id(top) == call.frame and top.f_lasti == call.instruction
+        if call.description.trace.on_device or not on_top:
             return 0
         # After a fork, the main thread's `native_id` is still the parent's.
         native_id = os.getpid() if thread is self._main else thread and thread.native_id

@@ -37,6 +37,9 @@ def _buffers(wrapper: Any) -> dict[str, str]:
 class TrainingLog:
     """The script's threads write this, and the watchdog reads copies through `state`."""
 
+    # The compiled tap reads these in place.
+    __slots__ = ("__dict__", "forwards", "in_forward", "steps", "unusual", "volume")
+
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
         self.steps = self.forwards = self.wraps = self.evaluations = self.backwards = 0
