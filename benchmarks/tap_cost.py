@@ -4,7 +4,7 @@ Waiting for a peer would drown microseconds, so each contender is rank 0 of two,
 serves it alone. The contenders share one core, in short turns and random order, and only the CPU
 time of the calling thread counts. A disturbance can only lengthen a turn, so each figure is the
 first decile of the turns. "noise" is the difference between two stock processes.
-The compiled tap is built first, in this checkout's `build` folder.
+The compiled tap is built first, in this checkout's `build` folder. `--gpu` needs one GPU.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from torch import nn
 from torch.distributed import _functional_collectives as functional
 
 import safe_dist
+from safe_dist import _backends
 from safe_dist._trace import built
 
 TAPS = ("python", "compiled")
@@ -52,13 +53,13 @@ class OneBucketEach(nn.Module):
         return torch.cat(tuple(self.weights.parameters())).sum()
 
 
-def make_workloads():
-    value = torch.zeros(1)
-    gathered = torch.zeros(1)
+def make_workloads(device):
+    value = torch.zeros(1, device=device)
+    gathered = torch.zeros(1, device=device)
     world = dist.group.WORLD
     all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     model = nn.parallel.DistributedDataParallel(
-        OneBucketEach(), bucket_cap_mb=1e-6, init_sync=False
+        OneBucketEach().to(device), bucket_cap_mb=1e-6, init_sync=False
     )
     return {
         "all_reduce": Workload(lambda: dist.all_reduce(value), 20),
@@ -94,12 +95,23 @@ def solitary_backend(store, rank, size, timeout):
     return group
 
 
-def contend(name, rank, port, pipe):
+def solitary_nccl(store, rank, size, timeout):
+    group = dist.ProcessGroup(store, rank, size)
+    nccl = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1)
+    group._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.NCCL, nccl)
+    return group
+
+
+def contend(name, device, rank, port, pipe):
     if name == "no recorder":
         os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
-    dist.Backend.register_backend("solitary", solitary_backend, devices=["cpu"])
+    if device == "cuda":
+        _backends._KINDS["solitary"] = _backends.Nccl
+        torch.autograd.set_multithreading_enabled(False)  # Only this thread's time counts.
+    create = solitary_nccl if device == "cuda" else solitary_backend
+    dist.Backend.register_backend("solitary", create, devices=[device])
     dist.init_process_group("solitary", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
-    workloads = make_workloads()
+    workloads = make_workloads(device)
     if name in TAPS:
         os.environ.update(taps.variables(name))
         safe_dist.install()
@@ -113,12 +125,12 @@ def contend(name, rank, port, pipe):
 
 
 @contextlib.contextmanager
-def contender(name):
+def contender(name, device):
     """This yields the pipe on which its rank 0 takes a case and answers with a turn's figure."""
     fork = multiprocessing.get_context("fork")
     ours, theirs = fork.Pipe()
     port = free_port()
-    ranks = [fork.Process(target=contend, args=(name, rank, port, theirs)) for rank in (0, 1)]
+    ranks = [fork.Process(target=contend, args=(name, device, n, port, theirs)) for n in (0, 1)]
     with contextlib.ExitStack() as stack:
         for process in ranks:
             process.start()
@@ -128,16 +140,16 @@ def contender(name):
         yield ours
 
 
-def measure(names, cases, rounds):
+def measure(names, device, cases, rounds):
     """This returns the microseconds a call, by case and contender."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     importlib.import_module("torch._dynamo")  # Otherwise DDP imports it once in each process.
     turns = {case: {name: [] for name in names} for case in cases}
     with tempfile.TemporaryDirectory() as tempfile.tempdir, contextlib.ExitStack() as stack:
-        pipes = {name: stack.enter_context(contender(name)) for name in names}
+        pipes = {name: stack.enter_context(contender(name, device)) for name in names}
         for _ in range(WARM_UP_ROUNDS + rounds):
             for case in cases:
                 for name in random.sample(names, len(names)):
@@ -175,6 +187,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--taps", nargs="+", choices=TAPS, default=TAPS)
     parser.add_argument("--frames", nargs="+", type=int, default=(0, 40), help="depths of stack")
+    parser.add_argument("--gpu", action="store_true", help="measure over NCCL, not gloo")
     options = parser.parse_args()
     if options.rounds < 2 or not all(0 <= depth <= 500 for depth in options.frames):
         parser.error("--rounds must be at least 2, and --frames from 0 to 500")
@@ -182,7 +195,8 @@ def main():
     if "compiled" in chosen:
         taps.build()
     cases = [(workload, depth) for workload in options.only for depth in options.frames]
-    print_table(measure((*BASELINES, *chosen), cases, options.rounds), chosen)
+    device = "cuda" if options.gpu else "cpu"
+    print_table(measure((*BASELINES, *chosen), device, cases, options.rounds), chosen)
 
 
 if __name__ == "__main__":

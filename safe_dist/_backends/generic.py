@@ -1,9 +1,9 @@
 """Every backend answers these questions. The answers here assume nothing about it."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from safe_dist._compat import c10d
 
@@ -21,11 +21,25 @@ class Ticket:
         self.issued = time.monotonic()
 
 
+class Gauges(NamedTuple):
+    """These tell of the collective that this thread has just queued, and run no Python code.
+
+    compiled_tap.cpp reads the fields by their places.
+    """
+
+    is_capturing: Callable[[], bool]
+    number: Callable[[], int]
+    stream: Callable[[], int]
+
+
 class Backend:
     """One object stands for one group's backend. It keeps no call and no tensor.
 
     The script's threads bind it and take tickets. One thread at a time asks what has finished.
     """
+
+    # The compiled tap reads these in place.
+    __slots__ = ("__dict__", "counter_moves", "gauges")
 
     fails_catchably = False
     """A lost peer, a timeout and `unblock` all make the call raise, and spoil nothing else."""
@@ -35,13 +49,17 @@ class Backend:
         self.on_device = not serves_cpu
         """A call returns when it is queued on a device, and its ticket shows when it finishes."""
         self.handle: Any = None
+        self.gauges: Gauges | None = None
+        """A backend has these if it numbers its collectives for `reached`."""
+        self.counter_moves = False
+        """Where a `Work` would do, `reached` has to have moved first: older releases keep none."""
 
     def bind(self, handle: Any) -> None:
         self.handle = handle
 
     def release(self) -> None:
         """torch closes a group's connections only when nothing refers to its backend."""
-        self.handle = None
+        self.handle = self.gauges = None
 
     @staticmethod
     def default_timeout(spec: object) -> timedelta:
@@ -76,10 +94,6 @@ class Backend:
 
     def finished(self, tickets: Collection[Ticket]) -> set[Ticket]:
         return set(tickets)
-
-    def is_counted(self, ticket: Ticket) -> bool:
-        """The ticket's number is enough, for `reached` shows when its call has finished."""
-        return False
 
     def reached(self) -> int:
         """Every collective up to the one with this number has finished."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from safe_dist._backends.generic import Backend, Ticket
+from safe_dist._backends.generic import Backend, Gauges, Ticket
 from safe_dist._backends.gpus import visible_gpus
 from safe_dist._compat import c10d, cuda, nccl, nvidia
 from safe_dist._model.digest import fingerprint
@@ -86,10 +86,6 @@ class Nccl(Backend):
             done.update(self._counted(counted, self._recorder_id))
         return done
 
-    def is_counted(self, ticket: Ticket) -> bool:
-        # Where a future would do, the counter has to have moved first: older releases keep none.
-        return self._recorder_id is not None and (self._reached >= 0 or not ticket.outcome)
-
     def reached(self) -> int:
         if self._recorder_id is not None:
             self._believes(nccl.last_completed(self._recorder_id))
@@ -99,6 +95,7 @@ class Nccl(Backend):
         # Messages are numbered apart from collectives, and one may be finishing at this moment.
         if clear := not self._lowest_message <= last <= self._highest_message + 1 or last < 0:
             self._reached = max(self._reached, last)
+            self.counter_moves = self._reached >= 0
         return clear
 
     def _counted(self, tickets: list[Ticket], uid: int) -> list[Ticket]:
@@ -141,6 +138,9 @@ class Nccl(Backend):
         if device.type != "cuda" or device.index is None:
             return None
         self._device = device.index
+        if self._recorder_id is not None:
+            is_capturing, stream = cuda.gauges(device.index)
+            self.gauges = Gauges(is_capturing, c10d.counter_of(self.handle), stream)
         return "" if _sharing_allowed() else cuda.uuid_of(device.index)
 
     def gpu_index(self) -> int | None:

@@ -1,7 +1,7 @@
 """These functions read a process group's name, members, backends and time limits."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -143,9 +143,14 @@ def temporary_timeout(group: Any, timeout: timedelta) -> Iterator[None]:
                 set_timeout(backend, limit)
 
 
+def counter_of(group: Any) -> Callable[[], int]:
+    counter: Callable[[], int] = group._get_sequence_number_for_group
+    return counter
+
+
 def calls_so_far(group: Any) -> int:
     try:
-        return int(group._get_sequence_number_for_group())
+        return counter_of(group)()
     except RuntimeError as error:
         swallow("reading a group's sequence number", error)
         return 0

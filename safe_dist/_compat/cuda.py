@@ -1,6 +1,8 @@
 """These functions say which GPUs and streams there are, and wait for none of them."""
 
+import functools
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -48,3 +50,8 @@ def current_stream(index: int) -> int:
 
 def is_capturing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def gauges(index: int) -> tuple[Callable[[], bool], Callable[[], int]]:
+    """These are `is_capturing` and `current_stream`, for a device that is in use."""
+    return _C._cuda_isCurrentStreamCapturing, functools.partial(_C._cuda_getCurrentRawStream, index)

@@ -104,10 +104,13 @@ def reduce_reader() -> Callable[[Any, FrameType | None], str]:
     )
 
     def read(boxed: Any, caller: FrameType | None) -> str:
+        code = caller and caller.f_code
         # The caller's own argument is cheaper to read, and is there on any torch.
-        given = caller.f_locals.get("op") if caller and id(caller.f_code) in callers else None
-        if name := by_identity.get(id(given)):
-            return name
+        if caller and id(code) in callers:
+            if name := by_identity.get(id(caller.f_locals.get("op"))):
+                return name
+        elif (code is None or code.co_name == "_engine_run_backward") and in_backward():
+            return "sum"  # Only DDP's reducer calls from C++ here, and it asks for nothing else.
         return by_number.get(boxed.op(), "") if readable else ""
 
     return read

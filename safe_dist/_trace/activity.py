@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 
 class ThreadState(threading.local):
+    """While any but the last two of these is set, the compiled tap leaves the calls to Python."""
+
     limit = 0.0
     """This is the per-call timeout of the wrapper that the thread is in."""
     guard = ""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from safe_dist._backends.generic import Ticket
 from safe_dist._compat import dispatcher, targets
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._settings import Settings
@@ -79,6 +80,7 @@ def _prepare(module: ModuleType) -> tuple[Any, dict[str, Function], list[tuple[s
     module.prepare(
         Current=Current,
         blank_call=Call(nothing, nothing, 0.0, 0),
+        blank_ticket=Ticket(0, None, messages=False),
         Head=Head,
         activity=activity,
         this_thread=this_thread,

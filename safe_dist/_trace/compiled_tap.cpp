@@ -22,9 +22,16 @@
 #endif
 
 // An attribute is found fastest by an interned name, and a slot by its place in the object.
-#define NAME(word) \
-  ([] { static PyObject* const name = PyUnicode_InternFromString(#word); return name; }())
-#define SLOT(word) ([]() -> Slot& { static Slot slot(#word); return slot; }())
+#define NAME(word)                                                   \
+  ([] {                                                              \
+    static PyObject* const name = PyUnicode_InternFromString(#word); \
+    return name;                                                     \
+  }())
+#define SLOT(word)           \
+  ([]() -> Slot& {           \
+    static Slot slot(#word); \
+    return slot;             \
+  }())
 #define GET(owner, word) SLOT(word).get(owner)
 #define SET(owner, word, value) SLOT(word).set(owner, value)
 #define ATTRIBUTE(owner, word) checked(PyObject_GetAttr(py::handle(owner).ptr(), NAME(word)))
@@ -55,6 +62,17 @@ struct Record {
 };
 static_assert(sizeof(Record) == 72 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
+// This is a row of shelf.py.
+struct Row {
+  int64_t serial, number, position;
+  uint64_t before;
+  double started;
+  int64_t steps, forwards;
+  uint64_t thread, stream, join_stream;
+  int64_t join_serial;
+};
+
+enum GaugeField : uint8_t { IS_CAPTURING, NUMBER, STREAM };
 enum ShortcutField : uint8_t { TRACE, SETTINGS, SERVES, DESCRIPTIONS };
 enum HeadField : uint8_t { CALLS, DIGEST, SITE_SUM, BALANCE, HEAD_FIELDS };
 
@@ -63,7 +81,8 @@ constexpr c10::DispatchKeySet BELOW(c10::DispatchKeySet::FULL_AFTER,
 
 // The GIL guards these. The references are never given back, since a thread may outlive Python.
 struct {
-  handle Current, blank_call, Head, activity, this_thread, recover, wait_failed, blocked_in;
+  handle Current, blank_call, blank_ticket, Head, activity, this_thread, recover, wait_failed,
+      blocked_in;
 } python;
 uint64_t hits = 0;
 PyThreadState* main_state = nullptr;
@@ -85,9 +104,9 @@ class Slot {
  public:
   constexpr explicit Slot(const char* name) : name_(name) {}
 
-  object get(handle owner) {
+  C10_ALWAYS_INLINE object get(handle owner) {
     PyObject* value = in(owner);
-    return value != nullptr ? py::reinterpret_borrow<object>(value) : object(owner.attr(name_));
+    return value != nullptr ? py::reinterpret_borrow<object>(value) : unset(owner);
   }
 
   void set(handle owner, handle value) {
@@ -99,6 +118,8 @@ class Slot {
     if (Py_TYPE(owner.ptr()) != type_) find(Py_TYPE(owner.ptr()));
     return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(owner.ptr()) + offset_);
   }
+
+  C10_NOINLINE object unset(handle owner) const { return owner.attr(name_); }
 
   C10_NOINLINE void find(PyTypeObject* type) {
     const object member = handle(reinterpret_cast<PyObject*>(type)).attr(name_);
@@ -131,10 +152,14 @@ object copy_of(handle model) {
   return copy;
 }
 
-object from(uint64_t value) { return checked(PyLong_FromUnsignedLongLong(value)); }
+object from(uint64_t value) { return checked(PyLong_FromUnsignedLong(value)); }
 object id_of(const void* address) { return from(reinterpret_cast<uintptr_t>(address)); }
 int64_t number(handle value) { return PyLong_AsLong(value.ptr()); }
-bool truth(handle value) { return value.ptr() != Py_False && PyObject_IsTrue(value.ptr()) > 0; }
+uint64_t bits(handle value) { return PyLong_AsUnsignedLongMask(value.ptr()); }
+bool truth(handle value) {
+  return value.ptr() == Py_True || (value.ptr() != Py_False && PyObject_IsTrue(value.ptr()) > 0);
+}
+
 handle field(handle tuple, int place) { return PyTuple_GET_ITEM(tuple.ptr(), place); }
 
 object find(handle dict, handle key) {
@@ -211,7 +236,7 @@ void mix_stack(uint64_t& key, object frame) {
 
 // The main thread's state is known once that thread has made a call.
 bool mix_main_stack(uint64_t& key, handle recorder) {
-  if (main_ident != PyLong_AsUnsignedLongLong(ATTRIBUTE(ATTRIBUTE(recorder, sites), main).ptr())) return false;
+  if (main_ident != bits(ATTRIBUTE(ATTRIBUTE(recorder, sites), main))) return false;
   // A collection could let the main thread run while its frames are being read.
   const int collecting = PyGC_Disable();
   mix(key, DEEPEST);
@@ -242,8 +267,9 @@ c10::intrusive_ptr<Class> unbox(const c10::IValue& value) {
 
 // The recorder's usual steps
 
+template <typename Clock = std::chrono::system_clock>
 double now() {
-  const auto since = std::chrono::system_clock::now().time_since_epoch();
+  const auto since = Clock::now().time_since_epoch();
   return std::chrono::duration<double>(since).count();
 }
 
@@ -295,8 +321,8 @@ object begin(handle recorder, handle training, handle what, handle trace, handle
     const object head = next_head(before, what);
     const Record record = {number(GET(journal, serial)) + 1,
                            number(field(head, CALLS)),
-                           static_cast<uint64_t>(number(field(before, DIGEST))),
-                           static_cast<uint64_t>(number(field(head, DIGEST))),
+                           bits(field(before, DIGEST)),
+                           bits(field(head, DIGEST)),
                            now(),
                            0.0,
                            number(GET(what, offset)),
@@ -323,6 +349,17 @@ object begin(handle recorder, handle training, handle what, handle trace, handle
   return call;
 }
 
+void forget(handle recorder, handle call) {
+  drop(GET(recorder, pending), GET(call, serial), call);
+  if (const object work_id = GET(call, work_id); truth(work_id)) {
+    drop(GET(recorder, _by_work), work_id, call);
+    SET(call, work, Py_None);
+  }
+  if (const object output = GET(call, output_id); truth(output)) {
+    drop(GET(recorder, by_output), output, call);
+  }
+}
+
 void finish(handle recorder, handle call) {
   if (!GET(call, future).is_none() || !GET(call, weak_work).is_none()) {
     CALL(recorder, finish, call);
@@ -341,12 +378,7 @@ void finish(handle recorder, handle call) {
     const object position = GET(call, position);
     if (number(position) > number(GET(trace, all_reached))) SET(trace, all_reached, position);
   }
-  drop(GET(recorder, pending), serial, call);
-  drop(GET(recorder, _by_work), GET(call, work_id), call);
-  if (const object output = GET(call, output_id); truth(output)) {
-    drop(GET(recorder, by_output), output, call);
-  }
-  SET(call, work, Py_None);
+  forget(recorder, call);
 }
 
 bool is_over(handle recorder, handle call) {
@@ -372,6 +404,86 @@ void follow(handle recorder, handle call, handle work, bool unawaited) {
     CALL(followed, popleft);
   }
   if (unawaited) CALL(followed, append, call);
+}
+
+// The answer is null if the gauge fails, as it then will again in Python.
+object read(handle gauges, GaugeField gauge) {
+  auto value = py::reinterpret_steal<object>(PyObject_CallNoArgs(field(gauges, gauge).ptr()));
+  if (!value) PyErr_Clear();
+  return value;
+}
+
+bool can_shelve(handle recorder, handle call, handle trace) {
+  return !truth(GET(call, limit)) && GET(call, since).is_none() && !truth(GET(call, failed)) &&
+         !truth(GET(trace, messages)) && find(GET(recorder, pending), GET(call, serial));
+}
+
+// A `join_serial` of zero says that no stream waits for the call.
+void shelve(handle recorder, handle call, handle counted, handle stream, handle join_stream,
+            int64_t join_serial) {
+  const Row row = {number(GET(call, serial)),
+                   number(counted),
+                   number(GET(call, position)),
+                   bits(field(GET(call, before), DIGEST)),
+                   PyFloat_AsDouble(GET(call, started).ptr()),
+                   number(GET(call, steps)),
+                   number(GET(call, forwards)),
+                   bits(GET(call, thread)),
+                   bits(stream),
+                   join_serial != 0 ? bits(join_stream) : 0,
+                   join_serial};
+  const object what = GET(call, description);
+  const object rows = GET(what, rows);
+  const Py_ssize_t size = PyByteArray_Size(rows.ptr());
+  check(PyByteArray_Resize(rows.ptr(), size + Py_ssize_t{sizeof(row)}));
+  std::memcpy(PyByteArray_AsString(rows.ptr()) + size, &row, sizeof(row));
+  put(GET(GET(recorder, shelf), stocked), what, Py_None);
+  forget(recorder, call);
+}
+
+bool count_in(handle recorder, handle call, bool synchronous) {
+  const object what = GET(call, description);
+  const object trace = GET(what, trace);
+  const object backend = GET(trace, backend);
+  const object gauges = GET(backend, gauges);
+  const bool by_reducer = truth(GET(what, by_reducer));
+  const bool work_is_unused = by_reducer || truth(GET(what, functional));
+  if (gauges.is_none() ||
+      !(synchronous || (work_is_unused && truth(GET(backend, counter_moves)))) ||
+      !truth(GET(trace, completion_known)) || truth(GET(recorder, stopping)) ||
+      truth(ATTRIBUTE(GET(GET(recorder, device_queue), batches), open)) ||
+      !read(gauges, IS_CAPTURING).is(handle(Py_False))) {
+    return false;
+  }
+  const object counted = read(gauges, NUMBER);
+  const object stream = read(gauges, STREAM);
+  if (!counted || !stream || !can_shelve(recorder, call, trace)) return false;
+  if (synchronous || by_reducer) {
+    shelve(recorder, call, counted, stream, stream, synchronous ? number(GET(call, serial)) : 0);
+  } else {
+    const object ticket = copy_of(python.blank_ticket);
+    SET(ticket, number, counted);
+    SET(ticket, issued, py::float_(now<std::chrono::steady_clock>()));
+    SET(call, stream, stream);
+    SET(call, ticket, ticket);
+  }
+  SET(call, entering, Py_False);
+  return true;
+}
+
+void waited_for(handle recorder, handle call) {
+  const object trace = GET(GET(call, description), trace);
+  if (!truth(GET(trace, on_device))) return finish(recorder, call);
+  const object gauges = GET(GET(trace, backend), gauges);
+  const object ticket = GET(call, ticket);
+  const bool counted = !gauges.is_none() && !ticket.is_none() && GET(ticket, outcome).is_none();
+  const object stream = counted && GET(call, join).is_none() ? read(gauges, STREAM) : object();
+  if (stream && can_shelve(recorder, call, trace)) {
+    const int64_t serial = number(GET(GET(recorder, journal), serial));
+    shelve(recorder, call, GET(ticket, number), GET(call, stream), stream, serial);
+  } else {
+    CALL(recorder, waited_for, call);
+  }
 }
 
 // This is the number of dispatcher.storage_id.
@@ -447,11 +559,19 @@ class Tap {
   }
 
   static bool is_usual(handle recorder, handle training) {
-    const handle thread = python.this_thread;
-    return truth(ATTRIBUTE(thread, communicates)) &&
-           !(truth(GET(recorder, stopping)) || truth(GET(training, unusual)) ||
-             truth(GET(training, in_forward)) || truth(ATTRIBUTE(thread, guard)) ||
-             truth(ATTRIBUTE(thread, limit)) || truth(ATTRIBUTE(thread, simulating)));
+    const object state = ATTRIBUTE(python.this_thread, __dict__);
+    bool communicates = false;
+    PyObject* name = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t place = 0; PyDict_Next(state.ptr(), &place, &name, &value) != 0;) {
+      if (name == NAME(communicates)) {
+        communicates = true;
+      } else if (name != NAME(last_call) && truth(value)) {
+        return false;
+      }
+    }
+    return communicates && !(truth(GET(recorder, stopping)) || truth(GET(training, unusual)) ||
+                             truth(GET(training, in_forward)));
   }
 
   template <typename Onward>
@@ -479,17 +599,19 @@ class Tap {
       in_the_backend = true;
       onward();
       in_the_backend = false;
-      const object work = py::cast(unbox<c10d::Work>(stack.back()));
-      if (output != 0 && (on_device || !work.is_none())) {
+      const auto work = unbox<c10d::Work>(stack.back());
+      if (output != 0 && (on_device || work)) {
         SET(call, output_id, from(output));
         put(GET(recorder, by_output), from(output), call);
       }
       if (on_device) {
-        CALL(recorder, submitted, call, work, py::bool_(synchronous));
-      } else if (work.is_none()) {
+        if (!count_in(recorder, call, synchronous)) {
+          CALL(recorder, submitted, call, py::cast(work), py::bool_(synchronous));
+        }
+      } else if (!work) {
         finish(recorder, call);
       } else {
-        follow(recorder, call, work, !synchronous && !truth(GET(what, opaque)));
+        follow(recorder, call, py::cast(work), !synchronous && !truth(GET(what, opaque)));
       }
       if (timed) CALL(stopwatch, call_returned);
     } catch (const std::exception&) {
@@ -512,11 +634,7 @@ class Tap {
       python.blocked_in(recorder, call, raise_again());
     }
     SET(call, waiter, from(0));
-    if (truth(GET(GET(GET(call, description), trace), on_device))) {
-      CALL(recorder, waited_for, call);
-    } else {
-      finish(recorder, call);
-    }
+    waited_for(recorder, call);
     return true;
   }
 
@@ -543,10 +661,17 @@ void add_kernel(const std::string& space, const std::string& name, const std::st
       .impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(tap)));
 }
 
+bool wait_natively(handle work) {
+  auto& native = work.cast<c10d::Work&>();
+  const py::gil_scoped_release released;
+  return native.wait();
+}
+
 // The answer is null unless this is a plain wait for a collective that is being followed.
 object wait_plainly(handle original, handle work) {
   const object recorder = ATTRIBUTE(python.Current, recorder);
-  const object call = recorder.is_none() ? object() : find(GET(recorder, _by_work), id_of(work.ptr()));
+  const object call =
+      recorder.is_none() ? object() : find(GET(recorder, _by_work), id_of(work.ptr()));
   if (!call || !GET(call, work).is(work) || truth(GET(GET(call, description), is_message)) ||
       truth(GET(call, optional)) || !GET(GET(recorder, stopwatch), lap).is_none()) {
     return {};
@@ -554,8 +679,10 @@ object wait_plainly(handle original, handle work) {
   SET(call, waiter, from(PyThread_get_thread_ident()));
   object result;
   try {
-    result = checked(PyObject_CallOneArg(original.ptr(), work.ptr()));
-  } catch (const py::error_already_set&) {
+    // Unless another library has patched the method, torch's binding would only add its cost.
+    result =
+        PyInstanceMethod_Check(original.ptr()) ? py::bool_(wait_natively(work)) : original(work);
+  } catch (const std::exception&) {
     SET(call, waiter, from(0));
     python.wait_failed(work, raise_again());
   }
@@ -584,8 +711,9 @@ PyMethodDef wait_method = {"wait", reinterpret_cast<PyCFunction>(reinterpret_cas
 PYBIND11_MODULE(_safe_dist_tap, module) {
   module.def("prepare", [](const py::kwargs& given) {
     const auto kept = [&](const char* name) { return object(given[name]).release(); };
-    python = {kept("Current"),     kept("blank_call"),    kept("Head"),        kept("activity"),
-              kept("this_thread"), kept("recover"), kept("wait_failed"), kept("blocked_in")};
+    python = {kept("Current"), kept("blank_call"),  kept("blank_ticket"),
+              kept("Head"),    kept("activity"),    kept("this_thread"),
+              kept("recover"), kept("wait_failed"), kept("blocked_in")};
   });
   module.def("add_kernel", add_kernel);
   module.def("remove_kernels", [] { libraries.clear(); });
@@ -595,7 +723,7 @@ PYBIND11_MODULE(_safe_dist_tap, module) {
   });
   module.def("key", [](handle recorder, bool with_main_thread) -> object {
     const uint64_t ident = PyThread_get_thread_ident();
-    if (ident == PyLong_AsUnsignedLongLong(ATTRIBUTE(ATTRIBUTE(recorder, sites), main).ptr())) {
+    if (ident == bits(ATTRIBUTE(ATTRIBUTE(recorder, sites), main))) {
       main_ident = ident;
       main_state = PyThreadState_Get();
     }

@@ -24,6 +24,8 @@ class _Batches(threading.local):
 class DeviceQueue:
     """The script's threads submit and join calls. Only the thread that times them polls."""
 
+    __slots__ = ("_unjoined", "batches")
+
     def __init__(self) -> None:
         self.batches = _Batches()
         """A backend holds back this thread's calls on these groups until coalescing ends."""

@@ -40,7 +40,18 @@ class GroupTrace:
     """
 
     # The compiled tap reads these in place.
-    __slots__ = ("__dict__", "all_reached", "group", "head", "number", "on_device", "recent")
+    __slots__ = (
+        "__dict__",
+        "all_reached",
+        "backend",
+        "completion_known",
+        "group",
+        "head",
+        "messages",
+        "number",
+        "on_device",
+        "recent",
+    )
 
     def __init__(
         self, number: int, name: str, members: tuple[int, ...], rank: int, backend: Backend

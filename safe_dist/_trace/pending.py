@@ -48,6 +48,7 @@ class Description:
     __slots__ = (
         "balance",
         "by_reducer",
+        "countable",
         "functional",
         "hash",
         "is_message",
@@ -79,6 +80,8 @@ class Description:
         self.offset = offset
         self.is_message = operation.is_message
         self.needs_all = not self.is_message and operation.root < 0
+        self.countable = not (self.is_message or operation.name == "barrier")
+        """On a device, a counter can show its end, and no thread blocks in a wait for it."""
         self.functional = False
         self.known_site: Any = None
         self.opaque = not (self.is_message or trace.backend.shows_completion(operation.name))

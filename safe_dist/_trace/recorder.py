@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from types import FrameType
 from typing import Any
 
+from safe_dist._backends.generic import Ticket
 from safe_dist._compat import dispatcher
 from safe_dist._compat.dynamo import uncompiled
 from safe_dist._errors import DistributedError
@@ -40,11 +41,29 @@ class Recorder:
     """The threads that make calls take positions under the lock, which the watchdog never takes.
 
     Any thread may finish a call, and doing so twice is harmless. compiled_tap.cpp repeats the usual
-    way through `begin`, `follow`, `poll` and `finish`, so a change to those is made there too.
+    way through `begin`, `follow`, `count_in`, `shelve`, `poll` and `finish`, so a change to those is
+    made there too.
     """
 
     # The compiled tap reads these in place.
-    __slots__ = ("__dict__", "_by_work", "_followed", "_lock", "armed", "by_output", "journal", "latest_success", "pending", "settings", "shortcuts", "stopping", "stopwatch", "training")
+    __slots__ = (
+        "__dict__",
+        "_by_work",
+        "_followed",
+        "_lock",
+        "armed",
+        "by_output",
+        "device_queue",
+        "journal",
+        "latest_success",
+        "pending",
+        "settings",
+        "shelf",
+        "shortcuts",
+        "stopping",
+        "stopwatch",
+        "training",
+    )
 
     hooks: Hooks
 
@@ -214,6 +233,36 @@ class Recorder:
             call.output_id = output_id
             self.by_output[output_id] = call
 
+    def count_in(self, call: Call, synchronous: bool) -> bool:
+        """A device's backend has taken the call. This returns whether its number is enough."""
+        what = call.description
+        trace = what.trace
+        backend = trace.backend
+        work_is_unused = what.by_reducer or what.functional
+        if (
+            (gauges := backend.gauges) is None
+            or not (synchronous or (work_is_unused and backend.counter_moves))
+            or not (trace.completion_known and self._can_shelve(call))
+            or self.stopping
+            or self.device_queue.batches.open
+        ):
+            return False
+        try:
+            if gauges.is_capturing():
+                return False
+            number = gauges.number()
+            stream = gauges.stream()
+        except RuntimeError as error:
+            swallow("reading a call's number", error)
+            return False
+        if synchronous or what.by_reducer:
+            call.entering = False
+            self.shelf.put(call, number, stream, (stream, call.serial) if synchronous else None)
+            self.forget(call)
+        else:
+            call.queued_with(Ticket(number, None, messages=False), stream)
+        return True
+
     @uncompiled
     def submitted(self, call: Call, work: Any, synchronous: bool) -> None:
         """A device's backend has taken the call, and may hold it back for a batch."""
@@ -255,18 +304,21 @@ class Recorder:
         """A call on a device is of no more interest to the script once a stream waits for it."""
         for call in calls:
             what = call.description
-            trace = what.trace
+            backend = what.trace.backend
             if (
                 (call.join or what.by_reducer)
                 and (ticket := call.ticket)
-                and trace.backend.is_counted(ticket)
-                and not (trace.messages or call.limit or call.failed)
-                and what.operation.name != "barrier"  # A thread may yet block in its wait.
-                and call.since is None
-                and call.serial in self.pending
+                and (backend.counter_moves or not ticket.outcome)
+                and self._can_shelve(call)
             ):
-                self.shelf.put(call, ticket.number)
+                self.shelf.put(call, ticket.number, call.stream, call.join)
                 self.forget(call)
+
+    def _can_shelve(self, call: Call) -> bool:
+        what = call.description
+        timed = call.limit or call.since is not None
+        usual = what.countable and not (timed or call.failed or what.trace.messages)
+        return usual and call.serial in self.pending
 
     def call_of(self, work: Any) -> Call | None:
         """A `Work` that was not held may have left its id to another."""
@@ -375,7 +427,8 @@ class Recorder:
         call.work = call.weak_work = call.future = None
 
     def _let_go(self, call: Call) -> None:
-        self._forget_work(call)
+        if call.work_id:
+            self._forget_work(call)
         if call.output_id and self.by_output.get(call.output_id) is call:
             self.by_output.pop(call.output_id, None)
 

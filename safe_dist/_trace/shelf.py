@@ -45,13 +45,15 @@ class Row(NamedTuple):
 class Shelf:
     """The script's threads put calls here without a lock. Those who take them hold one."""
 
+    __slots__ = ("_lock", "_pending", "stocked")
+
     def __init__(self, pending: dict[int, Call]) -> None:
         self._pending = pending
         self.stocked: dict[Description, None] = {}
         """A description is listed after its rows are written, and unlisted before they are read."""
         self._lock = threading.RLock()
 
-    def put(self, call: Call, number: int) -> None:
+    def put(self, call: Call, number: int, stream: int, join: tuple[int, int] | None) -> None:
         """The caller then takes the call out of the pending ones."""
         what = call.description
         what.rows += _ROW.pack(
@@ -63,8 +65,8 @@ class Shelf:
             call.steps,
             call.forwards,
             call.thread,
-            call.stream,
-            *call.join or _NO_JOIN,
+            stream,
+            *join or _NO_JOIN,
         )
         self.stocked[what] = None
 

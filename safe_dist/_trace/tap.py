@@ -134,12 +134,13 @@ def _kernel(
                 if not is_interruption(error):
                     _refused(recorder, call, error)
                 raise
-            work = unbox_work(result[-1] if results > 1 else result) if results else None
+            boxed = result[-1] if results > 1 else result
             if trace.on_device and results:
                 if what.functional:
                     recorder.follow_output(call, args[0])
-                recorder.submitted(call, work, synchronous)
-            elif work is None:
+                if not recorder.count_in(call, synchronous):
+                    recorder.submitted(call, unbox_work(boxed), synchronous)
+            elif not results or (work := unbox_work(boxed)) is None:
                 recorder.finish(call)
             else:
                 recorder.follow(call, work, args[0], synchronous=synchronous)
