@@ -2,21 +2,21 @@
 
 The compiled tap hashes a call's arguments and stack. If a shortcut has that key, and nothing
 unusual is going on, it records the call itself. Otherwise the Python kernel gets the call, through
-a twin of the operator, and leaves a shortcut for the next time.
+a twin of the operator, and leaves a shortcut for the next time. A call that is unfinished when
+Python looks at the recorder becomes a `Call`, and Python follows it from then on.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable
-from types import FrameType, ModuleType
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
 import torch
 
 from safe_dist._backends.generic import Ticket
 from safe_dist._compat import dispatcher, targets
 from safe_dist._compat.dynamo import uncompiled
-from safe_dist._settings import Settings
+from safe_dist._journal.writer import Journal
 from safe_dist._trace import tap, waits
 from safe_dist._trace.activity import activity, this_thread
 from safe_dist._trace.groups import GroupTrace, Head
@@ -24,20 +24,18 @@ from safe_dist._trace.operations import KINDS
 from safe_dist._trace.patching import Function, replace
 from safe_dist._trace.pending import Call, Description
 from safe_dist._trace.recorder import Current, Recorder
+from safe_dist._trace.shelf import Shelf
+from safe_dist._trace.training import TrainingLog
 
 _TWINS = "safe_dist"
-_SHORTCUTS_KEPT = 8192
-
-
-class _Shortcut(NamedTuple):
-    """compiled_tap.cpp reads the fields by their places."""
-
-    trace: GroupTrace
-    settings: Settings
-    """It holds only while these are in force."""
-    serves: Callable[[FrameType | None], str] | None
-    descriptions: dict[str, Description]
-    """The key is what the call serves. A group of one rank needs none."""
+_IN_THE_LEDGER = {
+    GroupTrace: ("all_reached", "head", "marks", "recent"),
+    Journal: ("serial",),
+    Recorder: ("_by_work", "_followed", "by_output", "latest_success", "pending"),
+    Shelf: ("_pending", "stocked"),
+    TrainingLog: ("volume",),
+}
+"""The compiled tap changes these fields only when somebody is about to use one."""
 
 
 @uncompiled
@@ -45,29 +43,22 @@ def _remember(
     module: ModuleType, recorder: Recorder, trace: GroupTrace, what: Description | None
 ) -> None:
     settings = recorder.settings
-    if settings.strict or settings.check_finite:
+    if settings.strict or settings.check_finite or (what and what.epoch != recorder.epoch):
         return
-    shortcuts = recorder.shortcuts
-    if len(shortcuts) >= _SHORTCUTS_KEPT:
-        shortcuts.clear()
     site = what and what.known_site
-    key = module.key(recorder, False)
-    if key is not None and site and site.borrows:
-        shortcuts[key] = None  # The main thread's frames have to be hashed too.
-        key = module.key(recorder, True)
-    if key is None:
-        return
-    old = shortcuts.get(key)
-    descriptions = old.descriptions if old and old.trace is trace else {}
-    if what:
-        descriptions[what.serves] = what
     serves = site.serves if site and site.caller else None
-    shortcuts[key] = _Shortcut(trace, settings, serves, descriptions)
+    module.remember(recorder, trace, what, serves, bool(site and site.borrows))
 
 
 @uncompiled
 def _wait_failed(work: Any, raise_again: Function) -> None:
     waits.for_work(raise_again)(work)
+
+
+def _wait(module: ModuleType, original: Function) -> Any:
+    """The compiled method goes straight to C++, which would pass over another library's patch."""
+    compiled = module.wait(in_python := waits.for_work(original))
+    return compiled if type(original) is type(compiled) else in_python
 
 
 @functools.cache
@@ -88,6 +79,10 @@ def _prepare(module: ModuleType) -> tuple[Any, dict[str, Function], list[tuple[s
         wait_failed=_wait_failed,
         blocked_in=waits.blocked_in,
     )
+    for owner, names in _IN_THE_LEDGER.items():
+        for name in names:
+            slot = vars(owner)[name]
+            setattr(owner, name, property(*map(module.settling, (slot.__get__, slot.__set__))))
     library = torch.library.Library(_TWINS, "FRAGMENT")
     alone = tap.kernels(functools.partial(_remember, module))
     twinned = {("c10d", name): alone.pop(name) for name in list(alone) if KINDS[name].has_shortcut}
@@ -103,4 +98,4 @@ def install(module: ModuleType, undo: contextlib.ExitStack) -> None:
     undo.callback(module.remove_kernels)
     for namespace, name in twinned:
         module.add_kernel(namespace, name, f"{_TWINS}::{name}")
-    undo.callback(replace(targets.WAIT, lambda wait: module.wait(wait, waits.for_work(wait))))
+    undo.callback(replace(targets.WAIT, functools.partial(_wait, module)))

@@ -1,14 +1,14 @@
 // The compiled tap is a cache in front of the Python tap: compiled.py says how the two meet.
 //
-// It keeps no record of its own. It changes the recorder's Python objects as recorder.py would,
-// with the GIL held, and hands whatever is new, unusual or failing to Python.
+// It writes a call's record into the journal at once. What the call means for the recorder's Python
+// objects waits in a ledger until somebody looks at them. The GIL guards all state in this file.
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <pthread.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
 
 #include <chrono>
-#include <cstring>
 #include <map>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
@@ -27,19 +27,20 @@
     static PyObject* const name = PyUnicode_InternFromString(#word); \
     return name;                                                     \
   }())
-#define SLOT(word)           \
+#define SLOT(owner, word)    \
   ([]() -> Slot& {           \
     static Slot slot(#word); \
     return slot;             \
-  }())
-#define GET(owner, word) SLOT(word).get(owner)
-#define SET(owner, word, value) SLOT(word).set(owner, value)
+  }()                        \
+               .in(owner))
+#define GET(owner, word) py::handle(SLOT(owner, word))
+#define SET(owner, word, value) assign(SLOT(owner, word), value)
 #define ATTRIBUTE(owner, word) checked(PyObject_GetAttr(py::handle(owner).ptr(), NAME(word)))
-#define CALL(owner, word, ...) call_method(NAME(word), owner __VA_OPT__(, ) __VA_ARGS__)
 
 namespace {
 
 namespace py = pybind11;
+using c10d::Work;
 using py::handle;
 using py::object;
 using torch::jit::Stack;
@@ -47,42 +48,41 @@ using torch::jit::Stack;
 // These repeat _model/digest.py, _journal/layout.py, groups.py and sites.py.
 constexpr uint64_t MODULUS = (1ULL << 61) - 1;
 constexpr uint64_t MULTIPLIER = 1000003;
-constexpr int64_t MARK_EVERY = 128;
-constexpr int64_t RECORDS = 1 << 15;
-constexpr int64_t RECORDS_AT = 64 + 3 * (1 << 18);
-constexpr int64_t RECENT = 256;
+constexpr uint64_t MARK_EVERY = 128;
+constexpr uint64_t RECORDS = 1 << 15;
+constexpr uint64_t RECORDS_AT = 64 + 3 * (1 << 18);
+constexpr uint64_t RECENT = 256;
 constexpr int DEEPEST = 120;
 
+constexpr size_t SHORTCUTS_KEPT = 8192;
+constexpr size_t OPEN_KEPT = 1024;
+constexpr size_t COUNTED_TOGETHER = 16;
+constexpr c10::DispatchKeySet BELOW(c10::DispatchKeySet::FULL_AFTER,
+                                    c10::DispatchKey::BackendSelect);
+
+// This is a record of the journal.
 struct Record {
-  int64_t serial, position;
-  uint64_t before, after;
+  uint64_t serial, position, before, after;
   double started, ended;
-  int64_t description;
+  uint64_t description;
   uint32_t group, steps, forwards, padding;
 };
 static_assert(sizeof(Record) == 72 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 // This is a row of shelf.py.
 struct Row {
-  int64_t serial, number, position;
-  uint64_t before;
+  uint64_t serial, number, position, before;
   double started;
-  int64_t steps, forwards;
-  uint64_t thread, stream, join_stream;
-  int64_t join_serial;
+  uint64_t steps, forwards, thread, stream, join_stream, join_serial;
 };
 
 enum GaugeField : uint8_t { IS_CAPTURING, NUMBER, STREAM };
-enum ShortcutField : uint8_t { TRACE, SETTINGS, SERVES, DESCRIPTIONS };
 enum HeadField : uint8_t { CALLS, DIGEST, SITE_SUM, BALANCE, HEAD_FIELDS };
 
-constexpr c10::DispatchKeySet BELOW(c10::DispatchKeySet::FULL_AFTER,
-                                    c10::DispatchKey::BackendSelect);
-
-// The GIL guards these. The references are never given back, since a thread may outlive Python.
+// The references are never given back, since a thread may outlive Python.
 struct {
-  handle Current, blank_call, blank_ticket, Head, activity, this_thread, recover, wait_failed,
-      blocked_in;
+  handle Current, Head, blank_call, blank_ticket, activity, this_thread;
+  handle recover, wait_failed, blocked_in;
 } python;
 uint64_t hits = 0;
 PyThreadState* main_state = nullptr;
@@ -99,34 +99,42 @@ object checked(PyObject* made) {
   return py::reinterpret_steal<object>(made);
 }
 
+object owned(handle value) { return py::reinterpret_borrow<object>(value); }
+object from(uint64_t value) { return checked(PyLong_FromUnsignedLong(value)); }
+uint64_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+uint64_t number(handle value) { return PyLong_AsUnsignedLongMask(value.ptr()); }
+bool is_true(handle flag) { return flag.ptr() == Py_True; }
+bool is_empty(handle dict) { return PyDict_GET_SIZE(dict.ptr()) == 0; }
+handle field(handle tuple, int place) { return PyTuple_GET_ITEM(tuple.ptr(), place); }
+void assign(PyObject*& slot, handle value) {
+  handle(std::exchange(slot, value.inc_ref().ptr())).dec_ref();
+}
+
+void put(handle dict, handle key, handle value) {
+  check(PyDict_SetItem(dict.ptr(), key.ptr(), value.ptr()));
+}
+
 // This is a name in `__slots__`. It remembers where that lies in the class that it saw last.
 class Slot {
  public:
   constexpr explicit Slot(const char* name) : name_(name) {}
 
-  C10_ALWAYS_INLINE object get(handle owner) {
-    PyObject* value = in(owner);
-    return value != nullptr ? py::reinterpret_borrow<object>(value) : unset(owner);
-  }
-
-  void set(handle owner, handle value) {
-    Py_XDECREF(std::exchange(in(owner), value.inc_ref().ptr()));
-  }
-
- private:
-  PyObject*& in(handle owner) {
+  C10_ALWAYS_INLINE PyObject*& in(handle owner) {
     if (Py_TYPE(owner.ptr()) != type_) find(Py_TYPE(owner.ptr()));
     return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(owner.ptr()) + offset_);
   }
 
-  C10_NOINLINE object unset(handle owner) const { return owner.attr(name_); }
-
+ private:
   C10_NOINLINE void find(PyTypeObject* type) {
-    const object member = handle(reinterpret_cast<PyObject*>(type)).attr(name_);
-    if (!Py_IS_TYPE(member.ptr(), &PyMemberDescr_Type)) throw py::type_error(name_);
-    offset_ = reinterpret_cast<PyMemberDescrObject*>(member.ptr())->d_member->offset;
-    Py_INCREF(type);
-    type_ = type;
+    for (const PyTypeObject* base = type; base != nullptr; base = base->tp_base) {
+      for (const PyMemberDef* member = base->tp_members; member && member->name; ++member) {
+        if (std::string_view(name_) != member->name) continue;
+        offset_ = member->offset;
+        type_ = reinterpret_cast<PyTypeObject*>(Py_NewRef(type));
+        return;
+      }
+    }
+    throw py::attribute_error(name_);
   }
 
   const char* name_;
@@ -134,66 +142,228 @@ class Slot {
   Py_ssize_t offset_ = 0;
 };
 
-template <typename... Handles>
-object call_method(PyObject* name, const Handles&... owner_and_arguments) {
-  const std::array all = {handle(owner_and_arguments).ptr()...};
-  return checked(PyObject_VectorcallMethod(name, all.data(), all.size(), nullptr));
-}
-
-// This copies an object whose fields are all slots, since its `__init__` would cost a frame.
+// This copies an object whose fields are all slots, and runs no Python code.
 object copy_of(handle model) {
   PyTypeObject* type = Py_TYPE(model.ptr());
   object copy = checked(type->tp_alloc(type, 0));
   for (const PyMemberDef* member = type->tp_members; member->name != nullptr; ++member) {
     const size_t place = member->offset / sizeof(PyObject*);
-    PyObject* value = reinterpret_cast<PyObject**>(model.ptr())[place];
-    reinterpret_cast<PyObject**>(copy.ptr())[place] = Py_NewRef(value);
+    assign(reinterpret_cast<PyObject**>(copy.ptr())[place],
+           reinterpret_cast<PyObject**>(model.ptr())[place]);
   }
   return copy;
 }
 
-object from(uint64_t value) { return checked(PyLong_FromUnsignedLong(value)); }
-object id_of(const void* address) { return from(reinterpret_cast<uintptr_t>(address)); }
-int64_t number(handle value) { return PyLong_AsLong(value.ptr()); }
-uint64_t bits(handle value) { return PyLong_AsUnsignedLongMask(value.ptr()); }
-bool truth(handle value) {
-  return value.ptr() == Py_True || (value.ptr() != Py_False && PyObject_IsTrue(value.ptr()) > 0);
+// A collection can run any Python code, and so let another thread in.
+struct Undisturbed {
+  int collecting = PyGC_Disable();
+  ~Undisturbed() {
+    if (collecting != 0) PyGC_Enable();
+  }
+};
+
+// Python gets the exception in flight as a function that raises it, translated as torch would.
+// The function lets go of it, since the collector could not free the traceback's frames from there.
+py::cpp_function raise_again() {
+  return py::cpp_function([error = std::current_exception()](const py::args&) mutable {
+    if (error) std::rethrow_exception(std::exchange(error, nullptr));
+  });
 }
 
-handle field(handle tuple, int place) { return PyTuple_GET_ITEM(tuple.ptr(), place); }
+// The ledger
 
-object find(handle dict, handle key) {
-  return py::reinterpret_borrow<object>(PyDict_GetItem(dict.ptr(), key.ptr()));
+// Calls with one key have this in common.
+struct Shortcut {
+  object trace, settings;
+  object what;           // It is None for a group of one rank, whose calls are not recorded.
+  object serves;         // Unless this is None, its answer completes the key.
+  bool borrows = false;  // The main thread's frames complete the key.
+  uint64_t hash = 0, offset = 0, group = 0;
+};
+using Shortcuts = std::unordered_map<uint64_t, std::shared_ptr<const Shortcut>>;
+
+// This stands for a `Call`.
+struct Entry {
+  std::shared_ptr<const Shortcut> shortcut;
+  object recorder;
+  Record record;
+  uint64_t thread, frame, instruction, output, waiter = 0;
+  bool entering = true, unawaited = false, closed = false;
+  c10::intrusive_ptr<Work> work;
+  uint64_t number = 0, stream = 0, join_stream = 0, join_serial = 0;
+  object before;  // This is the group's head, once the call has been counted.
+  object call;    // Once Python has looked, the call is Python's to follow.
+
+  bool on_device() const { return is_true(GET(shortcut->trace, on_device)); }
+};
+using Entries = std::vector<std::shared_ptr<Entry>>;
+using Works = std::vector<c10::intrusive_ptr<Work>>;
+
+struct Ledger {
+  Entries begun, open, closed;
+  Works spent;  // torch destroys a `Work` without the GIL.
+  object memory;
+  Record* ring = nullptr;
+};
+Ledger* ledger = new Ledger;
+
+template <typename Clock = std::chrono::system_clock>
+double now() {
+  return std::chrono::duration<double>(Clock::now().time_since_epoch()).count();
 }
 
-void put(handle dict, handle key, handle value) {
-  check(PyDict_SetItem(dict.ptr(), key.ptr(), value.ptr()));
+uint64_t multiply_add(uint64_t first, uint64_t second, uint64_t addend) {
+  return (static_cast<__uint128_t>(first) * second + addend) % MODULUS;
 }
 
-void drop(handle dict, handle key, handle value) {
-  if (PyDict_GetItem(dict.ptr(), key.ptr()) == value.ptr()) {
-    check(PyDict_DelItem(dict.ptr(), key.ptr()));
+Record& place_of(const Entry& entry) {
+  const handle memory = GET(GET(entry.recorder, journal), memory);
+  if (!memory.is(ledger->memory)) {
+    Py_buffer view;
+    check(PyObject_GetBuffer(memory.ptr(), &view, PyBUF_WRITABLE));
+    ledger->ring = reinterpret_cast<Record*>(static_cast<char*>(view.buf) + RECORDS_AT);
+    PyBuffer_Release(&view);
+    ledger->memory = owned(memory);
+  }
+  return ledger->ring[entry.record.serial % RECORDS];
+}
+
+void tick() { SET(python.activity, ticks, from(number(GET(python.activity, ticks)) + 1)); }
+
+uint64_t last_serial(handle recorder) {
+  const Entries& begun = ledger->begun;
+  return begun.empty() ? number(GET(GET(recorder, journal), serial)) : begun.back()->record.serial;
+}
+
+// The call has finished or, if it is on a device, goes on the shelf.
+void close(std::shared_ptr<Entry> entry) {
+  if (std::exchange(entry->closed, true)) return;
+  if (!entry->on_device()) {
+    if (Record& place = place_of(*entry); place.serial == entry->record.serial) place.ended = now();
+    tick();
+  }
+  if (entry->work) ledger->spent.push_back(std::move(entry->work));
+  std::erase(ledger->open, entry);
+  ledger->closed.push_back(std::move(entry));
+}
+
+// Nobody waits in Python for DDP's calls, so later calls let go of the finished ones.
+void close_finished(bool all) {
+  for (size_t place = 0; place < ledger->open.size();) {
+    const Entry& entry = *ledger->open[place];
+    if (entry.unawaited && entry.work->isCompleted() && !entry.work->exception()) {
+      close(ledger->open[place]);
+    } else if (entry.unawaited && !all) {
+      return;
+    } else {
+      ++place;
+    }
   }
 }
 
-// Python gets the exception in flight as a function that raises it, translated as torch would.
-py::cpp_function raise_again() {
-  return py::cpp_function(
-      [error = std::current_exception()](const py::args&) { std::rethrow_exception(error); });
+template <typename Action>
+void without_the_gil(Action action) {
+  Works spent = std::exchange(ledger->spent, {});
+  const py::gil_scoped_release released;
+  spent.clear();
+  action();
 }
 
-class Locked {
- public:
-  explicit Locked(handle recorder) : lock_(GET(recorder, _lock)) { CALL(lock_, acquire); }
-  ~Locked() { Py_XDECREF(PyObject_CallMethodNoArgs(lock_.ptr(), NAME(release))); }
-  Locked(const Locked&) = delete;
-  Locked& operator=(const Locked&) = delete;
+// This is the part of `Recorder.begin` that could wait.
+void count(Entry& entry) {
+  const Record& record = entry.record;
+  const handle trace = entry.shortcut->trace;
+  const handle what = entry.shortcut->what;
+  entry.before = owned(GET(trace, head));
+  const uint64_t site_sum = number(field(entry.before, SITE_SUM));
+  std::array<object, HEAD_FIELDS> fields = {
+      from(record.position), from(record.after),
+      from(multiply_add(record.position, number(GET(what, site_hash)), site_sum)),
+      field(entry.before, BALANCE) + GET(what, balance)};
+  auto* type = reinterpret_cast<PyTypeObject*>(python.Head.ptr());
+  const object head = checked(type->tp_alloc(type, HEAD_FIELDS));
+  for (int place = 0; place < HEAD_FIELDS; ++place) {
+    PyTuple_SET_ITEM(head.ptr(), place, fields.at(place).release().ptr());
+  }
+  SET(trace, head, head);
+  assign(PySequence_Fast_ITEMS(GET(trace, recent).ptr())[record.position % RECENT], head);
+  if (record.position % MARK_EVERY == 0) {
+    GET(trace, marks).attr("append")(py::make_tuple(record.position, record.after));
+  }
+  const handle training = GET(entry.recorder, training);
+  SET(training, volume, GET(training, volume) + GET(what, volume));
+}
 
- private:
-  object lock_;
-};
+// This is the part of `Recorder.finish`, or of `Shelf.put`, that could wait.
+void count_closed(const Entry& entry) {
+  const Record& record = entry.record;
+  const handle trace = entry.shortcut->trace;
+  const handle what = entry.shortcut->what;
+  if (entry.on_device()) {
+    const Row row = {record.serial,  entry.number,      record.position,  record.before,
+                     record.started, record.steps,      record.forwards,  entry.thread,
+                     entry.stream,   entry.join_stream, entry.join_serial};
+    checked(PySequence_InPlaceConcat(
+        GET(what, rows).ptr(), py::bytes(reinterpret_cast<const char*>(&row), sizeof(row)).ptr()));
+    put(GET(GET(entry.recorder, shelf), stocked), what, Py_None);
+    return;
+  }
+  SET(entry.recorder, latest_success, py::float_(record.started));
+  if (is_true(GET(what, needs_all)) && record.position > number(GET(trace, all_reached))) {
+    SET(trace, all_reached, from(record.position));
+  }
+}
 
-// A call's key
+void make_call(Entry& entry) {
+  const handle recorder = entry.recorder;
+  const object call = entry.call = copy_of(python.blank_call);
+  SET(call, description, entry.shortcut->what);
+  SET(call, before, entry.before);
+  SET(call, started, py::float_(entry.record.started));
+  SET(call, serial, from(entry.record.serial));
+  SET(call, position, from(entry.record.position));
+  SET(call, steps, from(entry.record.steps));
+  SET(call, forwards, from(entry.record.forwards));
+  SET(call, thread, from(entry.thread));
+  SET(call, frame, from(entry.frame));
+  SET(call, instruction, from(entry.instruction));
+  SET(call, waiter, from(entry.waiter));
+  SET(call, entering, py::bool_(entry.entering));
+  SET(call, output_id, from(entry.output));
+  put(GET(recorder, pending), GET(call, serial), call);
+  if (entry.output != 0) put(GET(recorder, by_output), GET(call, output_id), call);
+  if (entry.work) {
+    SET(call, work, py::cast(std::exchange(entry.work, {})));
+    SET(call, work_id, from(address(GET(call, work).ptr())));
+    put(GET(recorder, _by_work), GET(call, work_id), call);
+    if (entry.unawaited) GET(recorder, _followed).attr("append")(call);
+  } else if (!entry.entering) {
+    SET(call, ticket, copy_of(python.blank_ticket));
+    SET(GET(call, ticket), number, from(entry.number));
+    SET(GET(call, ticket), issued, py::float_(now<std::chrono::steady_clock>()));
+    SET(call, stream, from(entry.stream));
+  }
+}
+
+// This brings the recorder's counts up to date and, if `whole`, hands it the unfinished calls.
+void settle(bool whole) {
+  if (whole) close_finished(true);
+  const Entries begun = std::exchange(ledger->begun, {});
+  const Entries closed = std::exchange(ledger->closed, {});
+  const Entries open = whole ? std::exchange(ledger->open, {}) : Entries();
+  const object memory = whole ? std::exchange(ledger->memory, {}) : object();
+  if (!(begun.empty() && closed.empty() && open.empty())) {
+    const Undisturbed undisturbed;
+    for (const auto& entry : begun) count(*entry);
+    if (!begun.empty())
+      SET(GET(begun.back()->recorder, journal), serial, from(begun.back()->record.serial));
+    for (const auto& entry : closed) count_closed(*entry);
+    for (const auto& entry : open) make_call(*entry);
+  }
+  if (whole && !ledger->spent.empty()) without_the_gil([] {});
+}
+
+// A key
 
 void mix(uint64_t& key, uint64_t value) {
   const __uint128_t product = static_cast<__uint128_t>(key ^ value) * 0x9E3779B97F4A7C15ULL;
@@ -223,274 +393,240 @@ bool mix_argument(uint64_t& key, const c10::IValue& value) {
   return true;
 }
 
-void mix_stack(uint64_t& key, object frame) {
-  for (int depth = 0; frame && depth < DEEPEST; ++depth) {
-    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    PyCodeObject* code = PyFrame_GetCode(raw);
-    mix(key, reinterpret_cast<uintptr_t>(code));
-    mix(key, PyFrame_GetLasti(raw));
+// This takes over the reference to the frame.
+void mix_stack(uint64_t& key, PyFrameObject* frame) {
+  for (int depth = 0; frame != nullptr; ++depth) {
+    PyCodeObject* code = PyFrame_GetCode(frame);
+    mix(key, address(code));
+    mix(key, PyFrame_GetLasti(frame));
     Py_DECREF(code);
-    frame = py::reinterpret_steal<object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+    PyFrameObject* caller = depth < DEEPEST ? PyFrame_GetBack(frame) : nullptr;
+    Py_DECREF(frame);
+    frame = caller;
   }
+}
+
+uint64_t main_thread(handle recorder) {
+  return number(ATTRIBUTE(ATTRIBUTE(recorder, sites), main));
 }
 
 // The main thread's state is known once that thread has made a call.
 bool mix_main_stack(uint64_t& key, handle recorder) {
-  if (main_ident != bits(ATTRIBUTE(ATTRIBUTE(recorder, sites), main))) return false;
-  // A collection could let the main thread run while its frames are being read.
-  const int collecting = PyGC_Disable();
+  if (main_ident != main_thread(recorder)) return false;
+  const Undisturbed undisturbed;
   mix(key, DEEPEST);
-  mix_stack(key, py::reinterpret_steal<object>(
-                     reinterpret_cast<PyObject*>(PyThreadState_GetFrame(main_state))));
-  if (collecting != 0) PyGC_Enable();
+  mix_stack(key, PyThreadState_GetFrame(main_state));
   return true;
 }
 
-// While Python has a call, it can ask for the call's key. A signal handler can make one inside.
+template <typename Class>
+Class* unbox(const c10::IValue& value) {
+  return static_cast<Class*>(value.toObjectRef().getSlot(0).toCapsule().get());
+}
+
+// This is the number of dispatcher.storage_id.
+uint64_t storage_id(const c10::IValue& output) {
+  const at::Tensor& tensor = (output.isList() ? output.toListRef().at(0) : output).toTensor();
+  return address(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+}
+
+// The shortcuts
+
+// While Python has a call, it can leave a shortcut for it. A signal handler can make one inside.
 thread_local std::optional<uint64_t> missed_key;
 
-class Missed {
- public:
-  explicit Missed(std::optional<uint64_t> key) : outer_(std::exchange(missed_key, key)) {}
-  ~Missed() { missed_key = outer_; }
-  Missed(const Missed&) = delete;
-  Missed& operator=(const Missed&) = delete;
-
- private:
-  std::optional<uint64_t> outer_;
+struct Missed {
+  std::optional<uint64_t> outer;
+  ~Missed() { missed_key = outer; }
 };
 
-template <typename Class>
-c10::intrusive_ptr<Class> unbox(const c10::IValue& value) {
-  return c10::static_intrusive_pointer_cast<Class>(value.toObjectRef().getSlot(0).toCapsule());
+Shortcuts* shortcuts_of(handle recorder) {
+  const handle capsule = GET(recorder, shortcuts);
+  return capsule.is_none() ? nullptr
+                           : static_cast<Shortcuts*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
+}
+
+void remember(handle recorder, handle trace, handle what, handle serves, bool borrows) {
+  if (PyThread_get_thread_ident() == main_thread(recorder)) {
+    main_ident = PyThread_get_thread_ident();
+    main_state = PyThreadState_Get();
+  }
+  if (!missed_key) return;
+  if (!shortcuts_of(recorder) || shortcuts_of(recorder)->size() >= SHORTCUTS_KEPT) {
+    const py::capsule fresh(new Shortcuts, [](void* old) { delete static_cast<Shortcuts*>(old); });
+    SET(recorder, shortcuts, fresh);
+  }
+  uint64_t key = *missed_key;
+  const auto leave = [&](handle asks, bool borrowing) {
+    Shortcut shortcut = {owned(trace), owned(GET(recorder, settings)), owned(what), owned(asks),
+                         borrowing};
+    if (!what.is_none()) {
+      shortcut.hash = number(GET(what, hash));
+      shortcut.offset = number(GET(what, offset));
+      shortcut.group = number(ATTRIBUTE(trace, number));
+    }
+    auto made = std::make_shared<const Shortcut>(std::move(shortcut));
+    if (Shortcuts* shortcuts = shortcuts_of(recorder)) (*shortcuts)[key].swap(made);
+  };
+  if (borrows) {
+    leave(Py_None, true);
+    if (!mix_main_stack(key, recorder)) return;
+  }
+  if (!serves.is_none()) {
+    leave(serves, false);
+    mix(key, py::hash(GET(what, serves)));
+  }
+  leave(Py_None, false);
+}
+
+std::shared_ptr<const Shortcut> look_up(handle recorder, uint64_t key, handle frame) {
+  const Shortcuts* shortcuts = shortcuts_of(recorder);
+  if (shortcuts == nullptr) return nullptr;
+  const auto found = shortcuts->find(key);
+  if (found == shortcuts->end()) return nullptr;
+  auto shortcut = found->second;
+  // Another group may have the address of one that is gone.
+  if (!shortcut->settings.is(GET(recorder, settings)) || GET(shortcut->trace, group).is_none())
+    return nullptr;
+  if (shortcut->borrows)
+    return mix_main_stack(key, recorder) ? look_up(recorder, key, frame) : nullptr;
+  if (shortcut->serves.is_none()) return shortcut;
+  try {
+    mix(key, py::hash(shortcut->serves(frame ? frame : handle(Py_None))));
+  } catch (const py::error_already_set&) {
+    recorder.attr("guarded")(raise_again());
+    return nullptr;
+  }
+  return look_up(recorder, key, frame);
 }
 
 // The recorder's usual steps
 
-template <typename Clock = std::chrono::system_clock>
-double now() {
-  const auto since = Clock::now().time_since_epoch();
-  return std::chrono::duration<double>(since).count();
-}
-
-void write(handle journal, int64_t serial, size_t at, const void* data, size_t size) {
-  Py_buffer memory;
-  check(PyObject_GetBuffer(GET(journal, memory).ptr(), &memory, PyBUF_WRITABLE));
-  char* ring = static_cast<char*>(memory.buf) + RECORDS_AT;
-  std::memcpy(ring + serial % RECORDS * sizeof(Record) + at, data, size);
-  PyBuffer_Release(&memory);
-}
-
-void tick() { SET(python.activity, ticks, from(number(GET(python.activity, ticks)) + 1)); }
-
-uint64_t multiply_add(uint64_t first, uint64_t second, uint64_t addend) {
-  return (static_cast<__uint128_t>(first) * second + addend) % MODULUS;
-}
-
-object next_head(handle before, handle what) {
-  const uint64_t calls = number(field(before, CALLS)) + 1;
-  const uint64_t digest = number(field(before, DIGEST));
-  const uint64_t site_sum = number(field(before, SITE_SUM));
-  std::array<object, HEAD_FIELDS> fields = {
-      from(calls), from(multiply_add(digest, MULTIPLIER, number(GET(what, hash)))),
-      from(multiply_add(calls, number(GET(what, site_hash)), site_sum)),
-      checked(PyNumber_Add(field(before, BALANCE).ptr(), GET(what, balance).ptr()))};
-  auto* type = reinterpret_cast<PyTypeObject*>(python.Head.ptr());
-  object head = checked(type->tp_alloc(type, HEAD_FIELDS));
-  for (int place = 0; place < HEAD_FIELDS; ++place) {
-    PyTuple_SET_ITEM(head.ptr(), place, fields.at(place).release().ptr());
+bool is_usual(handle recorder) {
+  const object state = ATTRIBUTE(python.this_thread, __dict__);
+  bool communicates = false;
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t place = 0; PyDict_Next(state.ptr(), &place, &name, &value) != 0;) {
+    communicates |= name == NAME(communicates);
+    if (name != NAME(communicates) && name != NAME(last_call) && PyObject_IsTrue(value) != 0)
+      return false;
   }
-  return head;
+  const handle training = GET(recorder, training);
+  return communicates && !(is_true(GET(recorder, stopping)) || is_true(GET(recorder, numbering)) ||
+                           is_true(GET(training, unusual)) || is_true(GET(training, in_forward)));
 }
 
-object begin(handle recorder, handle training, handle what, handle trace, handle frame) {
-  object call = copy_of(python.blank_call);
-  auto* top = reinterpret_cast<PyFrameObject*>(frame.ptr());
-  const object journal = GET(recorder, journal);
-  const object steps = GET(training, steps);
-  const object forwards = GET(training, forwards);
-  SET(call, description, what);
-  SET(call, thread, from(PyThread_get_thread_ident()));
-  SET(call, frame, id_of(top));
-  SET(call, instruction, from(top != nullptr ? PyFrame_GetLasti(top) : 0));
-  SET(call, steps, steps);
-  SET(call, forwards, forwards);
-  {
-    const Locked locked(recorder);
-    const object before = GET(trace, head);
-    const object head = next_head(before, what);
-    const Record record = {number(GET(journal, serial)) + 1,
-                           number(field(head, CALLS)),
-                           bits(field(before, DIGEST)),
-                           bits(field(head, DIGEST)),
-                           now(),
-                           0.0,
-                           number(GET(what, offset)),
-                           static_cast<uint32_t>(number(GET(trace, number))),
-                           static_cast<uint32_t>(number(steps)),
-                           static_cast<uint32_t>(number(forwards)),
-                           0};
-    const object serial = from(record.serial);
-    SET(journal, serial, serial);
-    SET(call, before, before);
-    SET(call, started, py::float_(record.started));
-    SET(call, serial, serial);
-    SET(call, position, field(head, CALLS));
-    put(GET(recorder, pending), serial, call);
-    SET(trace, head, head);
-    check(PyList_SetItem(GET(trace, recent).ptr(), record.position % RECENT, head.inc_ref().ptr()));
-    if (record.position % MARK_EVERY == 0) {
-      CALL(ATTRIBUTE(trace, marks), append, py::make_tuple(record.position, record.after));
-    }
-    write(journal, record.serial, 0, &record, sizeof(record));
-  }
-  SET(training, volume, GET(training, volume) + GET(what, volume));
+// The answer is null if the stopwatch has to see the call.
+std::shared_ptr<Entry> begin(handle recorder, std::shared_ptr<const Shortcut> shortcut) {
+  const Entries& begun = ledger->begun;
+  const uint64_t serial = last_serial(recorder) + 1;
+  const handle due = GET(GET(recorder, stopwatch), due);
+  if (PyLong_Check(due.ptr()) && serial >= number(due)) return nullptr;  // Infinity is a float.
+  const auto last = std::find_if(begun.rbegin(), begun.rend(), [&](const auto& earlier) {
+    return earlier->shortcut->trace.is(shortcut->trace);
+  });
+  const handle head = GET(shortcut->trace, head);
+  const uint64_t calls =
+      last == begun.rend() ? number(field(head, CALLS)) : (*last)->record.position;
+  const uint64_t digest =
+      last == begun.rend() ? number(field(head, DIGEST)) : (*last)->record.after;
+  const handle training = GET(recorder, training);
+  auto entry = std::make_shared<Entry>();
+  entry->record = {serial,
+                   calls + 1,
+                   digest,
+                   multiply_add(digest, MULTIPLIER, shortcut->hash),
+                   now(),
+                   0.0,
+                   shortcut->offset,
+                   static_cast<uint32_t>(shortcut->group),
+                   static_cast<uint32_t>(number(GET(training, steps))),
+                   static_cast<uint32_t>(number(GET(training, forwards))),
+                   0};
+  entry->shortcut = std::move(shortcut);
+  entry->recorder = owned(recorder);
+  ledger->begun.push_back(entry);
+  ledger->open.push_back(entry);
+  place_of(*entry) = entry->record;
   tick();
-  return call;
+  ++hits;
+  return entry;
 }
 
-void forget(handle recorder, handle call) {
-  drop(GET(recorder, pending), GET(call, serial), call);
-  if (const object work_id = GET(call, work_id); truth(work_id)) {
-    drop(GET(recorder, _by_work), work_id, call);
-    SET(call, work, Py_None);
-  }
-  if (const object output = GET(call, output_id); truth(output)) {
-    drop(GET(recorder, by_output), output, call);
-  }
+// The answer is false if the gauge fails, as it then will again in Python.
+bool read(handle gauges, GaugeField gauge, uint64_t& answer) {
+  const auto value = py::reinterpret_steal<object>(PyObject_CallNoArgs(field(gauges, gauge).ptr()));
+  if (value)
+    answer = number(value);
+  else
+    PyErr_Clear();
+  return static_cast<bool>(value);
 }
 
-void finish(handle recorder, handle call) {
-  if (!GET(call, future).is_none() || !GET(call, weak_work).is_none()) {
-    CALL(recorder, finish, call);
-    return;
-  }
-  const object journal = GET(recorder, journal);
-  const object serial = GET(call, serial);
-  if (number(GET(journal, serial)) - number(serial) < RECORDS) {
-    const double ended = now();
-    write(journal, number(serial), offsetof(Record, ended), &ended, sizeof(ended));
-  }
-  SET(recorder, latest_success, GET(call, started));
-  tick();
-  if (const object what = GET(call, description); truth(GET(what, needs_all))) {
-    const object trace = GET(what, trace);
-    const object position = GET(call, position);
-    if (number(position) > number(GET(trace, all_reached))) SET(trace, all_reached, position);
-  }
-  forget(recorder, call);
-}
-
-bool is_over(handle recorder, handle call) {
-  const object work = GET(call, work);
-  if (work.is_none()) return true;
-  auto& native = work.cast<c10d::Work&>();
-  if (!native.isCompleted()) return false;
-  if (native.exception()) return truth(CALL(recorder, poll, call));
-  finish(recorder, call);
-  return true;
-}
-
-void follow(handle recorder, handle call, handle work, bool unawaited) {
-  const object work_id = id_of(work.ptr());
-  SET(call, work, work);
-  SET(call, work_id, work_id);
-  put(GET(recorder, _by_work), work_id, call);
-  SET(call, entering, Py_False);
-  const object followed = GET(recorder, _followed);
-  if (!unawaited && !truth(followed)) return;
-  const Locked locked(recorder);
-  while (truth(followed) && is_over(recorder, checked(PySequence_GetItem(followed.ptr(), 0)))) {
-    CALL(followed, popleft);
-  }
-  if (unawaited) CALL(followed, append, call);
-}
-
-// The answer is null if the gauge fails, as it then will again in Python.
-object read(handle gauges, GaugeField gauge) {
-  auto value = py::reinterpret_steal<object>(PyObject_CallNoArgs(field(gauges, gauge).ptr()));
-  if (!value) PyErr_Clear();
-  return value;
-}
-
-bool can_shelve(handle recorder, handle call, handle trace) {
-  return !truth(GET(call, limit)) && GET(call, since).is_none() && !truth(GET(call, failed)) &&
-         !truth(GET(trace, messages)) && find(GET(recorder, pending), GET(call, serial));
-}
-
-// A `join_serial` of zero says that no stream waits for the call.
-void shelve(handle recorder, handle call, handle counted, handle stream, handle join_stream,
-            int64_t join_serial) {
-  const Row row = {number(GET(call, serial)),
-                   number(counted),
-                   number(GET(call, position)),
-                   bits(field(GET(call, before), DIGEST)),
-                   PyFloat_AsDouble(GET(call, started).ptr()),
-                   number(GET(call, steps)),
-                   number(GET(call, forwards)),
-                   bits(GET(call, thread)),
-                   bits(stream),
-                   join_serial != 0 ? bits(join_stream) : 0,
-                   join_serial};
-  const object what = GET(call, description);
-  const object rows = GET(what, rows);
-  const Py_ssize_t size = PyByteArray_Size(rows.ptr());
-  check(PyByteArray_Resize(rows.ptr(), size + Py_ssize_t{sizeof(row)}));
-  std::memcpy(PyByteArray_AsString(rows.ptr()) + size, &row, sizeof(row));
-  put(GET(GET(recorder, shelf), stocked), what, Py_None);
-  forget(recorder, call);
-}
-
-bool count_in(handle recorder, handle call, bool synchronous) {
-  const object what = GET(call, description);
-  const object trace = GET(what, trace);
-  const object backend = GET(trace, backend);
-  const object gauges = GET(backend, gauges);
-  const bool by_reducer = truth(GET(what, by_reducer));
-  const bool work_is_unused = by_reducer || truth(GET(what, functional));
+// This is `Recorder.count_in`.
+bool count_in(const std::shared_ptr<Entry>& entry, bool synchronous) {
+  const handle trace = entry->shortcut->trace;
+  const object gauges = owned(GET(GET(trace, backend), gauges));
+  const bool by_reducer = is_true(GET(entry->shortcut->what, by_reducer));
+  const bool work_is_unused = by_reducer || is_true(GET(entry->shortcut->what, functional));
+  uint64_t capturing = 0;
   if (gauges.is_none() ||
-      !(synchronous || (work_is_unused && truth(GET(backend, counter_moves)))) ||
-      !truth(GET(trace, completion_known)) || truth(GET(recorder, stopping)) ||
-      truth(ATTRIBUTE(GET(GET(recorder, device_queue), batches), open)) ||
-      !read(gauges, IS_CAPTURING).is(handle(Py_False))) {
+      !(synchronous || (work_is_unused && is_true(GET(GET(trace, backend), counter_moves)))) ||
+      !is_true(GET(trace, completion_known)) || !is_empty(GET(trace, messages)) ||
+      !is_empty(ATTRIBUTE(GET(GET(entry->recorder, device_queue), batches), open)) ||
+      !read(gauges, IS_CAPTURING, capturing) || capturing != 0 ||
+      !read(gauges, NUMBER, entry->number) || !read(gauges, STREAM, entry->stream) || entry->call ||
+      is_true(GET(entry->recorder, stopping))) {
     return false;
   }
-  const object counted = read(gauges, NUMBER);
-  const object stream = read(gauges, STREAM);
-  if (!counted || !stream || !can_shelve(recorder, call, trace)) return false;
-  if (synchronous || by_reducer) {
-    shelve(recorder, call, counted, stream, stream, synchronous ? number(GET(call, serial)) : 0);
-  } else {
-    const object ticket = copy_of(python.blank_ticket);
-    SET(ticket, number, counted);
-    SET(ticket, issued, py::float_(now<std::chrono::steady_clock>()));
-    SET(call, stream, stream);
-    SET(call, ticket, ticket);
+  entry->entering = false;
+  if (synchronous) {
+    entry->join_stream = entry->stream;
+    entry->join_serial = entry->record.serial;
   }
-  SET(call, entering, Py_False);
+  if (synchronous || by_reducer) close(entry);
   return true;
 }
 
-void waited_for(handle recorder, handle call) {
-  const object trace = GET(GET(call, description), trace);
-  if (!truth(GET(trace, on_device))) return finish(recorder, call);
-  const object gauges = GET(GET(trace, backend), gauges);
-  const object ticket = GET(call, ticket);
-  const bool counted = !gauges.is_none() && !ticket.is_none() && GET(ticket, outcome).is_none();
-  const object stream = counted && GET(call, join).is_none() ? read(gauges, STREAM) : object();
-  if (stream && can_shelve(recorder, call, trace)) {
-    const int64_t serial = number(GET(GET(recorder, journal), serial));
-    shelve(recorder, call, GET(ticket, number), GET(call, stream), stream, serial);
-  } else {
-    CALL(recorder, waited_for, call);
+// This is `Recorder.taken`.
+void taken(const std::shared_ptr<Entry>& entry, c10::intrusive_ptr<Work> work, bool synchronous) {
+  if (entry->call || !work || entry->on_device()) {
+    if (entry->on_device() && count_in(entry, synchronous)) return;
+    settle(true);
+    entry->recorder.attr("taken")(entry->call, work, synchronous);
+    return;
   }
+  close_finished(false);
+  entry->work = std::move(work);
+  entry->entering = false;
+  entry->unawaited = !synchronous && !is_true(GET(entry->shortcut->what, opaque));
 }
 
-// This is the number of dispatcher.storage_id.
-uintptr_t storage_id(const c10::IValue& output) {
-  const at::Tensor& tensor = (output.isList() ? output.toListRef().at(0) : output).toTensor();
-  if (!tensor.has_storage()) return 0;
-  return reinterpret_cast<uintptr_t>(tensor.storage().unsafeGetStorageImpl());
+// This is `Recorder.waited_for`.
+void waited_for(const std::shared_ptr<Entry>& entry) {
+  if (!entry->call && entry->on_device()) {
+    const handle trace = entry->shortcut->trace;
+    const object gauges = owned(GET(GET(trace, backend), gauges));
+    const bool joined = !gauges.is_none() && read(gauges, STREAM, entry->join_stream);
+    entry->join_serial = last_serial(entry->recorder);
+    if (!joined || !is_empty(GET(trace, messages))) settle(true);
+  }
+  if (!entry->call) return close(entry);
+  SET(entry->call, waiter, from(0));
+  entry->recorder.attr("waited_for")(entry->call);
+}
+
+// The answer is null unless the ledger has such a call, and the stopwatch does not time the wait.
+template <typename Test>
+std::shared_ptr<Entry> wait_begins(Test is_awaited) {
+  const auto found =
+      std::find_if(ledger->open.rbegin(), ledger->open.rend(),
+                   [&](const auto& entry) { return !entry->entering && is_awaited(*entry); });
+  if (found == ledger->open.rend() || !GET(GET((*found)->recorder, stopwatch), lap).is_none())
+    return nullptr;
+  (*found)->waiter = PyThread_get_thread_ident();
+  return *found;
 }
 
 // The kernels
@@ -506,10 +642,7 @@ class Tap {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const {
     if (group_ && keys.has(c10::DispatchKey::Meta)) return op.redispatchBoxed(keys & BELOW, stack);
-    const auto onward = [&] {
-      const py::gil_scoped_release released;
-      op.redispatchBoxed(keys & BELOW, stack);
-    };
+    const auto onward = [&] { without_the_gil([&] { op.redispatchBoxed(keys & BELOW, stack); }); };
     std::optional<uint64_t> key;
     {
       const py::gil_scoped_acquire held;
@@ -517,105 +650,56 @@ class Tap {
       if (recorder.is_none()) return onward();
       if (group_ ? call(recorder, *stack, key, onward) : wait(recorder, *stack, onward)) return;
     }
-    const Missed missed(key);
+    const Missed missed = {std::exchange(missed_key, key)};
     twin_.redispatchBoxed((keys & BELOW).add(c10::DispatchKey::BackendSelect), stack);
   }
 
  private:
-  std::optional<uint64_t> key_of(c10::ArrayRef<c10::IValue> args, handle frame) const {
-    auto key = static_cast<uint64_t>(reinterpret_cast<uintptr_t>(this));
+  std::optional<uint64_t> key_of(c10::ArrayRef<c10::IValue> args, PyFrameObject* frame) const {
+    uint64_t key = address(this);
     for (const c10::IValue& argument : args) {
       if (!mix_argument(key, argument)) return std::nullopt;
     }
-    mix(key, reinterpret_cast<uintptr_t>(unbox<torch::CustomClassHolder>(args[*group_]).get()));
+    mix(key, address(unbox<torch::CustomClassHolder>(args[*group_])));
     if (reduce_) mix(key, unbox<c10d::ReduceOp>(args[*reduce_])->op_);
     mix(key, PyThread_get_thread_ident());
     mix(key, static_cast<uint64_t>(torch::autograd::get_current_graph_task_id() != -1));
-    mix_stack(key, py::reinterpret_borrow<object>(frame));
+    Py_XINCREF(frame);
+    mix_stack(key, frame);
     return key;
   }
 
-  // The answer is null if Python has to see the call, and None if nobody does.
-  static object description(handle recorder, uint64_t key, handle frame) {
-    const object shortcuts = GET(recorder, shortcuts);
-    object shortcut = find(shortcuts, from(key));
-    if (shortcut.is_none()) {
-      shortcut = mix_main_stack(key, recorder) ? find(shortcuts, from(key)) : object();
-    }
-    if (!shortcut || !field(shortcut, SETTINGS).is(GET(recorder, settings)) ||
-        GET(field(shortcut, TRACE), group).is_none()) {  // Another group may have its address.
-      return {};
-    }
-    const handle descriptions = field(shortcut, DESCRIPTIONS);
-    const handle serves = field(shortcut, SERVES);
-    if (!truth(descriptions)) return py::none();
-    if (serves.is_none()) return find(descriptions, NAME());
-    try {
-      return find(descriptions, serves(frame ? frame : handle(Py_None)));
-    } catch (const py::error_already_set&) {
-      CALL(recorder, guarded, raise_again());
-      return {};
-    }
-  }
-
-  static bool is_usual(handle recorder, handle training) {
-    const object state = ATTRIBUTE(python.this_thread, __dict__);
-    bool communicates = false;
-    PyObject* name = nullptr;
-    PyObject* value = nullptr;
-    for (Py_ssize_t place = 0; PyDict_Next(state.ptr(), &place, &name, &value) != 0;) {
-      if (name == NAME(communicates)) {
-        communicates = true;
-      } else if (name != NAME(last_call) && truth(value)) {
-        return false;
-      }
-    }
-    return communicates && !(truth(GET(recorder, stopping)) || truth(GET(training, unusual)) ||
-                             truth(GET(training, in_forward)));
-  }
-
+  // The answer is false if Python has to see the call.
   template <typename Onward>
   bool call(handle recorder, Stack& stack, std::optional<uint64_t>& key, Onward onward) const {
+    const bool full = ledger->open.size() >= OPEN_KEPT;
+    if (full || ledger->begun.size() >= COUNTED_TOGETHER) settle(full);
     const auto args = torch::jit::last(stack, count_);
-    const handle frame = reinterpret_cast<PyObject*>(PyEval_GetFrame());
+    PyFrameObject* frame = PyEval_GetFrame();
     key = key_of(args, frame);
-    const object what = key ? description(recorder, *key, frame) : object();
-    if (what.is_none()) return onward(), true;
-    const object training = GET(recorder, training);
-    if (!what || !is_usual(recorder, training)) return false;
-    const object trace = GET(what, trace);
-    const bool on_device = truth(GET(trace, on_device));
+    const auto shortcut =
+        key ? look_up(recorder, *key, reinterpret_cast<PyObject*>(frame)) : nullptr;
+    if (!shortcut) return false;
+    if (shortcut->what.is_none()) return onward(), true;
     const bool synchronous = async_ && !args[*async_].toBool();
-    if ((on_device || !synchronous) && !truth(GET(recorder, armed))) return false;
-    const uintptr_t output = truth(GET(what, functional)) ? storage_id(args[0]) : 0;
+    const bool needs_backstop = !synchronous || is_true(GET(shortcut->trace, on_device));
+    if (!is_usual(recorder) || (needs_backstop && !is_true(GET(recorder, armed)))) return false;
+    const auto entry = begin(recorder, shortcut);
+    if (!entry) return false;
+    entry->thread = PyThread_get_thread_ident();
+    entry->frame = address(frame);
+    entry->instruction = frame != nullptr ? PyFrame_GetLasti(frame) : 0;
+    entry->output = is_true(GET(shortcut->what, functional)) ? storage_id(args[0]) : 0;
 
-    ++hits;
-    const object call = begin(recorder, training, what, trace, frame);
-    bool in_the_backend = false;
+    bool in_the_backend = true;
     try {
-      const object stopwatch = GET(recorder, stopwatch);
-      const bool timed = GET(call, serial) >= GET(stopwatch, due);
-      if (timed) CALL(stopwatch, call_begins, call);
-      in_the_backend = true;
       onward();
       in_the_backend = false;
-      const auto work = unbox<c10d::Work>(stack.back());
-      if (output != 0 && (on_device || work)) {
-        SET(call, output_id, from(output));
-        put(GET(recorder, by_output), from(output), call);
-      }
-      if (on_device) {
-        if (!count_in(recorder, call, synchronous)) {
-          CALL(recorder, submitted, call, py::cast(work), py::bool_(synchronous));
-        }
-      } else if (!work) {
-        finish(recorder, call);
-      } else {
-        follow(recorder, call, py::cast(work), !synchronous && !truth(GET(what, opaque)));
-      }
-      if (timed) CALL(stopwatch, call_returned);
+      taken(entry, c10::intrusive_ptr<Work>::reclaim_copy(unbox<Work>(stack.back())), synchronous);
     } catch (const std::exception&) {
-      python.recover(recorder, call, in_the_backend, raise_again());
+      settle(true);
+      if (!entry->call) throw;
+      python.recover(recorder, entry->call, in_the_backend, raise_again());
     }
     return true;
   }
@@ -623,18 +707,22 @@ class Tap {
   // This is the kernel of `wait_tensor`.
   template <typename Onward>
   static bool wait(handle recorder, Stack& stack, Onward onward) {
-    const object by_output = GET(recorder, by_output);
-    if (!truth(by_output)) return onward(), true;
-    const object call = find(by_output, from(storage_id(stack.back())));
-    if (!call || !GET(GET(recorder, stopwatch), lap).is_none()) return false;
-    SET(call, waiter, from(PyThread_get_thread_ident()));
+    const uint64_t output = storage_id(stack.back());
+    const auto entry =
+        wait_begins([&](const Entry& open) { return output != 0 && open.output == output; });
+    if (!entry) {
+      const bool unknown =
+          is_empty(GET(recorder, by_output)) && GET(GET(recorder, stopwatch), lap).is_none();
+      return unknown && (onward(), true);
+    }
     try {
       onward();
     } catch (const std::exception&) {
-      python.blocked_in(recorder, call, raise_again());
+      settle(true);
+      python.blocked_in(recorder, entry->call ? entry->call : py::none(), raise_again());
     }
-    SET(call, waiter, from(0));
-    waited_for(recorder, call);
+    waited_for(entry);
+    if (!ledger->spent.empty()) without_the_gil([] {});
     return true;
   }
 
@@ -661,75 +749,70 @@ void add_kernel(const std::string& space, const std::string& name, const std::st
       .impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(tap)));
 }
 
-bool wait_natively(handle work) {
-  auto& native = work.cast<c10d::Work&>();
-  const py::gil_scoped_release released;
-  return native.wait();
+// Python's ways in. They do without pybind11, which would cost as much as all the rest.
+
+using Body = object (*)(handle given, PyObject* const* args, Py_ssize_t count, PyObject* names);
+
+template <Body body>
+object function_with(handle given) {
+  static auto* const call =
+      +[](PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* names) {
+        try {
+          return body(self, args, count, names).release().ptr();
+        } catch (py::error_already_set& error) {
+          error.restore();
+        } catch (const std::exception& error) {
+          PyErr_SetString(PyExc_RuntimeError, error.what());
+        }
+        return static_cast<PyObject*>(nullptr);
+      };
+  static PyMethodDef method = {"tap", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
+                               METH_FASTCALL | METH_KEYWORDS, nullptr};
+  return checked(PyCFunction_New(&method, given.ptr()));
 }
 
-// The answer is null unless this is a plain wait for a collective that is being followed.
-object wait_plainly(handle original, handle work) {
-  const object recorder = ATTRIBUTE(python.Current, recorder);
-  const object call =
-      recorder.is_none() ? object() : find(GET(recorder, _by_work), id_of(work.ptr()));
-  if (!call || !GET(call, work).is(work) || truth(GET(GET(call, description), is_message)) ||
-      truth(GET(call, optional)) || !GET(GET(recorder, stopwatch), lap).is_none()) {
-    return {};
-  }
-  SET(call, waiter, from(PyThread_get_thread_ident()));
-  object result;
+// This is `Work.wait`, in front of the Python tap's.
+object wait(handle in_python, PyObject* const* args, Py_ssize_t count, PyObject* names) {
+  py::detail::make_caster<Work> caster;
+  const bool plain = count == 1 && names == nullptr && caster.load(*args, false);
+  Work* work = plain ? static_cast<Work*>(caster) : nullptr;
+  const auto entry =
+      wait_begins([&](const Entry& open) { return work && open.work.get() == work; });
+  if (!entry) return checked(PyObject_Vectorcall(in_python.ptr(), args, count, names));
+  bool answer = false;
   try {
-    // Unless another library has patched the method, torch's binding would only add its cost.
-    result =
-        PyInstanceMethod_Check(original.ptr()) ? py::bool_(wait_natively(work)) : original(work);
+    without_the_gil([&] { answer = work->wait(); });
   } catch (const std::exception&) {
-    SET(call, waiter, from(0));
-    python.wait_failed(work, raise_again());
+    settle(true);
+    python.wait_failed(handle(*args), raise_again());
   }
-  SET(call, waiter, from(0));
-  finish(recorder, call);
-  return result;
+  entry->work.reset();  // The caller still has it.
+  waited_for(entry);
+  return py::bool_(answer);
 }
 
-// This is `Work.wait`. The pair holds torch's own method and the Python tap's.
-PyObject* wait(PyObject* pair, PyObject* const* args, Py_ssize_t count, PyObject* names) {
-  try {
-    object result = count == 1 && names == nullptr ? wait_plainly(field(pair, 0), *args) : object();
-    if (result) return result.release().ptr();
-  } catch (py::error_already_set& error) {
-    error.restore();
-    return nullptr;
-  }
-  return PyObject_Vectorcall(field(pair, 1).ptr(), args, count, names);
+object settling(handle then, PyObject* const* args, Py_ssize_t count, PyObject* names) {
+  settle(true);
+  return checked(PyObject_Vectorcall(then.ptr(), args, count, names));
 }
-
-PyMethodDef wait_method = {"wait", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(wait)),
-                           METH_FASTCALL | METH_KEYWORDS, nullptr};
 
 }  // namespace
 
 PYBIND11_MODULE(_safe_dist_tap, module) {
   module.def("prepare", [](const py::kwargs& given) {
     const auto kept = [&](const char* name) { return object(given[name]).release(); };
-    python = {kept("Current"), kept("blank_call"),  kept("blank_ticket"),
-              kept("Head"),    kept("activity"),    kept("this_thread"),
-              kept("recover"), kept("wait_failed"), kept("blocked_in")};
+    python = {kept("Current"),      kept("Head"),        kept("blank_call"),
+              kept("blank_ticket"), kept("activity"),    kept("this_thread"),
+              kept("recover"),      kept("wait_failed"), kept("blocked_in")};
+    // A child must not touch its parent's calls, whose locks another thread may have held.
+    pthread_atfork(nullptr, nullptr, [] { ledger = new Ledger; });
   });
   module.def("add_kernel", add_kernel);
   module.def("remove_kernels", [] { libraries.clear(); });
-  module.def("wait", [](handle original, handle in_python) {
-    const py::tuple pair = py::make_tuple(original, in_python);
-    return checked(PyInstanceMethod_New(checked(PyCFunction_New(&wait_method, pair.ptr())).ptr()));
-  });
-  module.def("key", [](handle recorder, bool with_main_thread) -> object {
-    const uint64_t ident = PyThread_get_thread_ident();
-    if (ident == bits(ATTRIBUTE(ATTRIBUTE(recorder, sites), main))) {
-      main_ident = ident;
-      main_state = PyThreadState_Get();
-    }
-    std::optional<uint64_t> key = missed_key;
-    if (!key || (with_main_thread && !mix_main_stack(*key, recorder))) return py::none();
-    return from(*key);
+  module.def("remember", remember);
+  module.def("settling", function_with<settling>);
+  module.def("wait", [](handle in_python) {
+    return checked(PyInstanceMethod_New(function_with<wait>(in_python).ptr()));
   });
   module.def("hits", [] { return hits; });
 }

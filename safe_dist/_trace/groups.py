@@ -47,8 +47,8 @@ class GroupTrace:
         "completion_known",
         "group",
         "head",
+        "marks",
         "messages",
-        "number",
         "on_device",
         "recent",
     )

@@ -49,6 +49,7 @@ class Description:
         "balance",
         "by_reducer",
         "countable",
+        "epoch",
         "functional",
         "hash",
         "is_message",
@@ -84,6 +85,7 @@ class Description:
         """On a device, a counter can show its end, and no thread blocks in a wait for it."""
         self.functional = False
         self.known_site: Any = None
+        self.epoch = 0
         self.opaque = not (self.is_message or trace.backend.shows_completion(operation.name))
         self.posted: bytes | None = None
         self.rows = bytearray()

@@ -41,8 +41,7 @@ class Recorder:
     """The threads that make calls take positions under the lock, which the watchdog never takes.
 
     Any thread may finish a call, and doing so twice is harmless. compiled_tap.cpp repeats the usual
-    way through `begin`, `follow`, `count_in`, `shelve`, `poll` and `finish`, so a change to those is
-    made there too.
+    way from `begin` to `finish` or to the shelf, so a change to that is made there too.
     """
 
     # The compiled tap reads these in place.
@@ -50,12 +49,12 @@ class Recorder:
         "__dict__",
         "_by_work",
         "_followed",
-        "_lock",
         "armed",
         "by_output",
         "device_queue",
         "journal",
         "latest_success",
+        "numbering",
         "pending",
         "settings",
         "shelf",
@@ -80,8 +79,12 @@ class Recorder:
         self.finite = FiniteCheck()
         self.device_queue = DeviceQueue()
         self.descriptions: dict[Hashable, Description] = {}
-        self.shortcuts: dict[int, Any] = {}
-        """The compiled tap finds descriptions here, by keys of its own."""
+        self.shortcuts: object = None
+        """The compiled tap keeps its way to the descriptions here."""
+        self.epoch = 0
+        """The descriptions were written in this epoch of the journal's."""
+        self.numbering = False
+        """A thread is changing a group's head, so the compiled tap has to wait for the lock too."""
         self.pending: dict[int, Call] = {}
         self.shelf = Shelf(self.pending)
         self.by_output: dict[int, Call] = {}
@@ -98,7 +101,6 @@ class Recorder:
         """This goes before the default group's keys, and so before every other group's."""
         self._by_work: dict[int, Call] = {}
         self._followed: deque[Call] = deque(maxlen=RECORDS)  # An old call may never be answered.
-        self._epoch = 0
         self._lock = threading.RLock()  # A signal handler may make a call inside another.
 
     def describe(
@@ -111,17 +113,18 @@ class Recorder:
     ) -> Description:
         with self._lock:
             self.main_thread_calls |= threading.get_ident() == threading.main_thread().ident
-            if self._epoch != self.journal.epoch or len(self.descriptions) >= _REMEMBERED:
-                self._epoch = self.journal.epoch
+            if self.epoch != self.journal.epoch or len(self.descriptions) >= _REMEMBERED:
+                self.epoch = self.journal.epoch
                 self.descriptions.clear()
-                self.shortcuts.clear()
-            if site.epoch != self._epoch:
+                self.shortcuts = None
+            if site.epoch != self.epoch:
                 site.offset = self.journal.describe(site.site)
-                site.epoch = self._epoch
+                site.epoch = self.epoch
             parts = trace.name, trace.packed, operation, site.offset, serves
             offset = self.journal.describe(parts)
             description = Description(trace, operation, site.site, offset, serves)
             description.known_site = site
+            description.epoch = self.epoch
             self.descriptions[key] = description
         if site.site.via == "ddp-buffers":
             self.training.compare_buffers()
@@ -133,6 +136,7 @@ class Recorder:
         training = self.training
         log = self.journal
         with self._lock:
+            self.numbering = True
             if training.unusual or training.in_forward:
                 log.note_training(training.note())
             calls, digest, site_sum, balance = head = trace.head
@@ -171,7 +175,8 @@ class Recorder:
                 call.steps,
                 call.forwards,
             )
-        training.volume += what.volume
+            training.volume += what.volume
+            self.numbering = False
         activity.ticks += 1
         this_thread.communicates = True
         return call
@@ -190,6 +195,7 @@ class Recorder:
         what = call.description
         trace = what.trace
         with self._lock:
+            self.numbering = True
             self.voided.append(call.serial)
             self.journal.void(call.serial)
             if what.is_message:
@@ -200,6 +206,7 @@ class Recorder:
                     trace.marks.pop()
             else:
                 trace.stop_comparing("the backend refused a call while another thread made one")
+            self.numbering = False
         self.forget(call)
 
     def abandon(self, trace: GroupTrace) -> None:
@@ -209,14 +216,22 @@ class Recorder:
             if call.entering and call.thread == threading.get_ident():
                 self.forget(call)
 
-    def follow(self, call: Call, work: Any, output: Any, *, synchronous: bool) -> None:
+    @uncompiled
+    def taken(self, call: Call, work: Any, synchronous: bool) -> None:
+        """The backend's function has returned."""
+        if call.description.trace.on_device:
+            self._submitted(call, work, synchronous)
+        elif work is None:
+            self.finish(call)
+        else:
+            self._follow(call, work, synchronous)
+
+    def _follow(self, call: Call, work: Any, synchronous: bool) -> None:
         """The call's `Work` can be asked without touching a device."""
         what = call.description
         call.work = work
         call.work_id = work_id = id(work)
         self._by_work[work_id] = call
-        if what.functional:
-            self.follow_output(call, output)
         call.entering = False
         followed = self._followed
         if synchronous and not followed:
@@ -263,8 +278,7 @@ class Recorder:
             call.queued_with(Ticket(number, None, messages=False), stream)
         return True
 
-    @uncompiled
-    def submitted(self, call: Call, work: Any, synchronous: bool) -> None:
+    def _submitted(self, call: Call, work: Any, synchronous: bool) -> None:
         """A device's backend has taken the call, and may hold it back for a batch."""
         trace = call.description.trace
         batch = self.device_queue.batches.open.get(trace)
@@ -293,7 +307,7 @@ class Recorder:
 
     @uncompiled
     def waited_for(self, call: Call) -> None:
-        """A wait for a functional collective's output has returned."""
+        """A wait for a collective, or for its output, has returned."""
         if call.description.trace.on_device:
             self.device_queue.join([call], self.journal.serial)
             self.shelve([call])
@@ -497,7 +511,7 @@ class Recorder:
         for call in set(self.unfinished(everything=True)).difference(but):
             self.forget(call)
         self.descriptions.clear()
-        self.shortcuts.clear()
+        self.shortcuts = None
         self.stopwatch.close()
         self.traces.release({call.description.trace for call in but})
 

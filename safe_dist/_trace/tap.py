@@ -134,16 +134,12 @@ def _kernel(
                 if not is_interruption(error):
                     _refused(recorder, call, error)
                 raise
-            boxed = result[-1] if results > 1 else result
-            if trace.on_device and results:
-                if what.functional:
-                    recorder.follow_output(call, args[0])
-                if not recorder.count_in(call, synchronous):
-                    recorder.submitted(call, unbox_work(boxed), synchronous)
-            elif not results or (work := unbox_work(boxed)) is None:
+            if what.functional:
+                recorder.follow_output(call, args[0])
+            if not results:
                 recorder.finish(call)
-            else:
-                recorder.follow(call, work, args[0], synchronous=synchronous)
+            elif not (trace.on_device and recorder.count_in(call, synchronous)):
+                recorder.taken(call, unbox_work(result[-1] if results > 1 else result), synchronous)
             if timed:
                 recorder.stopwatch.call_returned()
             if remember and not own_timeout:
