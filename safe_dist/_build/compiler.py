@@ -57,6 +57,7 @@ def command(output: Path) -> list[str]:
     return [
         *find(),
         *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
+        "-fno-plt",  # Much of the tap's time goes to its calls into CPython.
         *header_flags(),
         *_words("CXXFLAGS"),
         str(cache.SOURCE),

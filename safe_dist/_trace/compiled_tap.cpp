@@ -237,7 +237,7 @@ uint64_t last_serial(handle recorder) {
 
 // The call has finished or, if it is on a device, goes on the shelf.
 void close(std::shared_ptr<Entry> entry) {
-  if (std::exchange(entry->closed, true)) return;
+  if (entry->call || std::exchange(entry->closed, true)) return;
   if (!entry->on_device()) {
     if (Record& place = place_of(*entry); place.serial == entry->record.serial) place.ended = now();
     tick();
@@ -247,13 +247,22 @@ void close(std::shared_ptr<Entry> entry) {
   ledger->closed.push_back(std::move(entry));
 }
 
+bool has_succeeded(Work& work) {
+  try {
+    return work.isCompleted() && !work.getFuture()->hasError();
+  } catch (const std::exception&) {
+    return false;  // Python will ask again.
+  }
+}
+
 // Nobody waits in Python for DDP's calls, so later calls let go of the finished ones.
 void close_finished(bool all) {
   for (size_t place = 0; place < ledger->open.size();) {
-    const Entry& entry = *ledger->open[place];
-    if (entry.unawaited && entry.work->isCompleted() && !entry.work->exception()) {
-      close(ledger->open[place]);
-    } else if (entry.unawaited && !all) {
+    const auto entry = ledger->open[place];
+    const auto work = all || entry->unawaited ? entry->work : nullptr;
+    if (work && has_succeeded(*work)) {
+      close(entry);
+    } else if (work && !all) {
       return;
     } else {
       ++place;
@@ -597,7 +606,6 @@ void taken(const std::shared_ptr<Entry>& entry, c10::intrusive_ptr<Work> work, b
     entry->recorder.attr("taken")(entry->call, work, synchronous);
     return;
   }
-  close_finished(false);
   entry->work = std::move(work);
   entry->entering = false;
   entry->unawaited = !synchronous && !is_true(GET(entry->shortcut->what, opaque));
@@ -672,6 +680,7 @@ class Tap {
   // The answer is false if Python has to see the call.
   template <typename Onward>
   bool call(handle recorder, Stack& stack, std::optional<uint64_t>& key, Onward onward) const {
+    close_finished(false);
     const bool full = ledger->open.size() >= OPEN_KEPT;
     if (full || ledger->begun.size() >= COUNTED_TOGETHER) settle(full);
     const auto args = torch::jit::last(stack, count_);
