@@ -653,10 +653,14 @@ class Tap {
     const auto onward = [&] { without_the_gil([&] { op.redispatchBoxed(keys & BELOW, stack); }); };
     std::optional<uint64_t> key;
     {
+      Works spent;
       const py::gil_scoped_acquire held;
       const object recorder = ATTRIBUTE(python.Current, recorder);
       if (recorder.is_none()) return onward();
-      if (group_ ? call(recorder, *stack, key, onward) : wait(recorder, *stack, onward)) return;
+      const bool done =
+          group_ ? call(recorder, *stack, key, onward) : wait(recorder, *stack, onward);
+      spent.swap(ledger->spent);
+      if (done) return;
     }
     const Missed missed = {std::exchange(missed_key, key)};
     twin_.redispatchBoxed((keys & BELOW).add(c10::DispatchKey::BackendSelect), stack);
@@ -731,7 +735,6 @@ class Tap {
       python.blocked_in(recorder, entry->call ? entry->call : py::none(), raise_again());
     }
     waited_for(entry);
-    if (!ledger->spent.empty()) without_the_gil([] {});
     return true;
   }
 

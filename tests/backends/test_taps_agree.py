@@ -169,7 +169,6 @@ def test_a_journal_that_wraps_holds_the_same_records():
     assert results[0]["wrapped"] and len(results[0]["journal"]) >= 400
 
 
-@pytest.mark.xfail(strict=True, reason="the compiled tap keeps the error, and so its frames")
 def test_a_wait_that_fails_raises_the_same_error_and_keeps_nothing_alive():
     """gloo accepts this call, and finds out on its own thread that it cannot make it."""
 
