@@ -4,6 +4,7 @@ Waiting for a peer would drown microseconds, so each contender is rank 0 of two,
 serves it alone. The contenders share one core, in short turns and random order, and only the CPU
 time of the calling thread counts. A disturbance can only lengthen a turn, so each figure is the
 first decile of the turns. "noise" is the difference between two stock processes.
+"empty" is a Python kernel that only passes the call on: no Python tap can cost less.
 The compiled tap is built first, in this checkout's `build` folder. `--gpu` needs one GPU.
 """
 
@@ -29,10 +30,12 @@ from torch.distributed import _functional_collectives as functional
 
 import safe_dist
 from safe_dist import _backends
+from safe_dist._compat import dispatcher
 from safe_dist._trace import built
+from safe_dist._trace.operations import KINDS
 
 TAPS = ("python", "compiled")
-BASELINES = ("stock", "stock again", "no recorder")
+BASELINES = ("stock", "stock again", "no recorder", "empty")
 WORKLOADS = ("all_reduce", "all_gather", "functional", "ddp")
 BUCKETS = 32
 WARM_UP_ROUNDS = 5
@@ -102,6 +105,22 @@ def solitary_nccl(store, rank, size, timeout):
     return group
 
 
+def empty_kernel(operator):
+    lower = dispatcher.keys_below()
+    return lambda keys, *args: operator.redispatch(keys & lower, *args)
+
+
+def install_empty_kernels():
+    """The kernels stay for as long as the answer is held."""
+    undo = []
+    for namespace, names in (("c10d", KINDS), (dispatcher.FUNCTIONAL, ["wait_tensor"])):
+        found = filter(None, (dispatcher.find(name, namespace) for name in names))
+        undo.append(
+            dispatcher.register({each.name: empty_kernel(each) for each in found}, namespace)
+        )
+    return undo
+
+
 def contend(name, device, rank, port, pipe):
     if name == "no recorder":
         os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
@@ -112,6 +131,7 @@ def contend(name, device, rank, port, pipe):
     dist.Backend.register_backend("solitary", create, devices=[device])
     dist.init_process_group("solitary", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     workloads = make_workloads(device)
+    _held = install_empty_kernels() if name == "empty" else None
     if name in TAPS:
         os.environ.update(taps.variables(name))
         safe_dist.install()
@@ -168,6 +188,7 @@ def measure(names, device, cases, rounds):
 
 def print_table(costs, chosen):
     print(f"{hardware()}; CPU microseconds a call, and ratios to what the recorder adds")
+    chosen = ("empty", *chosen)
     heads = "".join(f"{tap:>10}{'ratio':>8}" for tap in chosen)
     print(f"{'call':12}{'frames':>6}{'stock':>8}{'noise':>8}{'recorder':>10}{heads}")
     for (workload, depth), cost in costs.items():

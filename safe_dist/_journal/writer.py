@@ -33,6 +33,9 @@ from safe_dist._model.codec import dumps
 if sys.platform != "win32":
     import fcntl
 
+_ENDS_AT = RECORDS_AT + ENDED_AT
+_RECORD_SIZE = RECORD.size
+_write_end = ENDED.pack_into
 _SINK = mmap.mmap(-1, SIZE)
 """A thread that is still in a call when its journal closes writes here."""
 
@@ -107,8 +110,7 @@ class Journal:
 
     def end(self, serial: int, when: float) -> None:
         if self.serial - serial < RECORDS:
-            at = RECORDS_AT + serial % RECORDS * RECORD.size
-            ENDED.pack_into(self.memory, at + ENDED_AT, when)
+            _write_end(self.memory, _ENDS_AT + serial % RECORDS * _RECORD_SIZE, when)
 
     def void(self, serial: int) -> None:
         at = RECORDS_AT + serial % RECORDS * RECORD.size

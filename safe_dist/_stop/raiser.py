@@ -86,7 +86,7 @@ class Raiser:
             return
         if isinstance(awaited, GroupTrace):
             what = Description(awaited, Operation("barrier"), Site(), 0)
-            awaited = Call(what, awaited.head, 0.0, threading.get_ident())
+            awaited = Call.of(what, awaited.head, 0.0, threading.get_ident())
         if finding := self._stopper.finding_for(awaited, self._stopper.spared_threads()):
             self._raise(
                 finding, "" if self._stopper.fatal else self._torchs_words(awaited), awaited

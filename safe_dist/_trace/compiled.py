@@ -67,10 +67,9 @@ def _prepare(module: ModuleType) -> tuple[Any, dict[str, Function], list[tuple[s
 
     The twins stay for good, since a thread may be on its way to one when the tap is taken out.
     """
-    nothing: Any = None
     module.prepare(
         Current=Current,
-        blank_call=Call(nothing, nothing, 0.0, 0),
+        Call=Call,
         blank_ticket=Ticket(0, None, messages=False),
         Head=Head,
         activity=activity,

@@ -36,6 +36,7 @@
 #define GET(owner, word) py::handle(SLOT(owner, word))
 #define SET(owner, word, value) assign(SLOT(owner, word), value)
 #define ATTRIBUTE(owner, word) checked(PyObject_GetAttr(py::handle(owner).ptr(), NAME(word)))
+#define GIVE(owner, word, value) check(PyObject_SetAttr((owner).ptr(), NAME(word), (value).ptr()))
 
 namespace {
 
@@ -81,7 +82,7 @@ enum HeadField : uint8_t { CALLS, DIGEST, SITE_SUM, BALANCE, HEAD_FIELDS };
 
 // The references are never given back, since a thread may outlive Python.
 struct {
-  handle Current, Head, blank_call, blank_ticket, activity, this_thread;
+  handle Current, Head, Call, blank_ticket, activity, this_thread;
   handle recover, wait_failed, blocked_in;
 } python;
 uint64_t hits = 0;
@@ -152,6 +153,12 @@ object copy_of(handle model) {
            reinterpret_cast<PyObject**>(model.ptr())[place]);
   }
   return copy;
+}
+
+// This makes an object without running its `__init__`.
+object blank(handle type) {
+  return checked(PyBaseObject_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()),
+                                          py::tuple().ptr(), nullptr));
 }
 
 // A collection can run any Python code, and so let another thread in.
@@ -325,32 +332,33 @@ void count_closed(const Entry& entry) {
 
 void make_call(Entry& entry) {
   const handle recorder = entry.recorder;
-  const object call = entry.call = copy_of(python.blank_call);
-  SET(call, description, entry.shortcut->what);
-  SET(call, before, entry.before);
-  SET(call, started, py::float_(entry.record.started));
-  SET(call, serial, from(entry.record.serial));
-  SET(call, position, from(entry.record.position));
-  SET(call, steps, from(entry.record.steps));
-  SET(call, forwards, from(entry.record.forwards));
-  SET(call, thread, from(entry.thread));
-  SET(call, frame, from(entry.frame));
-  SET(call, instruction, from(entry.instruction));
-  SET(call, waiter, from(entry.waiter));
-  SET(call, entering, py::bool_(entry.entering));
-  SET(call, output_id, from(entry.output));
-  put(GET(recorder, pending), GET(call, serial), call);
-  if (entry.output != 0) put(GET(recorder, by_output), GET(call, output_id), call);
+  const object call = entry.call = blank(python.Call);
+  GIVE(call, description, entry.shortcut->what);
+  GIVE(call, before, entry.before);
+  GIVE(call, started, py::float_(entry.record.started));
+  GIVE(call, serial, from(entry.record.serial));
+  GIVE(call, position, from(entry.record.position));
+  GIVE(call, steps, from(entry.record.steps));
+  GIVE(call, forwards, from(entry.record.forwards));
+  GIVE(call, thread, from(entry.thread));
+  GIVE(call, frame, from(entry.frame));
+  GIVE(call, instruction, from(entry.instruction));
+  GIVE(call, waiter, from(entry.waiter));
+  GIVE(call, entering, py::bool_(entry.entering));
+  GIVE(call, output_id, from(entry.output));
+  put(GET(recorder, pending), ATTRIBUTE(call, serial), call);
+  if (entry.output != 0) put(GET(recorder, by_output), ATTRIBUTE(call, output_id), call);
   if (entry.work) {
-    SET(call, work, py::cast(std::exchange(entry.work, {})));
-    SET(call, work_id, from(address(GET(call, work).ptr())));
-    put(GET(recorder, _by_work), GET(call, work_id), call);
+    GIVE(call, work, py::cast(std::exchange(entry.work, {})));
+    GIVE(call, work_id, from(address(ATTRIBUTE(call, work).ptr())));
+    put(GET(recorder, _by_work), ATTRIBUTE(call, work_id), call);
     if (entry.unawaited) GET(recorder, _followed).attr("append")(call);
   } else if (!entry.entering) {
-    SET(call, ticket, copy_of(python.blank_ticket));
-    SET(GET(call, ticket), number, from(entry.number));
-    SET(GET(call, ticket), issued, py::float_(now<std::chrono::steady_clock>()));
-    SET(call, stream, from(entry.stream));
+    const object ticket = copy_of(python.blank_ticket);
+    SET(ticket, number, from(entry.number));
+    SET(ticket, issued, py::float_(now<std::chrono::steady_clock>()));
+    GIVE(call, ticket, ticket);
+    GIVE(call, stream, from(entry.stream));
   }
 }
 
@@ -414,6 +422,8 @@ void mix_stack(uint64_t& key, PyFrameObject* frame) {
     frame = caller;
   }
 }
+
+bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 uint64_t main_thread(handle recorder) {
   return number(ATTRIBUTE(ATTRIBUTE(recorder, sites), main));
@@ -526,12 +536,10 @@ bool is_usual(handle recorder) {
                            is_true(GET(training, unusual)) || is_true(GET(training, in_forward)));
 }
 
-// The answer is null if the stopwatch has to see the call.
+// This is the part of `Recorder.begin` that cannot wait.
 std::shared_ptr<Entry> begin(handle recorder, std::shared_ptr<const Shortcut> shortcut) {
   const Entries& begun = ledger->begun;
   const uint64_t serial = last_serial(recorder) + 1;
-  const handle due = GET(GET(recorder, stopwatch), due);
-  if (PyLong_Check(due.ptr()) && serial >= number(due)) return nullptr;  // Infinity is a float.
   const auto last = std::find_if(begun.rbegin(), begun.rend(), [&](const auto& earlier) {
     return earlier->shortcut->trace.is(shortcut->trace);
   });
@@ -561,6 +569,17 @@ std::shared_ptr<Entry> begin(handle recorder, std::shared_ptr<const Shortcut> sh
   tick();
   ++hits;
   return entry;
+}
+
+// The answer is the stopwatch if it has to see the call, or else null.
+object show_to_stopwatch(Entry& entry) {
+  const handle stopwatch = GET(entry.recorder, stopwatch);
+  const handle due = GET(stopwatch, due);  // Infinity is a float.
+  if (!PyLong_Check(due.ptr()) || entry.record.serial < number(due)) return {};
+  if (entry.thread != main_ident && !in_backward()) return {};
+  settle(true);
+  stopwatch.attr("call_begins")(entry.call);
+  return owned(stopwatch);
 }
 
 // The answer is false if the gauge fails, as it then will again in Python.
@@ -621,7 +640,7 @@ void waited_for(const std::shared_ptr<Entry>& entry) {
     if (!joined || !is_empty(GET(trace, messages))) settle(true);
   }
   if (!entry->call) return close(entry);
-  SET(entry->call, waiter, from(0));
+  GIVE(entry->call, waiter, from(0));
   entry->recorder.attr("waited_for")(entry->call);
 }
 
@@ -675,7 +694,7 @@ class Tap {
     mix(key, address(unbox<torch::CustomClassHolder>(args[*group_])));
     if (reduce_) mix(key, unbox<c10d::ReduceOp>(args[*reduce_])->op_);
     mix(key, PyThread_get_thread_ident());
-    mix(key, static_cast<uint64_t>(torch::autograd::get_current_graph_task_id() != -1));
+    mix(key, static_cast<uint64_t>(in_backward()));
     Py_XINCREF(frame);
     mix_stack(key, frame);
     return key;
@@ -698,17 +717,19 @@ class Tap {
     const bool needs_backstop = !synchronous || is_true(GET(shortcut->trace, on_device));
     if (!is_usual(recorder) || (needs_backstop && !is_true(GET(recorder, armed)))) return false;
     const auto entry = begin(recorder, shortcut);
-    if (!entry) return false;
     entry->thread = PyThread_get_thread_ident();
     entry->frame = address(frame);
     entry->instruction = frame != nullptr ? PyFrame_GetLasti(frame) : 0;
     entry->output = is_true(GET(shortcut->what, functional)) ? storage_id(args[0]) : 0;
 
-    bool in_the_backend = true;
+    bool in_the_backend = false;
     try {
+      const object stopwatch = show_to_stopwatch(*entry);
+      in_the_backend = true;
       onward();
       in_the_backend = false;
       taken(entry, c10::intrusive_ptr<Work>::reclaim_copy(unbox<Work>(stack.back())), synchronous);
+      if (stopwatch) stopwatch.attr("call_returned")();
     } catch (const std::exception&) {
       settle(true);
       if (!entry->call) throw;
@@ -813,7 +834,7 @@ object settling(handle then, PyObject* const* args, Py_ssize_t count, PyObject* 
 PYBIND11_MODULE(_safe_dist_tap, module) {
   module.def("prepare", [](const py::kwargs& given) {
     const auto kept = [&](const char* name) { return object(given[name]).release(); };
-    python = {kept("Current"),      kept("Head"),        kept("blank_call"),
+    python = {kept("Current"),      kept("Head"),        kept("Call"),
               kept("blank_ticket"), kept("activity"),    kept("this_thread"),
               kept("recover"),      kept("wait_failed"), kept("blocked_in")};
     // A child must not touch its parent's calls, whose locks another thread may have held.

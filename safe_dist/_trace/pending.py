@@ -3,7 +3,6 @@
 import opcode
 import re
 import weakref
-from dataclasses import dataclass
 from threading import get_ident
 from types import FrameType
 from typing import Any, NamedTuple
@@ -42,6 +41,15 @@ def _is_the_scripts(error: BaseException) -> bool:
     return not in_c10d and (by_a_statement or isinstance(error, ConnectionError))
 
 
+class Manner(NamedTuple):
+    """How a call was made is of no interest to the other ranks."""
+
+    functional: bool = False
+    synchronous: bool = False
+    timeout: float | None = None
+    """The call has a timeout of its own, of so many seconds."""
+
+
 class Description:
     """Repeated calls have this in common, so it is worked out once."""
 
@@ -63,6 +71,8 @@ class Description:
         "serves",
         "site",
         "site_hash",
+        "synchronous",
+        "timeout",
         "trace",
         "volume",
     )
@@ -83,7 +93,7 @@ class Description:
         self.needs_all = not self.is_message and operation.root < 0
         self.countable = not (self.is_message or operation.name == "barrier")
         """On a device, a counter can show its end, and no thread blocks in a wait for it."""
-        self.functional = False
+        self.functional, self.synchronous, self.timeout = Manner()
         self.known_site: Any = None
         self.epoch = 0
         self.opaque = not (self.is_message or trace.backend.shows_completion(operation.name))
@@ -105,11 +115,11 @@ class Join(NamedTuple):
     serial: int
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Call:
     """The thread that makes or waits for a call moves it on, and the watchdog sees it fail.
 
     Each transition is a few plain assignments, in an order that leaves readers a sound view.
+    The defaults are the class's, so that a new call pays only for the fields that it uses.
     """
 
     description: Description
@@ -158,6 +168,15 @@ class Call:
     since: float | None = None
     failed_since: float | None = None
     cpu_time: float | None = None
+
+    @classmethod
+    def of(cls, description: Description, before: Head, started: float, thread: int) -> "Call":
+        call = cls()
+        call.description = description
+        call.before = before
+        call.started = started
+        call.thread = thread
+        return call
 
     def accepted(self) -> None:
         self.entering = False

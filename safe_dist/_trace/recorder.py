@@ -6,6 +6,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -17,14 +18,14 @@ from safe_dist._faults import is_interruption, swallow, tolerate
 from safe_dist._journal.layout import RECORD, RECORDS, RECORDS_AT
 from safe_dist._journal.writer import Journal
 from safe_dist._model.calls import NONE, Operation, channel
-from safe_dist._model.digest import MARK_EVERY, MODULUS, roll
+from safe_dist._model.digest import MARK_EVERY, MODULUS, MULTIPLIER
 from safe_dist._settings import Settings
 from safe_dist._trace.activity import activity, this_thread
 from safe_dist._trace.device_queue import DeviceQueue
 from safe_dist._trace.finite import FiniteCheck
 from safe_dist._trace.groups import CHANNELS, RECENT, GroupTrace, GroupTraces, Head
 from safe_dist._trace.hooks import Hooks
-from safe_dist._trace.pending import Call, Description, is_link_failure
+from safe_dist._trace.pending import Call, Description, Manner, is_link_failure
 from safe_dist._trace.replicas import Replicas
 from safe_dist._trace.samples import SampleLog
 from safe_dist._trace.shelf import Row, Shelf
@@ -34,7 +35,10 @@ from safe_dist._trace.training import TrainingLog
 
 _REMEMBERED = 2048
 _TO_COMPLETE = 0.5
+_RECORD_SIZE = RECORD.size
 _new_tuple = tuple.__new__
+_write_record = RECORD.pack_into
+_now = time.time
 
 
 class Recorder:
@@ -110,9 +114,10 @@ class Recorder:
         operation: Operation,
         site: KnownSite,
         serves: str = "",
+        manner: Manner | None = None,
     ) -> Description:
         with self._lock:
-            self.main_thread_calls |= threading.get_ident() == threading.main_thread().ident
+            self.main_thread_calls |= get_ident() == threading.main_thread().ident
             if self.epoch != self.journal.epoch or len(self.descriptions) >= _REMEMBERED:
                 self.epoch = self.journal.epoch
                 self.descriptions.clear()
@@ -123,6 +128,8 @@ class Recorder:
             parts = trace.name, trace.packed, operation, site.offset, serves
             offset = self.journal.describe(parts)
             description = Description(trace, operation, site.site, offset, serves)
+            if manner:
+                description.functional, description.synchronous, description.timeout = manner
             description.known_site = site
             description.epoch = self.epoch
             self.descriptions[key] = description
@@ -135,45 +142,49 @@ class Recorder:
         trace = what.trace
         training = self.training
         log = self.journal
+        call = Call()
+        call.description = what
+        call.thread = get_ident()
+        if frame:
+            call.frame = id(frame)
+            call.instruction = frame.f_lasti
         with self._lock:
             self.numbering = True
             if training.unusual or training.in_forward:
                 log.note_training(training.note())
-            calls, digest, site_sum, balance = head = trace.head
-            log.serial = serial = log.serial + 1
-            call = Call(what, head, time.time(), threading.get_ident(), serial)
-            call.steps = training.steps
-            call.forwards = training.forwards
-            if frame:
-                call.frame = id(frame)
-                call.instruction = frame.f_lasti
+            calls, digest, site_sum, balance = call.before = trace.head
+            log.serial = call.serial = serial = log.serial + 1
+            call.started = started = _now()
+            call.steps = steps = training.steps
+            call.forwards = forwards = training.forwards
             # It is listed first, so that a reader who sees the new head knows it is tentative.
             self.pending[serial] = call
-            after = digest
-            if what.is_message:
-                call.position = self._count(trace, what.operation, 1)
-            elif counted:
+            if counted and not what.is_message:
                 call.position = calls = calls + 1
-                after = roll(digest, what.hash)
+                after = (digest * MULTIPLIER + what.hash) % MODULUS
                 site_sum = (site_sum + calls * what.site_hash) % MODULUS
                 # Calling the class would cost a Python frame.
                 head = _new_tuple(Head, (calls, after, site_sum, balance + what.balance))
                 trace.head = trace.recent[calls % RECENT] = head
                 if not calls % MARK_EVERY:
                     trace.marks.append((calls, after))
-            RECORD.pack_into(
+            else:
+                after = digest
+                if what.is_message:
+                    call.position = self._count(trace, what.operation, 1)
+            _write_record(
                 log.memory,
-                RECORDS_AT + serial % RECORDS * RECORD.size,
+                RECORDS_AT + serial % RECORDS * _RECORD_SIZE,
                 serial,
                 call.position,
                 digest,
                 after,
-                call.started,
+                started,
                 0.0,
                 what.offset,
                 trace.number,
-                call.steps,
-                call.forwards,
+                steps,
+                forwards,
             )
             training.volume += what.volume
             self.numbering = False
@@ -213,22 +224,17 @@ class Recorder:
         """After an interruption, nobody knows whether this thread's call reached the backend."""
         trace.stop_comparing("an exception from a signal handler interrupted a call")
         for call in self.pending.copy().values():
-            if call.entering and call.thread == threading.get_ident():
+            if call.entering and call.thread == get_ident():
                 self.forget(call)
 
     @uncompiled
     def taken(self, call: Call, work: Any, synchronous: bool) -> None:
         """The backend's function has returned."""
-        if call.description.trace.on_device:
-            self._submitted(call, work, synchronous)
-        elif work is None:
-            self.finish(call)
-        else:
-            self._follow(call, work, synchronous)
-
-    def _follow(self, call: Call, work: Any, synchronous: bool) -> None:
-        """The call's `Work` can be asked without touching a device."""
         what = call.description
+        if what.trace.on_device:
+            return self._submitted(call, work, synchronous)
+        if work is None:
+            return self.finish(call)
         call.work = work
         call.work_id = work_id = id(work)
         self._by_work[work_id] = call
@@ -407,7 +413,7 @@ class Recorder:
         self.forget(call)
 
     def _ended(self, what: Description, call: Call | Row) -> None:
-        self.journal.end(call.serial, time.time())
+        self.journal.end(call.serial, _now())
         self.latest_success = call.started
         activity.ticks += 1
         if what.needs_all and call.position > what.trace.all_reached:
@@ -431,24 +437,27 @@ class Recorder:
             self.finish(call)
         else:
             call.link_failed()
-            self._let_go(call)
+            self._forget_work(call)
+            self._forget_output(call)
 
     def _forget_work(self, call: Call) -> None:
         if self._by_work.get(call.work_id) is call:
             self._by_work.pop(call.work_id, None)
-        if call.future is not None:
+        call.work = None
+        if call.weak_work or call.future is not None:
             self.by_future.pop(id(call.future), None)
-        call.work = call.weak_work = call.future = None
+            call.weak_work = call.future = None
 
-    def _let_go(self, call: Call) -> None:
-        if call.work_id:
-            self._forget_work(call)
-        if call.output_id and self.by_output.get(call.output_id) is call:
+    def _forget_output(self, call: Call) -> None:
+        if self.by_output.get(call.output_id) is call:
             self.by_output.pop(call.output_id, None)
 
     def forget(self, call: Call) -> None:
         self.pending.pop(call.serial, None)
-        self._let_go(call)
+        if call.work_id:
+            self._forget_work(call)
+        if call.output_id:
+            self._forget_output(call)
 
     @contextlib.contextmanager
     def blocking(

@@ -34,7 +34,9 @@ class Row(NamedTuple):
 
     def call(self, what: Description) -> Call:
         before = Head(self.position - 1, self.before)
-        call = Call(what, before, self.started, self.thread, self.serial, self.position)
+        call = Call.of(what, before, self.started, self.thread)
+        call.serial = self.serial
+        call.position = self.position
         call.steps = self.steps
         call.forwards = self.forwards
         call.queued_with(Ticket(self.number, None, messages=False), self.stream)

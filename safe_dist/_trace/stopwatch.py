@@ -29,6 +29,8 @@ _PAUSE_FOR_A_MARK = 0.01
 _PAUSE_FOR_AN_EVENT = 0.025
 """Each mark of a lap puts the next one off by so long, which bounds the cost of a busy step."""
 _UNREAD_KEPT = 4
+_CALLS_IN_VAIN = 2048
+"""After so many calls that belong to no lap, as in an evaluation, the stopwatch takes a rest."""
 _WAITED_FOR_IN_CPP = ("ddp-backward", "ddp-buffers", "ddp-forward")
 
 
@@ -126,6 +128,8 @@ class Stopwatch:
         self._main = threading.main_thread().ident
         self._spacing = 0.0
         self._overdue_at = -math.inf
+        self._seen = 0
+        """It has seen so many calls since it finished a lap or took a rest."""
         self._phase = REST
         self._count: tuple[str, int] | None = None
         self._unread: deque[_OpenLap] = deque(maxlen=_UNREAD_KEPT)
@@ -155,7 +159,7 @@ class Stopwatch:
         lap.ddp_may_wait = False
         lap.marks.append((moment, what))
         if moment is None or len(lap.marks) > _MOST_MARKS:
-            self._pause(lap, lap.serial + _MOST_MARKS)
+            self._pause(self._gap_after(lap), lap.serial + _MOST_MARKS)
 
     @uncompiled
     def call_begins(self, call: Call) -> None:
@@ -167,6 +171,10 @@ class Stopwatch:
             return
         if what.site.via == "fsdp" and self._phase == REST:
             self._phase = FORWARD
+        self._seen += 1
+        if self._seen > _CALLS_IN_VAIN + (call.serial - self.lap.serial if self.lap else 0):
+            self._pause(_PAUSE_FOR_A_MARK * _CALLS_IN_VAIN / 4, call.serial + 16 * _CALLS_IN_VAIN)
+            return
         try:
             self._follow_steps(call)
         except RuntimeError as error:
@@ -206,6 +214,7 @@ class Stopwatch:
 
     def _finish(self, lap: _OpenLap, serial: int) -> None:
         self._mark(lap, REST)
+        self._seen = 0
         lap.calls = serial - lap.serial
         lap.on_cpu = max(self._clock() - lap.began, 1e-6)
         # The script has declared work in a section to be slow.
@@ -213,7 +222,7 @@ class Stopwatch:
             self._unread.append(lap)
         # Skipping by count gives a long step no more chance of being timed than a short one.
         if skipped := int(2 * self._random.random() * self._gap_after(lap) / lap.on_cpu):
-            self._pause(lap, serial + (skipped - 1) * lap.calls + 1)
+            self._pause(self._gap_after(lap), serial + (skipped - 1) * lap.calls + 1)
         while self._unread and (done := self._unread[0].read()):
             self._unread.popleft()
             self.laps.append(done)
@@ -222,9 +231,10 @@ class Stopwatch:
         each = _PAUSE_FOR_AN_EVENT if lap.kind.on_device else _PAUSE_FOR_A_MARK
         return max(self._spacing, each * len(lap.marks))
 
-    def _pause(self, lap: _OpenLap, until: int) -> None:
+    def _pause(self, gap: float, until: int) -> None:
         self.lap = self._count = None
-        self._overdue_at = self._clock() + 4 * self._gap_after(lap)
+        self._seen = 0
+        self._overdue_at = self._clock() + 4 * gap
         self.due = until
 
     @uncompiled

@@ -16,12 +16,15 @@ from safe_dist._trace.creation import connecting
 from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.operations import KINDS, Kind, build
 from safe_dist._trace.patching import Function
-from safe_dist._trace.pending import Call, Description, is_link_failure
+from safe_dist._trace.pending import Call, Description, Manner, is_link_failure
 from safe_dist._trace.recorder import Current, Recorder
 from safe_dist._trace.serving import micro_batches
 
 Remember = Callable[[Recorder, GroupTrace, Description | None], None]
 """The compiled tap is told that calls like this one have this description, or need none."""
+_NUMBERS = ("root_rank", "dst", "src", "tag", "async_op", "timeout")
+"""From the first of these on, an operator's arguments are plain numbers."""
+_this_frame = sys._getframe
 
 
 def _kernel(
@@ -33,11 +36,9 @@ def _kernel(
     unbox_group = dist.ProcessGroup.unbox
     unbox_work = dist.Work.unbox
     group_at = operator.index("process_group")
-    tag_at = operator.index("tag")
-    async_at = operator.index("async_op")
-    timeout_at = operator.index("timeout")
     reduce_at = operator.index("reduce_op")
-    other_at = min(map(operator.index, ("root_rank", "dst", "src")))
+    reduces = "reduce_op" in operator.arguments
+    numbers_at = min(map(operator.index, _NUMBERS))
     name = kind.name
     is_message = name in ("send", "recv")
     read = kind.read
@@ -48,9 +49,7 @@ def _kernel(
         recorder: Recorder, keys: Hashable, args: tuple[Any, ...], frame: Any
     ) -> Description | None:
         group = unbox_group(args[group_at])
-        traces = recorder.traces
-        count = len(args)
-        trace = traces.by_group.get(id(group)) or traces.adopt(group)
+        trace = recorder.traces.by_group.get(id(group)) or recorder.traces.adopt(group)
         with without_torch_function():
             try:
                 tensor, extra = read(args)
@@ -65,25 +64,40 @@ def _kernel(
                 if remember:
                     remember(recorder, trace, None)
                 return None
-            reduce = reduce_op(args[reduce_at], frame) if reduce_at < count else ""
-            other = args[other_at] if other_at < count else NONE
-            tag = args[tag_at] if tag_at < count else 0
+            reduce = reduce_op(args[reduce_at], frame) if reduces else ""
             site = recorder.sites.find(frame)
             serves = site.serves(frame) if site.caller else ""
             if is_message:
                 serves = micro_batches.by_tensor.pop(id(tensor), "")
+            numbers = args[numbers_at:]
             # The dispatch keys tell a sparse tensor from a dense one.
-            shape = tensor.shape
-            key = trace, site, serves, name, keys, shape, tensor.dtype, extra, reduce, other, tag
+            key = (
+                trace,
+                site,
+                serves,
+                name,
+                keys,
+                tensor.shape,
+                tensor.dtype,
+                extra,
+                reduce,
+                numbers,
+            )
             if (known := recorder.descriptions.get(key)) is not None:
                 return known
             # A barrier's tensor is a dummy, which need not be on the device that NCCL uses.
             if trace.gpu is None and name != "barrier":
                 trace.gpu = trace.backend.gpu_at(tensor.device)
-            operation = build(name, trace, tensor, extra, reduce, other, tag)
-            description = recorder.describe(key, trace, operation, site, serves)
-            description.functional = dispatcher.is_functional(frame)
-            return description
+            given = dict(zip(operator.arguments[numbers_at:], numbers, strict=False))
+            other = given.get("root_rank", given.get("dst", given.get("src", NONE)))
+            operation = build(name, trace, tensor, extra, reduce, other, given.get("tag", 0))
+            timeout = given.get("timeout", NONE)
+            manner = Manner(
+                functional=dispatcher.is_functional(frame),
+                synchronous=not given.get("async_op", True),
+                timeout=timeout / 1000 if timeout >= 0 else None,
+            )
+            return recorder.describe(key, trace, operation, site, serves, manner)
 
     @uncompiled
     def kernel(keyset: Any, *args: Any) -> Any:
@@ -91,14 +105,15 @@ def _kernel(
             if keyset.has(META):
                 return redispatch(keyset & below, *args)
             onward = routes[keys] = keyset & below
-        what = None
-        if (recorder := Current.recorder) is not None:
-            frame = sys._getframe().f_back
-            try:
-                what = describe(recorder, keys, args, frame)
-            except Exception as error:
-                recorder.own_fault(error)
-        if what is None or recorder is None:
+        if (recorder := Current.recorder) is None:
+            return redispatch(onward, *args)
+        frame = _this_frame().f_back
+        try:
+            what = describe(recorder, keys, args, frame)
+        except Exception as error:
+            recorder.own_fault(error)
+            what = None
+        if what is None:
             return redispatch(onward, *args)
 
         trace = what.trace
@@ -106,14 +121,15 @@ def _kernel(
             recorder.hooks.admit(what)
         try:
             call = recorder.begin(what, frame)
-            call.limit = this_thread.limit
-            if own_timeout := timeout_at < len(args) and args[timeout_at] >= 0:
+            if this_thread.limit:
+                call.limit = this_thread.limit
+            if what.timeout is not None:
                 # NCCL ignores a barrier's own timeout, and waits for as long as the group's allows.
                 if trace.on_device:
-                    call.limit = args[timeout_at] / 1000
+                    call.limit = what.timeout
                 else:
                     call.may_fail()
-            synchronous = async_at < len(args) and not args[async_at]
+            synchronous = what.synchronous
             # Its caller could hold the GIL before the watchdog has seen the call.
             if not recorder.armed and (trace.on_device or not synchronous):
                 recorder.hooks.arm_backstop(trace)
@@ -142,7 +158,7 @@ def _kernel(
                 recorder.taken(call, unbox_work(result[-1] if results > 1 else result), synchronous)
             if timed:
                 recorder.stopwatch.call_returned()
-            if remember and not own_timeout:
+            if remember and what.timeout is None:
                 remember(recorder, trace, what)
         except BaseException as error:
             if is_interruption(error):

@@ -18,6 +18,8 @@ from safe_dist._trace.patching import Function
 from safe_dist._trace.pending import Call
 from safe_dist._trace.recorder import Current, Recorder
 
+_this_frame = sys._getframe
+
 
 def _wait_aside(recorder: Recorder, call: Call, wait: Function) -> Any:
     """Nothing but its timeout wakes gloo's `recv` from any rank, so another thread waits in it."""
@@ -37,6 +39,18 @@ def _wait_aside(recorder: Recorder, call: Call, wait: Function) -> Any:
     return outcome.result()
 
 
+def _failed(recorder: Recorder, call: Call, error: RuntimeError, *, goes_on: bool) -> None:
+    call.wait_ends()
+    if is_interruption(error) or isinstance(error, DistributedError):
+        return
+    if goes_on:
+        call.given_up()
+    else:
+        recorder.fail(call, error)
+    if call.failed or recorder.stopping:
+        recorder.hooks.explain(error, [call] * call.failed)
+
+
 def for_work(original: Function) -> Function:
     @uncompiled
     def wait(work: Any, *timeout: Any, **named: Any) -> Any:
@@ -45,39 +59,45 @@ def for_work(original: Function) -> Function:
         call = recorder.call_of(work)
         if call is None:
             return wait_on_device(recorder, work, timeout, named)
+        if timeout or named or call.description.is_message or recorder.stopwatch.lap:
+            return wait_unusually(recorder, call, work, timeout, named)
+        try:
+            call.wait_begins(_this_frame())
+            result = original(work)
+        except RuntimeError as error:
+            _failed(recorder, call, error, goes_on=False)
+            raise
+        finally:
+            call.wait_ends()
+        recorder.finish(call)
+        return result
+
+    @uncompiled
+    def wait_unusually(recorder: Recorder, call: Call, work: Any, timeout: Any, named: Any) -> Any:
         is_message = call.description.is_message
-        timed = (timeout or named) and any((*timeout, *named.values()))
+        timed = any((*timeout, *named.values()))
         if is_message and timed:
             call.may_fail()
         elif is_message and call.description.trace.extended:
             # gloo times a message by the limit that its group was created with.
             timeout = (BACKSTOP,)
             named = {}
-        if lap := recorder.stopwatch.lap:
-            recorder.stopwatch.wait_begins(call)
+        recorder.stopwatch.wait_begins(call)
         try:
             if not timed:
-                call.wait_begins(sys._getframe())
+                call.wait_begins(_this_frame())
             if timeout and not timed and call.description.operation.peer == NONE and is_message:
                 result = _wait_aside(recorder, call, lambda: original(work, *timeout))
             else:
                 result = original(work, *timeout, **named)
         except RuntimeError as error:
-            call.wait_ends()
-            if is_interruption(error) or isinstance(error, DistributedError):
-                raise
             # A collective goes on after a wait with its own timeout has given up on it.
-            if timed and not (is_message or work.is_completed()):
-                call.given_up()
-            else:
-                recorder.fail(call, error)
-            if call.failed or recorder.stopping:
-                recorder.hooks.explain(error, [call] * call.failed)
+            goes_on = timed and not (is_message or work.is_completed())
+            _failed(recorder, call, error, goes_on=goes_on)
             raise
         finally:
             call.wait_ends()
-            if lap:
-                recorder.stopwatch.wait_ends()
+            recorder.stopwatch.wait_ends()
         if is_message:
             recorder.received_from(call, work)
         recorder.finish(call)
@@ -106,7 +126,7 @@ def blocked_in(
         recorder.stopwatch.wait_begins(call)
     try:
         if call:
-            call.wait_begins(sys._getframe())
+            call.wait_begins(_this_frame())
         return wait(*args, **kwargs)
     except RuntimeError as error:
         if call and call.description.opaque and not is_interruption(error):
