@@ -372,8 +372,11 @@ class Recorder:
     def poll_devices(self) -> set[GroupTrace]:
         """This returns the traces whose queues have moved."""
         moved = set()
-        for row, what in self.shelf.finished():
-            self._ended(what, row)
+        for what, serials, last in self.shelf.finished():
+            now = _now()
+            for serial in serials:
+                self.journal.end(serial, now)
+            self._ended(what, last)
             moved.add(what.trace)
         for call in self.device_queue.poll(self.unfinished()):
             self.finish(call)

@@ -8,8 +8,8 @@ it. It becomes a `Call` again only if it is at the front of a queue when somebod
 import math
 import struct
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 from safe_dist._backends.generic import Ticket
 from safe_dist._trace.groups import GroupTrace, Head
@@ -44,6 +44,10 @@ class Row(NamedTuple):
         return call
 
 
+_SERIAL = Row._fields.index("serial")
+_NUMBER = Row._fields.index("number")
+
+
 class Shelf:
     """The script's threads put calls here without a lock. Those who take them hold one."""
 
@@ -72,16 +76,15 @@ class Shelf:
         )
         self.stocked[what] = None
 
-    def _take(self, wanted: Callable[[Description], bool]) -> Iterator[tuple[Row, Description]]:
-        for what in filter(wanted, list(self.stocked)):
-            del self.stocked[what]
-            data = bytes(what.rows)
-            del what.rows[: len(data)]
-            for row in map(Row._make, _ROW.iter_unpack(data)):
-                yield row, what
+    def _take(self, what: Description) -> list[tuple[Any, ...]]:
+        """The rows are plain tuples, since most are never looked at."""
+        del self.stocked[what]
+        data = bytes(what.rows)
+        del what.rows[: len(data)]
+        return list(_ROW.iter_unpack(data))
 
-    def _put_back(self, row: Row, what: Description) -> None:
-        what.rows += _ROW.pack(*row)
+    def _put_back(self, fields: tuple[Any, ...], what: Description) -> None:
+        what.rows += _ROW.pack(*fields)
         self.stocked[what] = None
 
     def _revive(self, row: Row, what: Description) -> None:
@@ -91,8 +94,8 @@ class Shelf:
         else:
             self._pending[row.serial] = row.call(what)
 
-    def finished(self) -> list[tuple[Row, Description]]:
-        """This takes the calls that the backends' counters have passed."""
+    def finished(self) -> list[tuple[Description, list[int], Row]]:
+        """This takes what the counters have passed: of each kind, the serials and the last row."""
         reached: dict[GroupTrace, int | None] = {}
         for trace in {what.trace for what in list(self.stocked)}:
             number = trace.backend.reached()
@@ -100,13 +103,18 @@ class Shelf:
             reached[trace] = None if trace.messages or trace.backend.failure() else number
         done = []
         with self._lock:
-            for row, what in self._take(lambda what: what.trace in reached):
-                if (last := reached[what.trace]) is None:
-                    self._revive(row, what)
-                elif row.number <= last:
-                    done.append((row, what))
-                else:
-                    self._put_back(row, what)
+            for what in [what for what in list(self.stocked) if what.trace in reached]:
+                last = reached[what.trace]
+                over = []
+                for fields in self._take(what):
+                    if last is None:
+                        self._revive(Row._make(fields), what)
+                    elif fields[_NUMBER] <= last:
+                        over.append(fields)
+                    else:
+                        self._put_back(fields, what)
+                if over:
+                    done.append((what, [fields[_SERIAL] for fields in over], Row._make(max(over))))
         return done
 
     def unfinished(self, *, everything: bool) -> dict[int, Call]:
@@ -114,7 +122,8 @@ class Shelf:
         with self._lock:
             calls = self._pending.copy()
             first_joins: dict[Hashable, float] = {}
-            for row, what in sorted(self._take(bool), key=lambda taken: taken[0].serial):
+            rows = [(Row._make(f), what) for what in list(self.stocked) for f in self._take(what)]
+            for row, what in sorted(rows, key=lambda taken: taken[0].serial):
                 queue = what.trace, what.site.via, row.thread, row.join_stream
                 if everything or row.join_serial < first_joins.get(queue, math.inf):
                     first_joins[queue] = row.join_serial

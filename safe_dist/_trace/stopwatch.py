@@ -129,7 +129,7 @@ class Stopwatch:
         self._spacing = 0.0
         self._overdue_at = -math.inf
         self._seen = 0
-        """It has seen so many calls since it finished a lap or took a rest."""
+        """This counts the calls that it has seen since it finished a lap or took a rest."""
         self._phase = REST
         self._count: tuple[str, int] | None = None
         self._unread: deque[_OpenLap] = deque(maxlen=_UNREAD_KEPT)
@@ -214,7 +214,6 @@ class Stopwatch:
 
     def _finish(self, lap: _OpenLap, serial: int) -> None:
         self._mark(lap, REST)
-        self._seen = 0
         lap.calls = serial - lap.serial
         lap.on_cpu = max(self._clock() - lap.began, 1e-6)
         # The script has declared work in a section to be slow.
@@ -223,6 +222,7 @@ class Stopwatch:
         # Skipping by count gives a long step no more chance of being timed than a short one.
         if skipped := int(2 * self._random.random() * self._gap_after(lap) / lap.on_cpu):
             self._pause(self._gap_after(lap), serial + (skipped - 1) * lap.calls + 1)
+        self._seen = -lap.calls  # A whole step may pass before the next lap begins.
         while self._unread and (done := self._unread[0].read()):
             self._unread.popleft()
             self.laps.append(done)
