@@ -46,14 +46,13 @@ using py::handle;
 using py::object;
 using torch::jit::Stack;
 
-// These repeat _model/digest.py, _journal/layout.py, groups.py and sites.py.
+// These repeat _model/digest.py, _journal/layout.py and groups.py.
 constexpr uint64_t MODULUS = (1ULL << 61) - 1;
 constexpr uint64_t MULTIPLIER = 1000003;
 constexpr uint64_t MARK_EVERY = 128;
 constexpr uint64_t RECORDS = 1 << 15;
 constexpr uint64_t RECORDS_AT = 64 + 3 * (1 << 18);
 constexpr uint64_t RECENT = 256;
-constexpr int DEEPEST = 120;
 
 constexpr size_t SHORTCUTS_KEPT = 8192;
 constexpr size_t OPEN_KEPT = 1024;
@@ -412,12 +411,12 @@ bool mix_argument(uint64_t& key, const c10::IValue& value) {
 
 // This takes over the reference to the frame.
 void mix_stack(uint64_t& key, PyFrameObject* frame) {
-  for (int depth = 0; frame != nullptr; ++depth) {
+  while (frame != nullptr) {
     PyCodeObject* code = PyFrame_GetCode(frame);
     mix(key, address(code));
     mix(key, PyFrame_GetLasti(frame));
     Py_DECREF(code);
-    PyFrameObject* caller = depth < DEEPEST ? PyFrame_GetBack(frame) : nullptr;
+    PyFrameObject* caller = PyFrame_GetBack(frame);
     Py_DECREF(frame);
     frame = caller;
   }
@@ -433,7 +432,7 @@ uint64_t main_thread(handle recorder) {
 bool mix_main_stack(uint64_t& key, handle recorder) {
   if (main_ident != main_thread(recorder)) return false;
   const Undisturbed undisturbed;
-  mix(key, DEEPEST);
+  mix(key, main_ident);
   mix_stack(key, PyThreadState_GetFrame(main_state));
   return true;
 }

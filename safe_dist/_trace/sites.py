@@ -16,7 +16,6 @@ from safe_dist._trace import frames
 from safe_dist._trace.serving import caller_of, micro_batches, served
 from safe_dist._trace.stack_tree import Forks, Step, insert, look_up, step_of
 
-DEEPEST = 120
 _REMEMBERED = 2048
 
 
@@ -25,16 +24,15 @@ class KnownSite:
 
     def __init__(self, site: Site, codes: list[CodeType], *, borrows: bool) -> None:
         self.site = site
-        self.codes = (
-            codes  # They are kept alive, so that their ids in a shortcut's key stay theirs.
-        )
+        self.codes = codes
+        """They are kept alive, so that their ids in a shortcut's key stay theirs."""
         self.borrows = borrows
         """The main thread's frames follow this thread's own."""
         self.epoch = self.offset = -1
         self.depth = 0
         self.caller: Caller | None = None
         """The frame at that depth knows what the call serves."""
-        for depth, code in enumerate(codes[:DEEPEST]):
+        for depth, code in enumerate(codes):
             if caller := caller_of(code):
                 self.depth = depth
                 self.caller = caller
@@ -44,7 +42,10 @@ class KnownSite:
     def serves(self, frame: FrameType | None) -> str:
         for _ in range(self.depth):
             frame = frame and frame.f_back
-        return served(frame, self.caller) if frame and self.caller else ""
+        # The site says nothing of the frames beyond the user's innermost few.
+        if not (frame and self.caller and frame.f_code is self.codes[self.depth]):
+            return ""
+        return served(frame, self.caller)
 
 
 def _own_thread() -> str:
@@ -111,6 +112,6 @@ def _deciding(top: FrameType | None) -> tuple[tuple[Step, ...], int, bool]:
     for frame in _callers(top):
         steps.append(step_of(frame))
         users += _is_the_scripts(frame.f_code.co_filename)
-        if users == USER_FRAMES or len(steps) == DEEPEST:
+        if users == USER_FRAMES:
             return tuple(steps), users, False
     return tuple(steps), users, True

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from safe_dist._trace import frames
-from safe_dist._trace.sites import DEEPEST, Sites
+from safe_dist._trace.sites import Sites
 
 SOURCE = """
 def step(path, then):
@@ -34,7 +34,7 @@ def random_path(rng, earlier):
     """Most paths differ from an earlier one in a single place, which is the hard case."""
     if not earlier or rng.random() < 0.1:
         functions = rng.choice([USERS + TORCHS, USERS + TORCHS * 8, TORCHS])
-        length = rng.choice([1, 3, 8, 30, DEEPEST + 10])
+        length = rng.choice([1, 3, 8, 30, 150])
         return [(rng.choice(functions), rng.random() < 0.5) for _ in range(length)]
     path = list(rng.choice(earlier))
     place = rng.randrange(len(path) + 1)
