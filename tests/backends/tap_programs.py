@@ -229,9 +229,15 @@ def in_a_handler(action):
 
 
 def in_a_backward_pass(action):
+    """On a GPU the hook runs on autograd's thread, which has none of the script's frames."""
     results = []
-    leaf = torch.ones(1, device="cpu", requires_grad=True)
-    leaf.register_hook(lambda _: results.append(action()))
+    leaf = torch.ones(1, requires_grad=True)
+
+    def hook(_):
+        with leaf.device:
+            results.append(action())
+
+    leaf.register_hook(hook)
     leaf.sum().backward()
     return results[0]
 

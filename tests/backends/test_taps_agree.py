@@ -101,6 +101,9 @@ def test_threads_that_call_at_once_leave_the_same_records(setup):
         each_has = [new_groups()[1] for _ in range(3)]
 
         def work(number):
+            # On one stream, the threads' calls would queue in another order on each rank.
+            if torch.get_default_device().type == "cuda":
+                torch.cuda.set_stream(torch.cuda.Stream())
             program = calls(number, ("all_reduce", "broadcast", "all_gather"))
             mine = [call._replace(group=0, route="direct") for call in program]
             return [make(call, rank, [each_has[number]]) for call in mine for _ in range(5)]
