@@ -4,6 +4,7 @@ A handler runs between any two lines of the main thread, so its exception can su
 `try` of safe_dist's.
 """
 
+import _signal  # type: ignore[import-not-found]
 import functools
 import inspect
 import itertools
@@ -19,7 +20,8 @@ _handlers: set[CodeType] = set()
 
 def note_handlers() -> set[CodeType]:
     """This returns the code of every signal handler seen so far, since one may uninstall itself."""
-    for handler in filter(callable, map(signal.getsignal, _SIGNALS)):
+    # `signal.getsignal` makes an enum of each answer, which would be a tenth of a watchdog's work.
+    for handler in filter(callable, map(_signal.getsignal, _SIGNALS)):
         while isinstance(handler, functools.partial):
             handler = handler.func
         for function in (handler, type(handler).__call__):

@@ -26,11 +26,6 @@ class _Description(NamedTuple):
     serves: str
 
 
-class _Slot(NamedTuple):
-    sequence: int
-    data: bytes
-
-
 class Selected(NamedTuple):
     serial: int
     record: Record
@@ -50,22 +45,28 @@ class JournalReader:
         self._descriptions: dict[int, _Description | None] = {}
         self._sites: dict[int, Site] = {}
 
-    def _slot(self, start: int) -> _Slot | None:
-        if len(head := self._memory[start : start + SLOT.size]) < SLOT.size:
-            return None
-        sequence, length, checksum = SLOT.unpack(head)
+    def _head(self, start: int) -> tuple[int, ...]:
+        """This is a slot's sequence number, length and checksum."""
+        cut_off = len(self._memory) < start + SLOT.size
+        return (0, 0, 0) if cut_off else SLOT.unpack_from(self._memory, start)
+
+    def _slot(self, start: int) -> bytes:
+        """The text is empty unless it is whole."""
+        _, length, checksum = self._head(start)
         data = self._memory[start + SLOT.size : start + SLOT.size + length]
-        return _Slot(sequence, data) if length and zlib.crc32(data) == checksum else None
+        return data if zlib.crc32(data) == checksum else b""
 
     def published(self) -> bytes:
-        slots = self._slot(layout.SLOTS_AT), self._slot(layout.SLOTS_AT + layout.SLOT_SIZE)
-        if not any(slots):
+        newer = layout.SLOTS_AT
+        older = newer + layout.SLOT_SIZE
+        if self._head(older) > self._head(newer):
+            newer, older = older, newer
+        if not (text := self._slot(newer) or self._slot(older)):
             raise UnreadableError("the journal holds no snapshot")
-        return max(filter(None, slots)).data
+        return text
 
     def _training(self, published: Training, history: list[Record]) -> Training:
-        slot = self._slot(layout.TRAINING_AT)
-        noted = codec.decode_or_none(Training, slot and slot.data) or published
+        noted = codec.decode_or_none(Training, self._slot(layout.TRAINING_AT)) or published
         # It is noted only when something unusual happens, so the counts may have moved on.
         counted: list[Training | Record] = [published, noted, *history[-1:]]
         return noted._replace(

@@ -40,6 +40,13 @@ def _number(value: Any) -> float:
     return float(value)
 
 
+def _taken_as_it_is(kind: Any) -> type | None:
+    """A value of this type is valid for a field of that kind, which spares a call of its reader."""
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        return types.NoneType
+    return kind if kind in (int, str, bool) else None
+
+
 @cache
 def _reader(kind: Any) -> _Reader:
     if kind is float:
@@ -57,9 +64,16 @@ def _reader(kind: Any) -> _Reader:
     if arguments:
         items = [_reader(argument) for argument in arguments]
         return lambda value: tuple(read(v) for read, v in zip(items, a_list(value), strict=True))
-    fields = [_reader(field) for field in typing.get_type_hints(kind).values()]
-    # Not strict: older data lacks the last fields, and newer data has more.
-    return lambda value: kind(*[read(v) for read, v in zip(fields, a_list(value), strict=False)])
+    hints = typing.get_type_hints(kind).values()
+    plain = list(map(_taken_as_it_is, hints))
+    readers = list(map(_reader, hints))
+
+    def read_fields(value: Any) -> Any:
+        # Not strict: older data lacks the last fields, and newer data has more.
+        fields = zip(a_list(value), plain, readers, strict=False)
+        return kind(*[v if type(v) is valid else read(v) for v, valid, read in fields])
+
+    return read_fields
 
 
 def build(kind: type[_T], value: object) -> _T:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from functools import lru_cache
 
 from safe_dist._journal.local_ranks import APPENDIX, LocalRanks
 from safe_dist._journal.writer import Journal
@@ -14,6 +15,18 @@ from safe_dist._watch.notes import Bulletin, Note
 FROZEN_AFTER = 1.0
 _LONGEST_TEXT = 250_000
 """This fits a journal's slot."""
+
+
+@lru_cache(maxsize=256)
+def _note_in(text: bytes) -> Note | None:
+    """A calm rank leaves the same note at every beat."""
+    return codec.decode_or_none(Note, text)
+
+
+@lru_cache(maxsize=1)
+def _text_of(bulletin: Bulletin) -> str:
+    """It changes only when the speaker has talked."""
+    return codec.dumps(bulletin)
 
 
 class Machine:
@@ -41,7 +54,7 @@ class Machine:
         parts = self._parts[rank] = self._local.published(rank, now).split(APPENDIX)
         if not 0 < self.trusted_for(rank) <= FROZEN_AFTER or not self._local.lives(rank):
             return None
-        return codec.decode_or_none(Note, parts[2])
+        return _note_in(parts[2])
 
     def trusted_for(self, rank: int) -> float:
         """The note that was last read is out of date in so many seconds."""
@@ -72,7 +85,7 @@ class Machine:
     def publish(self, heartbeat: str, note: Note, bulletin: Bulletin | None) -> None:
         """Without a bulletin, as when it is too long, the others go to the store themselves."""
         parts = [heartbeat, str(time.monotonic_ns()), codec.dumps(note), ""]
-        if bulletin and len(text := codec.dumps(bulletin)) + len(heartbeat) < _LONGEST_TEXT:
+        if bulletin and len(text := _text_of(bulletin)) + len(heartbeat) < _LONGEST_TEXT:
             parts[-1] = text
         self._journal.publish(APPENDIX.decode().join(parts))
 

@@ -32,6 +32,8 @@ LEAVING = 0.1
 _FOR_FRESH_HEARTBEATS = 0.15
 _EARLY = 0.05
 """A talk may come so much before its time, to go with a beat that is taking place anyway."""
+_WITH_NOBODY_ELSEWHERE = 4.0
+"""In a job on one machine, the journals and the alarm bring all that is urgent."""
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -101,6 +103,8 @@ class Speaker:
     def _next_exchange(self) -> float:
         """A wait brings no talk on: in a hang some machine's turn is always about to come."""
         period = self._beat * (2 if self.hears_the_alarm else 1)
+        if self.hears_the_alarm and len(self.notes) == self._me.world and not self._concerned:
+            period = _WITH_NOBODY_ELSEWHERE
         if any(note.leaving for note in self.notes.values()):
             period = self._beat * LEAVING
         # The first machines stand by, in case the leader dies.
