@@ -9,7 +9,7 @@ BEAT = 0.25
 """A watchdog looks at its rank so often while anything is afoot, and else half as often."""
 SMALL_WORLD = 64
 """Up to this size no ranks are merged, and one that leaves compares itself with all."""
-_RANKS_IN_A_BLOCK = 512
+_RANKS_IN_A_BLOCK = 128
 
 
 def beat_for(world: int) -> float:

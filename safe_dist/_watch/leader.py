@@ -107,8 +107,7 @@ class Leader:
             self._news = news
         if self._verdicts not in (None, values["verdicts"]):
             self._outbox.ring(blocks(self._me.world))
-            # A census would share the store with the machines that are fetching the verdict.
-            self._looks.not_before = now + (verdict_within(self._me.world) - 1) / 2
+            self._make_way_for_a_verdict(now)
         self._verdicts = values["verdicts"]
         if (census := self._census) is None or not self._in_the_store:
             self._in_the_store = True
@@ -121,6 +120,10 @@ class Leader:
         elif self._count(census, values, now):
             self._review(census, inquiry, now)
         return None
+
+    def _make_way_for_a_verdict(self, now: float) -> None:
+        """A census would share the store with the machines that are fetching the verdict."""
+        self._looks.not_before = now + (verdict_within(self._me.world) - 1) / 2
 
     def spent(self, cpu: float, now: float) -> None:
         """The caller has measured what the last `absorb` cost."""
@@ -224,6 +227,8 @@ class Leader:
         ]
         investigator = self._investigator
         verdict = investigator.conclude(panel.view(gathered), _on(panel, inquiry), now)
+        if verdict:
+            self._make_way_for_a_verdict(now)
         if investigator.ask is None:
             self._close()
         elif investigator.voting and panel.merges:

@@ -216,6 +216,12 @@ def test_a_large_job_gets_its_verdict(fault):
     assert job.verdicts() == {((CODES[fault], () if fault == "deadlock" else (555,)),)}
 
 
+def test_no_census_competes_with_the_spread_of_a_verdict():
+    job = large((8, 20, 4), "mismatch")
+    job.run(2, until=lambda: job.store["run/verdicts"])
+    assert job.store["run/verdicts"] and not job.store["run/census"]
+
+
 def test_a_cycle_through_more_small_groups_than_a_panel_holds():
     job = large((8, 8, 16), "deadlock")
     job.run(2, until=lambda: len(job.heard) == len(job.ranks))
