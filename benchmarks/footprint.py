@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from common import hardware, run, spread
+from jobs import on_machines
 from models import fit, wrapped
 
 import safe_dist
@@ -19,14 +20,16 @@ def watchdog_share(rank, seconds):
         own = (t for t in threading.enumerate() if t.name.startswith("safe_dist"))
         return sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in own)
 
-    model, shares = wrapped(), []
-    for _ in range(5):
+    def train():
         before, began = used(), time.monotonic()
-        for _ in range(4 * seconds):
+        for _ in range(20 * seconds):
             fit(model, rank, 1)
             time.sleep(0.05)
-        shares.append(100 * (used() - before) / (time.monotonic() - began))
-    return shares
+        return 100 * (used() - before) / (time.monotonic() - began)
+
+    model = wrapped()
+    train()  # The first imports and the search for local ranks are over by then.
+    return [train() for _ in range(5)]
 
 
 def resident(rank, calls):
@@ -57,10 +60,13 @@ def model_check(rank):
 
 
 def measure_threads(options):
-    for ranks in (2, 8):
-        speaker, *others = run(watchdog_share, ranks, args=[5], limit=170).healthy().results
-        for who, shares in (("the speaker", speaker), ("each other", [*chain(*others)])):
-            print(f"threads of {who}, {ranks} ranks: {spread(shares, '% of a core', 2)}")
+    for ranks, per_machine in ((2, 2), (8, 8), (8, 4)):
+        machines = on_machines([rank // per_machine for rank in range(ranks)])
+        shares = run(watchdog_share, ranks, args=[4], env=machines, limit=170).healthy().results
+        print(f"safe_dist's threads, {ranks} ranks, {per_machine} on a machine:")
+        others = (own for rank, own in enumerate(shares) if rank % per_machine)
+        for who, theirs in (("a speaker", shares[::per_machine]), ("another rank", others)):
+            print(f"  {who}: {spread([*chain(*theirs)], '% of a core', 2)}", flush=True)
 
 
 def measure_start_up(options):

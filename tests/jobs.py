@@ -228,6 +228,12 @@ def scratch_folder():
     return folder
 
 
+def on_machines(where):
+    """This is a job's `env`. `where` gives each rank's machine, which is a folder for journals."""
+    folders = {machine: scratch_folder() / "tmp" for machine in set(where)}
+    return lambda rank: {"TMPDIR": str(folders[where[rank]])}
+
+
 def prepare(body, ranks, args, start, settings):
     assert not body.__closure__, "pass values through args="
     folder = scratch_folder()
