@@ -10,7 +10,7 @@ import argparse
 import contextlib
 import gc
 import json
-import math
+import os
 import random
 import resource
 import subprocess
@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from common import Job, hardware
-from jobs import scratch_folder
+from jobs import on_machines
 from mesh_jobs import CODES, MeshJob
 from network import Network
 from played_jobs import TO_WAKE, PlayedJob
@@ -39,6 +39,10 @@ MOST_NAMESPACES = 16
 STALL_TIMEOUT = 3.0
 HEALTHY_FOR = 10.0
 LONG_WAIT = 120.0
+TO_CALM_DOWN = 5.0
+REAL_WAIT = 30.0
+REAL_LIMIT = 600.0
+MEMORY_LEFT = 6
 SERVER = """
 import sys, torch.distributed as dist
 store = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
@@ -96,6 +100,10 @@ def shape_of(world):
     return (8, world // 64, 8) if world >= 512 and world % 64 == 0 else (world,)
 
 
+def culprit_of(world):
+    return world * 5 // 8 + 3
+
+
 def store_share(job, seconds):
     used, talks = job.store_time, job.talks
     job.run(seconds)
@@ -106,7 +114,7 @@ def store_share(job, seconds):
 def play(world, fault):
     """The fault comes at 0 on the job's clock. This returns when all machines have the verdict."""
     timeout = STALL_TIMEOUT if fault == "stall" else 600.0
-    mesh = MeshJob(shape_of(world), fault, world * 5 // 8 + 3, timeout=timeout)
+    mesh = MeshJob(shape_of(world), fault, culprit_of(world), timeout=timeout)
     healthy_for = max(2 * beat_for(world), HEALTHY_FOR)
     to_settle = 2.0 + world / 32768
     with metered_store(world) as store:
@@ -152,52 +160,92 @@ def store_thread_time():
     return sum(int((task / "schedstat").read_text().split()[0]) for task in own) / 1e9
 
 
-def real_rank(rank, culprit):
+def work_for(seconds):
+    for _ in range(int(seconds)):
+        time.sleep(1)
+        safe_dist.progress()
+
+
+def real_rank(rank, culprit, fault):
+    """Rank 0 hosts the store. Each rank ends its part with a file of what it has measured."""
+    measured = {}
+
+    def hand_in():
+        Path(f"draft-{rank}").write_text(json.dumps(measured))
+        Path(f"draft-{rank}").rename(f"measured-{rank}")
+
+    @contextlib.contextmanager
+    def metering_the_store(name):
+        before, began = store_thread_time(), time.monotonic()
+        yield
+        measured[name] = (store_thread_time() - before) / (time.monotonic() - began)
+
     @safe_dist.on_finding
     def note_the_time(finding):
-        Path(f"heard-{rank}").write_text(json.dumps([time.monotonic(), finding.culprits]))
+        measured.update(heard=time.monotonic(), culprits=finding.culprits)
+        measured["cpu"] = time.process_time() - measured["cpu"]
+        hand_in()
 
     dist.barrier()
-    time.sleep(3)
-    before = store_thread_time()
-    for _ in range(int(HEALTHY_FOR * 10)):
-        time.sleep(0.1)
-        safe_dist.progress()
-    if rank == 0:
-        Path("store").write_text(str((store_thread_time() - before) / HEALTHY_FOR))
+    work_for(TO_CALM_DOWN)
+    with metering_the_store("healthy"):
+        work_for(HEALTHY_FOR)
     dist.barrier()
-    Path(f"arrived-{rank}").write_text(str(time.monotonic()))
-    with contextlib.suppress(RuntimeError):
-        dist.barrier() if rank == culprit else dist.all_reduce(torch.ones(1))
+    measured.update(arrived=time.monotonic(), cpu=time.process_time())
+    if fault == "save":
+        with metering_the_store("waiting"):
+            work_for(REAL_WAIT * (rank == culprit))
+            dist.barrier()
+        hand_in()
+    else:
+        with contextlib.suppress(RuntimeError):
+            dist.barrier() if rank == culprit else dist.all_reduce(torch.ones(1))
     time.sleep(600)
 
 
-def run_for_real(world):
+def free_memory():
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if "MemAvailable" in line) / 2**20
+
+
+def measure_real_ranks(world, culprit, fault):
     """Each machine has its own folder for journals, and shares a namespace only beyond 16."""
-    culprit = world * 5 // 8 + 3
-    folder = scratch_folder()
-    machines = math.ceil(world / PER_MACHINE)
-    with Network(min(machines, MOST_NAMESPACES)) as network:
+    where = [rank // PER_MACHINE for rank in range(world)]
+    folder_of = on_machines(where)
+    least = before = free_memory()
+    with Network(min(where[-1] + 1, MOST_NAMESPACES)) as network:
 
         def variables(rank):
-            (own := folder / str(rank // PER_MACHINE)).mkdir(exist_ok=True)
-            places = {"TMPDIR": str(own), "SAFE_DIST_REPORT_DIR": str(own)}
-            return places | {"GLOO_SOCKET_IFNAME": "eth0", "MASTER_ADDR": network.address(0)}
+            own = folder_of(rank) | {"SAFE_DIST_REPORT_DIR": folder_of(rank)["TMPDIR"]}
+            return own | {"GLOO_SOCKET_IFNAME": "eth0", "MASTER_ADDR": network.address(0)}
 
-        hosts = [network.hosts[r // PER_MACHINE % MOST_NAMESPACES] for r in range(world)]
-        with Job(real_rank, world, args=[culprit], hosts=hosts, env=variables, grace=60) as job:
-            while len([path for path in job.folder.glob("heard-*") if path.stat().st_size]) < world:
-                assert set(job.statuses) == {None}, job.output
+        hosts = [network.hosts[machine % MOST_NAMESPACES] for machine in where]
+        options = {"args": [culprit, fault], "hosts": hosts, "env": variables, "grace": 60}
+        with Job(real_rank, world, **options) as job:
+            deadline = time.monotonic() + REAL_LIMIT
+            while len(list(job.folder.glob("measured-*"))) < world:
+                assert set(job.statuses) == {None} and time.monotonic() < deadline, job.output
+                if (least := min(least, free_memory())) < MEMORY_LEFT:
+                    raise SystemExit(f"{world} ranks leave less than {MEMORY_LEFT} GiB free")
                 time.sleep(1)
-    heard = [json.loads(path.read_text()) for path in job.folder.glob("heard-*")]
-    assert all(culprits == [culprit] for _, culprits in heard), job.output
-    fault = max(float(path.read_text()) for path in job.folder.glob("arrived-*"))
-    share = 100 * float((job.folder / "store").read_text())
-    print(
-        f"real processes in {len(network.hosts)} namespaces: the store took {share:.2f}% of a core"
-    )
-    first, last = (pick(when for when, _ in heard) - fault for pick in (min, max))
-    print(f"real processes: the first has its finding after {first:.2f} s, the last {last:.2f} s")
+    print(f"{world} real ranks in {len(network.hosts)} namespaces took {before - least:.1f} GiB")
+    return [json.loads((job.folder / f"measured-{rank}").read_text()) for rank in range(world)]
+
+
+def run_for_real(world, fault):
+    culprit = culprit_of(world)
+    ranks = measure_real_ranks(world, culprit, fault)
+    expected = None if fault == "save" else [culprit]
+    assert all(one.get("culprits") == expected for one in ranks), ranks
+    print(f"  the store in a healthy job: {ranks[0]['healthy']:.2%} of a core")
+    if fault == "save":
+        print(f"  the store while all wait {REAL_WAIT:.0f} s: {ranks[0]['waiting']:.2%} of a core")
+        return
+    began = max(one["arrived"] for one in ranks)
+    first, last = (pick(one["heard"] for one in ranks) - began for pick in (min, max))
+    print(f"  the first has its finding after {first:.2f} s, the last after {last:.2f} s")
+    cpu = sum(one["cpu"] for one in ranks)
+    print(f"  until then they took {cpu:.1f} s of CPU time, on {os.cpu_count()} cores")
 
 
 def main():
@@ -209,13 +257,16 @@ def main():
         default="mismatch",
         help="a stall is timed from its timeout; a save is no fault, and gets no verdict",
     )
-    parser.add_argument("--real", action="store_true", help="first run a mismatch for real")
+    parser.add_argument("--real", action="store_true", help="first run a mismatch or a save")
     options = parser.parse_args()
     if options.ranks < 16:
         parser.error("--ranks must be at least 16")
+    if options.real and options.fault not in ("mismatch", "save"):
+        parser.error("--real runs only a mismatch or a save")
     print(hardware())
     if options.real:
-        run_for_real(options.ranks)
+        run_for_real(options.ranks, options.fault)
+        print("played:")
     if (seconds := play(options.ranks, options.fault)) is not None:
         print(f"verdict: {seconds:.2f} s")
 
