@@ -4,7 +4,10 @@ The file is a header, two slots for the latest snapshot, one for the training lo
 of fixed-size records, and a ring of JSON descriptions that the records point into.
 """
 
+import contextlib
+import functools
 import os
+import socket
 import stat
 import struct
 import sys
@@ -20,6 +23,8 @@ if sys.platform != "win32":
 MAGIC = b"safedist"
 FORMAT = 1
 HEADER = struct.Struct("<8sI4xq")  # magic, format, bytes of descriptions written so far
+KERNEL = struct.Struct("40s")
+"""This follows the header. Release 0.1.0 leaves it empty."""
 SLOT = struct.Struct("<qII")  # sequence, length, checksum
 RECORD = struct.Struct("<qqQQddqIII4x")
 """A record holds a serial, a position, the digests before and after, the start, the end, a
@@ -40,6 +45,7 @@ SIZE = TEXT_AT + TEXT_SIZE
 PREFIX = "safe_dist-"
 FOLDER_PREFIX = "safe-dist-"
 _KEPT_FOR = 7 * 86400
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def folder() -> Path:
@@ -51,11 +57,30 @@ def folder() -> Path:
     if sys.platform == "win32":
         return shared  # Each user has their own.
     private = shared / f"{FOLDER_PREFIX}{os.geteuid()}"
-    private.mkdir(0o700, exist_ok=True)
+    with contextlib.suppress(FileExistsError):  # Whatever has the name is judged below.
+        private.mkdir(0o700)
     status = private.lstat()
     if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o022:
         raise PermissionError(f"{private} is not a folder that only this user can write")
     return private
+
+
+@functools.cache
+def kernel() -> bytes:
+    """This names the running kernel, which all containers on a machine share."""
+    with tolerate("reading the boot id", OSError):
+        return KERNEL.pack(_BOOT_ID.read_bytes())
+    return KERNEL.pack(socket.gethostname().encode())
+
+
+def is_written_here(path: Path) -> bool:
+    """Never ask about your own journal. Machines can share a folder on a network file system.
+
+    Another machine's journal may look out of date and unlocked there while its rank is at work,
+    and a mapping of it can raise SIGBUS once the file is removed.
+    """
+    with path.open("rb") as file:
+        return file.read(HEADER.size + KERNEL.size)[HEADER.size :] == kernel()
 
 
 def remove_old_files() -> None:

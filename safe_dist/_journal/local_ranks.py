@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from safe_dist._faults import swallow, tolerate
@@ -32,6 +33,7 @@ class LocalRanks:
         self._run = run
         self._rank = rank
         self._files: dict[int, JournalFile] = {}
+        self._elsewhere: set[Path] = set()
         self._seen: dict[int, _Seen] = {}
         self._decoded: dict[int, tuple[bytes, Snapshot]] = {}
         self._dead: dict[int, Snapshot] = {}
@@ -57,7 +59,11 @@ class LocalRanks:
             for path in layout.folder().glob(f"{prefix}*.journal"):
                 with tolerate(f"opening {path.name}", OSError, ValueError):
                     rank = int(path.stem.removeprefix(prefix))
-                    if rank != self._rank and rank not in self._files and len(self._files) < _MOST:
+                    if rank == self._rank or rank in self._files or path in self._elsewhere:
+                        continue
+                    if not layout.is_written_here(path):
+                        self._elsewhere.add(path)
+                    elif len(self._files) < _MOST:
                         self._files[rank] = JournalFile(path)
 
     def dead(self) -> set[int]:

@@ -13,6 +13,7 @@ from safe_dist._journal.layout import (
     ENDED_AT,
     FORMAT,
     HEADER,
+    KERNEL,
     LENGTH,
     MAGIC,
     PREFIX,
@@ -27,6 +28,7 @@ from safe_dist._journal.layout import (
     TEXT_SIZE,
     TRAINING_AT,
     folder,
+    kernel,
 )
 from safe_dist._model.codec import dumps
 
@@ -64,6 +66,7 @@ class Journal:
             self.close()
             self.memory = mmap.mmap(-1, SIZE)
         HEADER.pack_into(self.memory, 0, MAGIC, FORMAT, 0)
+        KERNEL.pack_into(self.memory, HEADER.size, kernel())
 
     def _map_file(self) -> mmap.mmap:
         if sys.platform != "linux":

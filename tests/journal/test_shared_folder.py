@@ -1,5 +1,6 @@
 """Strangers share the temporary folder."""
 
+import fcntl
 import os
 import tempfile
 import time
@@ -40,7 +41,7 @@ def test_a_planted_folder_is_not_used(shared, planted):
             pytest.skip("only root can give a folder away")
         else:
             os.chown(path, 12345, -1)
-    with pytest.raises(OSError):
+    with pytest.raises(PermissionError):
         layout.folder()
 
 
@@ -66,8 +67,24 @@ def test_a_job_is_diagnosed_when_a_stranger_has_taken_the_folders_name():
         dist.recv(torch.empty(1), 1 - rank)
 
     outcome = run(body, start=None)
-    assert all(outcome.statuses) and "error[deadlock]" in outcome.output
+    assert all(outcome.statuses) and "safe-dist: error[deadlock]" in outcome.output
+    assert {finding["code"] for finding in outcome.findings} == {"deadlock"}
     assert "keeps its trace in memory only" in outcome.output
+
+
+def test_machines_that_share_the_folder_but_not_its_locks():
+    """NFS with `nolock` and Lustre with `localflock` are like this."""
+
+    def body(rank):
+        fcntl.lockf = lambda *_: None
+        layout._BOOT_ID = Path(f"boot-{rank}")
+        layout._BOOT_ID.write_text(f"machine {rank}")
+        safe_dist.init("gloo")
+        for turn in range(2):
+            time.sleep(1.5 * (rank == turn))
+            dist.barrier()
+
+    run(body, start=None).healthy()
 
 
 def test_the_backstop_process_imports_nothing_from_the_working_folder():
