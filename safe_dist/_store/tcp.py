@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from safe_dist._faults import tolerate
+from safe_dist._native import process
 from safe_dist._store import requests
 from safe_dist._store.client import PREFIX, StoreGoneError, retried
 
@@ -33,6 +34,8 @@ _SIZE = struct.Struct("=Q")
 _READS_AHEAD = 8
 """These fit a socket's buffers, as they must: the older server reads nothing while it answers."""
 _CONNECT = 60.0
+_PROBE_WHEN_IDLE_FOR = 120
+"""Most ranks are silent for hours, and a NAT or load balancer forgets such a flow in minutes."""
 
 
 def _sized(data: bytes) -> bytes:
@@ -48,8 +51,15 @@ class _Connection:
         self.socket = socket.create_connection(address, _CONNECT)
         self.socket.settimeout(None)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with tolerate("keeping the store's connection alive", OSError, AttributeError):
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_WHEN_IDLE_FOR)
         self._received = bytearray()
         self.send(_GREETING)
+
+    def was_closed(self) -> bool:
+        """No answer may be owed. A write gets none, so it would be lost here without a sign."""
+        return bool(process.readable([self.socket.fileno()], 0))
 
     def send(self, data: bytes) -> None:
         # A script may have made SIGPIPE fatal again.
@@ -158,6 +168,9 @@ class TcpClient:
             # A signal handler that talks meanwhile, or that raises, finds no half-made request.
             connection = self._idle
             self._idle = None
+            if connection and not self._gone and connection.was_closed():
+                connection.socket.close()
+                connection = None
             if self._gone or not (connection := connection or self._reconnect()):
                 self._gone = True
                 raise StoreGoneError

@@ -89,6 +89,8 @@ def test_torchs_client_sees_the_same_keys():
     client = TcpClient("127.0.0.1", server.port)
     client.put({"ours": "1"})
     server.set("safe_dist/theirs", "2")
+    # A write gets no answer, so only a read on its own connection shows that it has arrived.
+    assert (client.peek("ours"), server.get("safe_dist/theirs")) == (b"1", b"2")
     assert (client.peek("theirs"), server.get("safe_dist/ours")) == (b"2", b"1")
     client.close()
 
@@ -108,6 +110,30 @@ def test_a_broken_connection_is_made_anew():
     client._latest.socket.shutdown(socket.SHUT_RDWR)
     client.put({"key": "value"})
     assert client.peek("key") == b"value"
+    client.close()
+
+
+def test_a_write_is_not_lost_on_a_connection_that_a_proxy_closed_for_being_idle():
+    server = serve(0)
+    client = TcpClient("127.0.0.1", server.port)
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        client._latest.socket.close()
+        client._latest.socket = socket.create_connection(proxy.getsockname())
+        proxy.accept()[0].close()
+    assert client._latest.socket.recv(1) == b""
+    client.put({"key": "value"})
+    assert client.peek("key") == b"value"
+    client.close()
+
+
+def test_idle_connections_are_probed_before_a_load_balancer_forgets_them():
+    server = serve(0)
+    client = TcpClient("127.0.0.1", server.port)
+    listener = client.listener("alarm")
+    for idle in (client._latest.socket, listener._connection.socket):
+        assert idle.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert idle.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) < 240
+    listener.close()
     client.close()
 
 
