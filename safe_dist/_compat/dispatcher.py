@@ -48,7 +48,10 @@ def find(name: str, namespace: str = "c10d") -> Operator | None:
 
 def is_functional(caller: FrameType | None) -> bool:
     """This tells whether a `c10d::` operator was reached through a functional collective."""
-    return caller is not None and caller.f_code.co_filename == torch._ops.__file__
+    if caller is None or caller.f_code.co_filename != torch._ops.__file__:
+        return False
+    # A dispatch mode, such as the flop counter, calls the `c10d::` operator itself from there.
+    return not str(caller.f_locals.get("self")).startswith("c10d.")
 
 
 def will_wait(caller: FrameType | None) -> bool:
@@ -61,10 +64,10 @@ def will_wait(caller: FrameType | None) -> bool:
 def storage_id(output: Any) -> int:
     """By this number torch finds the calls that a functional collective's output waits for."""
     with without_torch_function():
-        tensor = output[0] if isinstance(output, list) else output
+        tensor = output[0] if isinstance(output, list) and output else output
         try:
             return int(tensor.untyped_storage()._cdata)
-        except (AttributeError, RuntimeError) as error:  # A sparse tensor has none.
+        except (AttributeError, RuntimeError) as error:  # A sparse tensor or a list has none.
             swallow("finding a tensor's storage", error)
             return 0
 

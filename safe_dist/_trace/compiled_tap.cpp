@@ -253,9 +253,11 @@ void close(std::shared_ptr<Entry> entry) {
   ledger->closed.push_back(std::move(entry));
 }
 
+// `Recorder.poll` says why this asks the future.
 bool has_succeeded(Work& work) {
   try {
-    return work.isCompleted() && !work.getFuture()->hasError();
+    const auto future = work.getFuture();
+    return future->completed() && !future->hasError();
   } catch (const std::exception&) {
     return false;  // Python will ask again.
   }
@@ -265,7 +267,8 @@ bool has_succeeded(Work& work) {
 void close_finished(bool all) {
   for (size_t place = 0; place < ledger->open.size();) {
     const auto entry = ledger->open[place];
-    const auto work = all || entry->unawaited ? entry->work : nullptr;
+    const bool asks = all ? !is_true(GET(entry->shortcut->what, opaque)) : entry->unawaited;
+    const auto work = asks ? entry->work : nullptr;
     if (work && has_succeeded(*work)) {
       close(entry);
     } else if (work && !all) {
@@ -444,8 +447,10 @@ Class* unbox(const c10::IValue& value) {
 
 // This is the number of dispatcher.storage_id.
 uint64_t storage_id(const c10::IValue& output) {
-  const at::Tensor& tensor = (output.isList() ? output.toListRef().at(0) : output).toTensor();
-  return address(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  const auto& first =
+      output.isList() && !output.toListRef().empty() ? output.toListRef()[0] : output;
+  if (!first.isTensor()) return 0;
+  return address(first.toTensor().unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
 }
 
 // The shortcuts

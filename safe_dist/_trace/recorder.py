@@ -352,9 +352,15 @@ class Recorder:
 
     @uncompiled
     def poll(self, call: Call) -> bool:
-        """This returns whether the call is over."""
-        work = call.work
-        if work is None or call.description.is_message or not work.is_completed():
+        """This returns whether the call is over.
+
+        `is_completed` waits for a lock with the GIL held. Under the profiler, with saved-tensor
+        hooks, gloo's thread waits for the GIL with that lock held. A future's `done` takes no lock.
+        """
+        what = call.description
+        if (work := call.work) is None or what.is_message:
+            return False
+        if not (work.is_completed() if what.opaque else dispatcher.future_of(work).done()):
             return False
         try:
             dispatcher.future_of(work).value()

@@ -39,14 +39,14 @@ def _wait_aside(recorder: Recorder, call: Call, wait: Function) -> Any:
     return outcome.result()
 
 
-def _failed(recorder: Recorder, call: Call, error: RuntimeError, *, goes_on: bool) -> None:
+def _failed(recorder: Recorder, call: Call, error: RuntimeError, *, may_go_on: bool) -> None:
     call.wait_ends()
     if is_interruption(error) or isinstance(error, DistributedError):
         return
-    if goes_on:
-        call.given_up()
-    else:
+    if not may_go_on:
         recorder.fail(call, error)
+    elif not recorder.poll(call):
+        call.given_up()
     if call.failed or recorder.stopping:
         recorder.hooks.explain(error, [call] * call.failed)
 
@@ -65,7 +65,7 @@ def for_work(original: Function) -> Function:
             call.wait_begins(_this_frame())
             result = original(work)
         except RuntimeError as error:
-            _failed(recorder, call, error, goes_on=False)
+            _failed(recorder, call, error, may_go_on=False)
             raise
         finally:
             call.wait_ends()
@@ -92,8 +92,7 @@ def for_work(original: Function) -> Function:
                 result = original(work, *timeout, **named)
         except RuntimeError as error:
             # A collective goes on after a wait with its own timeout has given up on it.
-            goes_on = timed and not (is_message or work.is_completed())
-            _failed(recorder, call, error, goes_on=goes_on)
+            _failed(recorder, call, error, may_go_on=timed and not is_message)
             raise
         finally:
             call.wait_ends()
