@@ -34,7 +34,6 @@ from safe_dist._trace.stopwatch import Stopwatch
 from safe_dist._trace.training import TrainingLog
 
 _REMEMBERED = 2048
-_TO_COMPLETE = 0.5
 _RECORD_SIZE = RECORD.size
 _new_tuple = tuple.__new__
 _write_record = RECORD.pack_into
@@ -495,17 +494,9 @@ class Recorder:
 
     def explain(self, error: BaseException) -> None:
         """This raises the finding, if there is one, for an error from torch code that waits."""
-        if not is_link_failure(error):
-            return
-        # gloo fails a call's future, which wakes the script, just before it completes the call.
-        deadline = time.monotonic() + _TO_COMPLETE
-        while True:
+        if is_link_failure(error):
             self.poll_all()
-            calls = self.pending.copy().values()
-            failed = [call for call in calls if call.failed]
-            if failed or all(call.work is None for call in calls) or time.monotonic() > deadline:
-                return self.hooks.explain(error, failed)
-            time.sleep(0.002)
+            self.hooks.explain(error, [c for c in self.pending.copy().values() if c.failed])
 
     @uncompiled
     def guarded(self, action: Callable[[], object]) -> None:
