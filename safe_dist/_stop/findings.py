@@ -26,8 +26,13 @@ _TO_EXIT = 2.0
 _ITS_OWN_END = ("rank-crashed", "rank-exited")
 
 
+def _was_stopped(rank: Snapshot) -> bool:
+    """Such a rank saved its own trace, before it gave up comparing its groups."""
+    return rank.state == CRASHED and rank.error.startswith("safe_dist.DistributedError")
+
+
 def _is_a_cause(rank: Snapshot) -> bool:
-    return rank.state == CRASHED and not rank.error.startswith("safe_dist.DistributedError")
+    return rank.state == CRASHED and not _was_stopped(rank)
 
 
 class Findings:
@@ -66,7 +71,8 @@ class Findings:
             dead = [other for other in others.values() if other.state == DEAD]
             last_words.note(finding, self._time_for_torchrun(blamed + dead), binding=binding)
         for rank, other in others.items():
-            if local_ranks and printed and (other.gone or other.process):
+            unsaved = (other.gone or other.process) and not _was_stopped(other)
+            if local_ranks and printed and unsaved:
                 saved = self.publisher.save_trace(local_ranks.details(other, _SAVED_CALLS, {}))
                 if saved and other.state == DEAD:
                     local_ranks.remove_journal(rank)

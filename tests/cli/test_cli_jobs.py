@@ -11,6 +11,7 @@ import torch.distributed as dist
 from jobs import Job, marked_lines, run, signal_ready
 
 import safe_dist
+from safe_dist._report import files
 
 
 def mismatch(rank):
@@ -77,8 +78,16 @@ def wait_for_a_long_wait(cli, job, seconds=2.6):
     job.until(lambda: any(rank["waited"] > seconds for rank in ranks_now(cli, job)))
 
 
-def test_a_saved_finding_and_the_traces_alone_say_the_same(cli):
-    outcome = run(mismatch, 3)
+def mismatch_with_a_slow_printer(rank):
+    """The other ranks have saved their traces and crashed before the printer goes on."""
+    save = files.save_finding
+    files.save_finding = lambda *args: time.sleep(2) or save(*args)
+    mismatch(rank)
+
+
+@pytest.mark.parametrize("body", [mismatch, mismatch_with_a_slow_printer])
+def test_a_saved_finding_and_the_traces_alone_say_the_same(cli, body):
+    outcome = run(body, 3)
     finding = outcome.stopped("collective-mismatch", [1])
     answer = cli("explain", outcome.folder, "--calls")
     assert answer.status == 1 and answer.out.count(finding["text"]) == 1
