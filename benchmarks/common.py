@@ -13,8 +13,8 @@ from jobs import Job, free_port, run
 
 __all__ = ["Job", "free_port", "hardware", "run", "spread", "taps"]
 
-# A tap that the user has built must not change what a benchmark measures.
-os.environ["XDG_CACHE_HOME"] = str(taps.WITHOUT_A_BUILD)
+# A tap that the user has built must not change what a benchmark measures. Ranks import this too.
+os.environ.setdefault("SAFE_DIST_TAP", "python")
 
 
 def spread(values, unit="x", digits=3):

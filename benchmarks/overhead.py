@@ -108,6 +108,7 @@ def main():
     arguments = [options.rounds, "cuda" if options.gpu else "cpu", options.only]
     env = taps.variables(options.tap)
     outcome = run(take_turns, ranks, args=arguments, start=None, env=env, limit=3000).healthy()
+    assert ("compiled tap" in outcome.output) == (options.tap == "compiled"), outcome.output
     print(f"{hardware()}, {ranks} ranks, {options.tap} tap")
     for name, times in outcome.results[0].items():
         print(f"{name}: stock takes {statistics.median(times['stock']) * 1e6:.0f} us")
