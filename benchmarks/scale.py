@@ -220,8 +220,9 @@ def measure_real_ranks(world, culprit, fault):
             return own | {"GLOO_SOCKET_IFNAME": "eth0", "MASTER_ADDR": network.address(0)}
 
         hosts = [network.hosts[machine % MOST_NAMESPACES] for machine in where]
-        options = {"args": [culprit, fault], "hosts": hosts, "env": variables, "grace": 60}
-        with Job(real_rank, world, **options) as job:
+        # With so many ranks to a core, `stop` could take a culprit that waits for one for frozen.
+        options = {"hosts": hosts, "env": variables, "grace": 60, "on_error": "raise"}
+        with Job(real_rank, world, args=[culprit, fault], **options) as job:
             deadline = time.monotonic() + REAL_LIMIT
             while len(list(job.folder.glob("measured-*"))) < world:
                 assert set(job.statuses) == {None} and time.monotonic() < deadline, job.output
