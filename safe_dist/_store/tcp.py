@@ -29,6 +29,7 @@ _DELETE = b"\x08"
 _APPEND = b"\x09"
 _MULTI_GET = b"\x0a"
 _MULTI_SET = b"\x0b"
+_CANCEL_WAIT = b"\x0c"
 _PRESENT = _RUNG = b"\0"
 _SIZE = struct.Struct("=Q")
 _READS_AHEAD = 8
@@ -99,6 +100,9 @@ class Listener:
         self._connection.take(1)
 
     def interrupt(self) -> None:
+        """The server prints a warning if it rings for a wait whose connection is closing."""
+        with tolerate("cancelling the wait for the alarm", OSError):
+            self._connection.send(_CANCEL_WAIT)
         with tolerate("interrupting the wait for the alarm", OSError):
             self._connection.socket.shutdown(socket.SHUT_RDWR)
 
