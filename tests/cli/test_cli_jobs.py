@@ -85,9 +85,12 @@ def mismatch_with_a_slow_printer(rank):
     mismatch(rank)
 
 
-@pytest.mark.parametrize("body", [mismatch, mismatch_with_a_slow_printer])
-def test_a_saved_finding_and_the_traces_alone_say_the_same(cli, body):
-    outcome = run(body, 3)
+# Under `stop`, a culprit that is this slow to print is killed as frozen.
+@pytest.mark.parametrize(
+    ("body", "on_error"), [(mismatch, "stop"), (mismatch_with_a_slow_printer, "raise")]
+)
+def test_a_saved_finding_and_the_traces_alone_say_the_same(cli, body, on_error):
+    outcome = run(body, 3, on_error=on_error)
     finding = outcome.stopped("collective-mismatch", [1])
     answer = cli("explain", outcome.folder, "--calls")
     assert answer.status == 1 and answer.out.count(finding["text"]) == 1
