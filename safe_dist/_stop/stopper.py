@@ -35,7 +35,8 @@ from safe_dist._trace.snapshots import SnapshotBuilder
 _TO_FAIL_BY_ITSELF = 4.0
 """A message to a rank that is exiting soon fails, and cutting it would close the other links."""
 
-_BEATS_TO_HEAR_OF_A_SAVE = 3
+_BEATS_TO_HEAR_OF_A_SAVE = 6
+"""The verdict passes through a speaker to the rank that saves, and its word through another."""
 
 
 class Error(NamedTuple):
