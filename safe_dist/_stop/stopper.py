@@ -70,7 +70,7 @@ class Stopper:
         self.left_by_destroy = False
         self.interrupter = Interrupter()
         self._device_abort = DeviceAbort(recorder)
-        self._needed_until = 0.0
+        self._abandoned_since: float | None = None
         self._doomed_since: dict[Call, float] = {}
         self._lock = threading.RLock()
 
@@ -147,7 +147,7 @@ class Stopper:
         error = Error(verdict, finding, time.monotonic(), self._snapshots.progressed)
         if not catchable:
             self._become_fatal(error)
-        self._needed_until = self._snapshots.now
+        self._abandoned_since = None
         self.errors += (error,)
         recorder.stopping = True
         # An abort would mark the unfinished calls as completed.
@@ -263,8 +263,11 @@ class Stopper:
             abandoned = stuck and not self.fatal and (crashed or self.findings.given_up())
             settings = self._recorder.settings
             if not abandoned or settings.on_error != "stop" or self._spared_for():
-                self._needed_until = self._snapshots.now
-            elif self._snapshots.now - self._needed_until > settings.grace.total_seconds():
+                self._abandoned_since = None
+            elif self._abandoned_since is None:
+                # Its spared work may have gone on until just now, so the grace counts from here.
+                self._abandoned_since = self._snapshots.now
+            elif self._snapshots.now - self._abandoned_since > settings.grace.total_seconds():
                 self._become_fatal(error)
                 grace = spell(settings.grace.total_seconds())
                 why = f"it is still stuck grace={grace} after another rank died of the error"
