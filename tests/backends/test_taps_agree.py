@@ -54,7 +54,7 @@ def run_both(setup, body, chosen, *args):
 def assert_same_rows(expected, found):
     """pytest's own comparison of lists this long would take minutes."""
     for number, (one, other) in enumerate(zip(expected, found, strict=False)):
-        assert other == one, f"row {number}"
+        assert other == one, f"row {number}:\n{one}\n{other}"
     assert len(found) == len(expected)
 
 
