@@ -13,8 +13,6 @@ import json
 import os
 import random
 import resource
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -25,6 +23,7 @@ from jobs import on_machines
 from mesh_jobs import CODES, MeshJob
 from network import Network
 from played_jobs import TO_WAKE, PlayedJob
+from store_process import store_process
 
 import safe_dist
 from safe_dist._model.protocol import BEAT, beat_for, initial_keys
@@ -43,12 +42,6 @@ TO_CALM_DOWN = 5.0
 REAL_WAIT = 30.0
 REAL_LIMIT = 600.0
 MEMORY_LEFT = 6
-SERVER = """
-import sys, torch.distributed as dist
-store = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
-print(store.port, flush=True)
-sys.stdin.read()
-"""
 
 
 def cpu_time_of(pid):
@@ -87,12 +80,8 @@ class MeteredStore:
 def metered_store(world):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", SERVER], **pipes) as server:
-        try:
-            yield MeteredStore(world, server)
-        finally:
-            server.kill()
+    with store_process() as server:
+        yield MeteredStore(world, server)
 
 
 def shape_of(world):

@@ -5,13 +5,13 @@ import random
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from unittest.mock import Mock
 
 import pytest
 import torch.distributed as dist
 from jobs import free_port
+from store_process import store_process
 
 from safe_dist._store import requests
 from safe_dist._store.client import StoreGoneError, TorchClient
@@ -174,29 +174,18 @@ def test_closing_wakes_a_thread_that_waits_for_a_frozen_store():
     assert errors
 
 
-SERVER = """
-import sys, torch.distributed as dist
-store = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
-print(store.port, flush=True)
-sys.stdin.read()
-"""
-
-
 def test_a_listener_that_leaves_as_the_alarm_rings_makes_the_store_print_nothing():
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([sys.executable, "-c", SERVER], **pipes) as server:
-        try:
-            client = TcpClient("127.0.0.1", int(server.stdout.readline()))
-            listener = client.listener("alarm")
-            listener.park()
-            server.send_signal(signal.SIGSTOP)  # So it finds both in one turn of its loop.
-            os.waitpid(server.pid, os.WUNTRACED)
-            listener.interrupt()
-            listener.close()
-            client.put({"alarm": "rung"})
-            server.send_signal(signal.SIGCONT)
-            assert client.peek("alarm") == b"rung"
-            client.close()
-        finally:
-            server.kill()
+    with store_process(stderr=subprocess.PIPE) as server:
+        client = TcpClient("127.0.0.1", int(server.stdout.readline()))
+        listener = client.listener("alarm")
+        listener.park()
+        server.send_signal(signal.SIGSTOP)  # So it finds both in one turn of its loop.
+        os.waitpid(server.pid, os.WUNTRACED)
+        listener.interrupt()
+        listener.close()
+        client.put({"alarm": "rung"})
+        server.send_signal(signal.SIGCONT)
+        assert client.peek("alarm") == b"rung"
+        client.close()
+        server.kill()
         assert b"Write" not in server.stderr.read()
