@@ -1,5 +1,6 @@
 """An aborted call never looks finished, and the evidence outlasts the abort."""
 
+import io
 import pickle
 import subprocess
 import sys
@@ -117,7 +118,7 @@ def test_another_thread_is_not_handed_garbage(setup):
 def test_a_mismatch_while_torch_save_holds_the_gil(setup):
     def body(rank):
         start(rank)
-        total()
+        torch.save(torch.tensor(total()), io.BytesIO())  # The first save is slow to begin.
         time.sleep(1)
         value = torch.ones(4 if rank else 8)
         dist.all_reduce(value)  # HERE
@@ -130,6 +131,31 @@ def test_a_mismatch_while_torch_save_holds_the_gil(setup):
     outcome.stopped("collective-mismatch", None, *marked_lines(body))
     assert "ran-on" not in outcome.files, outcome.output
     assert "killing rank 0" in outcome.output
+
+
+class SlowToPickle:
+    """Each step has a line of its own, so that the save is never seen standing still."""
+
+    def __reduce__(self):
+        exec("time.sleep(0.02)\n" * 200)
+        return int, ()
+
+
+@on(LAZY)
+def test_a_save_that_comes_to_the_device_only_after_the_error_is_ended(setup):
+    def body(rank):
+        start(rank, grace=2)
+        total()
+        value = torch.ones(4 if rank else 8)
+        dist.all_reduce(value)
+        if rank == 0:
+            torch.save([SlowToPickle(), value], "last.pt")
+            Path("ran-on").touch()
+        dist.barrier()
+
+    outcome = setup.run(body)
+    outcome.stopped("collective-mismatch")
+    assert "ran-on" not in outcome.files, outcome.output
 
 
 @on(LAZY)

@@ -83,10 +83,14 @@ def test_a_slow_forward_pass_under_fsdp(setup):
 
 @on(LAZY)
 def test_equal_cpus_that_are_out_of_phase(setup):
-    """Nothing makes a CPU wait for its GPU, so the rank that began late stays late for good."""
+    """Nothing makes a CPU wait for its GPU, so the rank that began late stays late for good.
+
+    Before the loop, rank 0 is seen blocked at a line for long, which says nothing of its steps.
+    """
 
     def body(rank):
         start(rank, warn_after=WARN_AFTER)
+        time.sleep(3 * rank)
         dist.barrier()
         time.sleep(0.1 * rank)
         for _ in range(120):
