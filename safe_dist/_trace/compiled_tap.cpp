@@ -425,6 +425,13 @@ void mix_stack(uint64_t& key, PyFrameObject* frame) {
   }
 }
 
+// A site names its thread, and a new thread often has the ident of an old one.
+uint64_t thread_number() {
+  static uint64_t threads = 0;
+  thread_local const uint64_t own = ++threads;
+  return own;
+}
+
 bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 uint64_t main_thread(handle recorder) {
@@ -697,7 +704,7 @@ class Tap {
     }
     mix(key, address(unbox<torch::CustomClassHolder>(args[*group_])));
     if (reduce_) mix(key, unbox<c10d::ReduceOp>(args[*reduce_])->op_);
-    mix(key, PyThread_get_thread_ident());
+    mix(key, thread_number());
     mix(key, static_cast<uint64_t>(in_backward()));
     Py_XINCREF(frame);
     mix_stack(key, frame);

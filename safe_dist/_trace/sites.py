@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Hashable, Iterator
-from threading import get_ident
+from threading import get_ident, get_native_id
 from types import CodeType, FrameType
 
 from safe_dist._compat.callers import Caller
@@ -17,6 +17,16 @@ from safe_dist._trace.serving import caller_of, micro_batches, served
 from safe_dist._trace.stack_tree import Forks, Step, insert, look_up, step_of
 
 _REMEMBERED = 2048
+
+
+class _Thread(threading.local):
+    """A site names its thread, and a new thread often has the ident of an old one."""
+
+    def __init__(self) -> None:
+        self.native_id = get_native_id()
+
+
+_thread = _Thread()
 
 
 class KnownSite:
@@ -65,7 +75,7 @@ class Sites:
 
     def find(self, top: FrameType | None) -> KnownSite:
         backward = graph_task() != -1
-        found: KnownSite | None = look_up(self._trees.get((get_ident(), backward)), top)
+        found: KnownSite | None = look_up(self._trees.get((_thread.native_id, backward)), top)
         if found is None:
             return self._learn(top, backward)
         if found.borrows:
@@ -78,7 +88,7 @@ class Sites:
         if not self._count % _REMEMBERED:
             self._trees.clear()
         steps, users, whole = _deciding(top)
-        tree = self._trees.setdefault((get_ident(), backward), {})
+        tree = self._trees.setdefault((_thread.native_id, backward), {})
         tops = [top]
         # A device's autograd thread has none of the user's frames, so the main thread's stand in.
         if borrows := backward and not users and get_ident() != self.main:

@@ -134,6 +134,17 @@ def test_two_threads_on_one_group():
     run(body, grace=0.5).stopped(MISMATCH, [], "two threads", "'metrics'", "dist.new_group()")
 
 
+def test_a_thread_is_not_taken_for_one_that_has_ended():
+    def body(rank):
+        for name, size in (("first", 1), ("second", 1 + rank)):
+            side = threading.Thread(target=dist.all_reduce, args=[torch.ones(size)], name=name)
+            side.start()
+            side.join()
+            time.sleep(0.1)  # The next thread then gets this one's ident.
+
+    run(body, grace=0.5).finding(MISMATCH, [], "on thread 'second'")
+
+
 def test_a_ddp_argument_that_differs():
     def body(rank):
         fit(wrapped(find_unused_parameters=rank == 2), rank, 3)
