@@ -5,7 +5,6 @@ garbage collector busy. A call is shelved once nothing but its backend's counter
 it. It becomes a `Call` again only if it is at the front of a queue when somebody looks.
 """
 
-import math
 import struct
 import threading
 from collections.abc import Hashable
@@ -51,12 +50,14 @@ _NUMBER = Row._fields.index("number")
 class Shelf:
     """The script's threads put calls here without a lock. Those who take them hold one."""
 
-    __slots__ = ("_lock", "_pending", "stocked")
+    __slots__ = ("_fronts", "_lock", "_pending", "stocked")
 
     def __init__(self, pending: dict[int, Call]) -> None:
         self._pending = pending
         self.stocked: dict[Description, None] = {}
         """A description is listed after its rows are written, and unlisted before they are read."""
+        self._fronts: dict[Hashable, Row] = {}
+        """Each of these was revived for its queue, and stands for it while it is pending."""
         self._lock = threading.RLock()
 
     def put(self, call: Call, number: int, stream: int, join: tuple[int, int] | None) -> None:
@@ -121,12 +122,14 @@ class Shelf:
         """The answer has the pending calls, and of each queue's shelved ones at least the first."""
         with self._lock:
             calls = self._pending.copy()
-            first_joins: dict[Hashable, float] = {}
+            fronts = self._fronts = {q: r for q, r in self._fronts.items() if r.serial in calls}
             rows = [(Row._make(f), what) for what in list(self.stocked) for f in self._take(what)]
             for row, what in sorted(rows, key=lambda taken: taken[0].serial):
                 queue = what.trace, what.site.via, row.thread, row.join_stream
-                if everything or row.join_serial < first_joins.get(queue, math.inf):
-                    first_joins[queue] = row.join_serial
+                if queue not in fronts or row.join_serial < fronts[queue].join_serial:
+                    fronts[queue] = row
+                    self._revive(row, what)
+                elif everything:
                     self._revive(row, what)
                 else:
                     self._put_back(row, what)

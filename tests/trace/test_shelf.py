@@ -66,13 +66,11 @@ def test_every_call_ends_once_and_only_when_its_counter_has_passed_it(seed):
         ended += job.finished()
         ended += [job.pending.pop(serial).serial for serial in over.intersection(job.pending)]
         assert sorted(ended) == sorted(over)
-        before = len(job.pending)
         shown = job.shelf.unfinished(everything=False)
         assert all(call.record() == job.made[serial].record() for serial, call in shown.items())
         left = [call for serial, call in job.made.items() if serial not in over]
         fronts = {call.description.trace: call.serial for call in reversed(left)}
-        assert set(shown) >= set(fronts.values())
-        assert len(shown) <= before + len(fronts)
+        assert set(shown) == set(fronts.values())
     assert set(job.shelf.unfinished(everything=True)) == set(job.made) - set(ended)
 
 
