@@ -66,7 +66,8 @@ class PaceWatch:
         self._stopwatch = stopwatch
         self._beat = beat
         self._laps: list[Lap] = []
-        self._lines: deque[Raw | None] = deque(maxlen=_LOOKS_KEPT)
+        self._lines: deque[tuple[int, Raw | None]] = deque(maxlen=_LOOKS_KEPT)
+        """Each look goes with the serial of the latest lap."""
         self._compared: Pace | None = None
         self._asking_until = 0.0
         self._next_ask = 0.0
@@ -75,8 +76,8 @@ class PaceWatch:
     def update(self, warn_after: float, line: Raw | None) -> None:
         """`line` is where the main thread is at this beat."""
         self._stopwatch.keep_going(warn_after / _LAPS_IN_WARN_AFTER)
-        self._lines.append(line)
-        laps = self._stopwatch.laps.copy()
+        if laps := self._stopwatch.laps.copy():
+            self._lines.append((laps[-1].serial, line))
         # A summary is worth its cost once a twentieth of the laps are new.
         if len(laps) < _FEWEST_LAPS or (
             self._laps and laps[-(len(laps) // _FEWEST_LAPS)].serial <= self._laps[-1].serial
@@ -95,11 +96,13 @@ class PaceWatch:
             return None
         laps = self._laps
         phases = sorted({phase for lap in laps for phase in lap.work})
-        lines = Counter(filter(None, self._lines)).most_common(_LINES_SHOWN)
+        # A wait before these laps, as for a peer that was slow to start, says nothing about them.
+        looks = [line for serial, line in self._lines if serial >= laps[0].serial]
+        lines = Counter(filter(None, looks)).most_common(_LINES_SHOWN)
         profile = Profile(
             phases=tuple((p, median(lap.work.get(p, 0.0) for lap in laps)) for p in phases),
             lines=tuple((frames.describe_site([raw]).frames[0], count) for raw, count in lines),
-            looks=len(self._lines),
+            looks=len(looks),
             waits_in=Counter(lap.waited_in for lap in laps).most_common(1)[0][0],
         )
         return self.pace._replace(profile=profile)
