@@ -122,6 +122,9 @@ class LocalRanks:
         )
         return full._replace(waits=_unblocked(full), stacks=()) if heartbeat.process else full
 
+    def has_journal(self, rank: int) -> bool:
+        return self._files[rank].path.exists()
+
     def remove_journal(self, rank: int) -> None:
         with tolerate(f"removing rank {rank}'s journal", OSError):
             self._files[rank].path.unlink()

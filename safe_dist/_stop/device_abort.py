@@ -49,7 +49,7 @@ class DeviceAbort:
         self.blocked = False
         """The spared work is likely waiting for the doomed calls, so it gets no extra time."""
         self.put_off = False
-        """A callback is running, and whatever in it reads a tensor waits for the doomed calls."""
+        """A callback or a save is running, and would wait for the doomed calls to read a tensor."""
         self._places: Hashable = ()
         self._moved = 0.0
 
@@ -58,7 +58,7 @@ class DeviceAbort:
 
     def allowed(self, work: list[Work]) -> bool:
         holding = [call for call in self._calls() if _holds_something_up(call)]
-        self.put_off = bool(holding) and any(one.name == CALLBACK for one in work)
+        self.put_off = bool(holding) and any(one.name in (CALLBACK, SAVE) for one in work)
         if self.refusal or (work and not holding):
             return False
         settings = self._recorder.settings

@@ -18,7 +18,7 @@ from safe_dist._native.sample_marks import marks
 from safe_dist._stop import spared
 from safe_dist._trace import frames
 
-_TO_FALL_SILENT = 2.0
+_TO_FALL_SILENT = 2.5
 
 
 def fetch_stacks(pid: int, owner: int, descriptor: int) -> list[list[Raw]]:
@@ -64,14 +64,19 @@ def _is_saving_by_itself(local_ranks: LocalRanks, rank: Snapshot) -> bool:
 
 
 def kill_frozen(local_ranks: LocalRanks, ranks: Collection[int], code: str) -> None:
-    """Such a rank can never learn that the job is over."""
+    """Such a rank can never learn that the job is over.
+
+    A rank can freeze within the beat that tells it, so one more heartbeat does not clear it, unless
+    it has removed its journal for the error.
+    """
     # Fetching its stack may have freed it for long enough to write one more heartbeat.
-    first = {r: seen.taken for r, seen in local_ranks.heartbeats(0).items() if r in ranks}
+    beats = {r: {seen.taken} for r, seen in local_ranks.heartbeats(0, ranks).items()}
     deadline = time.monotonic() + _TO_FALL_SILENT
-    while first and time.monotonic() < deadline:
-        for rank, seen in local_ranks.heartbeats(0).items():
-            if rank in first and (seen.gone or seen.process or seen.taken != first[rank]):
-                del first[rank]
+    while beats and time.monotonic() < deadline:
+        for rank, seen in local_ranks.heartbeats(0, beats).items():
+            beats[rank].add(seen.taken)
+            if seen.gone or seen.process or len(beats[rank]) > 1 + local_ranks.has_journal(rank):
+                del beats[rank]
                 frozen = seen.process and not seen.paused and local_ranks.is_the_rank(seen)
                 if frozen and not _is_saving_by_itself(local_ranks, seen):
                     why = f"no Python thread of it can run after error[{code}]"
