@@ -1,5 +1,6 @@
 """An aborted call never looks finished, and the evidence outlasts the abort."""
 
+import ctypes
 import io
 import pickle
 import subprocess
@@ -17,6 +18,8 @@ from setups import BOUND, LAZY, everywhere, on, on_nccl, start, total
 from torch.nn.parallel import DistributedDataParallel
 
 import safe_dist
+from safe_dist._model import codec
+from safe_dist._runtime.session import Session
 
 WAITS = {
     "barrier": lambda value: dist.barrier(),
@@ -131,6 +134,27 @@ def test_a_mismatch_while_torch_save_holds_the_gil(setup):
     outcome.stopped("collective-mismatch", None, *marked_lines(body))
     assert "ran-on" not in outcome.files, outcome.output
     assert "killing rank 0" in outcome.output
+
+
+@on(LAZY)
+def test_a_rank_that_freezes_in_the_beat_that_brings_the_error_is_killed(setup):
+    def body(rank):
+        def beat_and_freeze(*_):
+            time.sleep(0.3)
+            session.recorder.journal.publish(codec.encode_snapshot(session.snapshots.heartbeat()))
+            ctypes.PyDLL(None).sleep(600)
+
+        start(rank)
+        session = Session.current
+        if rank == 1:
+            session.stopper.act_on = beat_and_freeze
+        total()
+        dist.all_reduce(torch.ones(4 if rank else 8))
+        dist.barrier()
+
+    outcome = setup.run(body)
+    outcome.stopped("collective-mismatch")
+    assert "killing rank 1" in outcome.output
 
 
 class SlowToPickle:
