@@ -9,7 +9,7 @@ TAP = safe_dist/_trace/compiled_tap.cpp
 TAP_HEADERS = from safe_dist._build.compiler import header_flags; print(*header_flags())
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
-.PHONY: demo test test-compiled test-sanitizers test-core test-torch test-nccl test-gpu lint bench bench-gpu
+.PHONY: demo test test-compiled test-sanitizers test-core test-torch nccl-venv test-nccl test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.has-test
 	@echo "== With the planted bug"
@@ -38,9 +38,12 @@ test-torch:
 	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.4.*'
 	$(MAKE) test-core VENV=.venv-newest TORCH=torch
 
-# PyPI's torch is the CUDA build. Without two GPUs, the tests run on simulated ones.
-test-nccl:
+# PyPI's torch is the CUDA build.
+nccl-venv:
 	@$(MAKE) --no-print-directory $(NCCL_VENV)/.has-test VENV=$(NCCL_VENV) TORCH=torch==2.14.1
+
+# Without two GPUs, the tests run on simulated ones.
+test-nccl: nccl-venv
 	@export PATH="$(abspath $(NCCL_VENV))/bin:$$PATH"; \
 	if python -c 'import torch; raise SystemExit(torch.cuda.device_count() < 2)'; then \
 		echo "== NCCL on this machine's GPUs"; pytest -q -m gpu tests/backends; \
