@@ -33,6 +33,14 @@ def find() -> list[str]:
     return [found]
 
 
+def torch_headers(package: Path) -> Path:
+    """conda keeps them in the environment's `include`, and links the package to its libraries."""
+    for home in (package, (package / "lib" / "libc10.so").resolve().parents[1]):
+        if (home / "include" / "torch" / "library.h").is_file():
+            return home / "include"
+    raise BuildError(f"torch's headers are missing from {package / 'include'}; reinstall torch")
+
+
 def header_flags() -> list[str]:
     """Debian's own scheme would point into /usr/local, where its Python has no headers."""
     python = Path(sysconfig.get_path("include", "posix_prefix"))
@@ -42,9 +50,7 @@ def header_flags() -> list[str]:
             f"Python's headers are missing: there is no {python / 'Python.h'}; install them "
             f"(`apt install python{version}-dev`, `dnf install python{version}-devel`)"
         )
-    torch = cache.torch_folder() / "include"
-    if not (torch / "torch" / "library.h").is_file():
-        raise BuildError(f"torch's headers are missing from {torch}; reinstall torch")
+    torch = torch_headers(cache.torch_folder())
     folders = (torch, torch / "torch" / "csrc" / "api" / "include", python)
     return [f"-isystem{folder}" for folder in folders]
 

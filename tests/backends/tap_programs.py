@@ -207,7 +207,8 @@ def from_a_generator(action):
 
 
 def in_inference_mode(action):
-    with torch.inference_mode():
+    """An older gloo cannot write to such a tensor from its own thread."""
+    with torch.inference_mode(torch.__version__ >= "2.13"):
         return action()
 
 
