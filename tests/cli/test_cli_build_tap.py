@@ -15,6 +15,7 @@ import taps
 from jobs import Processes, run_command, scratch_folder
 
 from safe_dist._build import cache
+from safe_dist._build.compiler import torch_headers
 
 pytestmark = [pytest.mark.patient, pytest.mark.timeout(900)]
 
@@ -142,6 +143,17 @@ def test_a_missing_compiler_is_named(cli, home, monkeypatch):
 def test_missing_headers_are_named(cli, home, monkeypatch, tmp_path):
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
     assert_refused(cli("build-tap"), home, f"no {tmp_path}/Python.h", "-dev")
+
+
+def test_torchs_headers_are_found_in_a_conda_environment(tmp_path):
+    package = tmp_path / "lib" / "python3.13" / "site-packages" / "torch"
+    (package / "lib").mkdir(parents=True)
+    (package / "lib" / "libc10.so").symlink_to("../../../../libc10.so")
+    with pytest.raises(cache.BuildError, match="torch's headers are missing"):
+        torch_headers(package)
+    (tmp_path / "include" / "torch").mkdir(parents=True)
+    (tmp_path / "include" / "torch" / "library.h").touch()
+    assert torch_headers(package) == tmp_path / "include"
 
 
 def test_a_free_threaded_python_is_refused(cli, home, monkeypatch):
