@@ -4,9 +4,14 @@ import contextlib
 import subprocess
 import sys
 
+# The server looks up each client's name. On a socket of its own it would see ::ffff:127.0.0.1,
+# which /etc/hosts does not list, and so wait for a name server at every connection.
 _SERVER = """
-import sys, torch.distributed as dist
-store = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
+import socket, sys, torch.distributed as dist
+ours = socket.create_server(("127.0.0.1", 0))
+port = ours.getsockname()[1]
+options = {"wait_for_workers": False, "master_listen_fd": ours.detach()}
+store = dist.TCPStore("127.0.0.1", port, None, True, **options)
 print(store.port, flush=True)
 sys.stdin.read()
 """
