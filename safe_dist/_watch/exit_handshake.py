@@ -30,16 +30,19 @@ class ExitHandshake:
         self._client = client
         self._stopper = stopper
         self._began = 0.0
+        self._lingers = False
         self.deadline: float | None = None
 
     def begin(self, *, linger: bool) -> None:
         self._began = time.monotonic()
+        self._lingers = linger
         self.deadline = self._began + LINGER * linger
 
     def is_over(
         self, own: Snapshot, peers: dict[int, Snapshot | None], *, everyone: bool, busy: bool
     ) -> bool:
-        if self.deadline is None:
+        # The script may have begun to leave after this beat took its heartbeat.
+        if self.deadline is None or (self._lingers and not own.gone):
             return False
         stopper = self._stopper
         # The watchdog is what keeps the launcher's SIGTERM from a callback.
