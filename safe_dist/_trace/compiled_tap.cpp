@@ -715,6 +715,7 @@ class Tap {
   template <typename Onward>
   bool call(handle recorder, Stack& stack, std::optional<uint64_t>& key, Onward onward) const {
     close_finished(false);
+    if (py::len(GET(recorder, _followed)) != 0) recorder.attr("let_go_of_finished")();
     const bool full = ledger->open.size() >= OPEN_KEPT;
     if (full || ledger->begun.size() >= COUNTED_TOGETHER) settle(full);
     const auto args = torch::jit::last(stack, count_);

@@ -238,15 +238,18 @@ class Recorder:
         call.work_id = work_id = id(work)
         self._by_work[work_id] = call
         call.entering = False
+        if self._followed:
+            self.let_go_of_finished()
+        if not (synchronous or what.is_message or what.opaque):
+            self._followed.append(call)
+
+    @uncompiled
+    def let_go_of_finished(self) -> None:
+        """Nobody waits in Python for DDP's calls, nor for a future's, so a later call does this."""
         followed = self._followed
-        if synchronous and not followed:
-            return
-        # Nobody waits in Python for DDP's calls, so later calls let go of the finished ones.
         with self._lock:
             while followed and (followed[0].work is None or self.poll(followed[0])):
                 followed.popleft()
-            if not (synchronous or what.is_message or what.opaque):
-                followed.append(call)
 
     def follow_output(self, call: Call, output: Any) -> None:
         if output_id := dispatcher.storage_id(output):

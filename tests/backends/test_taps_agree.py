@@ -27,6 +27,7 @@ from tap_programs import (
     recorded,
     result_of,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import safe_dist
 from safe_dist._journal.layout import RECORDS
@@ -192,6 +193,22 @@ def test_a_wait_that_fails_raises_the_same_error_and_keeps_nothing_alive():
 
     errors, freed = assert_agree(GLOO, body, chosen=COMPILED[:2])[0]["checksums"]
     assert "BAND" in errors[-1] and all(freed)
+
+
+def test_a_call_that_was_awaited_by_its_future_is_let_go_at_the_next():
+    def body(rank):
+        start(rank)
+        storages, most = [], 0
+        for _ in range(300):
+            tensor = torch.ones(1)
+            storages.append(StorageWeakRef(tensor.untyped_storage()))
+            dist.all_reduce(tensor, async_op=True).get_future().wait()
+            most = max(most, sum(not storage.expired() for storage in storages))
+        # Each of gloo's two threads may still hold the call that it ran last.
+        return {"checksums": most <= 3, **recorded()}
+
+    results = assert_agree(GLOO, body, chosen=COMPILED[:2], share=0.5)
+    assert all(result["checksums"] for result in results)
 
 
 FAULTS = {
