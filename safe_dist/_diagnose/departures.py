@@ -57,8 +57,19 @@ def _departed(job: Job, need: Need, waiters: list[Waiter]) -> Iterator[tuple[int
 
 
 def _ended_as_a_job(ended: Snapshot, signalled: list[tuple[float, int]]) -> bool:
-    """`signalled` holds the time and the rank of the job's first two SIGTERMs."""
-    return any(rank != ended.rank and when < ended.taken + TOGETHER for when, rank in signalled)
+    """`signalled` holds the time and the rank of the job's first two SIGTERMs.
+
+    A script's own handler hides the signal, and leaves in good order.
+    """
+    obeys = ended.state == TERMINATED or (ended.state in (DESTROYED, EXITED) and ended.handlers)
+    others = (when for when, rank in signalled if rank != ended.rank)
+    return bool(obeys) and any(when < ended.taken + TOGETHER for when in others)
+
+
+def _failed_of_preemption(job: Job, waiter: Waiter) -> bool:
+    """Its own SIGTERM came no later than the failure, so its peers have likely had one too."""
+    own = job.ranks[waiter.rank]
+    return own.state == TERMINATED and own.taken < waiter.wait.failed_at + TOGETHER
 
 
 def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
@@ -80,7 +91,7 @@ def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
     for need, waiters in by_need.items():
         left_waiting = any(w.wait.age > 2 * SILENT_AFTER and not w.wait.failed for w in waiters)
         for rank, state in _departed(job, need, waiters):
-            if state == TERMINATED and _ended_as_a_job(job.ranks[rank], signalled):
+            if _ended_as_a_job(job.ranks[rank], signalled):
                 continue
             if rank not in victims or state == DEAD:
                 left.setdefault(state, {}).setdefault(rank, []).append(need)
@@ -98,6 +109,7 @@ def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
         return None
 
     failed = [w for waiters in by_need.values() for w in waiters if w.wait.failed]
+    failed = [waiter for waiter in failed if not _failed_of_preemption(job, waiter)]
     return blame(left) or _lost(job, failed, store_host_lost) or blame(echoes)
 
 

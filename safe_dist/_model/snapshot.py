@@ -53,6 +53,8 @@ class Wait(NamedTuple):
     """The backend said this of the link that failed."""
     lenient: bool = False
     """A save or an exit handler made it. Those of a rank that has left may still make its side."""
+    failed_at: float = 0.0
+    """This is on the clock of the snapshot's `taken`."""
 
 
 class GroupState(NamedTuple):

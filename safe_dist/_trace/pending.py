@@ -2,6 +2,7 @@
 
 import opcode
 import re
+import time
 import weakref
 from threading import get_ident
 from types import FrameType
@@ -140,6 +141,7 @@ class Call:
     """This thread is waiting for the call in Python."""
     wait_frame: int = 0
     failed: bool = False
+    failed_at: float = 0.0
     excused: bool = False
     """Its caller expects that it may fail."""
     optional: bool = False
@@ -213,6 +215,7 @@ class Call:
 
     def link_failed(self, error: str = "") -> None:
         self.error = error
+        self.failed_at = self.failed_at or time.time()
         self.failed = True
         self.entering = False
 

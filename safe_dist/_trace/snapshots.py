@@ -199,6 +199,7 @@ class SnapshotBuilder:
                         opaque=what.opaque,
                         error=call.error,
                         lenient=on_cpu and threads.saves_or_exits(call.thread),
+                        failed_at=call.failed_at,
                     )
                 )
         queues = [(same[0], first_joins(same)) for same in kinds.values()]

@@ -7,7 +7,7 @@ from simulation import TIMEOUT, Simulation, three_d_job
 from safe_dist._diagnose import Assessment, Conditions
 from safe_dist._model import codec
 from safe_dist._model.calls import Operation
-from safe_dist._model.snapshot import TERMINATED
+from safe_dist._model.snapshot import DESTROYED, EXITED, TERMINATED
 from safe_dist._report.text import render
 
 SUM = Operation("all_reduce", 1, "float32", (1,), reduce="sum")
@@ -123,6 +123,31 @@ def test_a_rank_whose_call_failed_as_the_job_was_ended_did_not_crash():
     preempted = [snapshot._replace(state=TERMINATED, taken=5.0) for snapshot in ranks]
     assert Assessment(preempted).diagnosis() is None
     assert "rank 0 got SIGTERM" in Assessment(ranks).diagnosis().summary
+
+
+@pytest.mark.parametrize("state", [EXITED, DESTROYED])
+def test_a_rank_whose_handler_leaves_a_preempted_job_is_not_blamed(state):
+    def left(when, handlers):
+        preempted = [s._replace(state=TERMINATED, taken=5.0) for s in chain(1)]
+        ranks = changed(preempted, 2, state=state, taken=when, handlers=handlers)
+        return Assessment(ranks).diagnosis()
+
+    assert left(7.0, ("on_sigterm",)) is None
+    assert left(4.9, ("on_sigterm",)) is None
+    assert left(4.0, ("on_sigterm",)).culprits == (2,)
+    assert left(4.9, ()).culprits == (2,)
+
+
+def test_a_silent_rank_is_lost_only_to_a_call_that_failed_before_its_own_sigterm():
+    def failed(when):
+        barrier = [Step("call", 1, 0, Operation("barrier"))]
+        ranks = at_rest(Program([(0, 1)], [barrier, [Step("stall", 2)]]), 5.0)
+        waits = tuple(wait._replace(failed=True, failed_at=when) for wait in ranks[0].waits)
+        ranks = changed(ranks, 0, waits=waits, state=TERMINATED, taken=5.0)
+        return Assessment(changed(ranks, 1, silent=2.0)).diagnosis()
+
+    assert failed(4.0).code == "rank-lost"
+    assert failed(4.9) is None and failed(5.3) is None
 
 
 def test_an_unreadable_reduce_op_is_not_compared():
