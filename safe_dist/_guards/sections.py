@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from safe_dist._model.durations import parse_duration
 from safe_dist._settings import Duration
 from safe_dist._trace.activity import Section, activity
+from safe_dist._trace.recorder import Current
 
 
 def seconds(timeout: Duration | None) -> float:
@@ -28,8 +29,8 @@ def progress(note: str | None = None) -> None:
 def section(name: str, timeout: Duration | None = None) -> Iterator[None]:
     """The rank may go without progress for `timeout`, by default `section_timeout`.
 
-    A section is local, waits for nobody, and only ever lengthens a limit. When the job is stopped,
-    the work in it still gets that long to finish.
+    A section is local, waits for no other rank, and only ever lengthens a limit. When the job is
+    stopped, the work in it still gets that long to finish.
     """
     token = object()
     opened = Section(str(name)[:120], seconds(timeout), threading.get_ident(), time.monotonic())
@@ -38,6 +39,8 @@ def section(name: str, timeout: Duration | None = None) -> Iterator[None]:
         activity.sections_opened += 1
         activity.ticks += 1
         activity.section_opened(opened.limit)
+        if recorder := Current.recorder:
+            recorder.hooks.tell_of_a_section()
         yield
     finally:
         activity.sections.pop(token, None)

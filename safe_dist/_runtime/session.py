@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from safe_dist import _log
+from safe_dist._compat.dynamo import uncompiled
 from safe_dist._diagnose.repeats import same_order
 from safe_dist._guards import model_check
 from safe_dist._guards.context import GuardContext
@@ -56,6 +57,7 @@ class Session:
             repeated=lambda epochs: stopper.report(same_order(rank, epochs)),
             arm_backstop=self._backstop.arm,
             stand_down=self.stand_down,
+            tell_of_a_section=self._tell_of_a_section,
         )
         self.configure(settings)
 
@@ -109,6 +111,11 @@ class Session:
             else:
                 self.watchdog.stand_down()  # It still has to tell the other ranks.
             self.watchdog.start()
+
+    @uncompiled
+    def _tell_of_a_section(self) -> None:
+        if self.watchdog:
+            self.watchdog.tell_of_a_section()
 
     def stand_down(self, reason: str) -> None:
         """torch gets its timeouts back. The reason is empty where another rank gives it."""

@@ -20,3 +20,4 @@ class Hooks(NamedTuple):
     repeated: Callable[[Epochs], None]
     arm_backstop: Callable[[GroupTrace], None]
     stand_down: Callable[[str], None]
+    tell_of_a_section: Callable[[], None]

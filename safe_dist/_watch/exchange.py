@@ -206,6 +206,11 @@ class Exchange:
             machine.wake(self.speaker.notes.keys() - {self.rank})
         self._has_news = False
 
+    def post_heartbeats(self) -> None:
+        """A speaker may fall silent before its next talk. A follower has its journal read."""
+        if self.speaker:
+            self.speaker.post_heartbeats(self._published[1])
+
     def plan(self, now: float) -> Batch | None:
         heartbeat, text, _ = self._published
         names = self.speaker.plan(heartbeat, text, now) if self.speaker else []

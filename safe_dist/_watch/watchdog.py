@@ -30,6 +30,7 @@ from safe_dist._watch.investigator import Inquiry
 from safe_dist._watch.leader import GOODBYE
 from safe_dist._watch.machine import FROZEN_AFTER, Machine
 from safe_dist._watch.notes import ALARMED, CALM, UNEASY, Note, long_wait
+from safe_dist._watch.openings import Openings
 from safe_dist._watch.slowness import Slowness
 from safe_dist._watch.speaker import LEAVING
 from safe_dist._watch.without_store import LocalInvestigation
@@ -68,6 +69,7 @@ class Watchdog:
         self._slowness = Slowness(recorder, snapshots, self._exchange.beat)
         self._answers = Answers(self._exchange, snapshots, self._local_ranks, self._slowness)
         self._local = LocalInvestigation(snapshots, self._local_ranks, self._slowness)
+        self._openings = Openings(self._exchange.beat, self._bell.ring)
         self._store = StoreThread(client)
         self._exit = ExitHandshake(self._exchange, self._store, client, stopper)
         self._termination = Termination(recorder, stopper)
@@ -89,6 +91,10 @@ class Watchdog:
     def insist(self) -> None:
         self._comparison.insist()
         self.wake()
+
+    def tell_of_a_section(self) -> None:
+        if self._thread.is_alive():
+            self._openings.tell()
 
     def stand_down(self) -> None:
         self._standing_down = True
@@ -119,7 +125,11 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._standing_down:
-            heartbeat, done = self._beat()
+            with self._openings.held() as section_opens:
+                heartbeat, done = self._beat()
+                if section_opens:
+                    self._exchange.post_heartbeats()
+                    self._talk(self._snapshots.now)
             if done:
                 return
             self._sleep(min(self._pause(heartbeat), self._exchange.pause(self._snapshots.now)))

@@ -17,6 +17,8 @@ import torch.distributed as dist
 from jobs import compare, run, run_torchrun, signal_ready
 
 import safe_dist
+from safe_dist._native import process
+from safe_dist._runtime.session import Session
 
 
 class Slow:
@@ -149,6 +151,30 @@ def test_under_torchrun_the_others_stay_until_the_save_is_whole():
 
 def lives(pid_file):
     return Path("/proc", pid_file.name.removeprefix("pid-")).exists()
+
+
+@pytest.mark.parametrize("keep_the_gil", [False, True])
+def test_a_rank_that_exits_within_the_beat_of_the_error_stays_for_a_save(keep_the_gil):
+    def body(rank, keep_the_gil):
+        def act_and_dawdle(*args):
+            act_on(*args)
+            time.sleep(0.3)
+
+        stopper = Session.current.stopper
+        act_on = stopper.act_on
+        stopper.act_on = act_and_dawdle
+        dist.all_gather_object(pids := [0] * 3, os.getpid())
+        try:
+            dist.barrier() if rank == 1 else dist.all_reduce(torch.ones(1))
+        finally:
+            if rank == 2:
+                with safe_dist.section("save") if keep_the_gil else contextlib.nullcontext():
+                    torch.save(Slow(5, keep_the_gil), "last.pt")
+                Path("peers").write_text(str(sum(map(process.is_running, pids))))
+
+    outcome = run(body, 3, args=[keep_the_gil])
+    outcome.stopped("collective-mismatch")
+    assert (outcome.folder / "peers").read_text() == "3"
 
 
 def test_a_launchers_sigterm_waits_for_the_save_after_an_error():

@@ -12,7 +12,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import Job, marked_lines, run, run_torchrun, signal_ready
+from jobs import Job, marked_lines, on_machines, run, run_torchrun, signal_ready
 from models import SlowSamples, fit, wrapped
 from torch.utils.data import DataLoader
 from tqdm import tqdm
@@ -146,6 +146,22 @@ def test_a_rank_that_keeps_the_gil_shows_its_line_and_is_ended():
         dist.barrier()
 
     run(body, timeout=2).stopped("rank-stalled", [1], "GIL", *marked_lines(body))
+
+
+@pytest.mark.parametrize("machines", [[0, 0], [0, 1]])
+def test_a_section_counts_though_its_work_keeps_the_gil_from_the_start(machines):
+    def body(rank):
+        def work():
+            ctypes.PyDLL(None).sleep(5)
+
+        safe_dist.on_rank_zero(work)()
+        dist.barrier()
+        if rank:
+            with safe_dist.section("native work"):
+                work()
+        dist.barrier()
+
+    run(body, timeout=2, env=on_machines(machines)).healthy()
 
 
 def test_the_clock_runs_however_the_rank_waits():
