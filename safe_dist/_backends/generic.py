@@ -32,6 +32,18 @@ class Gauges(NamedTuple):
     stream: Callable[[], int]
 
 
+class Ability(NamedTuple):
+    """Whether a backend can do something. Neither field is set until the group has shown it."""
+
+    confirmed: bool = False
+    obstacle: str = ""
+    """Why the backend cannot, worded for the user."""
+
+
+ABLE = Ability(confirmed=True)
+UNPROVEN = Ability()
+
+
 class Backend:
     """One object stands for one group's backend. It keeps no call and no tensor.
 
@@ -65,6 +77,9 @@ class Backend:
     def default_timeout(spec: object) -> timedelta:
         return c10d.default_timeout(spec)
 
+    def prepare(self) -> None:
+        """Set the process up for this backend, just before torch creates the group."""
+
     def connects_at_creation(self, *, device_bound: bool) -> bool:
         return device_bound
 
@@ -80,9 +95,19 @@ class Backend:
         """Otherwise only a wait shows that a collective has finished."""
         return self.on_device
 
-    def blind_spot(self) -> str:
-        """This says why only torch can time the calls, if that is so."""
-        return f"the backend {self.name} does not show when its calls finish" * self.on_device
+    def sees_completion(self) -> Ability:
+        """Return whether safe_dist can tell when a call of this group ends."""
+        if self.on_device:
+            return Ability(obstacle=f"the backend {self.name} does not show when its calls finish")
+        return ABLE
+
+    def can_unblock(self) -> Ability:
+        """Return whether `unblock` cuts a call of this group short."""
+        return Ability(obstacle=f"safe_dist cannot interrupt the backend {self.name}")
+
+    def can_replace_timeout(self) -> bool:
+        """Return whether safe_dist's limit may take the place of torch's timeout."""
+        return self.sees_completion().confirmed and self.can_unblock().confirmed
 
     def holds_back(self, work: Any) -> bool:
         """A call that returned this while coalescing is queued only when coalescing ends."""

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from safe_dist._backends.generic import Backend
+from safe_dist._backends.generic import ABLE, Ability, Backend
 from safe_dist._faults import swallow, tolerate
 
 _UNUSED_TAG = 0x5AFED157
@@ -26,9 +26,10 @@ class Gloo(Backend):
         lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower()
         return lazy not in ("1", "y", "yes", "t", "true")
 
-    def blind_spot(self) -> str:
-        lazy = not self.meets_in_the_store()
-        return "gloo cannot be interrupted while it connects lazily" * lazy
+    def can_unblock(self) -> Ability:
+        if not self.meets_in_the_store():
+            return Ability(obstacle="gloo cannot be interrupted while it connects lazily")
+        return ABLE
 
     def timeout_is_fixed(self) -> bool:
         return self.meets_in_the_store() and not hasattr(dist.ProcessGroupGloo, "set_timeout")

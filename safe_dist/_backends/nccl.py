@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from safe_dist._backends.generic import Backend, Gauges, Ticket
+from safe_dist._backends.generic import ABLE, UNPROVEN, Ability, Backend, Gauges, Ticket
 from safe_dist._backends.gpus import visible_gpus
 from safe_dist._compat import c10d, cuda, nccl, nvidia
 from safe_dist._model.digest import fingerprint
@@ -20,6 +20,10 @@ _WORTH_A_SECOND_OPINION = 5.0
 
 def _sharing_allowed() -> bool:
     return os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") not in ("", "0")
+
+
+def _unseen(subject: str) -> Ability:
+    return Ability(obstacle=f"{subject} does not show when NCCL's calls finish")
 
 
 class Nccl(Backend):
@@ -37,34 +41,49 @@ class Nccl(Backend):
         self._highest_message = -2
         self._dumped_at: tuple[int, int] | None = None
         self._reached = -1
+        self._completion = UNPROVEN
 
     def bind(self, handle: Any) -> None:
         super().bind(handle)
         self._recorder_id = nccl.recorder_id(handle)
+        if not nccl.HAS_OUTCOMES:
+            self._completion = _unseen(f"torch {c10d.TORCH_VERSION}")
+        elif not nccl.is_torchs_own(handle):
+            self._completion = _unseen(type(handle).__name__)
+        elif nccl.waits_block():
+            self._completion = _unseen("with TORCH_NCCL_BLOCKING_WAIT, torch")
+        elif self._recorder_id is None or not nccl.drops_synchronous_work() or nccl.has_recorded():
+            self._completion = ABLE
+
+    def prepare(self) -> None:
+        nccl.turn_recorder_on()
 
     @staticmethod
     def default_timeout(spec: object) -> timedelta:
         # A torch without NCCL would warn.
         return c10d.default_timeout(spec) if dist.is_nccl_available() else timedelta(minutes=10)
 
-    def blind_spot(self) -> str:
-        if not nccl.HAS_OUTCOMES:
-            return f"torch {c10d.TORCH_VERSION} does not show when NCCL's calls finish"
-        if nccl.waits_block():
-            return "with TORCH_NCCL_BLOCKING_WAIT, torch does not show when NCCL's calls finish"
-        if self._recorder_id is not None and nccl.recorder_is_off():
-            return "with the Flight Recorder off, torch does not show when NCCL's calls finish"
-        return ""
+    def sees_completion(self) -> Ability:
+        return self._completion
+
+    def can_unblock(self) -> Ability:
+        can_abort = hasattr(self.handle, "abort") or hasattr(self.handle, "_shutdown")
+        return ABLE if can_abort else super().can_unblock()
 
     def holds_back(self, work: Any) -> bool:
         # ProcessGroupNCCL2 holds back only messages, and hands out stand-ins for them.
         return self._recorder_id is not None or work is None or nccl.outcome_of(work) is None
 
     def ticket(self, work: Any, *, messages: bool) -> Ticket | None:
-        if work is None:
-            counted = self._recorder_id is not None and not messages
-            return Ticket(c10d.calls_so_far(self.handle), None, messages=False) if counted else None
-        if (outcome := nccl.outcome_of(work)) is None:
+        if self._completion == UNPROVEN:
+            off = _unseen("with the Flight Recorder off, torch")
+            self._completion = ABLE if nccl.has_recorded() else off
+        if not self._completion.confirmed:
+            return None
+        if work is None and self._recorder_id is not None and not messages:
+            return Ticket(c10d.calls_so_far(self.handle), None, messages=False)
+        if work is None or (outcome := nccl.outcome_of(work)) is None:
+            self._completion = _unseen("torch")
             return None
         number = nccl.number_of(work) or 0
         if messages:
@@ -131,7 +150,7 @@ class Nccl(Backend):
         return f"NCCL says: {nvidia.last_nccl_error() or 'the communicator has failed'}"
 
     def flight_record(self) -> bytes | None:
-        recorded = self._recorder_id is not None and not nccl.recorder_is_off()
+        recorded = self._recorder_id is not None and nccl.has_recorded()
         return nccl.dump(self._device) if recorded else None
 
     def gpu_at(self, device: Any) -> str | None:

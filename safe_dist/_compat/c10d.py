@@ -15,7 +15,7 @@ from safe_dist._faults import swallow, tolerate
 module: Any = distributed_c10d
 OLDEST_TORCH = (2, 4)
 TORCH_VERSION = str(torch.__version__)
-_RELEASE = tuple(int(part) for part in TORCH_VERSION.split(".")[:2])
+RELEASE = tuple(int(part) for part in TORCH_VERSION.split(".")[:2])
 
 _NEEDED = (
     "distributed.ProcessGroup.unbox",
@@ -35,7 +35,7 @@ _NEEDED = (
 
 def unsupported() -> str | None:
     """This says why calls cannot be traced on this torch, if they cannot."""
-    if _RELEASE < OLDEST_TORCH:
+    if RELEASE < OLDEST_TORCH:
         return f"torch {TORCH_VERSION} is older than {'.'.join(map(str, OLDEST_TORCH))}"
     for path in _NEEDED:
         found: object = torch

@@ -13,11 +13,15 @@ from typing import Any
 
 import torch
 
-from safe_dist._compat import cuda, nvidia
+from safe_dist._compat import c10d, cuda, dispatcher, nvidia
 from safe_dist._faults import swallow, tolerate
 
 _c10d: Any = torch._C._distributed_c10d
 HAS_OUTCOMES = hasattr(torch.distributed.Work, "get_future_result")
+_CLASSES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
+_RECORDER_SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_RECORDER_ENTRIES = 2000
+"""torch's own default from 2.11."""
 
 
 def is_set(variable: str) -> bool:
@@ -30,9 +34,45 @@ def waits_block() -> bool:
     return is_set("TORCH_NCCL_BLOCKING_WAIT") or is_set("NCCL_BLOCKING_WAIT")
 
 
-def recorder_is_off() -> bool:
-    names = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-    return next((os.environ[name] for name in names if name in os.environ), "").strip() == "0"
+def is_torchs_own(backend: Any) -> bool:
+    """Return whether this is one of torch's NCCL classes, and not a plugin under NCCL's name."""
+    return type(backend).__name__ in _CLASSES
+
+
+def drops_synchronous_work() -> bool:
+    """Return whether the legacy class returns no `Work` for a synchronous collective."""
+    operator = dispatcher.find("allreduce_")
+    return operator is not None and "async_op" in operator.arguments
+
+
+@functools.cache
+def turn_recorder_on() -> None:
+    """Turn the Flight Recorder on where it is needed and off by default, unless the user chose.
+
+    The recorder reads its size once, when first used, so the variable is set only for that moment.
+    """
+    chosen = any(name in os.environ for name in _RECORDER_SIZE_VARIABLES)
+    if (2, 8) <= c10d.RELEASE < (2, 11) and not chosen and hasattr(_c10d, "_dump_nccl_trace"):
+        os.environ[_RECORDER_SIZE_VARIABLES[0]] = str(_RECORDER_ENTRIES)
+        try:
+            _summary()
+        finally:
+            del os.environ[_RECORDER_SIZE_VARIABLES[0]]
+
+
+def _summary() -> dict[str, Any]:
+    # These are the recorder's own bytes. Asking for its entries too would query CUDA events.
+    summary: dict[str, Any] = pickle.loads(_c10d._dump_nccl_trace(False, False, False))
+    return summary
+
+
+def has_recorded() -> bool:
+    """Return whether the legacy class's recorder is seen to be on.
+
+    It notes a group once that has connected, or made a call. Before that, on and off look alike.
+    """
+    summary = _summary()
+    return bool(summary.get("pg_config") or summary.get("pg_status"))
 
 
 def recorder_id(backend: Any) -> int | None:
@@ -58,11 +98,18 @@ def number_of(work: Any) -> int | None:
         return None
 
 
+def _status(uid: int, field: str) -> int:
+    return int(_summary().get("pg_status", {}).get(str(uid), {}).get(field, -1))
+
+
+def last_enqueued(uid: int) -> int:
+    """Return the number of the call that was queued last. Messages have numbers of their own."""
+    return _status(uid, "last_enqueued_collective")
+
+
 def last_completed(uid: int) -> int:
-    """The call with this number was the last to finish. Messages have numbers of their own."""
-    # These are the recorder's own bytes. Asking for its entries too would query CUDA events.
-    statuses = pickle.loads(_c10d._dump_nccl_trace(False, False, False)).get("pg_status", {})
-    return int(statuses.get(str(uid), {}).get("last_completed_collective", -1))
+    """Return the number of the call that finished last, be it a collective or a message."""
+    return _status(uid, "last_completed_collective")
 
 
 def dump(device: int) -> bytes:

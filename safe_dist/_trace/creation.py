@@ -157,7 +157,9 @@ def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments
     trace.own_timeout = not is_default and not c10d.is_torchs_default(trace.torch_timeout)
     traces.default = trace if is_default else traces.default
     traces.made = made
-    if traces.extend and all(backend.timeout_is_fixed() for backend in backends):
+    for backend in backends:
+        backend.prepare()
+    if traces.extend and all(b.timeout_is_fixed() and b.can_replace_timeout() for b in backends):
         given["timeout"] = max(BACKSTOP, trace.torch_timeout)
     try:
         if is_default and given["timeout"] is trace.torch_timeout:

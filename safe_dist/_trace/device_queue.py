@@ -35,11 +35,10 @@ class DeviceQueue:
         """The calls were queued as one. This returns whether their end will be seen."""
         last = calls[-1]
         trace = last.description.trace
-        if not trace.completion_known or cuda.is_capturing():
+        if (trace.left_to_torch and not trace.completion_known) or cuda.is_capturing():
             return False
         messages = last.description.is_message and all(c.description.is_message for c in calls)
         if (ticket := trace.backend.ticket(work, messages=messages)) is None:
-            trace.leave_timing_to_torch("the backend does not show the end of one of its calls")
             return False
         stream = trace.backend.stream()
         for call in calls:

@@ -82,18 +82,16 @@ class GroupTrace:
         self.extended = False
         """The backend's own timeout has given way to the watchdog's."""
         self.was_extended = False
-        self.completion_known = True
+        self.completion_known = False
+        """The backend has shown that the end of a call can be seen."""
+        self.extendable = False
+        """The backend has also shown that a call can be cut short."""
+        self.left_to_torch = False
+        """The backend lacks one of these abilities, for good."""
         self.links: set[int] = set()
         """A device backend has connected to these peers, or for NONE to the whole group."""
         self.splits: GroupTrace | None = None
         """Each split is a meeting of all members, in no order with the group's other calls."""
-
-    def leave_timing_to_torch(self, reason: str) -> None:
-        """The reason is empty where it has been given, or where another rank gives it."""
-        was_known = self.completion_known
-        self.completion_known = False
-        if was_known and reason:
-            _log.say(f"{reason}, so its calls keep torch's timeout, even while a rank is working")
 
     def stop_comparing(self, reason: str) -> None:
         """Positions mean nothing from now on. The reason is empty where a finding gives it."""
@@ -155,7 +153,7 @@ class GroupTraces:
         """The init handshake keeps the limits until the watchdog starts."""
         self.parents: dict[str, str] = {}
         """The key names a group that was split from another than the default group."""
-        self._blind_spots: set[str] = set()
+        self._obstacles_told: set[str] = set()
         self._count = 0
         self._extra = 0.0
         self._extra_until = 0.0
@@ -184,12 +182,27 @@ class GroupTraces:
                 trace.group = group
                 backend.bind(c10d.backend_of(group, device))
                 traces[backend] = trace
-                if reason := backend.blind_spot():
-                    news = reason not in self._blind_spots and backend.handle is not None
-                    self._blind_spots.add(reason)
-                    trace.leave_timing_to_torch(reason if news and self.rank == 0 else "")
+                self.check_abilities(trace)
         by_device = {device: traces[backend] for device, backend in backends.items()}
         self.by_group[id(group)] = by_device if len(traces) > 1 else first
+
+    def check_abilities(self, trace: GroupTrace) -> None:
+        """Lengthen torch's timeout if the backend's calls can be both followed and cut short.
+
+        Otherwise torch keeps its timeout, and rank 0 says why, once for each reason.
+        """
+        backend = trace.backend
+        completion = backend.sees_completion()
+        trace.completion_known = completion.confirmed
+        trace.extendable = backend.can_replace_timeout()
+        if obstacle := completion.obstacle or backend.can_unblock().obstacle:
+            trace.left_to_torch = True
+            news = backend.handle is not None and obstacle not in self._obstacles_told
+            if news and self.rank == 0:
+                self._obstacles_told.add(obstacle)
+                _log.say(
+                    f"{obstacle}, so its calls keep torch's timeout, even while a rank is working"
+                )
         self.apply_timeouts()
 
     def ignore(self, group: Any) -> None:
@@ -280,7 +293,7 @@ class GroupTraces:
 
     def apply_timeouts(self) -> None:
         for trace in self.all:
-            wanted = self.extend and trace.completion_known
+            wanted = self.extend and trace.extendable
             if (handle := trace.backend.handle) is not None and wanted != trace.extended:
                 limit = max(BACKSTOP, trace.torch_timeout) if wanted else trace.torch_timeout
                 trace.extended = c10d.set_timeout(handle, limit) and wanted

@@ -298,16 +298,18 @@ class Recorder:
 
     def queued(self, calls: list[Call], work: Any, *, synchronous: bool) -> None:
         """The calls have only been queued on a device, as one."""
+        trace = calls[-1].description.trace
         followed = False
         try:
             followed = self.device_queue.submit(calls, work, synchronous=synchronous)
+            if not (trace.left_to_torch or (followed and trace.completion_known)):
+                self.traces.check_abilities(trace)
         except Exception as error:
             self.own_fault(error)
         if followed:
             this_thread.last_call = calls[-1]
             self.shelve(calls)
         else:
-            self.traces.apply_timeouts()
             for call in calls:
                 self.finish(call)
         if self.stopping:

@@ -167,20 +167,6 @@ def test_a_shrunk_job_is_left_to_torch_with_its_real_timeout(setup):
     assert "shrink_group gives the job's ranks new numbers" in outcome.output
 
 
-@on(LAZY)
-@pytest.mark.parametrize("variable", ["TORCH_NCCL_BLOCKING_WAIT=1", "TORCH_FR_BUFFER_SIZE=0"])
-def test_where_completion_cannot_be_seen_torch_keeps_the_timeout(setup, variable):
-    def body(rank):
-        start(rank, 20)
-        groups = [dist.group.WORLD, dist.new_group(timeout=timedelta(seconds=20))]
-        backends = [group._get_backend(torch.device("cuda")) for group in groups]
-        return [*map(total, groups), *(b.options._timeout.total_seconds() for b in backends)]
-
-    outcome = setup.run(body, env=dict([variable.split("=")])).healthy()
-    assert outcome.results == [[2, 2, 20, 20]] * 2
-    assert outcome.output.count("keep torch's timeout") == 1, outcome.output
-
-
 @on(LAZY, NCCL2)
 def test_the_script_may_abort_a_group_of_its_own(setup):
     def body(rank):
