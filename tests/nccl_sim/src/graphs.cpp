@@ -81,7 +81,10 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                      unsigned long long* id, cudaGraph_t* handle,
-                                     const cudaGraphNode_t**, const cudaGraphEdgeData**,
+                                     const cudaGraphNode_t**,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData**,
+#endif
                                      size_t* dependencies) {
   Graph* graph = Stream::of(stream).capture;
   if (id && graph) *id = graph->id;
