@@ -80,11 +80,12 @@ class Backend:
     def prepare(self) -> None:
         """Set the process up for this backend, just before torch creates the group."""
 
-    def connects_at_creation(self, *, device_bound: bool) -> bool:
+    def connects_at_creation(self, *, device_bound: bool, options: object) -> bool:
+        """Return whether creating the group waits for its members. `options` are the script's."""
         return device_bound
 
-    def meets_in_the_store(self) -> bool:
-        """Creating a group waits for its members in the store, where nothing can interrupt it."""
+    def meets_in_the_store(self, options: object) -> bool:
+        """Return whether creation waits in the store, uninterruptibly, for the group's timeout."""
         return False
 
     def timeout_is_fixed(self) -> bool:

@@ -13,26 +13,29 @@ from safe_dist._faults import swallow, tolerate
 _UNUSED_TAG = 0x5AFED157
 
 
+def _connects_lazily() -> bool:
+    return os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower() in ("1", "y", "yes", "t", "true")
+
+
 class Gloo(Backend):
     fails_catchably = True
 
     def __init__(self, name: str, *, serves_cpu: bool) -> None:
         super().__init__(name, serves_cpu=True)  # It copies a device's tensors to the CPU.
 
-    def connects_at_creation(self, *, device_bound: bool) -> bool:
-        return self.meets_in_the_store()
+    def connects_at_creation(self, *, device_bound: bool, options: object) -> bool:
+        return not _connects_lazily()
 
-    def meets_in_the_store(self) -> bool:
-        lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower()
-        return lazy not in ("1", "y", "yes", "t", "true")
+    def meets_in_the_store(self, options: object) -> bool:
+        return not _connects_lazily()
 
     def can_unblock(self) -> Ability:
-        if not self.meets_in_the_store():
+        if _connects_lazily():
             return Ability(obstacle="gloo cannot be interrupted while it connects lazily")
         return ABLE
 
     def timeout_is_fixed(self) -> bool:
-        return self.meets_in_the_store() and not hasattr(dist.ProcessGroupGloo, "set_timeout")
+        return not hasattr(dist.ProcessGroupGloo, "set_timeout")
 
     def shows_completion(self, operation: str) -> bool:
         # gloo finishes a reduce-scatter inside its `wait`, and says "not completed" even then.

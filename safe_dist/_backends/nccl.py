@@ -22,6 +22,10 @@ def _sharing_allowed() -> bool:
     return os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") not in ("", "0")
 
 
+def _puts_connecting_off(options: object) -> bool:
+    return any(getattr(options, name, False) for name in ("lazy_init", "enable_reconfigure"))
+
+
 def _unseen(subject: str) -> Ability:
     return Ability(obstacle=f"{subject} does not show when NCCL's calls finish")
 
@@ -62,6 +66,14 @@ class Nccl(Backend):
     def default_timeout(spec: object) -> timedelta:
         # A torch without NCCL would warn.
         return c10d.default_timeout(spec) if dist.is_nccl_available() else timedelta(minutes=10)
+
+    def connects_at_creation(self, *, device_bound: bool, options: object) -> bool:
+        eager = device_bound or nccl.connects_unbound(self.name)
+        return eager and not _puts_connecting_off(options)
+
+    def meets_in_the_store(self, options: object) -> bool:
+        # ProcessGroupNCCL2 fetches NCCL's id from the group's first rank as it is constructed.
+        return nccl.connects_unbound(self.name) and not _puts_connecting_off(options)
 
     def sees_completion(self) -> Ability:
         return self._completion

@@ -1,6 +1,7 @@
 """These functions read a process group's name, members, backends and time limits."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -75,13 +76,17 @@ def shares_the_jobs_store(candidate: Any) -> bool:
     return store.address(candidate) == store.address(group_store(dist.group.WORLD))
 
 
-def splits_world() -> bool:
-    """This tells whether torch makes a new group by splitting the default group's communicator."""
+def splits_world(backend: object, options: object) -> bool:
+    """Return whether torch makes such a group by splitting the default group's communicator."""
     world: Any = dist.group.WORLD
-    if not getattr(world, "bound_device_id", None):
+    if not getattr(world, "bound_device_id", None) or getattr(options, "lazy_init", False):
         return False
-    by_torchcomms = getattr(module, "_use_torchcomms_enabled", bool)()
-    return not by_torchcomms and module._get_split_source(world) is not None
+    if getattr(module, "_use_torchcomms_enabled", bool)():
+        return False
+    # From torch 2.15 only a group of the default group's own backend is a split.
+    takes_backend = len(inspect.signature(module._get_split_source).parameters) > 1
+    arguments = (world, backend) if takes_backend else (world,)
+    return module._get_split_source(*arguments) is not None
 
 
 def device_backends(backend: object) -> dict[str, str]:

@@ -39,6 +39,20 @@ def is_torchs_own(backend: Any) -> bool:
     return type(backend).__name__ in _CLASSES
 
 
+def is_legacy(name: str) -> bool:
+    """Return whether torch builds the backend of this name from the legacy ProcessGroupNCCL."""
+    if not hasattr(_c10d, "ProcessGroupNCCL2"):
+        return True
+    c10d.module.Backend._ensure_backend_registered(name)
+    plugin = c10d.module.Backend._plugins.get(name.upper())
+    return plugin is None or plugin.creator_fn is c10d.module._create_nccl_process_group
+
+
+def connects_unbound(name: str) -> bool:
+    """Return whether torch picks a GPU and connects at once when it is given no `device_id`."""
+    return hasattr(c10d.module, "_nccl2_device") and not is_legacy(name)
+
+
 def drops_synchronous_work() -> bool:
     """Return whether the legacy class returns no `Work` for a synchronous collective."""
     operator = dispatcher.find("allreduce_")

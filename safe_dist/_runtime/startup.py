@@ -193,12 +193,9 @@ class Startup:
         stopper = self._session.stopper
         recorder = self._session.recorder
         traces = recorder.traces
-        default = traces.default
-        if default is None or stopper.reported:
+        if stopper.reported:
             return
         waits = [call.description.trace for call in recorder.unfinished() if call.connects]
-        if default.on_device and default.connected and not self._finished:
-            waits.append(default)
         now = time.monotonic()
         self._set_up_began = (self._set_up_began or now) if waits else None
         if self._set_up_began is None:
@@ -226,6 +223,10 @@ class Startup:
                 while (connections := self._torchs_connections) and time.monotonic() < deadline:
                     connections.cut()
                     time.sleep(0.05)
+                # NCCL's own set-up ends with nothing but the process.
+                connecting = any(call.connects for call in session.recorder.unfinished())
+                if connecting and outcome.diagnosis:
+                    self._report(outcome.diagnosis)
             elif self._finished:
                 self._mention_failed_handshake()
         except Exception as error:

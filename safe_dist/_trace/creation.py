@@ -1,7 +1,8 @@
 """This module traces the creation of a group and its connecting, which are waits for its members.
 
-gloo connects when a group is made. NCCL does at its first call or, with `device_id`, splits the
-default group's communicator, which takes every rank of the job.
+gloo and ProcessGroupNCCL2 connect when a group is made, and the legacy NCCL class at its first
+call. Once the default group is bound to a GPU, a new NCCL group splits its communicator, which
+takes every rank of the job.
 """
 
 import contextlib
@@ -29,32 +30,48 @@ def new_group(original: Function) -> Function:
     def create(*args: Any, **kwargs: Any) -> Any:
         if (recorder := Current.recorder) is None:
             return original(*args, **kwargs)
-        return _create(recorder, original, signature.bind(*args, **kwargs))
+        call = signature.bind(*args, **kwargs)
+        entered = False
+
+        def call_torch() -> Any:
+            nonlocal entered
+            entered = True
+            return original(*call.args, **call.kwargs)
+
+        try:
+            return _create(recorder, call_torch, call.arguments)
+        except (AttributeError, KeyError, TypeError) as error:
+            if entered:
+                raise
+            recorder.own_fault(error)  # One of torch's private names has changed.
+        return call_torch()
 
     return create
 
 
 @contextlib.contextmanager
 def connecting(recorder: Recorder, call: Call, link: int) -> Iterator[None]:
-    """A device backend fetches its group's id from the store, under the store's own timeout."""
+    """Mark a call that connects its link, and adjust the limit on its wait for NCCL's id.
+
+    The legacy class waits under the store's timeout, and ProcessGroupNCCL2 under the group's.
+    Nothing interrupts that wait, so under `raise`, which ends no process, torch has to time it.
+    """
     traces = recorder.traces
     trace = call.description.trace
     call.connects = True
-    before = None
-    # Nothing interrupts that wait, so under `raise`, which ends no process, torch has to time it.
-    timed = (traces.extend or traces.awaits_handshake) and recorder.settings.on_error == "stop"
-    if timed and not trace.connected:
-        with tolerate("lengthening the store's timeout", KeyError, RuntimeError):
-            store = c10d.group_store(trace.group)
-            before = store.timeout
-            store.set_timeout(max(BACKSTOP, before))
-            trace.was_extended = True
-    try:
+    ends_processes = recorder.settings.on_error == "stop"
+    with contextlib.ExitStack() as undo:
+        if not trace.connected and ends_processes and (traces.extend or traces.awaits_handshake):
+            with tolerate("lengthening the store's timeout", KeyError, RuntimeError):
+                store = c10d.group_store(trace.group)
+                # The groups share one client, so another thread may have lengthened it first.
+                if (before := store.timeout) < BACKSTOP:
+                    store.set_timeout(BACKSTOP)
+                    undo.callback(store.set_timeout, before)
+                trace.was_extended = True
+        elif not (trace.connected or trace.links) and trace.extended:
+            undo.enter_context(c10d.temporary_timeout(trace.group, trace.torch_timeout))
         yield
-    finally:
-        # The groups share one client, so another thread may have lengthened it first.
-        if before is not None and before < BACKSTOP:
-            store.set_timeout(before)
     trace.links.add(link)
     call.connects = False
 
@@ -103,7 +120,7 @@ def shrink(original: Function) -> Function:
 
 
 def _await_members(recorder: Recorder, creation: Call, store: Any) -> None:
-    """gloo's own wait for them cannot be interrupted, and counts a working rank's time too."""
+    """Wait for the members. torch's own wait cannot be interrupted, and ignores progress."""
     trace = creation.description.trace
     key = f"safe_dist/{trace.name}/{fingerprint(trace.members):x}"
     arrived = store.add(key, 1)
@@ -114,9 +131,23 @@ def _await_members(recorder: Recorder, creation: Call, store: Any) -> None:
         arrived = store.add(key, 0)
 
 
-def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments) -> Any:
+def _connect_default(recorder: Recorder, trace: GroupTrace, call_torch: Function) -> Any:
+    """Time the default group's set-up on a device, which has no limit on stock torch.
+
+    Its errors are left to the init handshake, after which a script may try again.
+    """
+    with recorder.blocking(trace, "new_group", sys._getframe(), counted=False) as creation:
+        creation.connects = True
+        try:
+            return call_torch()
+        except RuntimeError as error:
+            failure = error
+    raise failure
+
+
+def _create(recorder: Recorder, call_torch: Function, given: dict[str, Any]) -> Any:
+    """Create a group by `call_torch`, which sees the changes that are made to `given`."""
     traces = recorder.traces
-    given = call.arguments
     name = str(given["group_name"])
     members = tuple(given["global_ranks_in_group"])
     is_default = not dist.is_initialized()
@@ -125,7 +156,7 @@ def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments
         if recorder.store_prefix:
             given["store"] = dist.PrefixStore(recorder.store_prefix, given["store"])
     elif not (members and c10d.shares_the_jobs_store(given["store"])):
-        result = original(*call.args, **call.kwargs)
+        result = call_torch()
         if isinstance(result[0], dist.ProcessGroup):
             traces.ignore(result[0])
         return result
@@ -134,20 +165,23 @@ def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments
     made = int(name) + 1 if name.isdecimal() else traces.made
     # With a tag, torch may hand back a group that it already has.
     if given.get("pg_tag"):
-        result = original(*call.args, **call.kwargs)
+        result = call_torch()
         traces.made = made if recorder.rank not in members else traces.made
         return result
-    parent = traces.on_device(dist.group.WORLD) if not is_default and c10d.splits_world() else None
+    options = given.get("backend_options")
+    splits = not is_default and c10d.splits_world(given["backend"], options)
+    parent = traces.on_device(dist.group.WORLD) if splits else None
     if recorder.rank not in members:
         traces.made = made
         with _splitting(recorder, parent):
-            return original(*call.args, **call.kwargs)
+            return call_torch()
 
     by_device = _backends.by_device(given["backend"])
     backends = list(by_device.values())
     trace = traces.open(name, members, backends[0])
     bound = given.get("device_id") is not None
-    trace.connected = any(b.connects_at_creation(device_bound=bound) for b in backends)
+    eager = [b for b in backends if b.connects_at_creation(device_bound=bound, options=options)]
+    trace.connected = bool(eager) and not given.get("enable_reconfigure")
     trace.created = recorder.sites.find(sys._getframe()).site
     trace.label = "default" if is_default else str(given.get("group_desc") or "")
     # DeviceMesh passes on the limit from options that it has used before, which is then ours.
@@ -162,17 +196,21 @@ def _create(recorder: Recorder, original: Function, call: inspect.BoundArguments
     if traces.extend and all(b.timeout_is_fixed() and b.can_replace_timeout() for b in backends):
         given["timeout"] = max(BACKSTOP, trace.torch_timeout)
     try:
-        if is_default and given["timeout"] is trace.torch_timeout:
-            result = original(*call.args, **call.kwargs)  # The init handshake explains this one.
+        if is_default and trace.connected and trace.on_device and trace.backend in eager:
+            result = _connect_default(recorder, trace, call_torch)
+        elif is_default and given["timeout"] is trace.torch_timeout:
+            result = call_torch()  # The init handshake explains this one.
         else:
+            parent = parent if trace.on_device else None
             with recorder.blocking(trace, "new_group", sys._getframe(), counted=False) as creation:
-                if not is_default and all(backend.meets_in_the_store() for backend in backends):
+                unsplit = (b for b in backends if not (parent and b.on_device))
+                if not is_default and any(b.meets_in_the_store(options) for b in unsplit):
                     _await_members(recorder, creation, given["store"])
                 creation.connects = trace.on_device
-                with _splitting(recorder, parent if trace.on_device else None):
-                    result = original(*call.args, **call.kwargs)
+                with _splitting(recorder, parent):
+                    result = call_torch()
     except BaseException:
         trace.stop_comparing("")  # There is no group to compare.
         raise
-    traces.bind(trace, result[0], by_device)
+    recorder.guarded(lambda: traces.bind(trace, result[0], by_device))
     return result

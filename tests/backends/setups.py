@@ -14,7 +14,11 @@ import torch
 import torch.distributed as dist
 
 import safe_dist
+from safe_dist._compat import nccl
 
+LEGACY = nccl.is_legacy("nccl")
+"""The name "nccl" means the legacy class, and not ProcessGroupNCCL2."""
+needs_legacy = pytest.mark.skipif(not LEGACY, reason="only the legacy NCCL class has this")
 SIMULATED = "nccl_sim" in os.environ.get("LD_PRELOAD", "")
 needs_simulator = pytest.mark.skipif(not SIMULATED, reason="only the simulator has this fault")
 
@@ -32,16 +36,18 @@ class Setup(NamedTuple):
     name: str
     backend: str
     bound: bool = False
+    lazy: bool = False
 
     def job(self, body, ranks=2, *args, gpus=None, env=None, stock=False, **options):
         """The body calls `start` itself. `env` is a dict, or a function of the rank."""
         if self.backend != "gloo" and gpu_count() < (gpus or ranks):
             pytest.skip(f"needs {gpus or ranks} GPUs")
-        if self.name.startswith("nccl2") and not hasattr(dist, "ProcessGroupNCCL2"):
+        if self.backend == "nccl2" and not hasattr(dist, "ProcessGroupNCCL2"):
             pytest.skip("this torch has no ProcessGroupNCCL2")
         shared = {
             "TEST_BACKEND": self.backend,
             "TEST_BOUND": "1" * self.bound,
+            "TEST_LAZY": "1" * self.lazy,
             "TEST_STOCK": "1" * stock,
             "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",  # torch lingers for four times this.
             # torch's own monitor would poll the store, and print C++ frames when its host exits.
@@ -59,24 +65,27 @@ class Setup(NamedTuple):
 
 
 GLOO = Setup("gloo", "gloo")
-LAZY = Setup("lazy", "nccl")
+NCCL = Setup("nccl", "nccl")
 BOUND = Setup("bound", "nccl", bound=True)
 MIXED = Setup("mixed", "cpu:gloo,cuda:nccl")
-NCCL2 = Setup("nccl2", "nccl2")
-NCCL2_BOUND = Setup("nccl2-bound", "nccl2", bound=True)
+LAZY = Setup("lazy", "nccl2", lazy=True)
+"""ProcessGroupNCCL2, with a default group that connects at its first call."""
 
 
 def on(*setups):
     """This parametrises a test's `setup`, and marks the cases that `make test-nccl` runs."""
+    # ProcessGroupNCCL2 binds a GPU by itself, so `device_id=` leads down the same path.
+    repeated = BOUND if NCCL in setups and not LEGACY else None
     cases = [
         pytest.param(setup, id=setup.name, marks=() if setup is GLOO else pytest.mark.gpu)
         for setup in setups
+        if setup is not repeated
     ]
     return pytest.mark.parametrize("setup", cases)
 
 
-on_nccl = on(LAZY, BOUND, NCCL2)
-everywhere = on(GLOO, LAZY, BOUND, NCCL2)
+on_nccl = on(NCCL, BOUND, LAZY)
+everywhere = on(GLOO, NCCL, BOUND, LAZY)
 
 
 def start(rank, timeout=None, *, gpu=None, **settings):
@@ -87,6 +96,10 @@ def start(rank, timeout=None, *, gpu=None, **settings):
         torch.cuda.set_device(device)
         torch.set_default_device(device)
         options = {"device_id": device} if os.environ["TEST_BOUND"] else {}
+    if os.environ["TEST_LAZY"] and hasattr(lazy := dist.ProcessGroupNCCL2.Options(), "lazy_init"):
+        lazy.lazy_init = True
+        lazy._timeout = timedelta(seconds=timeout or 600)
+        options["pg_options"] = lazy
     if timeout:
         options["timeout"] = timedelta(seconds=timeout)
     if os.environ["TEST_STOCK"]:

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from setups import BOUND, GLOO, LAZY, on, start, total
+from setups import BOUND, GLOO, NCCL, on, start, total
 
 from safe_dist._backends.generic import Ability
 from safe_dist._backends.gloo import Gloo
@@ -29,7 +29,7 @@ def assert_torch_keeps_the_timeout(outcome, reason):
     assert outcome.output.count(NOTICE) == 1 and reason in outcome.output, outcome.output
 
 
-@on(GLOO, LAZY, BOUND)
+@on(GLOO, NCCL, BOUND)
 def test_with_both_abilities_the_timeout_is_lengthened(setup):
     def body(rank):
         start(rank, TIMEOUT)
@@ -50,7 +50,7 @@ def test_a_backend_that_cannot_be_interrupted(setup):
     assert_torch_keeps_the_timeout(setup.run(body), "this transport cannot be interrupted")
 
 
-@on(LAZY)
+@on(NCCL)
 def test_blocking_waits(setup):
     def body(rank):
         start(rank, TIMEOUT)
@@ -60,7 +60,7 @@ def test_blocking_waits(setup):
     assert_torch_keeps_the_timeout(outcome, "TORCH_NCCL_BLOCKING_WAIT")
 
 
-@on(LAZY, BOUND)
+@on(NCCL, BOUND)
 @pytest.mark.parametrize("variable_stays", [True, False])
 def test_a_flight_recorder_that_is_off(setup, variable_stays):
     def body(rank, variable_stays):

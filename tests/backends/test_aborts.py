@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from jobs import marked_lines
 from models import network
-from setups import BOUND, LAZY, everywhere, on, on_nccl, start, total
+from setups import BOUND, NCCL, everywhere, on, on_nccl, start, total
 from torch.nn.parallel import DistributedDataParallel
 
 import safe_dist
@@ -136,7 +136,7 @@ def test_a_mismatch_while_torch_save_holds_the_gil(setup):
     assert "killing rank 0" in outcome.output
 
 
-@on(LAZY)
+@on(NCCL)
 def test_a_rank_that_freezes_in_the_beat_that_brings_the_error_is_killed(setup):
     def body(rank):
         def beat_and_freeze(*_):
@@ -165,7 +165,7 @@ class SlowToPickle:
         return int, ()
 
 
-@on(LAZY)
+@on(NCCL)
 def test_a_save_that_comes_to_the_device_only_after_the_error_is_ended(setup):
     def body(rank):
         start(rank, grace=2)
@@ -182,7 +182,7 @@ def test_a_save_that_comes_to_the_device_only_after_the_error_is_ended(setup):
     assert "ran-on" not in outcome.files, outcome.output
 
 
-@on(LAZY)
+@on(NCCL)
 def test_a_save_that_holds_the_gil_is_timed_though_no_peer_waits(setup):
     def body(rank):
         start(rank, 3, grace=1)
@@ -214,7 +214,7 @@ def test_a_section_that_needs_no_unfinished_call_is_left_to_end(setup):
     assert list(outcome.files) == ["uploaded"], outcome.output
 
 
-@on(LAZY, BOUND)
+@on(NCCL, BOUND)
 def test_torchfrtrace_reads_the_dump_beside_the_finding(setup):
     def body(rank):
         start(rank)

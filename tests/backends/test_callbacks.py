@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from setups import LAZY, on, start, total
+from setups import NCCL, on, start, total
 
 import safe_dist
 
@@ -39,7 +39,7 @@ def waits_for_a_crashed_rank(rank, work):
         Path("finally").write_text(Path("called").read_text())
 
 
-@on(LAZY)
+@on(NCCL)
 def test_a_callback_outlasts_the_grace_and_the_script_then_gets_its_error(setup):
     def body(rank):
         start(rank, grace=0.5)
@@ -50,7 +50,7 @@ def test_a_callback_outlasts_the_grace_and_the_script_then_gets_its_error(setup)
     assert list(outcome.files) == ["called", "finally"], outcome.output
 
 
-@on(LAZY)
+@on(NCCL)
 @pytest.mark.parametrize("work", ["reads", "keeps the GIL"])
 def test_one_that_waits_for_the_doomed_call_gets_only_the_grace(setup, work):
     def body(rank, work):

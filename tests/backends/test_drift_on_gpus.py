@@ -4,7 +4,7 @@ import time
 
 import torch
 from models import network
-from setups import BOUND, LAZY, on, start
+from setups import BOUND, NCCL, on, start
 from torch.nn.parallel import DistributedDataParallel
 
 from safe_dist._trace.recorder import Current
@@ -28,7 +28,7 @@ def trainer(rank):
     return model, optimizer, backward
 
 
-@on(LAZY, BOUND)
+@on(NCCL, BOUND)
 def test_a_flipped_bit_is_found_behind_a_busy_gpu(setup):
     def body(rank):
         start(rank)
@@ -55,7 +55,7 @@ def test_a_flipped_bit_is_found_behind_a_busy_gpu(setup):
     outcome.finding("replica-drift", [1], "between steps 2 and 4: 0.bias differs", "hardware")
 
 
-@on(LAZY)
+@on(NCCL)
 def test_a_check_stays_out_of_a_cuda_graph(setup):
     def body(rank):
         start(rank)

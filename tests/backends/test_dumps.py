@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from jobs import marked_lines
-from setups import BOUND, GLOO, LAZY, on, start
+from setups import BOUND, GLOO, NCCL, on, start
 
 from safe_dist._cli.main import main
 
@@ -85,7 +85,7 @@ def healthy_and_then_one_short(rank):
     meet(rank, "done")
 
 
-@on(GLOO, LAZY, BOUND)
+@on(GLOO, NCCL, BOUND)
 def test_dumps_of_a_healthy_job_an_absent_rank_and_a_mismatch(setup, explain):
     outcome = setup.run(healthy_and_then_one_short, 3, stock=True, env=RECORDING)
     assert outcome.statuses == [0, 0, 0], outcome.output
@@ -122,7 +122,7 @@ def times_out(rank):
         time.sleep(60)
 
 
-@on(GLOO, LAZY)
+@on(GLOO, NCCL)
 def test_dumps_after_a_timeout_with_a_buffer_that_has_wrapped(setup, explain):
     variables = dict.fromkeys(RECORDING, "10") | {
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",

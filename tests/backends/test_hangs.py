@@ -12,7 +12,7 @@ from setups import (
     BOUND,
     GLOO,
     LAZY,
-    NCCL2,
+    NCCL,
     everywhere,
     exchange,
     needs_simulator,
@@ -21,6 +21,8 @@ from setups import (
     start,
     total,
 )
+
+from safe_dist._compat import store
 
 FOR_GOOD = 10**13
 """A kernel that spins for this many cycles stands for a stuck GPU."""
@@ -219,7 +221,7 @@ def test_a_last_call_sticks_while_the_group_is_destroyed(setup):
     setup.run(body).stopped("transport-stalled", None, *marked_lines(body))
 
 
-@on(LAZY, BOUND)
+@on(NCCL, BOUND)
 def test_a_stuck_collective_is_not_hidden_by_a_message_with_its_number(setup):
     def body(rank):
         start(rank, 3, grace=1)
@@ -236,7 +238,7 @@ def test_a_stuck_collective_is_not_hidden_by_a_message_with_its_number(setup):
     setup.run(body).stopped("transport-stalled", None, *marked_lines(body))
 
 
-@on(GLOO, LAZY, BOUND, NCCL2)
+@on(GLOO, NCCL, BOUND, LAZY)
 def test_a_rank_is_stuck_before_init(setup):
     def body(rank):
         time.sleep(60 * rank)
@@ -250,7 +252,43 @@ def test_a_rank_is_stuck_before_init(setup):
 
 
 @needs_simulator
-@on(LAZY, BOUND)
+@on(BOUND)
+def test_every_rank_comes_to_init_and_nccl_cannot_connect(setup):
+    def body(rank):
+        os.environ["NCCL_SIM_FREEZE"] = "frozen"
+        Path("frozen").touch()
+        start(rank, 3, grace=1)
+
+    setup.run(body).stopped("transport-stalled", None, "the creation of the default group")
+
+
+@on(BOUND)
+def test_a_rank_is_stuck_before_new_group(setup):
+    def body(rank):
+        start(rank, 3, grace=1)
+        time.sleep(60 * rank)  # HERE
+        dist.new_group()
+
+    setup.run(body).stopped("rank-stalled", [1], *marked_lines(body))
+
+
+@on(BOUND)
+def test_a_rank_comes_late_to_init_with_another_world_size(setup):
+    """By then the first rank is inside NCCL's set-up, which nothing interrupts."""
+
+    def body(rank):
+        time.sleep(3 * rank)
+        os.environ["WORLD_SIZE"] = str(2 + rank)
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        _server = None if rank else store.serve("127.0.0.1", int(os.environ["MASTER_PORT"]), True)
+        start(rank, grace=1)
+
+    outcome = setup.run(body)
+    assert all(outcome.statuses) and "error[launch-mismatch]" in outcome.output, outcome.output
+
+
+@needs_simulator
+@on(NCCL, BOUND)
 def test_a_link_error_is_reported_at_once_in_nccls_words(setup):
     def body(rank):
         start(rank)

@@ -8,7 +8,7 @@ import pytest
 import taps
 import torch
 import torch.distributed as dist
-from setups import GLOO, LAZY, on, start
+from setups import GLOO, NCCL, on, start
 from torch.utils.flop_counter import FlopCounterMode
 
 # The first of them compiles.
@@ -19,7 +19,7 @@ pytestmark = [
 ]
 
 
-@on(GLOO, LAZY)
+@on(GLOO, NCCL)
 def test_calls_with_lists_of_tensors_under_the_flop_counter(setup, tap):
     def body(rank):
         start(rank)

@@ -5,7 +5,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from setups import BOUND, LAZY, on, start, total
+from setups import BOUND, NCCL, on, start, total
 from torch.distributed import _functional_collectives as functional
 
 from safe_dist._runtime.session import Session
@@ -14,7 +14,7 @@ from safe_dist._trace.pending import Call
 CALLS = 300
 
 
-@on(LAZY, BOUND)
+@on(NCCL, BOUND)
 def test_queued_calls_are_not_objects_and_all_are_seen_to_end(setup):
     def body(rank):
         start(rank)

@@ -3,16 +3,18 @@
 import time
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from setups import (
     BOUND,
     GLOO,
     LAZY,
-    NCCL2,
-    NCCL2_BOUND,
+    LEGACY,
+    NCCL,
     everywhere,
     exchange,
+    needs_legacy,
     on,
     start,
     total,
@@ -37,7 +39,8 @@ def test_a_section_before_the_first_call(setup):
     assert setup.run(body).healthy().results == [2, 2]
 
 
-@on(LAZY)
+@needs_legacy
+@on(NCCL)
 def test_a_section_on_a_rank_that_came_after_its_peers_first_call(setup):
     def body(rank):
         time.sleep(3 * (rank == 0))
@@ -65,7 +68,45 @@ def test_a_new_groups_first_call(setup):
     assert setup.run(body).healthy().results == [2, 2]
 
 
-@on(GLOO, LAZY, BOUND, NCCL2_BOUND)
+@on(NCCL)
+def test_init_waits_for_a_late_rank_where_no_timeout_is_set(setup):
+    def body(rank):
+        time.sleep(SLOW * rank)
+        start(rank)
+        return total()
+
+    assert setup.run(body).healthy().results == [2, 2]
+
+
+@on(NCCL)
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
+def test_an_nccl_group_of_a_gloo_job_while_its_first_rank_works(setup, backend):
+    """There is no communicator to split, so the other rank waits for NCCL's id in the store."""
+
+    def body(rank, backend):
+        torch.cuda.set_device(rank)
+        torch.set_default_device(f"cuda:{rank}")
+        safe_dist.init("gloo", timeout=TIMEOUT)
+        work(SLOW * (rank == 0))
+        return total(dist.new_group(backend=backend, timeout=timedelta(seconds=TIMEOUT)))
+
+    assert setup.run(body, 2, backend).healthy().results == [2, 2]
+
+
+@on(BOUND)
+def test_a_gloo_group_of_an_nccl_job_is_no_split(setup):
+    def body(rank):
+        start(rank, TIMEOUT)
+        work(SLOW * (rank == 0))
+        dist.new_group([0, 1], backend="gloo", timeout=timedelta(seconds=TIMEOUT))
+        return total()
+
+    if LEGACY:
+        pytest.skip("before 2.15 torch itself has an outsider split the communicator, alone")
+    assert setup.run(body, 3).healthy().results == [3, 3, 3]
+
+
+@on(GLOO, NCCL, BOUND)
 def test_new_group_while_an_outsider_works(setup):
     def body(rank):
         start(rank, TIMEOUT)
@@ -103,7 +144,7 @@ def test_a_batch_of_messages(setup):
     assert setup.run(body).healthy().results == [1, 0]
 
 
-@on(LAZY, BOUND, NCCL2)
+@on(NCCL, BOUND, LAZY)
 def test_finished_calls_of_every_kind_are_not_timed(setup):
     """A message that finishes last hides the collective before it from torch's counters."""
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from setups import BOUND, GLOO, LAZY, SIMULATED, on, start
+from setups import BOUND, GLOO, NCCL, SIMULATED, on, start
 from torch.nn.parallel import DistributedDataParallel
 
 WARN_AFTER = 1
@@ -54,7 +54,7 @@ def train(model):
             break
 
 
-@on(GLOO, LAZY)
+@on(GLOO, NCCL)
 def test_a_slow_backward_pass_under_ddp(setup):
     def body(rank):
         start(rank, warn_after=WARN_AFTER)
@@ -81,7 +81,7 @@ def test_a_slow_forward_pass_under_fsdp(setup):
     assert outcome.statuses == [0, 0]
 
 
-@on(LAZY)
+@on(NCCL)
 def test_equal_cpus_that_are_out_of_phase(setup):
     """Nothing makes a CPU wait for its GPU, so the rank that began late stays late for good.
 

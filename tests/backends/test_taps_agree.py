@@ -13,7 +13,7 @@ import pytest
 import taps
 import torch
 import torch.distributed as dist
-from setups import BOUND, GLOO, LAZY, NCCL2, on, start
+from setups import BOUND, GLOO, LAZY, NCCL, on, start
 from tap_programs import (
     KINDS,
     RANKS,
@@ -81,7 +81,7 @@ def kinds_of(setup):
     return [kind for kind in KINDS if kind not in lacking]
 
 
-@on(GLOO, LAZY, BOUND, NCCL2)
+@on(GLOO, NCCL, BOUND, LAZY)
 @pytest.mark.parametrize("seed", [1, 2])
 def test_a_seeded_program_leaves_the_same_records(setup, seed):
     def body(rank, seed, kinds):
@@ -95,7 +95,7 @@ def test_a_seeded_program_leaves_the_same_records(setup, seed):
     assert len(results[2]["journal"]) > len(calls(own_seed, kinds_of(setup)))
 
 
-@on(GLOO, LAZY)
+@on(GLOO, NCCL)
 def test_threads_that_call_at_once_leave_the_same_records(setup):
     def body(rank):
         start(rank)
@@ -120,7 +120,7 @@ def test_threads_that_call_at_once_leave_the_same_records(setup):
     assert_agree(setup, body, order=by_group)
 
 
-@on(GLOO, LAZY)
+@on(GLOO, NCCL)
 def test_new_groups_and_a_new_job_are_not_taken_for_the_old(setup):
     """Each is likely to lie where the one before it did, and is called from the same line."""
 
@@ -231,7 +231,7 @@ def without_particulars(finding):
     return finding | {"text": text, "time": "", "summary": ""}
 
 
-@on(GLOO, LAZY)
+@on(GLOO, NCCL)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_gets_the_same_finding(setup, fault):
     """The odd call is one that the culprit has made before, so it too takes the compiled path."""

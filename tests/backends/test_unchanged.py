@@ -12,8 +12,7 @@ from setups import (
     GLOO,
     LAZY,
     MIXED,
-    NCCL2,
-    NCCL2_BOUND,
+    NCCL,
     everywhere,
     on,
     on_nccl,
@@ -30,7 +29,7 @@ from safe_dist._trace.operations import KINDS
 NOT_CALLS = {"check_for_nan"}
 
 
-@on(GLOO, LAZY)
+@on(GLOO, NCCL)
 def test_the_tap_knows_every_operator_of_this_torch(setup):
     names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
     operators = {name for namespace, _, name in names if namespace == "c10d"}
@@ -117,7 +116,7 @@ def test_gather_into_tensor_is_compared(setup):
     setup.run(body).stopped("collective-mismatch", None, "gather_")
 
 
-@on(BOUND, NCCL2_BOUND)
+@on(BOUND)
 def test_cousins_from_nested_splits_are_told_apart(setup):
     def body(rank):
         start(rank, 3)
@@ -134,7 +133,7 @@ def test_cousins_from_nested_splits_are_told_apart(setup):
     assert setup.run(body, 4).healthy().results == [4] * 4
 
 
-@on(BOUND, NCCL2_BOUND)
+@on(BOUND)
 def test_a_shrunk_group_is_watched_under_its_real_timeout(setup):
     def body(rank):
         start(rank, grace=1)
@@ -150,7 +149,7 @@ def test_a_shrunk_group_is_watched_under_its_real_timeout(setup):
     setup.run(body, 3).stopped("rank-stalled", [1], "the limit is 3s")
 
 
-@on(BOUND, NCCL2_BOUND)
+@on(BOUND)
 def test_a_shrunk_job_is_left_to_torch_with_its_real_timeout(setup):
     def body(rank):
         start(rank, 20)
@@ -167,7 +166,7 @@ def test_a_shrunk_job_is_left_to_torch_with_its_real_timeout(setup):
     assert "shrink_group gives the job's ranks new numbers" in outcome.output
 
 
-@on(LAZY, NCCL2)
+@on(NCCL, LAZY)
 def test_the_script_may_abort_a_group_of_its_own(setup):
     def body(rank):
         start(rank, 3)

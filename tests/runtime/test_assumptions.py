@@ -79,3 +79,12 @@ def test_check_same_takes_a_dtensor_for_its_whole():
         )
 
     run(body).stopped("value-mismatch", None, "replica")
+
+
+def test_a_private_name_that_has_changed_does_not_break_new_group():
+    def body(rank):
+        c10d.splits_world = lambda: None
+        dist.barrier(dist.new_group())
+
+    outcome = run(body)
+    assert outcome.statuses == [0, 0] and "has stopped watching" in outcome.output, outcome.output
