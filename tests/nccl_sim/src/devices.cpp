@@ -155,6 +155,16 @@ CUresult cuDriverGetVersion(int* version) {
   *version = CUDART_VERSION;
   return CUDA_SUCCESS;
 }
+// Unlike the runtime's calls, this does not start CUDA.
+CUresult cuDeviceGetCount(int* count) {
+  if (initialised_in != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
+  *count = visible_gpus().size();
+  return static_cast<CUresult>(check(0));
+}
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
+  *uuid = uuid_of(visible_gpus().at(device));
+  return CUDA_SUCCESS;
+}
 CUresult cuDeviceGet(CUdevice* device, int index) {
   *device = index;
   return CUDA_SUCCESS;

@@ -1,4 +1,8 @@
 // The runtime's calls for streams, events and errors.
+#include <unistd.h>
+
+#include <cstdlib>
+
 #include "devices.h"
 #include "stream.h"
 
@@ -10,6 +14,12 @@ struct CUevent_st {
   Mark mark;
   std::shared_ptr<Clock::time_point> time;
 };
+
+// On a GPU a query waits while another thread holds one of the driver's locks.
+static void await_driver_lock() {
+  const char* path = getenv("NCCL_SIM_BLOCK_QUERIES");
+  while (path && access(path, F_OK) == 0) usleep(1000);
+}
 
 extern "C" {
 
@@ -85,6 +95,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  await_driver_lock();
   if (event->mark.capture) return cudaErrorCapturedEvent;
   if (cudaError_t error = check_unsafe_call()) return error;
   return event->mark.reached() ? fault.load() : cudaErrorNotReady;
@@ -97,6 +108,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  await_driver_lock();
   if (!start->time || !end->time) return cudaErrorInvalidResourceHandle;
   if (!start->mark.reached() || !end->mark.reached()) return cudaErrorNotReady;
   *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
