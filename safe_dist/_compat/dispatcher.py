@@ -46,6 +46,22 @@ def find(name: str, namespace: str = "c10d") -> Operator | None:
     return Operator(name, arguments, len(schema.returns), redispatch)
 
 
+def group_operators() -> dict[str, Callable[..., Any]]:
+    """Return how to redispatch each `c10d::` operator that takes a group.
+
+    An overload's key is `name.overload`.
+    """
+    found = {}
+    for full_name in _C._dispatch_get_all_op_names():
+        if full_name.startswith("c10d::"):
+            name = full_name.removeprefix("c10d::")
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(torch.ops.c10d, packet), overload or "default")
+            if "c10d.ProcessGroup" in str(operator._schema):
+                found[name] = operator.redispatch
+    return found
+
+
 def is_functional(caller: FrameType | None) -> bool:
     """This tells whether a `c10d::` operator was reached through a functional collective."""
     if caller is None or caller.f_code.co_filename != torch._ops.__file__:

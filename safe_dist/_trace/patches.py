@@ -314,6 +314,7 @@ def apply() -> Undo:
             undo.callback(dispatcher.register(tap.kernels()))
             undo.callback(dispatcher.register(waits.kernels(), dispatcher.FUNCTIONAL))
             undo.callback(replace(targets.WAIT, waits.for_work))
+        undo.callback(dispatcher.register(tap.unknown_kernels()))
         undo.callback(caught.install(_note_caught))
         micro_batches.watch()
         undo.callback(micro_batches.close)

@@ -212,3 +212,25 @@ def kernels(remember: Remember | None = None) -> dict[str, Function]:
         for name, kind in KINDS.items()
         if (operator := dispatcher.find(name))
     }
+
+
+def _unknown_kernel(name: str, redispatch: Function) -> Function:
+    """A call that cannot be followed must not be issued under the lengthened timeout."""
+    below = dispatcher.keys_below()
+
+    @uncompiled
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        if (recorder := Current.recorder) and not keyset.has(META):
+            recorder.hooks.stand_down(f"it does not know torch's operator c10d::{name}")
+        return redispatch(keyset & below, *args, **kwargs)
+
+    return kernel
+
+
+def unknown_kernels() -> dict[str, Function]:
+    """Return kernels for the operators and overloads that this torch has, and `KINDS` lacks."""
+    return {
+        name: _unknown_kernel(name, redispatch)
+        for name, redispatch in dispatcher.group_operators().items()
+        if name not in KINDS
+    }

@@ -24,17 +24,34 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import safe_dist
+from safe_dist._compat import c10d, dispatcher
 from safe_dist._trace.operations import KINDS
-
-NOT_CALLS = {"check_for_nan"}
 
 
 @on(GLOO, NCCL)
-def test_the_tap_knows_every_operator_of_this_torch(setup):
-    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
-    operators = {name for namespace, _, name in names if namespace == "c10d"}
+def test_the_tap_knows_every_operator_and_overload_of_this_torch(setup):
+    operators = dispatcher.group_operators().keys()
     assert "allreduce_" in operators
-    assert not operators - KINDS.keys() - NOT_CALLS
+    assert not operators - KINDS.keys()
+
+
+@on(GLOO)
+def test_an_unknown_overload_is_called_under_torchs_timeout(setup):
+    def body(rank):
+        def timeout_of_the_group(*_):
+            return c10d.group_timeout(dist.group.WORLD).total_seconds()
+
+        library = torch.library.Library("c10d", "FRAGMENT")
+        group_type = "__torch__.torch.classes.c10d.ProcessGroup"
+        library.define(f"allreduce_.newer(Tensor tensor, {group_type} process_group) -> float")
+        library.impl("allreduce_.newer", timeout_of_the_group, "CPU")
+        start(rank, 20)
+        total()
+        return torch.ops.c10d.allreduce_.newer(torch.ones(1), dist.group.WORLD.boxed())
+
+    outcome = setup.run(body)
+    assert (outcome.statuses, outcome.results) == ([0, 0], [20, 20]), outcome.output
+    assert "does not know torch's operator c10d::allreduce_.newer" in outcome.output
 
 
 @everywhere
