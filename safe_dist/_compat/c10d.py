@@ -127,10 +127,12 @@ def get_timeout(backend: Any) -> timedelta | None:
 
 
 def set_timeout(backend: Any, timeout: timedelta) -> bool:
-    setter = getattr(backend, "set_timeout", None) or getattr(backend, "_set_default_timeout", None)
+    """Set a backend's timeout, past the patch that notes the script's own changes."""
+    kind = type(backend)
+    setter = getattr(kind, "set_timeout", None) or getattr(kind, "_set_default_timeout", None)
     if setter is None or get_timeout(backend) is None:
         return False
-    setter(timeout)
+    inspect.unwrap(setter)(backend, timeout)
     return True
 
 

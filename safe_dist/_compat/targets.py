@@ -44,6 +44,14 @@ EMPTY_CACHE: Target = torch._C, "_cuda_emptyCache"
 SCALE_LOSS: Target = getattr(torch.amp, "GradScaler", None), "scale"
 
 
+def group_methods(*names: str) -> list[Target]:
+    """Return each place where ProcessGroup, or a backend's class, defines one of these methods."""
+    native = torch._C._distributed_c10d
+    kinds = ("ProcessGroup", "Backend", "ProcessGroupGloo", "ProcessGroupNCCL", "ProcessGroupNCCL2")
+    owners = dict.fromkeys(getattr(native, kind) for kind in kinds if hasattr(native, kind))
+    return [(owner, name) for owner in owners for name in names if name in vars(owner)]
+
+
 def worker_pids(batches: object) -> list[int]:
     return [process.pid for process in getattr(batches, "_workers", ()) if process.pid]
 

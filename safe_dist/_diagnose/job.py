@@ -171,7 +171,9 @@ class Job:
             posted = issued(peer, "recv", rank) + issued(peer, "recv", NONE)
             peers = (peer,)
             matched = posted >= max(record.position, 1)
-        need = Need(group, peers, () if matched else peers)
+        # A matched message on a device may still wait for its own rank's batch, or earlier calls.
+        queued = matched and group.states[rank].on_device
+        need = Need(group, (*peers, rank) if queued else peers, () if matched else peers)
         need.any_one = peer == NONE
         counterpart = channel("send" if name == "recv" else "recv", rank, tag)
         others = (group.states[r] for r in peers if r in group.states)

@@ -79,6 +79,8 @@ class GroupTrace:
         self.gpu: str | None = None
         self.torch_timeout = c10d.default_timeout(None)
         self.own_timeout = False
+        self.first_timeout: tuple[timedelta, bool] | None = None
+        """The two fields above, from before the script first changed the timeout."""
         self.extended = False
         """The backend's own timeout has given way to the watchdog's."""
         self.was_extended = False
@@ -299,11 +301,20 @@ class GroupTraces:
                 trace.extended = c10d.set_timeout(handle, limit) and wanted
                 trace.was_extended |= trace.extended
 
-    def notice_new_timeout(self, trace: GroupTrace) -> None:
-        """A script can set a group's timeout later, and `dist.breakpoint()` does."""
-        current = c10d.get_timeout(trace.backend.handle) if trace.extended else None
-        if current is not None and current != max(BACKSTOP, trace.torch_timeout):
-            trace.torch_timeout = current
-            trace.own_timeout = True
-            trace.extended = False
-            self.apply_timeouts()
+    def of(self, owner: Any) -> list[GroupTrace]:
+        """Return the traces of a process group, or the trace of one of its backends."""
+        if isinstance(owner, dist.ProcessGroup):
+            self.adopt(owner)
+        return [t for t in self.all if t.group is owner or t.backend.handle is owner]
+
+    def change_timeout(self, trace: GroupTrace, timeout: timedelta) -> None:
+        """Take over a timeout that the script has just given the backend."""
+        if trace.first_timeout is None:
+            trace.first_timeout = trace.torch_timeout, trace.own_timeout
+        # A script that puts back what it had read from the backend gives the backstop.
+        restored = trace.extended and timeout == BACKSTOP
+        trace.torch_timeout, trace.own_timeout = (
+            trace.first_timeout if restored else (timeout, True)
+        )
+        trace.extended = restored
+        self.apply_timeouts()

@@ -23,6 +23,7 @@ from safe_dist._trace import (
     caught,
     coalescing,
     compiled,
+    controls,
     creation,
     frames,
     loaders,
@@ -319,7 +320,7 @@ def apply() -> Undo:
         micro_batches.watch()
         undo.callback(micro_batches.close)
         undo.callback(silent_patches.FOR_FSDP.undo)
-        for target, wrap in _PATCHES:
+        for target, wrap in (*_PATCHES, *controls.patches()):
             undo.callback(replace(target, wrap))
         for target, wrap in _WHERE_PRESENT:
             if hasattr(*target):

@@ -185,7 +185,6 @@ class SnapshotBuilder:
                 kinds[kind].append(call)
             elif len(waits) < _WAITS_SHOWN:
                 kinds[kind] = [call]
-                self._recorder.traces.notice_new_timeout(trace)
                 waits.append(
                     Wait(
                         call.record(),

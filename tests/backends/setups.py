@@ -108,6 +108,12 @@ def start(rank, timeout=None, *, gpu=None, **settings):
         safe_dist.init(backend, **options, **settings)
 
 
+def set_timeout(seconds):
+    """Set the default group's timeout, by the function that this torch has for it."""
+    setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    setter(timedelta(seconds=seconds))
+
+
 def total(group=None):
     one = torch.ones(1)
     dist.all_reduce(one, group=group)

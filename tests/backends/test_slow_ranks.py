@@ -16,6 +16,7 @@ from setups import (
     exchange,
     needs_legacy,
     on,
+    set_timeout,
     start,
     total,
     work,
@@ -142,6 +143,39 @@ def test_a_batch_of_messages(setup):
         return exchange(rank)
 
     assert setup.run(body).healthy().results == [1, 0]
+
+
+@on(NCCL, BOUND)
+def test_a_ring_of_batches(setup):
+    """Rank 2's send has its recv, on an idle rank, and is held up by the rest of its own batch."""
+
+    def body(rank):
+        start(rank, TIMEOUT)
+        for step in range(2):
+            work(SLOW * ((rank, step) == (1, 1)))
+            received = torch.zeros(1)
+            ring = [
+                dist.P2POp(dist.isend, torch.full((1,), float(rank)), (rank + 1) % 3),
+                dist.P2POp(dist.irecv, received, (rank - 1) % 3),
+            ]
+            for request in dist.batch_isend_irecv(ring):
+                request.wait()
+            received.item()
+        return received.item()
+
+    assert setup.run(body, 3).healthy().results == [2, 0, 1]
+
+
+@on(GLOO, NCCL)
+def test_after_the_script_has_shortened_its_timeout(setup):
+    def body(rank):
+        start(rank)
+        total()
+        set_timeout(TIMEOUT)
+        work(SLOW * rank)
+        return total()
+
+    assert setup.run(body).healthy().results == [2, 2]
 
 
 @on(NCCL, BOUND, LAZY)

@@ -1,0 +1,42 @@
+"""Patches on the methods by which a script changes a group's timeout, or aborts the group."""
+
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+from safe_dist._compat import targets
+from safe_dist._trace.patching import Function
+from safe_dist._trace.recorder import Current
+
+
+def _set_timeout(original: Function) -> Function:
+    """A call keeps the timeout that it was issued under, so the next must not get the script's."""
+
+    def set_timeout(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(owner, *args, **kwargs)
+        timeout = next(iter((*args, *kwargs.values())), None)
+        if (recorder := Current.recorder) and timeout is not None:
+            limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+            for trace in recorder.traces.of(owner):
+                recorder.traces.change_timeout(trace, limit)
+        return result
+
+    return set_timeout
+
+
+def _abort(original: Function) -> Function:
+    """ProcessGroupNCCL2 reports an abort and a failed link by the same flag."""
+
+    def abort(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        for trace in Current.recorder.traces.of(owner) if Current.recorder else ():
+            trace.backend.aborted = True
+        return original(owner, *args, **kwargs)
+
+    return abort
+
+
+def patches() -> Iterator[tuple[targets.Target, Callable[[Function], Function]]]:
+    for target in targets.group_methods("set_timeout", "_set_default_timeout"):
+        yield target, _set_timeout
+    for target in targets.group_methods("abort"):
+        yield target, _abort
