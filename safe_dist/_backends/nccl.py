@@ -183,6 +183,9 @@ class Nccl(Backend):
     def visible_gpus(self) -> tuple[str, ...] | None:
         if _sharing_allowed():
             return None
+        # CUDA reads the variable once, so a later change to it means nothing.
+        if (started := nvidia.started_gpus()) is not None:
+            return started
         return visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), cuda.machine_gpus())
 
     def facts(self) -> dict[str, str]:

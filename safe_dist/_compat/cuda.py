@@ -2,17 +2,21 @@
 
 import functools
 import os
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from safe_dist._faults import swallow
+from safe_dist._compat import nvidia
+from safe_dist._faults import swallow, tolerate
 
 CURRENT = -1
 """As a device's index, this stands for the calling thread's current device."""
 _C: Any = torch._C
+_QUERY_PATIENCE_S = 0.25
+_probe: threading.Thread | None = None
 
 
 def machine_gpus() -> list[str] | None:
@@ -55,3 +59,34 @@ def is_capturing() -> bool:
 def gauges(index: int) -> tuple[Callable[[], bool], Callable[[], int]]:
     """These are `is_capturing` and `current_stream`, for a device that is in use."""
     return _C._cuda_isCurrentStreamCapturing, functools.partial(_C._cuda_getCurrentRawStream, index)
+
+
+def is_reached(event: Any) -> bool:
+    """Return `event.query()`, with the GIL released."""
+    return nvidia.is_reached(event.cuda_event) if nvidia.has_runtime() else bool(event.query())
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    """Return the time between two events that were reached, with the GIL released."""
+    if nvidia.has_runtime():
+        return nvidia.elapsed_ms(start.cuda_event, end.cuda_event) / 1000
+    return float(start.elapsed_time(end)) / 1000
+
+
+def queries_return(index: int) -> bool:
+    """Return whether a query of an event returns at present. A thread of its own tries one."""
+    global _probe
+
+    def query() -> None:
+        with tolerate("querying an event", RuntimeError), nvidia.apart_from_captures():
+            nvidia.query_new_event(index)
+
+    if not nvidia.has_runtime():
+        return True
+    if _probe and _probe.is_alive():
+        return False
+    _probe = probe = threading.Thread(target=query, name="safe_dist-probe", daemon=True)
+    with tolerate("starting a thread", RuntimeError):  # The interpreter is exiting.
+        probe.start()
+        probe.join(_QUERY_PATIENCE_S)
+    return not probe.is_alive()

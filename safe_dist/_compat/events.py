@@ -51,8 +51,8 @@ class DeviceClock:
         if cuda.is_capturing():
             return None
         with nvidia.apart_from_captures(), cuda.device(self._device):
-            if not (origin.event.query() and moments[-1].event.query()):
+            if not (cuda.is_reached(origin.event) and cuda.is_reached(moments[-1].event)):
                 return None
-            seconds = [origin.event.elapsed_time(moment.event) / 1000 for moment in moments]
+            seconds = [cuda.seconds_between(origin.event, moment.event) for moment in moments]
         pairs = zip(seconds, moments, strict=True)
         return Reading(seconds, max(at - (moment.issued - origin.issued) for at, moment in pairs))

@@ -1,14 +1,26 @@
-"""This module calls the CUDA driver and NCCL, where torch has loaded them. It loads neither."""
+"""This module calls CUDA and NCCL, where torch has loaded them. It loads neither.
+
+ctypes releases the GIL for each call, which torch's own bindings for events do not. A query of an
+event can block for as long as another thread holds one of the driver's locks.
+"""
 
 import contextlib
 import ctypes
+import functools
 import os
+import uuid
 from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from safe_dist._faults import tolerate
 
 _RELAXED = 2
+_DISABLE_TIMING = 2
+_NOT_READY = 600
+_DRIVER = "libcuda.so.1"
+_RUNTIME = f"libcudart.so.{str(torch.version.cuda).partition('.')[0]}"
 
 
 def _function(library: str, name: str) -> Any:
@@ -22,7 +34,7 @@ def _function(library: str, name: str) -> Any:
 @contextlib.contextmanager
 def apart_from_captures() -> Iterator[None]:
     """By default, one thread's query of an event spoils another thread's capture of a graph."""
-    exchange = _function("libcuda.so.1", "cuThreadExchangeStreamCaptureMode")
+    exchange = _function(_DRIVER, "cuThreadExchangeStreamCaptureMode")
     mode = ctypes.c_int(_RELAXED)
     exchanged = exchange is not None and exchange(ctypes.byref(mode)) == 0
     try:
@@ -30,6 +42,69 @@ def apart_from_captures() -> Iterator[None]:
     finally:
         if exchanged:
             exchange(ctypes.byref(mode))
+
+
+@functools.cache
+def _runtime_function(name: str) -> Any:
+    return _function(_RUNTIME, name)
+
+
+def has_runtime() -> bool:
+    """Return whether torch uses CUDA's runtime as a shared library, as PyPI's builds do."""
+    return bool(torch.version.cuda) and _runtime_function("cudaEventQuery") is not None
+
+
+def _succeeds(name: str, *arguments: object) -> bool:
+    """Call the runtime. The answer is False for "not ready", and any other error is raised."""
+    status = _runtime_function(name)(*arguments)
+    if status:
+        _runtime_function("cudaGetLastError")()  # torch would take it for its next call's error.
+    if status not in (0, _NOT_READY):
+        raise RuntimeError(f"{name} failed with CUDA error {status}")
+    return not status
+
+
+def is_reached(event: int) -> bool:
+    return _succeeds("cudaEventQuery", ctypes.c_void_p(event))
+
+
+def elapsed_ms(start: int, end: int) -> float:
+    elapsed = ctypes.c_float()
+    events = ctypes.c_void_p(start), ctypes.c_void_p(end)
+    if not _succeeds("cudaEventElapsedTime", ctypes.byref(elapsed), *events):
+        raise RuntimeError("the GPU has not reached an event")
+    return elapsed.value
+
+
+def query_new_event(device: int) -> None:
+    """Query an event that waits for nothing. A negative device leaves the thread's own."""
+    event = ctypes.c_void_p()
+    if device >= 0:
+        _succeeds("cudaSetDevice", device)
+    _succeeds("cudaEventCreateWithFlags", ctypes.byref(event), _DISABLE_TIMING)
+    try:
+        _succeeds("cudaEventQuery", event)
+    finally:
+        _succeeds("cudaEventDestroy", event)
+
+
+def started_gpus() -> tuple[str, ...] | None:
+    """Return the UUIDs of the GPUs that CUDA fixed when it started, or None if it has not.
+
+    These calls fail before `cuInit`, and neither start CUDA nor create a context.
+    """
+    names = ("cuDeviceGetCount", "cuDeviceGet", "cuDeviceGetUuid_v2")
+    get_count, get_device, get_uuid = functions = [_function(_DRIVER, name) for name in names]
+    count = ctypes.c_int()
+    if not all(functions) or get_count(ctypes.byref(count)):
+        return None
+    found = []
+    for index in range(count.value):
+        device, identity = ctypes.c_int(), ctypes.create_string_buffer(16)
+        if get_device(ctypes.byref(device), index) or get_uuid(identity, device):
+            return None
+        found.append(f"GPU-{uuid.UUID(bytes=identity.raw)}")
+    return tuple(found)
 
 
 def last_nccl_error() -> str:
