@@ -1,6 +1,7 @@
 """Every backend answers these questions. The answers here assume nothing about it."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ class Gauges(NamedTuple):
     is_capturing: Callable[[], bool]
     number: Callable[[], int]
     stream: Callable[[], int]
+    outcomes: deque[tuple[int, Any]] | None
+    """If given, this takes the call's number and its `Work.get_future_result()`."""
 
 
 class Ability(NamedTuple):
@@ -51,7 +54,7 @@ class Backend:
     """
 
     # The compiled tap reads these in place.
-    __slots__ = ("__dict__", "counter_moves", "gauges")
+    __slots__ = ("__dict__", "gauges")
 
     fails_catchably = False
     """A lost peer, a timeout and `unblock` all make the call raise, and spoil nothing else."""
@@ -63,8 +66,8 @@ class Backend:
         self.handle: Any = None
         self.gauges: Gauges | None = None
         """A backend has these if it numbers its collectives for `reached`."""
-        self.counter_moves = False
-        """Where a `Work` would do, `reached` has to have moved first: older releases keep none."""
+        self.aborted = False
+        """`abort` was called on the handle, by the script or by `unblock`."""
 
     def bind(self, handle: Any) -> None:
         self.handle = handle
@@ -110,8 +113,8 @@ class Backend:
         """Return whether safe_dist's limit may take the place of torch's timeout."""
         return self.sees_completion().confirmed and self.can_unblock().confirmed
 
-    def holds_back(self, work: Any) -> bool:
-        """A call that returned this while coalescing is queued only when coalescing ends."""
+    def holds_back(self, *, message: bool) -> bool:
+        """Return whether such a call, made while coalescing, is queued only when that ends."""
         return True
 
     def ticket(self, work: Any, *, messages: bool) -> Ticket | None:

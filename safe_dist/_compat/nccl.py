@@ -105,11 +105,8 @@ def outcome_of(work: Any) -> Any:
 
 
 def number_of(work: Any) -> int | None:
-    try:
-        return int(work._get_sequence_number())
-    except (AttributeError, RuntimeError) as error:
-        swallow("asking for a call's number", error)
-        return None
+    """Return a call's number, which a `Work` shows from torch 2.14."""
+    return int(work._get_sequence_number()) if hasattr(work, "_get_sequence_number") else None
 
 
 def _status(uid: int, field: str) -> int:
@@ -126,21 +123,36 @@ def last_completed(uid: int) -> int:
     return _status(uid, "last_completed_collective")
 
 
-def dump(device: int) -> bytes:
-    """This is the file that torch would write. It queries events, and keeps the GIL meanwhile.
+def dump(backend: Any) -> bytes | None:
+    """Return the file that torch would write for ProcessGroupNCCL2, or None if it has no entries.
 
-    Stacks are left out, since naming their frames takes over a second.
+    Its recorder holds no CUDA events. Stacks are left out: naming their frames takes over a second.
     """
+    if not hasattr(c10d.module, "_maybe_attach_flight_recorder"):
+        return None
+    recorded = bytes(_c10d._dump_fr_trace(True, False, False, backend.name()))
+    return recorded if pickle.loads(recorded).get("entries") else None
+
+
+def legacy_dump(device: int) -> bytes | None:
+    """Return the same for the legacy class, or None while CUDA's event queries block.
+
+    torch queries the events of unfinished calls with the GIL held, which would freeze the process.
+    """
+    if not cuda.queries_return(device):
+        return None
     with nvidia.apart_from_captures(), cuda.device(device):
         return bytes(_c10d._dump_nccl_trace(True, False, False))
 
 
-def collectives(uid: int, device: int) -> dict[int, bool]:
-    """This says by number whether each of the recorded collectives has finished."""
+def collectives(uid: int, device: int) -> dict[int, bool] | None:
+    """Return, by number, whether each recorded collective has finished. None means not now."""
+    if (recorded := legacy_dump(device)) is None:
+        return None
     # Of a coalesced call's entries, only the last is ever marked.
     return {
         entry["collective_seq_id"]: entry["retired"] or entry["state"] == "completed"
-        for entry in pickle.loads(dump(device)).get("entries", ())
+        for entry in pickle.loads(recorded).get("entries", ())
         if entry["pg_id"] == uid and not entry["is_p2p"]
     }
 

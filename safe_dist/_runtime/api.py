@@ -195,6 +195,7 @@ def _on_destroy(original: Function, group: Any = None) -> None:
         if group is None or group is dist.group.WORLD:
             return _destroy_the_job(session, lambda: original(group))
         if c10d.is_registered(group):
+            session.recorder.device_queue.drop_work_ref()
             session.recorder.traces.close(group, leaving_here(DESTROYED).site or Site())
             if session.watchdog:
                 session.watchdog.wake()

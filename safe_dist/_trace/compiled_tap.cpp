@@ -76,7 +76,7 @@ struct Row {
   uint64_t steps, forwards, thread, stream, join_stream, join_serial;
 };
 
-enum GaugeField : uint8_t { IS_CAPTURING, NUMBER, STREAM };
+enum GaugeField : uint8_t { IS_CAPTURING, NUMBER, STREAM, OUTCOMES };
 enum HeadField : uint8_t { CALLS, DIGEST, SITE_SUM, BALANCE, HEAD_FIELDS };
 
 // The references are never given back, since a thread may outlive Python.
@@ -603,19 +603,34 @@ bool read(handle gauges, GaugeField gauge, uint64_t& answer) {
   return static_cast<bool>(value);
 }
 
+// The answer is false if the `Work` has no future, which Python will then find too.
+bool queue_outcome(handle outcomes, uint64_t number, const c10::intrusive_ptr<Work>& work) {
+  if (outcomes.is_none()) return true;
+  try {
+    const object outcome =
+        checked(PyObject_CallMethodNoArgs(py::cast(work).ptr(), NAME(get_future_result)));
+    checked(PyObject_CallMethodOneArg(outcomes.ptr(), NAME(append),
+                                      py::make_tuple(number, outcome).ptr()));
+  } catch (const py::error_already_set&) {
+    return false;
+  }
+  return true;
+}
+
 // This is `Recorder.count_in`.
-bool count_in(const std::shared_ptr<Entry>& entry, bool synchronous) {
+bool count_in(const std::shared_ptr<Entry>& entry, const c10::intrusive_ptr<Work>& work,
+              bool synchronous) {
   const handle trace = entry->shortcut->trace;
   const object gauges = owned(GET(GET(trace, backend), gauges));
   const bool by_reducer = is_true(GET(entry->shortcut->what, by_reducer));
   const bool work_is_unused = by_reducer || is_true(GET(entry->shortcut->what, functional));
   uint64_t capturing = 0;
-  if (gauges.is_none() ||
-      !(synchronous || (work_is_unused && is_true(GET(GET(trace, backend), counter_moves)))) ||
+  if (gauges.is_none() || !(synchronous || work_is_unused) ||
       !is_true(GET(trace, completion_known)) || !is_empty(GET(trace, messages)) ||
       !is_empty(ATTRIBUTE(GET(GET(entry->recorder, device_queue), batches), open)) ||
       !read(gauges, IS_CAPTURING, capturing) || capturing != 0 ||
-      !read(gauges, NUMBER, entry->number) || !read(gauges, STREAM, entry->stream) || entry->call ||
+      !read(gauges, NUMBER, entry->number) || !read(gauges, STREAM, entry->stream) ||
+      !queue_outcome(field(gauges, OUTCOMES), entry->number, work) || entry->call ||
       is_true(GET(entry->recorder, stopping))) {
     return false;
   }
@@ -631,7 +646,7 @@ bool count_in(const std::shared_ptr<Entry>& entry, bool synchronous) {
 // This is `Recorder.taken`.
 void taken(const std::shared_ptr<Entry>& entry, c10::intrusive_ptr<Work> work, bool synchronous) {
   if (entry->call || !work || entry->on_device()) {
-    if (entry->on_device() && count_in(entry, synchronous)) return;
+    if (entry->on_device() && count_in(entry, work, synchronous)) return;
     settle(true);
     entry->recorder.attr("taken")(entry->call, work, synchronous);
     return;

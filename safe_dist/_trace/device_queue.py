@@ -5,15 +5,14 @@ one runs aside, after what that stream held, and joins a stream when the script 
 """
 
 import threading
-from collections import defaultdict, deque
+import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from safe_dist._compat import cuda, nccl
+from safe_dist._compat import cuda
 from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.pending import Call, Join
-
-_UNJOINED_KEPT = 64
 
 
 class _Batches(threading.local):
@@ -24,12 +23,15 @@ class _Batches(threading.local):
 class DeviceQueue:
     """The script's threads submit and join calls. Only the thread that times them polls."""
 
-    __slots__ = ("_unjoined", "batches")
+    __slots__ = ("_newest_work", "_unjoined", "batches")
 
     def __init__(self) -> None:
         self.batches = _Batches()
         """A backend holds back this thread's calls on these groups until coalescing ends."""
-        self._unjoined: deque[tuple[int | None, list[Call]]] = deque(maxlen=_UNJOINED_KEPT)
+        self._unjoined: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
+        """The key is the calls' `Work`, held weakly so that its tensors can be freed."""
+        self._newest_work: Any = None
+        """The caller gets this very object only if it is still alive when the operator returns."""
 
     def submit(self, calls: list[Call], work: Any, *, synchronous: bool) -> bool:
         """The calls were queued as one. This returns whether their end will be seen."""
@@ -45,8 +47,9 @@ class DeviceQueue:
             call.queued_with(ticket, stream)
         if synchronous or work is None:
             self.join(calls, last.serial)
-        else:
-            self._unjoined.append((ticket.number, calls))
+        elif not (last.description.by_reducer or last.description.functional):
+            self._unjoined[work] = calls
+            self._newest_work = work
         return True
 
     @staticmethod
@@ -57,19 +60,20 @@ class DeviceQueue:
             call.join = call.join or join
 
     def join_work(self, work: Any, serial: int) -> list[Call]:
-        """This returns its calls. It is known by its number: to keep it would keep its tensors."""
-        if not self._unjoined or (number := nccl.number_of(work)) is None:
-            return []
-        found = [entry for entry in self._unjoined.copy() if entry[0] == number]
-        found = [(n, calls) for n, calls in found if not (calls[0].join or _is_over(calls[0]))]
-        # Two groups can reach one number. A join that is missed only delays a finding.
-        if len(found) == 1 and (outcome := nccl.outcome_of(work)) and not outcome.done():
-            self.join(found[0][1], serial)
-            return found[0][1]
-        return []
+        """Join the calls of a `Work` that the script waits for, and return them."""
+        if work is self._newest_work:
+            self._newest_work = None
+        if calls := self._unjoined.pop(work, []):
+            self.join(calls, serial)
+        return calls
+
+    def drop_work_ref(self) -> None:
+        """Let go of the newest `Work`. A join that is missed for it only delays a finding."""
+        self._newest_work = None
 
     def poll(self, calls: list[Call]) -> list[Call]:
         """This returns the calls that have finished, and marks those whose link has failed."""
+        self.drop_work_ref()
         queued = [call for call in calls if call.ticket and not call.failed]
         by_trace: dict[GroupTrace, list[Call]] = defaultdict(list)
         done = []

@@ -256,15 +256,14 @@ class Recorder:
             call.output_id = output_id
             self.by_output[output_id] = call
 
-    def count_in(self, call: Call, synchronous: bool) -> bool:
+    def count_in(self, call: Call, work: Any, synchronous: bool) -> bool:
         """A device's backend has taken the call. This returns whether its number is enough."""
         what = call.description
         trace = what.trace
         backend = trace.backend
-        work_is_unused = what.by_reducer or what.functional
         if (
             (gauges := backend.gauges) is None
-            or not (synchronous or (work_is_unused and backend.counter_moves))
+            or not (synchronous or what.by_reducer or what.functional)
             or not (trace.completion_known and self._can_shelve(call))
             or self.stopping
             or self.device_queue.batches.open
@@ -275,7 +274,9 @@ class Recorder:
                 return False
             number = gauges.number()
             stream = gauges.stream()
-        except RuntimeError as error:
+            if gauges.outcomes is not None:
+                gauges.outcomes.append((number, work.get_future_result()))
+        except (AttributeError, RuntimeError) as error:
             swallow("reading a call's number", error)
             return False
         if synchronous or what.by_reducer:
@@ -290,7 +291,7 @@ class Recorder:
         """A device's backend has taken the call, and may hold it back for a batch."""
         trace = call.description.trace
         batch = self.device_queue.batches.open.get(trace)
-        if batch is None or not trace.backend.holds_back(work):
+        if batch is None or not trace.backend.holds_back(message=call.description.is_message):
             self.queued([call], work, synchronous=synchronous)
         else:
             call.held_back()
@@ -327,14 +328,8 @@ class Recorder:
     def shelve(self, calls: list[Call]) -> None:
         """A call on a device is of no more interest to the script once a stream waits for it."""
         for call in calls:
-            what = call.description
-            backend = what.trace.backend
-            if (
-                (call.join or what.by_reducer)
-                and (ticket := call.ticket)
-                and (backend.counter_moves or not ticket.outcome)
-                and self._can_shelve(call)
-            ):
+            joined = call.join or call.description.by_reducer
+            if joined and (ticket := call.ticket) and self._can_shelve(call):
                 self.shelf.put(call, ticket.number, call.stream, call.join)
                 self.forget(call)
 
@@ -527,6 +522,7 @@ class Recorder:
         self.descriptions.clear()
         self.shortcuts = None
         self.stopwatch.close()
+        self.device_queue.drop_work_ref()
         self.traces.release({call.description.trace for call in but})
 
     def close(self) -> None:

@@ -154,8 +154,10 @@ def _kernel(
                 recorder.follow_output(call, args[0])
             if not results:
                 recorder.finish(call)
-            elif not (trace.on_device and recorder.count_in(call, synchronous)):
-                recorder.taken(call, unbox_work(result[-1] if results > 1 else result), synchronous)
+            else:
+                work = unbox_work(result[-1] if results > 1 else result)
+                if not (trace.on_device and recorder.count_in(call, work, synchronous)):
+                    recorder.taken(call, work, synchronous)
             if timed:
                 recorder.stopwatch.call_returned()
             if remember and what.timeout is None:

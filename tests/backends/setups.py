@@ -108,10 +108,10 @@ def start(rank, timeout=None, *, gpu=None, **settings):
         safe_dist.init(backend, **options, **settings)
 
 
-def set_timeout(seconds):
-    """Set the default group's timeout, by the function that this torch has for it."""
+def set_timeout(seconds, group=None):
+    """Set a group's timeout, by the function that this torch has for it."""
     setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-    setter(timedelta(seconds=seconds))
+    setter(timedelta(seconds=seconds), group)
 
 
 def total(group=None):

@@ -7,11 +7,12 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from setups import BOUND, GLOO, NCCL, on, start, total
+from setups import BOUND, GLOO, LEGACY, NCCL, on, set_timeout, start, total
 
 from safe_dist._backends.generic import Ability
 from safe_dist._backends.gloo import Gloo
 from safe_dist._compat import c10d
+from safe_dist._runtime.session import Session
 from safe_dist._trace.groups import BACKSTOP
 
 TIMEOUT = 20
@@ -70,9 +71,30 @@ def test_a_flight_recorder_that_is_off(setup, variable_stays):
             del os.environ["TORCH_FR_BUFFER_SIZE"]
         start(rank, TIMEOUT)
         timeouts = timeouts_after_a_call()
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+        set_timeout(2)
         total()
         time.sleep(4)
         return timeouts
 
-    assert_torch_keeps_the_timeout(setup.run(body, 2, variable_stays), "Flight Recorder off")
+    outcome = setup.run(body, 2, variable_stays)
+    if LEGACY and torch.__version__ >= "2.8":
+        assert_torch_keeps_the_timeout(outcome, "Flight Recorder off")
+    else:  # Every call returns a `Work`.
+        assert outcome.healthy().results == [[BACKSTOP.total_seconds()] * 2] * 2
+
+
+@on(GLOO, NCCL)
+def test_a_script_that_changes_the_timeout_and_puts_back_what_it_had_read(setup):
+    def body(rank):
+        start(rank, TIMEOUT)
+        total()
+        traces = Session.current.recorder.traces
+        before = c10d.group_timeout(dist.group.WORLD).total_seconds()
+        seen = []
+        for seconds in (5, before):
+            set_timeout(seconds)
+            assert c10d.group_timeout(dist.group.WORLD) == BACKSTOP
+            seen.append(traces.timeout(traces.default))
+        return seen
+
+    assert setup.run(body).healthy().results == [[5, TIMEOUT]] * 2

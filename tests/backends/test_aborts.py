@@ -117,6 +117,14 @@ def test_another_thread_is_not_handed_garbage(setup):
     assert "an abort could hand garbage to thread" in outcome.output
 
 
+class ReadsTheGpu:
+    """Pickling this waits for the GPU with the GIL held, as a tensor does on older torch."""
+
+    def __reduce__(self):
+        ctypes.PyDLL(None).cudaDeviceSynchronize()
+        return int, ()
+
+
 @on_nccl
 def test_a_mismatch_while_torch_save_holds_the_gil(setup):
     def body(rank):
@@ -126,7 +134,7 @@ def test_a_mismatch_while_torch_save_holds_the_gil(setup):
         value = torch.ones(4 if rank else 8)
         dist.all_reduce(value)  # HERE
         if rank == 0:
-            torch.save(value, "last.pt")
+            torch.save([ReadsTheGpu(), value], "last.pt")
             Path("ran-on").touch()
         dist.barrier()
 
@@ -173,7 +181,7 @@ def test_a_save_that_comes_to_the_device_only_after_the_error_is_ended(setup):
         value = torch.ones(4 if rank else 8)
         dist.all_reduce(value)
         if rank == 0:
-            torch.save([SlowToPickle(), value], "last.pt")
+            torch.save([SlowToPickle(), ReadsTheGpu(), value], "last.pt")
             Path("ran-on").touch()
         dist.barrier()
 
@@ -189,7 +197,7 @@ def test_a_save_that_holds_the_gil_is_timed_though_no_peer_waits(setup):
         value = torch.full((1,), total())
         time.sleep(0.5 + 60 * rank)
         dist.all_reduce(value)  # HERE
-        torch.save(value, "last.pt")
+        torch.save([ReadsTheGpu(), value], "last.pt")
 
     with setup.job(body) as job:
         job.until(lambda: job.statuses[0] is not None)
@@ -228,7 +236,7 @@ def test_torchfrtrace_reads_the_dump_beside_the_finding(setup):
     (finding,) = outcome.folder.rglob("finding-1.json")
     dumps = finding.with_name("flight_recorder")
     last = pickle.loads((dumps / "rank_0").read_bytes())["entries"][-1]
-    assert (last["profiling_name"], last["state"]) == ("nccl:all_reduce", "scheduled")
+    assert last["profiling_name"].endswith(":all_reduce") and last["state"] == "scheduled"
     command = [sys.executable, "-m", "torch.distributed.flight_recorder.fr_trace", dumps, "-j"]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=90, check=True)
     assert "broadcast" in shown.stdout + shown.stderr

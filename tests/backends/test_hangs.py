@@ -18,6 +18,7 @@ from setups import (
     needs_simulator,
     on,
     on_nccl,
+    set_timeout,
     start,
     total,
 )
@@ -104,6 +105,40 @@ def test_asynchronous_calls_that_are_awaited_in_opposite_order(setup):
         value.item()
 
     setup.run(body).stopped("deadlock", None, *marked_lines(body))
+
+
+@on(NCCL)
+def test_a_wait_on_one_group_is_not_taken_for_a_wait_on_another(setup):
+    """The groups' calls have equal numbers, and only rank 1 waits for the side group's."""
+
+    def body(rank):
+        start(rank)
+        side = dist.new_group()
+        values = [torch.full((1,), total(group)) for group in (side, None)]
+        if rank == 0:
+            dist.all_reduce(values[0], group=side, async_op=True)
+        else:
+            torch.cuda._sleep(3 * 10**9)
+        dist.all_reduce(values[1])
+        dist.all_reduce(values[1])
+        if rank == 1:
+            dist.all_reduce(values[0], group=side)
+        torch.cuda.synchronize()
+        return [value.item() for value in values]
+
+    assert setup.run(body).healthy().results == [[4, 8], [4, 8]]
+
+
+@on(GLOO, NCCL)
+def test_a_timeout_that_the_script_has_shortened_is_kept(setup):
+    def body(rank):
+        start(rank, grace=1)
+        total()
+        set_timeout(3)
+        time.sleep(60 * rank)
+        total()
+
+    setup.run(body).stopped("rank-stalled", [1], "the limit is 3s")
 
 
 @everywhere
@@ -289,18 +324,23 @@ def test_a_rank_comes_late_to_init_with_another_world_size(setup):
 
 @needs_simulator
 @on(NCCL, BOUND)
-def test_a_link_error_is_reported_at_once_in_nccls_words(setup):
+@pytest.mark.parametrize("handling", ["0", "3"], ids=["torch-does-nothing", "torch-ends-the-rank"])
+def test_a_link_error_is_reported_at_once_in_nccls_words(setup, handling):
     def body(rank):
-        start(rank)
+        start(rank, grace=1)
         total()
-        time.sleep(1)  # torch charges an error to the oldest call that it has not seen to finish.
+        time.sleep(1.5)  # torch charges an error to the oldest call that it has not seen end.
         if rank == 1:
             dist.group.WORLD._get_backend(torch.device("cuda")).abort()
             time.sleep(60)
         total()  # HERE
 
     def on_two_machines(rank):
-        return {"NCCL_HOSTID": f"machine-{rank}", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "15000"}
+        return {
+            "NCCL_HOSTID": f"machine-{rank}",
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": handling,
+            "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "15000",  # This is torch's default.
+        }
 
     outcome = setup.run(body, env=on_two_machines, limit=25)
     (finding,) = outcome.findings
