@@ -226,7 +226,8 @@ class DumpedRun(SavedRun):
         if roots:
             why = (
                 "that rank may have died or frozen, or have been in this same call: torch writes "
-                "each dump on its rank's own machine, if the process lives long enough"
+                "each dump on its rank's own machine, if the process lives long enough. From torch "
+                "2.15 only a rank that times out writes one, so it may also never have come"
             )
             return _undecided(
                 job, waiter, chain, f"there is no current dump of {name_ranks(roots)}", why

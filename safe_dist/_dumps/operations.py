@@ -75,6 +75,10 @@ def operation(title: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -
     bare = title.lower().removesuffix(COALESCED).strip("_")
     plain = Operation(_NAMES.get(bare.replace("_", ""), bare))
     tensors = outputs if plain.family == "reduce_scatter" else inputs
+    # ProcessGroupNCCL2 files uneven pieces as one call, in which only their list is alike.
+    every_ranks = {"all_gather": outputs, "reduce_scatter": inputs}.get(title, ())
+    if len({math.prod(piece.shape) for piece in every_ranks}) > 1:
+        tensors = every_ranks
     if plain.name == "scatter":
         # The root alone lists the whole input, and the backends file the piece differently.
         pieces = (tensor for tensor in (*inputs, *outputs) if all(tensor.shape))

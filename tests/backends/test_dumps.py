@@ -3,14 +3,13 @@
 import contextlib
 import json
 import time
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from jobs import marked_lines
-from setups import BOUND, GLOO, NCCL, on, start
+from setups import BOUND, GLOO, LEGACY, NCCL, on, set_timeout, start
 
 from safe_dist._cli.main import main
 
@@ -44,6 +43,7 @@ def every_call(rank, group):
     dist.all_to_all_single(torch.ones(3 * (rank + 1)), torch.ones(6), [rank + 1] * 3, [1, 2, 3])
     if not on_gloo:
         dist.all_gather([torch.ones(size + 1) for size in range(3)], torch.ones(rank + 1))
+        dist.reduce_scatter(torch.ones(rank + 1), [torch.ones(size + 1) for size in range(3)])
     with dist._coalescing_manager():
         dist.all_reduce(torch.ones(2))
         dist.all_reduce(torch.ones(3))
@@ -58,10 +58,12 @@ def every_call(rank, group):
 
 
 def dump(rank, folder):
-    name = "_dump_fr_trace" if dist.get_backend() == "gloo" else "_dump_nccl_trace"
+    name, options = "_dump_fr_trace", {}
+    if dist.get_backend() != "gloo":
+        name, options = ("_dump_nccl_trace", {}) if LEGACY else (name, {"backend": "nccl2"})
     for suffix, form in (("", "pickle"), ("_json", "json")):
         Path(folder, form).mkdir(parents=True, exist_ok=True)
-        Path(folder, form, f"rank{rank}").write_bytes(getattr(C10D, name + suffix)())
+        Path(folder, form, f"rank{rank}").write_bytes(getattr(C10D, name + suffix)(**options))
 
 
 def meet(rank, name):
@@ -73,7 +75,7 @@ def meet(rank, name):
 def healthy_and_then_one_short(rank):
     start(rank)
     every_call(rank, dist.new_group([1, 2]))
-    time.sleep(0.3)  # gloo retires a call on its own thread.
+    time.sleep(1.3)  # A thread of torch's retires a call, for ProcessGroupNCCL2 once a second.
     dump(rank, "healthy")
     if rank != 1:
         dist.all_reduce(torch.ones(4), async_op=True)  # HERE
@@ -110,7 +112,7 @@ def times_out(rank):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
     for step in range(30):
         if step == 29:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1.5), group)
+            set_timeout(1.5, group)
         if step < 29 or rank != 1:
             with contextlib.suppress(RuntimeError):
                 model(torch.ones(2)).sum().backward()
@@ -128,11 +130,15 @@ def test_dumps_after_a_timeout_with_a_buffer_that_has_wrapped(setup, explain):
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
         "TORCH_FR_DUMP_TEMP_FILE": "torch_wrote_",
     }
+    # ProcessGroupNCCL2 does not ask the other ranks to write theirs.
+    writers = 3 if setup is GLOO or LEGACY else 2
     with setup.job(times_out, 3, stock=True, env=variables) as job:
         if setup is GLOO:
             job.finish()
         else:
-            job.until(lambda: sum(map(is_written, job.folder.glob("torch_wrote_*"))) == 3)
+            job.until(lambda: sum(map(is_written, job.folder.glob("torch_wrote_*"))) == writers)
     found = explain(job.folder / "pickle" if setup is GLOO else job.folder)
-    assert (found["code"], found["culprits"]) == ("rank-stalled", [1]), found["text"]
+    expected = ("rank-stalled", [1]) if writers == 3 else ("unknown", [])
+    assert (found["code"], found["culprits"]) == expected, found["text"]
+    assert "rank 1" in found["summary"]
     assert "DDP's gradient sync" in found["text"]

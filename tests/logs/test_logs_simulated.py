@@ -20,6 +20,7 @@ EXPECTED = {
     "store_host_dies": ("connection-lost", [], True, "ranks 1-2 lost the job's store"),
     "peer_dies": ("nccl-error", [], True, 'ranks 0, 2 got "remote process exited"'),
     "peer_dies_nccl2": ("nccl-error", [], True, 'ranks 0, 2 got "remote process exited"'),
+    "late_to_init_nccl2": ("rank-stalled", [0], None, "never got NCCL's setup data from rank 0"),
     "unused_parameters": ("ddp-gradients", [1], False, "no gradient on rank 1"),
     "marked_twice": ("ddp-gradients", [0, 1, 2], False, "gradient of head.bias twice"),
 }
@@ -96,3 +97,7 @@ def test_store_warnings_alone_may_be_a_healthy_end(read):
     )
     assert "whether the job failed" in reading.unknown[-1]
     assert reading.as_json()["retry"] is None
+
+
+def test_the_dumps_that_nccl2_wrote_are_pointed_to(read):
+    assert "torch dumped its Flight Recorder" in read(log("stuck_rank_nccl2")).next_steps[0]

@@ -63,6 +63,7 @@ NCCL = [
         rf"(?P<sender>#) )?.{{0,200}}?{_COUNTERS}[.,]",
     ),
     *patterns("dumped", "ProcessGroupNCCL", r"ProcessGroupNCCL preparing to dump debug info"),
+    *patterns("dumped", "FlightRecorderHook", r"FlightRecorderHook: dumping trace on"),
     *patterns(
         "watchdog-stuck",
         "ProcessGroupNCCL",
@@ -91,6 +92,11 @@ NCCL = [
         "nccl",
         r"\[(?P<member>#)\] is setting up NCCL communicators? and retr\w+ ncclUniqueId"
         r"(?:.{0,80}? by key '(?P<key>[^']{0,40})'.{0,80}? got \w+: (?P<why>.{0,60}))?",
+    ),
+    *patterns(
+        "no-id-at-init",
+        "nccl",
+        r"ait timeout after #ms, keys: \S{0,40}/0//cuda//0/nccl_storekey_0\b",
     ),
     *patterns("duplicate-gpu", "same GPU", r"Multiple Ranks are using the same GPU"),
     *patterns("nccl-detail", "Last error", r"nccl[A-Z].{0,300}?Last error: (?P<text>\S.{0,300})"),

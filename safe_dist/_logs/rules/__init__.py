@@ -43,6 +43,7 @@ _RULES = (
     timeouts.gloo_timeout,
     timeouts.bare_timeout,
     startup.no_nccl_id,
+    startup.no_id_at_init,
     timeouts.stuck_watchdog,
     startup.rendezvous,
     deaths.ray_worker_died,

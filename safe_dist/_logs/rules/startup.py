@@ -95,6 +95,22 @@ def gloo_on_loopback(case: Case) -> Reading | None:
     )
 
 
+def no_id_at_init(case: Case) -> Reading | None:
+    """ProcessGroupNCCL2 waits in `init_process_group` for an id that rank 0 hands out."""
+    if not (events := case.evidence.of("no-id-at-init")):
+        return None
+    return Reading(
+        "rank-stalled",
+        f"{name_processes(events)} never got NCCL's setup data from rank 0",
+        proven=[f"{name_processes(events)} timed out{where(events)}"],
+        likely=["rank 0 had not reached init_process_group: not started, slow, stuck or dead"],
+        misleading=["the store's timeout is no sign of a network fault"],
+        unknown=["what rank 0 was doing"],
+        next_steps=["read the last lines of rank 0"],
+        culprits={0},
+    )
+
+
 def no_nccl_id(case: Case) -> Reading | None:
     events = case.evidence.of("no-nccl-id")
     if not events:

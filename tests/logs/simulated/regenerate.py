@@ -4,6 +4,8 @@
 
 Each job is three forked ranks that share one log, as under `srun` with no torchrun: rank 0 hosts
 the store. The jobs mostly wait, so they all run at once.
+
+Jobs whose names end in `nccl2` are for torch 2.16, and the rest for 2.14.1's legacy class.
 """
 
 import os
@@ -27,6 +29,7 @@ TIMEOUT = 8
 LIFETIME = 36
 ALL_JOBS = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000", "TORCH_NCCL_COORD_CHECK_MILSEC": "200"}
 JOBS = {}
+HAS_NO_LEGACY = torch.__version__ >= "2.16"
 
 
 def job(**variables):
@@ -51,7 +54,7 @@ def stuck_rank_desync_debug(rank):
     stuck_rank(rank)
 
 
-@job(TORCH_DIST_USE_NCCL2="1")
+@job()
 def stuck_rank_nccl2(rank):
     stuck_rank(rank)
 
@@ -114,9 +117,14 @@ def peer_dies(rank):
     reduce()
 
 
-@job(NCCL_HOSTID="{rank}", TORCH_DIST_USE_NCCL2="1")
+@job(NCCL_HOSTID="{rank}")
 def peer_dies_nccl2(rank):
     peer_dies(rank)
+
+
+@job(LATE_TO_INIT="0")
+def late_to_init_nccl2(rank):
+    reduce()
 
 
 class Model(torch.nn.Module):
@@ -160,6 +168,8 @@ def be_a_rank(name, rank, port, folder):
     os.environ.update({key: value.format(rank=rank) for key, value in variables.items()})
     torch.cuda.set_device(rank)
     store = dist.TCPStore("127.0.0.1", port, RANKS, is_master=rank == 0)
+    if os.environ.get("LATE_TO_INIT") == str(rank):
+        time.sleep(LIFETIME)
     limit = timedelta(seconds=TIMEOUT)
     dist.init_process_group("nccl", store=store, rank=rank, world_size=RANKS, timeout=limit)
     reduce()
@@ -182,7 +192,7 @@ def trimmed(log, folder):
 
 
 def main():
-    names = sys.argv[1:] or list(JOBS)
+    names = sys.argv[1:] or [name for name in JOBS if name.endswith("nccl2") == HAS_NO_LEGACY]
     folder = Path(tempfile.mkdtemp())
     for name in names:
         with socket.create_server(("127.0.0.1", 0)) as probe:
