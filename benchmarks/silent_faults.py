@@ -34,7 +34,7 @@ ENTRIES = {
         *(f"_trace.replicas:Replicas.{name}" for name in ("backward_ended", "latest")),
         "_watch.comparison:Comparison._compare_training",
     ],
-    "data-repeats": ["_trace.silent_patches:_drawn"],
+    "data-repeats": ["_trace.silent_patches:_drawn", "_trace.samples:SampleLog"],
     "straggler": [
         "_trace.stopwatch:Stopwatch",
         "_watch.slowness:Slowness",
@@ -156,7 +156,9 @@ def measure(rank, width, layers, batch_size, steps):
     began, cpu = time.monotonic(), time.process_time()
     for _ in range(steps):
         _, batches = next(job)
-        if not Current.recorder.samples.listening:  # A further draw would put off the decision.
+        if (
+            not Current.recorder.samples.epochs.listening
+        ):  # A further draw would put off the decision.
             draw(batches)
         nothing()
     wall, cpu = (time.monotonic() - began) / steps, (time.process_time() - cpu) / steps

@@ -12,10 +12,6 @@ def dataset_of(batches: Any) -> Any:
     return batches._dataset
 
 
-def collate_of(batches: Any) -> Any:
-    return batches._collate_fn
-
-
 def sampler_of(batches: Any) -> Any:
     sampler = batches._index_sampler
     return getattr(sampler, "sampler", sampler)

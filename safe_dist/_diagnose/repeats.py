@@ -5,7 +5,7 @@ from safe_dist._diagnose.phrases import frames_of
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
-from safe_dist._model.replicas import REPEATS, Epochs
+from safe_dist._model.replicas import REPEATS, STEPS_COMPARED, Epochs
 
 
 def _beginning(indices: tuple[int, ...]) -> str:
@@ -19,7 +19,7 @@ def same_order(rank: int, epochs: Epochs) -> Diagnosis:
         culprits=(),
         summary=f"{epochs.passes} epochs of training{at(epochs.site)} drew their batches in the "
         "same order",
-        context="each rank sees the same samples in the same batches every time; the job goes on",
+        context="each rank draws the same indices in the same batches every time; the job goes on",
         entries=(
             Entry(
                 f"rank {rank}: each began with the indices {_beginning(epochs.indices)}",
@@ -32,6 +32,26 @@ def same_order(rank: int, epochs: Epochs) -> Diagnosis:
     )
 
 
+def _cause(sampler: str) -> tuple[str, str]:
+    """Return the reason and the fix. `sampler` is the class that gave every rank one order."""
+    if not sampler:
+        return (
+            "whatever makes the batches gives every rank the same ones",
+            "give each rank its own share, such as `rows[rank::world_size]`, and add the rank to "
+            "the seed of whatever draws samples at random",
+        )
+    if sampler == "DistributedSampler":
+        return (
+            "their DistributedSamplers were all given the same `rank`, or `num_replicas=1`",
+            "give each DistributedSampler its rank's own place in the group, and the size",
+        )
+    return (
+        f"the loader's {sampler} does not divide the dataset among the ranks",
+        "give the DataLoader `sampler=DistributedSampler(dataset)`, and call "
+        "`sampler.set_epoch(epoch)` at the start of every epoch",
+    )
+
+
 def same_samples(job: Job) -> Diagnosis | None:
     """Where only some ranks of a group agree, they may be parts of one model-parallel replica."""
     for group in job.groups.values():
@@ -41,17 +61,11 @@ def same_samples(job: Job) -> Diagnosis | None:
             continue
         if len({samples.digest for samples in own}) > 1:
             continue
-        example = max(own, key=lambda samples: len(samples.indices))
+        example = max(own, key=lambda samples: samples.site is not None)
         ranks = name_ranks(group.members)
-        if example.sampler == "DistributedSampler":
-            why = "their DistributedSamplers were all given the same `rank`, or `num_replicas=1`"
-            fix = "give each DistributedSampler its rank's own place in the group, and the size"
-        else:
-            why = f"the loader's {example.sampler} does not divide the dataset among the ranks"
-            fix = (
-                "give the DataLoader `sampler=DistributedSampler(dataset)`, and call "
-                "`sampler.set_epoch(epoch)` at the start of every epoch"
-            )
+        drawn_alike = bool(example.indices) and len({samples.indices for samples in own}) == 1
+        why, fix = _cause(example.sampler if drawn_alike else "")
+        indices = f", from the indices {_beginning(example.indices)}" if drawn_alike else ""
         return Diagnosis(
             REPEATS,
             culprits=(),
@@ -60,7 +74,7 @@ def same_samples(job: Job) -> Diagnosis | None:
             "the job goes on",
             entries=(
                 Entry(
-                    f"{ranks}: each began with the indices {_beginning(example.indices)}",
+                    f"{ranks}: the model got the same inputs for {STEPS_COMPARED} steps{indices}",
                     frames_of(example.site),
                 ),
             ),

@@ -28,8 +28,9 @@ JOB_CODES = (
         "A backend pairs collectives by their order in the group. At one position the ranks "
         "differ in operation, element count, dtype, root, reduce op or all-to-all splits; or a "
         "message does not fit the tensor that receives it. Shapes with equal counts are not "
-        "compared. The culprits are the ranks outside the largest side, unless their history "
-        "shows who strayed; a tie blames nobody.",
+        "compared, and data that is only moved may be viewed as bytes on some ranks. The culprits "
+        "are the ranks outside the largest side, unless their history shows who strayed; a tie "
+        "blames nobody.",
         (
             "A condition, early return or caught exception that holds on some ranks only.",
             "A DDP or FSDP forward pass, a DDP wrap or a sharded `state_dict()` on one rank.",
@@ -271,11 +272,12 @@ JOB_CODES = (
         "data-repeats",
         "training sees the same samples on every rank, or in every epoch",
         "Either a shuffling `DistributedSampler` gave the same order in one epoch after another, "
-        "or every rank of a DDP group drew the same indices from the same dataset. Only a loader "
-        "whose batches are followed by backward passes and optimizer steps counts.",
+        "or a data-parallel model was given the same inputs on every rank, for several optimizer "
+        "steps in a row.",
         (
             "The loop never calls `sampler.set_epoch(epoch)`.",
             "The DataLoader has no `DistributedSampler`, and every rank has the same seed.",
+            "A hand-written batcher or an iterable dataset takes no account of the rank.",
         ),
         "Give the DataLoader a `DistributedSampler`, and call `sampler.set_epoch(epoch)` at the "
         "start of every epoch.",

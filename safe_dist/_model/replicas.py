@@ -9,6 +9,8 @@ from safe_dist._model.calls import Site
 
 DRIFT = "replica-drift"
 REPEATS = "data-repeats"
+STEPS_COMPARED = 5
+"""Ranks train on the same data if their inputs agree for so many optimizer steps."""
 
 BYPASSED = "bypassed"
 NO_SYNC = "no_sync"
@@ -68,12 +70,13 @@ def weights_key(model: int, rank: int) -> str:
 
 
 class Samples(NamedTuple):
-    """This says what a rank began to train on. A heartbeat has only the first two fields."""
+    """What a rank's model was given. A heartbeat has only the first two fields."""
 
     group: str
     digest: int
-    """It covers the first indices, and what tells one dataset from another."""
+    """Covers the inputs of a few steps."""
     indices: tuple[int, ...] = ()
+    """The first that its DataLoader drew, if one was in use."""
     sampler: str = ""
     site: Site | None = None
 

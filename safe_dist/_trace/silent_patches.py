@@ -27,28 +27,31 @@ def wrapped(recorder: Recorder, wrapper: Any) -> None:
     if _checks_weights(recorder):
         caller = sys._getframe(2)
         recorder.guarded(lambda: recorder.replicas.wrapped(wrapper, caller))
+    if _checks_samples(recorder):
+        recorder.guarded(lambda: recorder.samples.wrapped(wrapper))
 
 
 @uncompiled
 def forward(recorder: Recorder, wrapper: Any, inputs: Any) -> None:
     recorder.replicas.forward(wrapper)
-    if recorder.samples.listening:
+    if recorder.samples.window and _checks_samples(recorder) and not this_thread.guard:
         with tolerate("looking at a model's inputs", Exception):
-            recorder.samples.forward(wrapper.process_group, inputs)
+            recorder.samples.forward(wrapper.process_group, inputs, sys._getframe(2))
 
 
 @uncompiled
 def _given_to_fsdp(parameters: Any, inputs: Any) -> None:
-    if (recorder := Current.recorder) and recorder.samples.listening:
+    if (recorder := Current.recorder) and recorder.samples.window and _checks_samples(recorder):
         with tolerate("looking at a model's inputs", Exception):
-            recorder.samples.forward(fsdp.data_parallel_group(parameters), inputs)
+            group = fsdp.data_parallel_group(parameters)
+            recorder.samples.forward(group, inputs, sys._getframe(2), once=True)
 
 
 def _fsdp_inputs(original: Function) -> Function:
     @transparent
     def take_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
-            _given_to_fsdp(self, args)
+            _given_to_fsdp(self, (args, kwargs))
         return original(self, *args, **kwargs)
 
     return take_inputs
@@ -75,8 +78,11 @@ def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def after_step(recorder: Recorder, optimizer: Any) -> None:
     try:
         recorder.replicas.after_step(optimizer)
-        if recorder.samples.listening:
-            recorder.samples.stepped(optimizer)
+        if _checks_samples(recorder):
+            if recorder.samples.window:
+                FOR_FSDP.apply()
+            recorder.samples.epochs.stepped(optimizer)
+            recorder.samples.stepped(recorder.descriptions.values())
     except Exception as error:
         recorder.own_fault(error)
 
@@ -97,14 +103,13 @@ def _load_state_dict(original: Function) -> Function:
 def _drawn(batches: Any, index: Any) -> None:
     if (recorder := Current.recorder) and _checks_samples(recorder) and not this_thread.guard:
         try:
-            FOR_FSDP.apply()
-            calls = recorder.descriptions.values()
-            epochs = recorder.samples.drawn(batches, index, sys._getframe(2), calls)
+            epochs = recorder.samples.epochs.drawn(batches, index, sys._getframe(2))
         except Exception as error:
-            # A dataset can hold anything, and this pass is merely one that cannot be judged.
+            # A sampler can give anything, and this pass is merely one that cannot be judged.
             swallow("looking at a loader", error)
             return
         if epochs:
+            recorder.samples.reported = True
             recorder.hooks.repeated(epochs)
 
 
@@ -118,7 +123,7 @@ def _next_index(original: Function) -> Function:
         except StopIteration:
             _drawn(self, None)
             raise
-        run = recorder.samples.decided
+        run = recorder.samples.epochs.decided
         if not (run and run.batches() is self and run.source == samplers.pass_of(self)):
             _drawn(self, index)
         return index
@@ -131,7 +136,7 @@ def _shuffle(original: Function) -> Function:
     def __iter__(self: Any) -> Any:
         indices = original(self)
         if not is_compiling() and (recorder := Current.recorder) and _checks_samples(recorder):
-            recorder.guarded(lambda: recorder.samples.shuffled(self))
+            recorder.guarded(lambda: recorder.samples.epochs.shuffled(self))
         return indices
 
     return __iter__
@@ -141,7 +146,7 @@ def _set_epoch(original: Function) -> Function:
     @transparent
     def set_epoch(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and (recorder := Current.recorder):
-            recorder.samples.epoch_set(self)
+            recorder.samples.epochs.epoch_set(self)
         return original(self, *args, **kwargs)
 
     return set_epoch

@@ -1,25 +1,23 @@
 """Training that repeats its samples gets a warning, and whatever only resembles it gets none."""
 
-import dataclasses
+import random
 
 import pytest
 import torch
 from jobs import marked_lines, run
 from models import inputs, network, wrapped
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
-from safe_dist._trace.datasets import identity
 from safe_dist._trace.recorder import Current
 
 ROWS = torch.arange(240.0).view(48, 5).sin()
-SHARE = [ROWS]
 
 
 def train(model, batches):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for batch in batches:  # HERE
+    for batch in batches:
         optimizer.zero_grad()
-        model(batch).pow(2).mean().backward()
+        model(batch).pow(2).mean().backward()  # HERE
         optimizer.step()
 
 
@@ -27,44 +25,24 @@ def shared_out(rows=ROWS, **options):
     return DataLoader(rows, 4, sampler=DistributedSampler(rows), **options)
 
 
-class Augmented(Dataset):
-    def __init__(self, files):
-        self.files = files
+class Windows(Dataset):
+    """The index is ignored, so only the seed of `random` decides what a rank gets."""
 
     def __len__(self):
         return 48
 
     def __getitem__(self, index):
-        return ROWS[index] + torch.rand(5)
+        return ROWS[random.randrange(48)]
 
 
-class Drawn(Augmented):
-    def __getitem__(self, index):
-        index = torch.randint(48, ())
-        return ROWS[index]
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(ROWS)
 
 
-class ByRank(Augmented):
-    def __getitem__(self, index):
-        return ROWS[index] + torch.distributed.get_rank()
-
-
-class ByHelper(Augmented):
-    def __getitem__(self, index):
-        return self.load(index)
-
-    def load(self, index):
-        return SHARE[0][index]
-
-
-class Noisy(list):
-    def __getitem__(self, index):
-        return super().__getitem__(index) + torch.rand(5)
-
-
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    inner: object
+class TakesAnything(torch.nn.Linear):
+    def forward(self, batch):
+        return super().forward(batch["rows"])
 
 
 def test_the_epoch_is_never_set():
@@ -76,7 +54,7 @@ def test_the_epoch_is_never_set():
                 for batch in DataLoader(ROWS, 8):
                     model(batch)
 
-    words = "2 epochs", "is never set", "set_epoch", *marked_lines(train)
+    words = "2 epochs", "is never set", "set_epoch", "for batch in batches"
     run(body).finding("data-repeats", [], *words)
 
 
@@ -94,7 +72,7 @@ def test_every_rank_shuffles_with_the_same_seed():
         model = wrapped()
         order = torch.Generator().manual_seed(3)
         torch.manual_seed(rank)
-        train(model, DataLoader(Augmented(["a"]), 4, shuffle=True, generator=order))
+        train(model, DataLoader(ROWS, 4, shuffle=True, generator=order))
 
     words = "ranks 0-2 train on the same samples", "RandomSampler", *marked_lines(train)
     run(body, 3).finding("data-repeats", [], *words)
@@ -127,9 +105,27 @@ def test_sharded_ranks_that_share_out_each_sequence():
     run(body).healthy()
 
 
-def test_keys_that_the_loop_turns_into_the_same_samples():
+@pytest.mark.parametrize("source", ["batcher", "stream", "one seed", "dictionaries"])
+def test_the_same_samples_whatever_makes_the_batches(source):
+    def body(rank, source):
+        random.seed(0)
+        if source == "dictionaries":
+            model = torch.nn.parallel.DistributedDataParallel(TakesAnything(5, 2))
+            return train(model, ({"rows": rows, "mode": "loss"} for rows in ROWS.split(4)))
+        sources = {
+            "batcher": ROWS[0::2].split(4),
+            "stream": DataLoader(Stream(), 4),
+            "one seed": shared_out(Windows()),
+        }
+        return train(wrapped(), sources[source])
+
+    finding = run(body, args=[source]).finding("data-repeats", [], "train on the same samples")
+    assert "Sampler" not in finding["text"]
+
+
+def test_the_same_samples_after_a_warm_up_on_one_made_up_batch():
     def body(rank):
-        train(wrapped(), (ROWS[keys] for keys in DataLoader(range(48), 4)))
+        train(wrapped(), [torch.ones(4, 5)] * 20 + [*ROWS.split(4)] * 8)
 
     run(body).finding("data-repeats", [], "train on the same samples")
 
@@ -161,10 +157,14 @@ def test_loaders_that_only_seem_to_repeat():
             noted(model, DataLoader(ROWS, 4, sampler=DistributedSampler(ROWS, shuffle=False)))
 
         own = torch.rand(24, 5, generator=torch.Generator().manual_seed(rank))
-        for rows in (own, ROWS[rank::2], Subset(ROWS, range(rank, 48, 2)), Augmented([rank])):
+        random.seed(rank)
+        for rows in (own, ROWS[rank::2], Subset(ROWS, range(rank, 48, 2)), Windows()):
             noted(wrapped(), DataLoader(rows, 4))
-        for kind in (Drawn, ByRank):
-            noted(wrapped(), DataLoader(kind([]), 4))
+        noted(wrapped(), [torch.ones(4, 5)] * 9)
+        # What differs is text, or inside an object that only the script's code can read.
+        for mine in (f"file-{rank}", random.Random(rank)):
+            model = torch.nn.parallel.DistributedDataParallel(TakesAnything(5, 2))
+            noted(model, ({"rows": rows, "mine": mine} for rows in ROWS.split(4)))
         noted(wrapped(), (own[keys] for keys in DataLoader(range(24), 4)))
         noted(wrapped(), DataLoader(ROWS, 4, collate_fn=lambda rows: torch.stack(rows) + own[0]))
         same = DataLoader(ROWS, 4)
@@ -180,42 +180,14 @@ def test_loaders_that_only_seem_to_repeat():
     run(body).healthy()
 
 
-def test_a_ranks_share_is_found_wherever_it_is_kept(monkeypatch):
-    def datasets(share):
-        nested = share
-        for _ in range(10):
-            nested = [nested]
-        bulky = [[list(range(15)) for _ in range(15)] for _ in range(15)]
-        held = lambda i: share[i], lambda i, rows=share: rows[i], Slotted(share), nested
-        return *map(Augmented, (*held, [bulky, share])), Noisy(share), ByHelper([])
+def test_a_generator_that_is_given_the_same_noise_on_every_rank():
+    def body(rank):
+        generator, critic = wrapped(), wrapped()
+        optimizers = [torch.optim.SGD(net.parameters(), lr=0.01) for net in (generator, critic)]
+        for step, noise in enumerate(ROWS.split(4)):
+            generator(noise).sum().backward()
+            optimizers[0].step()
+            critic(inputs(rank, step)).sum().backward()
+            optimizers[1].step()
 
-    def identities(share):
-        monkeypatch.setitem(globals(), "SHARE", [share])
-        return list(map(identity, datasets(share)))
-
-    random_state = torch.get_rng_state()
-    first = identities(ROWS[::2])
-    assert first == identities(ROWS[::2].clone())
-    assert not set(first) & set(identities(ROWS[1::2]))
-    assert torch.equal(random_state, torch.get_rng_state())
-
-
-def test_datasets_are_told_apart_without_loading_a_sample(tmp_path):
-    numpy = pytest.importorskip("numpy")
-    tokens = torch.zeros(1000, 128, dtype=torch.long)
-    other = tokens.clone()
-    other[:, 1:40] = 7
-    looped = Augmented([])
-    looped.files.append(looped)
-
-    def datasets():
-        arrays = numpy.arange(10**5), numpy.arange(10**5) + 1, numpy.float32(2)
-        arrays += numpy.array([{"file": 1}]), numpy.array([{"file": 2}])
-        held = *arrays, tmp_path / "0", tmp_path / "1", {"shard": 0}, {"shard": 1}, torch.ones(())
-        plain = TensorDataset(tokens.clone()), TensorDataset(other), looped, torch.empty(0, 3)
-        return *plain, list(range(9)), *map(Augmented, held)
-
-    first = list(map(identity, datasets()))
-    assert first == list(map(identity, datasets()))
-    assert len(set(first) - {None}) == len(first)
-    assert identity(Subset(Drawn([]), [0])) is None
+    run(body).healthy()
