@@ -49,8 +49,15 @@ def will_sync_gradients(wrapper: Any) -> bool:
     return bool(wrapper.require_backward_grad_sync)
 
 
-def parameters_without_gradient(wrapper: Any) -> tuple[str, ...]:
-    """These hold up a gradient sync which has begun. Only the reducer's error lists them."""
+def reducer_names(wrapper: Any) -> dict[int, str]:
+    """Return the parameters' names by the reducer's indices. Freezing one later shifts them."""
+    parameters, _ = wrapper._build_params_for_reducer()
+    names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
+    return {index: names[id(one)] for index, one in enumerate(parameters) if id(one) in names}
+
+
+def parameters_without_gradient(wrapper: Any, names: dict[int, str]) -> tuple[str, ...]:
+    """Return the parameters that hold up a gradient sync. Only the reducer's error lists them."""
     try:
         wrapper.reducer._check_reducer_finalized()
     except AttributeError:
@@ -60,10 +67,8 @@ def parameters_without_gradient(wrapper: Any) -> tuple[str, ...]:
         if named := re.search(r"Parameters which did not receive grad[^:]*: (.*)", str(error)):
             return tuple(named[1].split(", "))[:8]
         listed = re.search(r"indices which did not receive grad[^:]*:([ \d]*)", str(error))
-        parameters, _ = wrapper._build_params_for_reducer()
-        names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
         indices = sorted(map(int, listed[1].split()))[:8] if listed else []
-        return tuple(names.get(id(parameters[i]), f"parameter {i}") for i in indices)
+        return tuple(names.get(i, f"parameter {i}") for i in indices)
     return ()
 
 

@@ -7,11 +7,26 @@ from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
+from safe_dist._model.sites import is_the_scripts
 
-def is_plain_excepthook(hook: Callable[..., object]) -> bool:
+
+def _beneath_torchs(hook: Callable[..., object]) -> Callable[..., object]:
     """Each `init_process_group` wraps the hook in one that only puts the rank before each line."""
     while getattr(hook, "__name__", "") == "_distributed_excepthook" and inspect.isfunction(hook):
         hook = inspect.getclosurevars(hook).nonlocals.get("old_hook", print)
+    return hook
+
+
+def script_has_an_excepthook() -> bool:
+    """Return whether the script's own code decides what an uncaught exception prints."""
+    hook = _beneath_torchs(sys.excepthook)
+    functions = hook, getattr(hook, "func", None), type(hook).__call__
+    codes = (getattr(function, "__code__", None) for function in functions)
+    return any(code and is_the_scripts(code.co_filename) for code in codes)
+
+
+def is_plain_excepthook(hook: Callable[..., object]) -> bool:
+    hook = _beneath_torchs(hook)
     # On Python 3.10, importing this backport replaces the hook with one that prints the same.
     backport = getattr(hook, "__module__", "") == "exceptiongroup._formatting"
     return hook is sys.__excepthook__ or backport

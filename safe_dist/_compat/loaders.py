@@ -1,25 +1,17 @@
 """These functions reach into a DataLoader's iterator."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import Subset
 
 
 def given(batches: Any) -> int:
     return int(getattr(batches, "_num_yielded", 0))
 
 
-def expected(batches: Any, length: Callable[[Any], int | None]) -> int | None:
-    """This is `len(loader)`, which for an iterable dataset would also turn a warning on."""
-    if not isinstance(batches._dataset, IterableDataset):
-        return length(batches._index_sampler)
-    samples = batches._IterableDataset_len_called or length(batches._dataset)
-    size = getattr(batches._index_sampler, "batch_size", 1)
-    if samples is None:
-        return None
-    return int(samples // size if batches._drop_last else math.ceil(samples / size))
+def source(loader_or_batches: Any) -> int:
+    """Return a number that a loader shares with its iterators, while the loader lives."""
+    return id(loader_or_batches._index_sampler)
 
 
 def fetches_singly(fetcher: Any) -> bool:

@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 import torch
-from torch.distributed.algorithms.join import Join
+from torch.distributed.algorithms import join
 from torch.utils.data import DistributedSampler, dataloader
 from torch.utils.data._utils import fetch, worker
 
@@ -31,8 +31,9 @@ DDP_VERIFY: Target = ddp.module, "_verify_param_shape_across_processes"
 DDP_BEFORE_FORWARD: Target = ddp.DDP, "_pre_forward"
 DDP_AFTER_FORWARD: Target = ddp.DDP, "_post_forward"
 DDP_FORWARD: Target = ddp.DDP, "_run_ddp_forward"
-JOIN_ENTER: Target = Join, "__enter__"
-JOIN_EXIT: Target = Join, "__exit__"
+JOIN_ENTER: Target = join.Join, "__enter__"
+JOIN_EXIT: Target = join.Join, "__exit__"
+LOADER_LENGTH: Target = dataloader.DataLoader, "__len__"
 NEXT_BATCH: Target = getattr(dataloader, "_BaseDataLoaderIter", None), "__next__"
 NEXT_INDEX: Target = NEXT_BATCH[0], "_next_index"
 SHUFFLE: Target = DistributedSampler, "__iter__"
@@ -42,6 +43,10 @@ WORKER_LOOP: Target = worker, "_worker_loop"
 FETCH: Target = fetch._MapDatasetFetcher, "fetch"
 EMPTY_CACHE: Target = torch._C, "_cuda_emptyCache"
 SCALE_LOSS: Target = getattr(torch.amp, "GradScaler", None), "scale"
+WARNINGS: tuple[Target, ...] = tuple(
+    (module, "warnings") for module in (c10d.module, ddp.module, dataloader, join)
+)
+"""These modules have patched functions that warn with a `stacklevel`."""
 
 
 def worker_pids(batches: object) -> list[int]:

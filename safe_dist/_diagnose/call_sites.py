@@ -7,7 +7,7 @@ from typing import NamedTuple
 from safe_dist._diagnose import fixes, paths
 from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.phrases import call_entries, lines_of
-from safe_dist._model.calls import CHECKPOINT, JUMPS, METRIC, Record, Site
+from safe_dist._model.calls import ALSO_SPELLED, CHECKPOINT, JUMPS, METRIC, Record, Site
 from safe_dist._model.codes import WARNING
 from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._model.finding import Diagnosis
@@ -47,9 +47,16 @@ def _apart(one: Record, other: Record) -> bool:
     )
 
 
+def _stand_in(one: Record, other: Record) -> bool:
+    """Return whether each call has a condition of its own, as where an idle rank sends zeros."""
+    mine, theirs = one.site.frames, other.site.frames
+    return any(paths.deciding(mine, theirs)) and any(paths.deciding(theirs, mine))
+
+
 def _displaced(mine: dict[int, Record], theirs: dict[int, Record]) -> list[tuple[int, int]]:
     """Each pair holds one site's position on my rank and its other position on theirs."""
-    apart = [p for p in sorted(mine.keys() & theirs.keys()) if _apart(mine[p], theirs[p])]
+    both = sorted(mine.keys() & theirs.keys())
+    apart = [p for p in both if _apart(mine[p], theirs[p]) and not _stand_in(mine[p], theirs[p])]
     elsewhere = {lines_of(theirs[p].site): p for p in reversed(apart)}
     return [(p, q) for p in apart if (q := elsewhere.get(lines_of(mine[p].site))) is not None]
 
@@ -59,7 +66,10 @@ def identity(record: Record) -> Hashable:
 
 
 def _served_apart(one: Record, other: Record) -> bool:
-    return bool(one.serves and other.serves) and one.serves != other.serves
+    mine, theirs = (
+        r.serves.removeprefix(f"{CHECKPOINT} ").split(ALSO_SPELLED) for r in (one, other)
+    )
+    return bool(one.serves and other.serves) and set(mine).isdisjoint(theirs)
 
 
 def _for_one_rank(record: Record, other: Record) -> bool:

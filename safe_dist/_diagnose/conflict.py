@@ -139,12 +139,16 @@ class Conflict:
         return snapshot.stacks[0].frames if snapshot.stacks else ()
 
     def values(self, ranks: tuple[int, int], frame: Frame, name: str) -> tuple[str, str] | None:
-        """The name has these values now on two ranks."""
+        """Return, in words, the values that the name now has on two ranks."""
         found = (self.job.ranks[rank].values for rank in ranks)
         mine, theirs = (
-            next((v.text for v in vs if v[:2] == (frame.function, name)), "") for vs in found
+            next((v for v in vs if v[:2] == (frame.function, name)), None) for vs in found
         )
-        return (mine, theirs) if mine and theirs else None
+        if mine is None or theirs is None:
+            return None
+        if mine.text == theirs.text and mine.digest != theirs.digest:
+            return mine.text, f"different {theirs.text.split()[-1]}"
+        return mine.text, theirs.text
 
     def _a_round_ahead(self, maker: int, skipper: int) -> bool | None:
         """The counter of a loop that both are in can show which rank is ahead."""

@@ -57,6 +57,11 @@ def value_mismatch(values: dict[int, dict[str, tuple[int, str]]], site: Site) ->
     name, parties = next(iter(differing.items()))
     odd = parties[0]
     usual = parties[-1]
+    mine = first(odd).text[:60]
+    theirs = first(usual).text[:60]
+    summary = f"{name} is {mine} on {name_ranks(odd)} and {theirs} on {name_ranks(usual)}"
+    if mine == theirs:
+        summary = f"{name} differs between {name_ranks(odd)} and {name_ranks(usual)}"
     shown = tuple(
         Entry(f"{name}:", lines=tuple(f"{name_ranks(s)}: {first(s).text}" for s in parties[-4:]))
         for name, parties in list(differing.items())[:_KEYS_SHOWN]
@@ -66,8 +71,7 @@ def value_mismatch(values: dict[int, dict[str, tuple[int, str]]], site: Site) ->
         culprits=tuple(
             sorted({rank for parties in differing.values() for rank in minority(parties)})
         ),
-        summary=f"{name} is {first(odd).text[:60]} on {name_ranks(odd)} and "
-        f"{first(usual).text[:60]} on {name_ranks(usual)}",
+        summary=summary,
         context=f"{len(differing)} of {len(names)} values differ",
         entries=(*shown, Entry("checked at:", frames_of(site))),
         why="likely each rank works the value out by itself, from its clock, its random state or "

@@ -23,6 +23,7 @@ from safe_dist._model.vote import first, minority, sides
 
 CODE = "collective-mismatch"
 _WORTH_ASKING = 0.7
+_BYTES = {"uint8", "int8"}
 _Calls = dict[int, Record]
 
 
@@ -41,10 +42,19 @@ def _in_step(group: Group) -> bool:
 
 
 def _comparable(operations: Collection[Operation]) -> Callable[[Operation], Hashable]:
-    """A rank may be unable to read a call's reduce op, and then no rank's is compared."""
-    if all(operation.reduce for operation in operations):
-        return Operation.terms
-    return lambda operation: operation._replace(reduce="").terms()
+    """Return a key that is equal for those of the operations that may meet.
+
+    A rank may be unable to read a call's reduce op, and then no rank's is compared. Data of any one
+    dtype may be sent or received as bytes.
+    """
+    by_reduce = all(operation.reduce for operation in operations)
+    by_dtype = len({operation.dtype for operation in operations} - _BYTES) > 1
+
+    def key(operation: Operation) -> Hashable:
+        terms = (operation if by_reduce else operation._replace(reduce="")).terms()
+        return terms, operation.dtype if by_dtype else ""
+
+    return key
 
 
 def _parties(calls: _Calls) -> list[_Calls]:
@@ -58,14 +68,13 @@ def _parties(calls: _Calls) -> list[_Calls]:
 def _unequal_pieces(members: tuple[int, ...], operations: dict[int, Operation]) -> Iterator[_Piece]:
     size = len(members)
     known = [
-        (index, rank, operations[rank])
+        (index, rank, one, one.in_bytes(one.sends), one.in_bytes(one.receives))
         for index, rank in enumerate(members)
-        if rank in operations and len(operations[rank].sends) == size
-        if len(operations[rank].receives) == size
+        if (one := operations.get(rank)) and len(one.sends) == len(one.receives) == size
     ]
-    for i, source, sent in known:
-        for j, target, expected in known:
-            if sent.sends[j] != expected.receives[i]:
+    for i, source, sent, sends, _ in known:
+        for j, target, expected, _, receives in known:
+            if sends[j] != receives[i]:
                 yield _Piece(source, target, sent=sent.sends[j], expected=expected.receives[i])
 
 
@@ -79,7 +88,9 @@ def compatible(members: tuple[int, ...], operations: dict[int, Operation]) -> bo
 def collective_mismatch(job: Job) -> Diagnosis | None:
     found: dict[Group, _Calls] = {}
     for group in job.groups.values():
-        if group.broken or _in_step(group):
+        # The digest leaves out the dtype of data that is only moved, and `site_sum` has it.
+        same_dtypes = len({state.site_sum for state in group.states.values()}) == 1
+        if group.broken or (_in_step(group) and same_dtypes):
             continue
         for _, calls in sorted(job.by_position(group).items()):
             if not compatible(group.members, {r: c.operation for r, c in calls.items()}):

@@ -3,6 +3,7 @@
 These tuples are stored by position. Add fields at the end, with a default, and remove none.
 """
 
+import re
 from typing import NamedTuple
 
 NONE = -1
@@ -10,6 +11,7 @@ NONE = -1
 
 # Different spellings of one exchange, which the backends match with each other.
 _FAMILIES = {"all_gather_into_tensor": "all_gather", "reduce_scatter_tensor": "reduce_scatter"}
+_BITS = re.compile(r"[a-z]+(\d+)")
 FROM_ROOT = ("broadcast", "scatter")
 TO_ROOT = ("reduce", "gather", "gather_into_tensor")
 NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
@@ -21,6 +23,8 @@ JUMPS = ("continue", "break", "return")
 FSDP_MODULE = "FSDP module"
 METRIC = "metric"
 CHECKPOINT = "checkpoint"
+ALSO_SPELLED = " = "
+"""Joins a checkpoint's folder as given and as resolved."""
 
 
 class Branch(NamedTuple):
@@ -99,9 +103,25 @@ class Operation(NamedTuple):
     def family(self) -> str:
         return _FAMILIES.get(self.name, self.name)
 
+    @property
+    def bytes_per_element(self) -> int:
+        """The element size in a call that only moves data, and 0 in any other."""
+        bits = _BITS.match(self.dtype.replace("bool", "uint8"))
+        return max(int(bits[1]) // 8, 1) if bits and "reduce" not in self.name else 0
+
+    def in_bytes(self, counts: tuple[int, ...]) -> tuple[int, ...]:
+        """Return element counts as bytes, if the call only moves data."""
+        size = self.bytes_per_element or 1
+        return tuple(count if count == NONE else count * size for count in counts)
+
     def terms(self) -> tuple[str, int, str, int, tuple[int, ...], str]:
-        """Every rank must agree on these. Digests hash the repr, so this stays a plain tuple."""
-        return self.family, self.numel, self.dtype, self.root, self.parts, self.reduce
+        """Return what the backend needs every rank to agree on.
+
+        A call that only moves data needs equal bytes. Digests hash the repr of this plain tuple.
+        """
+        size, *parts = self.in_bytes((self.numel, *self.parts))
+        dtype = "" if self.bytes_per_element else self.dtype
+        return self.family, size, dtype, self.root, tuple(parts), self.reduce
 
 
 class Record(NamedTuple):

@@ -120,7 +120,7 @@ class Pass(NamedTuple):
     number: int
     place: tuple[Frame, ...]
     length: int
-    """This is `len(loader)`, or NONE."""
+    """The answer to `len(loader)`, or NONE if nobody has asked."""
     began: float
     given: int = 0
     ended: bool = False
@@ -136,6 +136,8 @@ class Value(NamedTuple):
     function: str
     name: str
     text: str
+    digest: str = ""
+    """Shows whether two ranks that answered one request hold the same text."""
 
 
 class Training(NamedTuple):

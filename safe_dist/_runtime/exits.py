@@ -10,12 +10,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from traceback import format_exception_only
 from typing import Any, NamedTuple
 
-from safe_dist._compat.launchers import SpawnReport
+from safe_dist._compat.launchers import SpawnReport, script_has_an_excepthook
 from safe_dist._errors import DistributedError
 from safe_dist._faults import tolerate
-from safe_dist._model.origins import OURS, TORCH, origin
+from safe_dist._model.origins import OURS, TORCH, USER, origin
 from safe_dist._model.snapshot import CRASHED, EXITED
 from safe_dist._runtime.session import Session
 from safe_dist._stop.callbacks import callbacks
@@ -23,7 +24,7 @@ from safe_dist._stop.last_words import last_words
 from safe_dist._stop.leftovers import Leftovers
 from safe_dist._stop.process_exit import process_exit
 from safe_dist._stop.stopper import Stopper
-from safe_dist._trace import frames
+from safe_dist._trace import frames, plain
 from safe_dist._trace.activity import activity
 from safe_dist._trace.patching import Function
 from safe_dist._trace.snapshots import Leaving
@@ -39,9 +40,16 @@ class _Exit(NamedTuple):
     spawn_report: SpawnReport | None = None
 
 
-def _crash(error: BaseException) -> Leaving:
-    text, site = frames.describe_exception(error)
+def _crash(error: BaseException, *, shown: bool) -> Leaving:
+    """Return the end by this exception. Its message is copied only if the user is shown it."""
+    message = "".join(format_exception_only(error)).strip() if shown else ""
+    text, site = frames.describe_exception(error, message)
     return Leaving(CRASHED, site, text, time.time())
+
+
+def _caught_by_the_script(error: BaseException) -> bool:
+    where = error.__traceback__
+    return where is None or origin(where.tb_frame.f_code.co_filename) == USER
 
 
 def _is_a_cause(error: BaseException | None) -> bool:
@@ -56,16 +64,22 @@ def _failed(status: object) -> bool:
     return status not in (None, 0)
 
 
+def _status(code: object) -> str:
+    """Return the status that `sys.exit(code)` gives. Python prints any code that is no number."""
+    return f"status {code or 0}" if isinstance(code, plain.SCALARS) else "status 1"
+
+
 def leaving_here(state: str) -> Leaving:
     """From inside a `finally` or `except` block, the exception in flight is the cause."""
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
         if _failed(error.code) and error.__context__ and _is_a_cause(error.__context__):
-            return _crash(error.__context__)
+            return _crash(error.__context__, shown=False)
         site = frames.describe_site(frames.walk_traceback(error.__traceback__))
-        return Leaving(EXITED, site, f"status {error.code or 0}", time.time())
+        return Leaving(EXITED, site, _status(error.code), time.time())
     if error and _is_a_cause(error):
-        return _crash(error)
+        text, site = frames.describe_in_flight(error)
+        return Leaving(CRASHED, site, text, time.time())
     return Leaving(state, frames.here(), "", time.time())
 
 
@@ -144,10 +158,11 @@ class _Exits:
         if _failed(status) and handled and self._is_torchs_wrapper():
             return self.child_crashed(handled, SpawnReport.find(sys._getframe()))
         if _failed(status) and handled and _is_a_cause(handled):
-            how = _crash(handled)
+            # A launcher such as Hydra prints the exception before it exits.
+            how = _crash(handled, shown=not _caught_by_the_script(handled))
         else:
-            note = f"status {status or 0}" + (f", after {handled!r:.200}" if handled else "")
-            how = Leaving(EXITED, frames.here(), note, time.time())
+            after = f", after {type(handled).__name__}" if handled else ""
+            how = Leaving(EXITED, frames.here(), _status(status) + after, time.time())
         self._noted = _Exit(how, _failed(status), activity.ticks)
 
     @staticmethod
@@ -158,12 +173,13 @@ class _Exits:
 
     def child_crashed(self, error: BaseException, report: SpawnReport | None = None) -> None:
         if os.getpid() == self._pid:
-            self._noted = _Exit(_crash(error), True, activity.ticks, error, report)
+            self._noted = _Exit(_crash(error, shown=True), True, activity.ticks, error, report)
 
     def _how(self) -> _Exit:
         if (error := getattr(sys, "last_value", None)) is not None:
             fails = not (sys.flags.inspect or "pytest" in sys.modules)
-            return _Exit(_crash(error), fails, uncaught=error)
+            shown = not script_has_an_excepthook()
+            return _Exit(_crash(error, shown=shown), fails, uncaught=error)
         # Any progress since means that the SystemExit was caught.
         if self._noted and self._noted.ticks == activity.ticks:
             return self._noted
@@ -202,7 +218,7 @@ class _Exits:
             if isinstance(error, SystemExit):
                 ended = ended._replace(how=leaving_here(EXITED), fails=_failed(error.code))
             else:
-                ended = ended._replace(how=_crash(error), fails=True, uncaught=error)
+                ended = ended._replace(how=_crash(error, shown=True), fails=True, uncaught=error)
         crashed = ended.how.state == CRASHED
         spawned = any(raw.function == "spawn_main" for raw in frames.walk(sys._getframe()))
         if spawned and not crashed:

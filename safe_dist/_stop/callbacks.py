@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
+from traceback import format_exception_only
 from typing import NamedTuple, TypeVar
 
 from safe_dist import _log
@@ -74,7 +75,7 @@ class _Listener:
         try:
             self.callback(delivery.finding)
         except BaseException as error:
-            text, site = frames.describe_exception(error)
+            text, site = frames.describe_exception(error, "".join(format_exception_only(error)))
             self._mention(delivery, "raised", f" {' '.join(text.split())}{at(site)}")
 
     def _mention(self, delivery: _Delivery, what: str, details: str) -> None:

@@ -33,7 +33,7 @@ class _Arm(NamedTuple):
     number: int
 
 
-def _end(node: ast.stmt | ast.expr) -> int:
+def _end(node: ast.stmt | ast.expr | ast.ExceptHandler) -> int:
     return node.end_lineno or node.lineno
 
 
@@ -91,6 +91,8 @@ class _Scope:
             if singles_out_a_rank(_quote(node.func if isinstance(node, ast.Call) else node))
         ]
         self.inner: list[_Scope] = []
+        self.catching: list[range] = []
+        """An exception on these lines has been caught, or may be."""
         self._block(body, ())
 
     def _block(self, block: list[ast.stmt], around: tuple[Branch, ...]) -> None:
@@ -99,6 +101,10 @@ class _Scope:
                 self.inner.append(_Scope(node.body, node.decorator_list))
             elif isinstance(node, ast.Continue | ast.Break | ast.Return):
                 self._jump(node, around)
+            elif isinstance(node, ast.With | ast.AsyncWith):
+                self.catching.append(range(node.lineno, _end(node) + 1))
+            elif handlers := getattr(node, "handlers", None):
+                self.catching.append(range(node.lineno, _end(handlers[-1]) + 1))
             self._conditional_value(node)
             arms = list(self._parts(node))
             for branch, arm in arms:
@@ -140,14 +146,17 @@ class _Scope:
             yield None, node.body
 
     def _conditional_value(self, node: ast.stmt) -> None:
-        """In `x = f() if test else None`, the one call depends on the test."""
+        """Note the calls in `x = f() if test else g()` as depending on the test."""
         if isinstance(value := getattr(node, "value", None), ast.IfExp):
             calling = [
                 _testing(kind, "if", value.test, arm.lineno, _end(arm))
                 for kind, arm in (("if", value.body), ("else", value.orelse))
                 if any(isinstance(part, ast.Call) for part in ast.walk(arm))
             ]
-            self.branches += calling if len(calling) == 1 else []
+            if len(calling) == 1:
+                self.branches += calling
+            else:
+                self.arms += (_Arm(b.first, b.last, b.line, n) for n, b in enumerate(calling))
 
     def _jump(self, node: ast.stmt, around: tuple[Branch, ...]) -> None:
         loops = [branch for branch in around if branch.kind in ("for", "while")]
@@ -222,6 +231,12 @@ def annotate(frame: Frame) -> Frame:
         arms=tuple((arm.branch, arm.number) for arm in arms),
         branches=(*around[-_AROUND_KEPT:], *jumps[-_JUMPS_KEPT:]),
     )
+
+
+def may_catch(file: str, line: int) -> bool:
+    """Return whether a line is inside `try` with `except`, or `with`, or has no source."""
+    module = _module(file)
+    return module is None or any(line in lines for lines in module.holding(line).catching)
 
 
 def tested_names(file: str, line: int) -> list[str]:

@@ -1,19 +1,19 @@
 """This module notes the exceptions that the script catches, wherever they can be seen for free."""
 
 import contextlib
+import functools
 import logging
 import sys
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from types import CodeType
-from typing import Any
+from typing import Any, Protocol
 
 from torch.compiler import is_compiling
 
 from safe_dist._compat import targets
 from safe_dist._compat.dynamo import transparent, uncompiled
 from safe_dist._errors import DistributedError
-from safe_dist._faults import tolerate
 from safe_dist._model.origins import USER, origin
 from safe_dist._model.sites import is_the_scripts
 from safe_dist._model.snapshot import Caught
@@ -27,7 +27,16 @@ _FRESH = 1.0
 _TOOL = 4
 """`sys.monitoring` reserves this number for nobody."""
 
-Note = Callable[[BaseException], None]
+
+class Note(Protocol):
+    def __call__(self, error: BaseException, *, logged: bool = False) -> None: ...
+
+
+def _with_path(error: BaseException) -> str:
+    """Return the type and path of a file error. The log's own filters may hide any other text."""
+    path = plain.attribute(error, "filename") if isinstance(error, OSError) else None
+    is_local = type(path) is str and "://" not in path
+    return f"{type(error).__name__} for {path}" if is_local else ""
 
 
 class CaughtLog:
@@ -37,13 +46,16 @@ class CaughtLog:
         self._by_place: dict[Hashable, Caught] = {}
         self._described: dict[object, tuple[Hashable, float]] = {}
 
-    def note(self, error: BaseException, forwards: int, batches: int) -> bool:
-        """This returns whether there is news. A loop that catches thousands pays a lookup each."""
+    def note(self, error: BaseException, forwards: int, batches: int, *, logged: bool) -> bool:
+        """Note an exception, and return whether it is news.
+
+        A loop that catches thousands pays a lookup for each.
+        """
         where = error.__traceback__
         if where is None or not isinstance(error, Exception) or isinstance(error, StopIteration):
             return False
         now = time.time()
-        sighting = type(error), where.tb_frame.f_code, where.tb_lasti
+        sighting = type(error), where.tb_frame.f_code, where.tb_lasti, logged
         place, described = self._described.get(sighting, (None, 0.0))
         found = None
         if now - described > _FRESH:
@@ -52,13 +64,13 @@ class CaughtLog:
             self._described[sighting] = None, now
             if isinstance(error, DistributedError) or is_link_failure(error):
                 return False
-            found = frames.describe_exception(error, plain.message(error))
+            found = frames.describe_exception(error, _with_path(error) if logged else "")
             place = type(error).__name__, tuple((f.function, f.line) for f in found.site.frames)
             self._described[sighting] = place, now
         earlier = self._by_place.pop(place, None)
         if (handled := found or (earlier and earlier.error)) is None:
             return False
-        # One exception is seen as it passes, as it is caught and as it is printed.
+        # One exception is seen as it passes, as it is caught and as it is logged.
         times = earlier.times if earlier else 0
         times += not earlier or (earlier.forwards, earlier.batches) != (forwards, batches)
         self._by_place[place] = Caught(handled, times, forwards, batches, now)
@@ -84,17 +96,39 @@ def _passing(note: Note, original: Function) -> Function:
     return run
 
 
-def _from_a_handler(note: Note, original: Function) -> Function:
-    handled = sys.exc_info  # A stream is written to after Python has begun to clear the modules.
+def _note_handled(note: Note, shown: object = None) -> None:
+    """Note the exception that the script is handling now, if any."""
+    _, error, where = sys.exc_info()
+    if error is not None and where and origin(where.tb_frame.f_code.co_filename) == USER:
+        note(error, logged=error is shown)
+
+
+def _empty_cache(note: Note, original: Function) -> Function:
+    @uncompiled
+    def empty_cache() -> Any:
+        _note_handled(note)
+        return original()
+
+    return empty_cache
+
+
+def _watch_log_records(note: Note) -> Undo:
+    """Set logging's record factory. Handlers get the same records, from the same frames."""
 
     @uncompiled
-    def call(*args: Any, **kwargs: Any) -> Any:
-        _, error, where = handled()
-        if error is not None and where and origin(where.tb_frame.f_code.co_filename) == USER:
-            note(error)
-        return original(*args, **kwargs)
+    def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = logging.LogRecord(*args, **kwargs)
+        _note_handled(note, record.exc_info[1] if type(record.exc_info) is tuple else record.msg)
+        return record
 
-    return call
+    def undo() -> None:
+        if logging.getLogRecordFactory() is make_record:
+            logging.setLogRecordFactory(logging.LogRecord)
+
+    # A script may write `class Record(logging.getLogRecordFactory())`.
+    vars(make_record)["__mro_entries__"] = lambda _: (logging.LogRecord,)
+    logging.setLogRecordFactory(make_record)
+    return undo
 
 
 def _monitor(monitoring: Any, note: Note) -> Undo:
@@ -117,13 +151,12 @@ def _monitor(monitoring: Any, note: Note) -> Undo:
 def install(note: Note) -> Undo:
     """The patches for a backward pass and a DataLoader call `note` too."""
     with contextlib.ExitStack() as undo:
-        undo.callback(replace(targets.DDP_FORWARD, lambda original: _passing(note, original)))
+        undo.callback(replace(targets.DDP_FORWARD, functools.partial(_passing, note)))
         monitoring = getattr(sys, "monitoring", None)
         if monitoring and monitoring.get_tool(_TOOL) is None:
             undo.callback(_monitor(monitoring, note))
-        # `print` itself is left alone, since compilers know it by its identity.
-        streams = ((sys.stdout, "write"), (sys.stderr, "write"))
-        for target in (*streams, (logging.Logger, "handle"), targets.EMPTY_CACHE):
-            with tolerate(f"patching {target[1]}", AttributeError, TypeError):
-                undo.callback(replace(target, lambda f: _from_a_handler(note, f)))
+        if logging.getLogRecordFactory() is logging.LogRecord:
+            undo.callback(_watch_log_records(note))
+        if hasattr(*targets.EMPTY_CACHE):
+            undo.callback(replace(targets.EMPTY_CACHE, functools.partial(_empty_cache, note)))
         return undo.pop_all().close

@@ -4,15 +4,15 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from traceback import format_exception_only
 from types import FrameType, TracebackType
 
+from safe_dist._compat.launchers import script_has_an_excepthook
 from safe_dist._model import sites
 from safe_dist._model.calls import Branch, Frame, Site
 from safe_dist._model.origins import OURS, PYTHON, TORCH, USER, is_a_frameworks, origin
 from safe_dist._model.sites import Raw
 from safe_dist._model.snapshot import Handled, Stack
-from safe_dist._trace import branches, source
+from safe_dist._trace import branches, plain, source
 
 
 def _saves(raw: Raw) -> bool:
@@ -111,10 +111,20 @@ def describe_stack(owner: str, stack: list[Raw]) -> Stack:
 
 
 def describe_exception(error: BaseException, text: str = "") -> Handled:
-    text = text or "".join(format_exception_only(error)).strip()
+    """Return where an exception was raised, with `text` or else only its type."""
+    text = text or type(error).__name__
     lines = [line[:600] for line in text.splitlines() if line.strip(" ^~")]
     if len(lines) > 6 and "Traceback (most recent call last)" in text:
         # A loader worker's or a subprocess's error comes inside the message, and ends it.
         lines[1:-3] = ["..."]
     site = describe_site(walk_traceback(error.__traceback__))
     return Handled("\n".join(lines[:6])[:900], site)
+
+
+def describe_in_flight(error: BaseException) -> Handled:
+    """Describe an exception that is being handled, with its message if Python will print it."""
+    handler = error.__traceback__ and error.__traceback__.tb_frame
+    scripts = (raw for raw in walk(handler) if origin(raw.file) == USER)
+    catchable = any(branches.may_catch(raw.file, raw.line) for raw in scripts)
+    shown = handler and not catchable and not script_has_an_excepthook()
+    return describe_exception(error, plain.message(error) if shown else "")

@@ -15,7 +15,7 @@ from safe_dist._model.digest import fingerprint
 from safe_dist._model.origins import USER, origin
 from safe_dist._model.snapshot import UNUSED_KEPT, Pass
 from safe_dist._native.sample_marks import Mark, marks
-from safe_dist._trace import frames, plain
+from safe_dist._trace import frames
 from safe_dist._trace.patching import Function
 
 _KEPT = 6
@@ -58,6 +58,13 @@ class Passes:
         self._open: weakref.WeakKeyDictionary[Any, _Open] = weakref.WeakKeyDictionary()
         self._recent: deque[_Open] = deque(maxlen=_KEPT)
         self._counts: Counter[int] = Counter()
+        self._lengths: dict[int, tuple[int, weakref.ref[Any]]] = {}
+
+    def measured(self, loader: Any, length: int) -> None:
+        """Remember the answer to `len(loader)`. Asking for it would run the script's code."""
+        key = loaders.source(loader)
+        lengths = self._lengths
+        lengths[key] = length, weakref.ref(loader, lambda _: lengths.pop(key, None))
 
     def asked(self, batches: Any, frame: FrameType, done: Done, *, gave: bool) -> bool:
         """This returns whether the pass has begun or ended."""
@@ -85,10 +92,8 @@ class Passes:
         self._counts[loop] += 1
         users = (raw for raw in stack if origin(raw.file) == USER)
         place: tuple[Frame, ...] = tuple(map(frames.quoted, users))[:1]
-        length = loaders.expected(batches, plain.length)
-        return Pass(
-            loop, self._counts[loop], place, NONE if length is None else length, time.time()
-        )
+        length, _ = self._lengths.get(loaders.source(batches), (NONE, None))
+        return Pass(loop, self._counts[loop], place, length, time.time())
 
     def state(self) -> tuple[Pass, ...]:
         return tuple(current.state() for current in self._recent.copy())

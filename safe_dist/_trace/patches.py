@@ -31,7 +31,7 @@ from safe_dist._trace import (
     waits,
 )
 from safe_dist._trace.activity import activity, this_thread
-from safe_dist._trace.patching import Function, Undo, replace
+from safe_dist._trace.patching import Function, Undo, WarningsPastWrappers, replace
 from safe_dist._trace.recorder import Current
 from safe_dist._trace.serving import micro_batches
 
@@ -133,9 +133,9 @@ def _enter(phase: str) -> None:
 
 
 @uncompiled
-def _note_caught(error: BaseException) -> None:
+def _note_caught(error: BaseException, *, logged: bool = False) -> None:
     if recorder := Current.recorder:
-        recorder.caught(error)
+        recorder.caught(error, logged=logged)
 
 
 @uncompiled
@@ -172,6 +172,18 @@ def _next_batch(original: Function) -> Function:
         return batch
 
     return __next__
+
+
+def _loader_length(original: Function) -> Function:
+    @transparent
+    def __len__(self: Any) -> Any:
+        length = original(self)
+        if not is_compiling() and (recorder := Current.recorder):
+            with tolerate("noting a loader's length", Exception):
+                recorder.training.passes.measured(self, length)
+        return length
+
+    return __len__
 
 
 def _worker_loop(original: Function) -> Function:
@@ -286,12 +298,13 @@ _PATCHES: tuple[tuple[targets.Target, Callable[[Function], Function]], ...] = (
     (targets.DDP_BEFORE_FORWARD, _ddp_forward),
     (targets.JOIN_ENTER, functools.partial(_join, 1)),
     (targets.JOIN_EXIT, functools.partial(_join, -1)),
+    (targets.LOADER_LENGTH, _loader_length),
     (targets.NEXT_BATCH, _next_batch),
     (targets.WORKER_LOOP, _worker_loop),
     *silent_patches.PATCHES,
     (targets.FETCH, loaders.marking_fetch),
 )
-_WHERE_PRESENT = (
+_WHERE_PRESENT: tuple[tuple[targets.Target, Callable[[Any], Any]], ...] = (
     (targets.STREAM_WAIT, waits.for_event),
     (targets.SPLIT_GROUP, creation.split_group),
     (targets.SHRINK, creation.shrink),
@@ -300,6 +313,7 @@ _WHERE_PRESENT = (
     (targets.SCALE_LOSS, _scale_loss),
     (targets.ESTIMATE_TIME, _estimate_time),
     (targets.LENGTHEN_TIMEOUTS, _lengthen_timeouts),
+    *((target, WarningsPastWrappers) for target in targets.WARNINGS),
 )
 
 

@@ -3,9 +3,12 @@
 import contextlib
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
+
+from safe_dist._model.origins import OURS, origin
 
 Function = Callable[..., Any]
 Undo = Callable[[], None]
@@ -29,6 +32,26 @@ def replace(target: tuple[Any, str], wrap: Callable[[Any], Any]) -> Undo:
                 setattr(owner, name, stored)
 
     return undo
+
+
+class WarningsPastWrappers:
+    """Stand in for `warnings` in one of torch's modules, so that `stacklevel` skips our frames."""
+
+    def __init__(self, module: types.ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def warn(self, message: Any, category: Any = None, stacklevel: int = 1, **kwargs: Any) -> None:
+        frame: types.FrameType | None = sys._getframe(1)
+        level = 2
+        while stacklevel > 1 and frame:
+            frame = frame.f_back
+            level += 1
+            if not frame or origin(frame.f_code.co_filename) != OURS:
+                stacklevel -= 1
+        self._module.warn(message, category, level, **kwargs)
 
 
 class LatePatches:

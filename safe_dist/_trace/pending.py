@@ -102,11 +102,12 @@ class Description:
         self.rows = bytearray()
         """These are its calls on the shelf."""
         self.hash = fingerprint(operation.terms())
-        self.balance = balance(trace.index, operation.sends, operation.receives)
+        pieces = operation.sends, operation.receives
+        self.balance = balance(trace.index, *map(operation.in_bytes, pieces))
         self.volume = max(operation.numel, sum(operation.parts), sum(operation.sends))
         mixes_values = operation.dtype and operation.root < 0 and not site.via
         lines = [(frame.function, frame.line) for frame in site.frames]
-        self.site_hash = fingerprint(serves or lines) if serves or mixes_values else 0
+        self.site_hash = fingerprint((serves or (lines if mixes_values else ()), operation.dtype))
 
 
 class Join(NamedTuple):

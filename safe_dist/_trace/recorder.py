@@ -508,9 +508,9 @@ class Recorder:
         except Exception as error:
             self.own_fault(error)
 
-    def caught(self, error: BaseException) -> None:
+    def caught(self, error: BaseException, *, logged: bool = False) -> None:
         with tolerate("noting an exception", Exception):
-            self.training.caught(error)
+            self.training.caught(error, logged=logged)
 
     def own_fault(self, error: Exception) -> None:
         """A fault in safe_dist's bookkeeping must not reach the script."""

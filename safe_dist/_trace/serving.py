@@ -1,5 +1,6 @@
 """This module names what a call serves: an FSDP module, a metric, a checkpoint, a micro-batch."""
 
+import os
 import re
 import sys
 from functools import partial
@@ -10,11 +11,11 @@ from typing import Any
 from safe_dist._compat import callers
 from safe_dist._compat.callers import CALLERS, Caller
 from safe_dist._compat.dynamo import uncompiled
-from safe_dist._model.calls import CHECKPOINT
-from safe_dist._trace import plain
+from safe_dist._model.calls import ALSO_SPELLED, CHECKPOINT
 from safe_dist._trace.patching import Function, LatePatches
 
 _MADE_BY_MKDTEMP = re.compile(r"\btmp[a-z0-9_]{8}$")
+_URL_SECRETS = re.compile(r"(?<=://)[^/]*@|\?.*")
 _MESSAGES_KEPT = 4096
 
 
@@ -31,21 +32,29 @@ def _name(value: Any) -> str:
         return _name(value[0]) if value else ""
     if isinstance(value, dict):
         return ", ".join(sorted(key for key in dict.keys(value) if type(key) is str))
-    if isinstance(value, PurePath):
-        return str(value)
-    return "" if value is None or value is plain.UNREADABLE else type(value).__name__
+    return "" if value is None else type(value).__name__
+
+
+def _folder(path: str) -> str:
+    """Return a folder as given and as resolved. Ranks that share either spelling agree."""
+    # Ray Train has each rank save to a temporary folder of its own, and merges them.
+    if _MADE_BY_MKDTEMP.search(path) or "ray" in sys.modules:
+        return ""
+    if "://" in path:
+        return _URL_SECRETS.sub("", path).rstrip("/")[-160:]
+    return ALSO_SPELLED.join(dict.fromkeys((path[-160:], os.path.realpath(path)[-160:])))
 
 
 def served(frame: FrameType, caller: Caller) -> str:
     root, *path = caller.path
-    value = plain.names_in(frame, (root,)).get(root)
+    value = frame.f_locals.get(root)
     for name in path:
         value = getattr(value, name, None)
-    name = _name(value)
-    # Ray Train has each rank save to a temporary folder of its own, and merges them.
-    if caller.kind == CHECKPOINT and (_MADE_BY_MKDTEMP.search(name) or "ray" in sys.modules):
-        return ""
-    return f"{caller.kind} {name:.160}" if name else ""
+    if caller.kind == CHECKPOINT:
+        name = _folder(str(value)) if isinstance(value, str | PurePath) else ""
+    else:
+        name = _name(value)[:160]
+    return f"{caller.kind} {name}" if name else ""
 
 
 class MicroBatches:

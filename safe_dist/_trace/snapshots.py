@@ -226,7 +226,8 @@ class SnapshotBuilder:
             timed_for=NONE if trace.connected else root,
         )
 
-    def details(self, per_group: int, focus: Mapping[str, int]) -> Snapshot:
+    def details(self, per_group: int, focus: Mapping[str, int], values_key: str = "") -> Snapshot:
+        """Return a heartbeat with the history and stacks and, given a key, the tested values."""
         recorder = self._recorder
         snapshot = self.heartbeat(marks=max(per_group, 2))
         rows = list(JournalReader(recorder.journal.memory).select(per_group, focus))
@@ -246,6 +247,6 @@ class SnapshotBuilder:
             handling=handled_exception(),
             replicas=recorder.replicas.details(per_group, focus),
             samples=recorder.samples.trained_on,
-            values=threads.tested_values() if recorder.pending or snapshot.gone else (),
+            values=threads.tested_values(values_key) if values_key else (),
             file_appeared=bool(missing and os.path.exists(missing[1])),
         )

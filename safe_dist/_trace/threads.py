@@ -107,9 +107,9 @@ class Threads:
         stack = frames.describe_stack("main thread", self._stack(self._main.ident))
         return stack._replace(loading=marks.loading(os.getpid()))
 
-    def tested_values(self) -> tuple[Value, ...]:
+    def tested_values(self, key: str) -> tuple[Value, ...]:
         with tolerate("reading the script's values", Exception):
-            return values.on_stack(self._frames.get(self._main.ident or 0))
+            return values.on_stack(self._frames.get(self._main.ident or 0), key)
         return ()
 
     def other_stacks(self) -> list[Stack]:
@@ -135,7 +135,7 @@ def scripts_own(error: BaseException | None) -> BaseException | None:
 
 def handled_exception() -> Handled | None:
     error = scripts_own(main_exception())
-    return frames.describe_exception(error) if isinstance(error, Exception) else None
+    return frames.describe_in_flight(error) if isinstance(error, Exception) else None
 
 
 def awaited_workers() -> list[int]:

@@ -67,11 +67,14 @@ class TrainingLog:
         """This is the one whose forward pass came last."""
         self._buffers_at_wrap: weakref.WeakKeyDictionary[Any, dict[str, str]]
         self._buffers_at_wrap = weakref.WeakKeyDictionary()
+        self._reducer_names: weakref.WeakKeyDictionary[Any, dict[int, str]]
+        self._reducer_names = weakref.WeakKeyDictionary()
         self._changed_buffers: tuple[tuple[str, str], ...] = ()
 
     def wrapped(self, wrapper: Any) -> None:
         with tolerate("reading DDP's arguments", AttributeError):
             self._arguments = ddp.arguments(wrapper)
+            self._reducer_names[wrapper] = ddp.reducer_names(wrapper)
         self._buffers_at_wrap[wrapper] = _buffers(wrapper)
         self.unusual = True
 
@@ -90,8 +93,8 @@ class TrainingLog:
             self._changed_buffers = tuple(changed)[:8]
             self.unusual = True
 
-    def caught(self, error: BaseException) -> None:
-        self.unusual |= self._caught.note(error, self.forwards, activity.batches)
+    def caught(self, error: BaseException, *, logged: bool) -> None:
+        self.unusual |= self._caught.note(error, self.forwards, activity.batches, logged=logged)
 
     @uncompiled
     def forward(self, wrapper: Any, frame: FrameType | None) -> None:
@@ -129,8 +132,11 @@ class TrainingLog:
     @uncompiled
     def backward_ended(self) -> None:
         for key, (ref, _) in list(self._unfinished.items()):
-            wrapper = ref()
-            if wrapper is not None and (names := ddp.parameters_without_gradient(wrapper)):
+            names: tuple[str, ...] = ()
+            if (wrapper := ref()) is not None:
+                known = self._reducer_names.get(wrapper, {})
+                names = ddp.parameters_without_gradient(wrapper, known)
+            if names:
                 self._unfinished[key] = ref, names
                 self.unusual = True
             else:

@@ -1,6 +1,6 @@
-"""This module reads the present values of the names that the script's conditions test."""
+"""Read the present values of the names that the script's conditions test."""
 
-import re
+import hashlib
 from collections.abc import Iterator
 from types import FrameType
 
@@ -9,26 +9,30 @@ from safe_dist._model.snapshot import Value
 from safe_dist._trace import plain
 from safe_dist._trace.branches import tested_names
 
-_FRAMES = 8
-_NAMES = 16
-_SECRET = re.compile(r"token|secret|passw|credential|auth|\w_?key\b|url|hook", re.IGNORECASE)
+_MAX_FRAMES = 8
+_MAX_NAMES = 16
 
 
-def _in_frame(frame: FrameType) -> Iterator[Value]:
+def _digest(text: str, key: str) -> str:
+    data = text.encode(errors="backslashreplace")
+    return hashlib.blake2b(data, key=key.encode(), digest_size=2).hexdigest() if text else ""
+
+
+def _in_frame(frame: FrameType, key: str) -> Iterator[Value]:
     code = frame.f_code
-    paths = [name.split(".") for name in tested_names(code.co_filename, frame.f_lineno or 0)]
-    roots = plain.names_in(frame, {path[0] for path in paths[:_NAMES]}) if paths else {}
-    for root, *rest in paths[:_NAMES]:
-        name = ".".join((root, *rest))
-        value = plain.attribute(roots.get(root, plain.UNREADABLE), *rest)
-        # A report is pasted into public threads.
-        if not (type(value) is str and _SECRET.search(name)) and (text := plain.show(value)):
-            yield Value(code.co_name, name, text)
+    names = tested_names(code.co_filename, frame.f_lineno or 0)[:_MAX_NAMES]
+    paths = [name.split(".") for name in names]
+    roots = plain.names_in(frame, {path[0] for path in paths}) if paths else {}
+    for name, (root, *rest) in zip(names, paths, strict=True):
+        if found := plain.describe(plain.attribute(roots.get(root, plain.UNREADABLE), *rest)):
+            yield Value(code.co_name, name, found.public, _digest(found.private, key))
 
 
-def on_stack(frame: FrameType | None) -> tuple[Value, ...]:
+def on_stack(frame: FrameType | None, key: str) -> tuple[Value, ...]:
+    """Return the tested values of the script's innermost frames, with text hashed under `key`."""
     users: list[FrameType] = []
-    while frame is not None and len(users) < _FRAMES:
-        users += [frame] * (origin(frame.f_code.co_filename) == USER)
+    while frame is not None and len(users) < _MAX_FRAMES:
+        if origin(frame.f_code.co_filename) == USER:
+            users.append(frame)
         frame = frame.f_back
-    return tuple(value for user in users for value in _in_frame(user))
+    return tuple(value for user in users for value in _in_frame(user, key))

@@ -50,7 +50,8 @@ class Answers:
                     self._post(ask, with_stacks(local, details) if rank in stuck else details)
         if not self._owes(ask, self._exchange.rank):
             return False
-        own = self._slowness.stamp(self._snapshots.details(history, focus), in_detail=True)
+        own = self._snapshots.details(history, focus, ask.values_key)
+        own = self._slowness.stamp(own, in_detail=True)
         self._post(ask, with_workers(own, awaited_workers()) if own.rank in stuck else own)
         return True
 

@@ -5,6 +5,7 @@ they were asked, which makes it a second, later look.
 """
 
 import math
+import secrets
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from safe_dist._model.verdict import Verdict
 _VOTE = 0.9
 """Latecomers get this long to show who the odd one is."""
 _NOTICES_KEPT = 32
+_PROVEN_BY_HEARTBEATS = ("collective-mismatch", "rank-exited")
+_USING_VALUES = (*_PROVEN_BY_HEARTBEATS, "deadlock")
 
 
 class Ask(NamedTuple):
@@ -27,6 +30,8 @@ class Ask(NamedTuple):
     """The stacks of these ranks' loader workers are wanted, or their own if they cannot answer."""
     ranks: str = ""
     """These packed ranks are asked."""
+    values_key: str = ""
+    """Asks for the script's values, and keys the digests of its text. No file holds the key."""
 
 
 class Inquiry(NamedTuple):
@@ -105,6 +110,8 @@ class Investigator:
         self._focus: dict[str, int] = {}
         self._undecided_since: float | None = None
         self._left_at: dict[int, float] = {}
+        self._failed = False
+        """The ranks' variables may be read, which in a healthy job could keep tensors alive."""
 
     @property
     def voting(self) -> bool:
@@ -115,7 +122,8 @@ class Investigator:
         return f"{self._name}.{self._names}"
 
     def _request(self, now: float, stuck: tuple[int, ...] = ()) -> None:
-        self.ask = Ask(self.next_name(), tuple(self._focus.items()), stuck)
+        key = secrets.token_hex(8) if self._failed else ""
+        self.ask = Ask(self.next_name(), tuple(self._focus.items()), stuck, values_key=key)
         self.asked_at = now
 
     def _aged(self, snapshots: list[Snapshot], now: float) -> list[Snapshot]:
@@ -144,6 +152,7 @@ class Investigator:
             self._undecided_since = None
         if self.ask is None and (flagged or ((suspicion or differs) and now >= self._next_ask)):
             self._cycle = _cycle(assessment)
+            self._failed = differs or bool(suspicion and suspicion.code in _PROVEN_BY_HEARTBEATS)
             stalled = suspicion.culprits if suspicion and suspicion.code in scope.STALLS else ()
             self._request(now, stalled)
         if not suspicion:
@@ -157,8 +166,13 @@ class Investigator:
             self._request(now)
             return None
         diagnosis = inquiry.diagnose(assessment)
+        lacks_values = bool(diagnosis and diagnosis.code in _USING_VALUES) and not self._failed
+        self._failed |= lacks_values
         if diagnosis and not self._focus and (focus := assessment.second_look(diagnosis)):
             self._focus = focus
+            self._request(now)
+            return None
+        if lacks_values:
             self._request(now)
             return None
         if diagnosis and diagnosis.undecided:
