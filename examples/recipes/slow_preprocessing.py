@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from toy import batches, descend, loss_of, run, say
 
 import safe_dist
@@ -16,8 +17,8 @@ def train(model, optimizer):
         if not CACHE.exists():
             say("building the cache")
             time.sleep(2)
-            torch.save(batches(10), CACHE)
-        data = torch.load(CACHE, weights_only=True)
+            torch.save(batches(10 * dist.get_world_size()), CACHE)
+        data = torch.load(CACHE, weights_only=True)[dist.get_rank() :: dist.get_world_size()]
 
     # Slow work that every rank does for itself needs only a sign of life.
     for inputs, _ in data:

@@ -28,6 +28,7 @@ from safe_dist._trace import frames, plain
 from safe_dist._trace.activity import activity
 from safe_dist._trace.patching import Function
 from safe_dist._trace.snapshots import Leaving
+from safe_dist._trace.threads import describe_in_flight
 
 
 class _Exit(NamedTuple):
@@ -78,7 +79,7 @@ def leaving_here(state: str) -> Leaving:
         site = frames.describe_site(frames.walk_traceback(error.__traceback__))
         return Leaving(EXITED, site, _status(error.code), time.time())
     if error and _is_a_cause(error):
-        text, site = frames.describe_in_flight(error)
+        text, site = describe_in_flight(error)
         return Leaving(CRASHED, site, text, time.time())
     return Leaving(state, frames.here(), "", time.time())
 

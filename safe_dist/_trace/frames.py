@@ -6,13 +6,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 
-from safe_dist._compat.launchers import script_has_an_excepthook
 from safe_dist._model import sites
 from safe_dist._model.calls import Branch, Frame, Site
 from safe_dist._model.origins import OURS, PYTHON, TORCH, USER, is_a_frameworks, origin
 from safe_dist._model.sites import Raw
 from safe_dist._model.snapshot import Handled, Stack
-from safe_dist._trace import branches, plain, source
+from safe_dist._trace import branches, source
 
 
 def _saves(raw: Raw) -> bool:
@@ -119,12 +118,3 @@ def describe_exception(error: BaseException, text: str = "") -> Handled:
         lines[1:-3] = ["..."]
     site = describe_site(walk_traceback(error.__traceback__))
     return Handled("\n".join(lines[:6])[:900], site)
-
-
-def describe_in_flight(error: BaseException) -> Handled:
-    """Describe an exception that is being handled, with its message if Python will print it."""
-    handler = error.__traceback__ and error.__traceback__.tb_frame
-    scripts = (raw for raw in walk(handler) if origin(raw.file) == USER)
-    catchable = any(branches.may_catch(raw.file, raw.line) for raw in scripts)
-    shown = handler and not catchable and not script_has_an_excepthook()
-    return describe_exception(error, plain.message(error) if shown else "")

@@ -5,6 +5,7 @@ import threading
 from types import FrameType
 
 from safe_dist._compat import targets
+from safe_dist._compat.launchers import script_has_an_excepthook
 from safe_dist._errors import DistributedError
 from safe_dist._faults import note_handlers, tolerate
 from safe_dist._model.origins import OURS, TORCH, USER, origin
@@ -13,7 +14,7 @@ from safe_dist._model.snapshot import Handled, Stack, Value
 from safe_dist._native.interpreter import current_frames, handled_by
 from safe_dist._native.process import thread_cpu_time
 from safe_dist._native.sample_marks import marks
-from safe_dist._trace import frames, values
+from safe_dist._trace import branches, frames, plain, values
 from safe_dist._trace.activity import activity
 from safe_dist._trace.pending import Call, is_link_failure
 
@@ -133,9 +134,18 @@ def scripts_own(error: BaseException | None) -> BaseException | None:
     return None
 
 
+def describe_in_flight(error: BaseException) -> Handled:
+    """Describe an exception that is being handled, with its message if Python will print it."""
+    handler = error.__traceback__ and error.__traceback__.tb_frame
+    scripts = (raw for raw in frames.walk(handler) if origin(raw.file) == USER)
+    catchable = any(branches.may_catch(raw.file, raw.line) for raw in scripts)
+    shown = handler and not catchable and not script_has_an_excepthook()
+    return frames.describe_exception(error, plain.message(error) if shown else "")
+
+
 def handled_exception() -> Handled | None:
     error = scripts_own(main_exception())
-    return frames.describe_in_flight(error) if isinstance(error, Exception) else None
+    return describe_in_flight(error) if isinstance(error, Exception) else None
 
 
 def awaited_workers() -> list[int]:
