@@ -99,7 +99,7 @@ def _run(code, rank):
         "call": call,
         "fail": fail,
         "idle": lambda size: None,
-        "note": lambda error: caught.note(error, 0, len(made)),
+        "note": lambda error: caught.note(error, 0, len(made), logged=False),
     }
     exec(code, names)
     names["main"](rank)
