@@ -4,7 +4,6 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from traceback import format_exception_only
 from types import FrameType, TracebackType
 
 from safe_dist._model import sites
@@ -111,7 +110,8 @@ def describe_stack(owner: str, stack: list[Raw]) -> Stack:
 
 
 def describe_exception(error: BaseException, text: str = "") -> Handled:
-    text = text or "".join(format_exception_only(error)).strip()
+    """Return where an exception was raised, with `text` or else only its type."""
+    text = text or type(error).__name__
     lines = [line[:600] for line in text.splitlines() if line.strip(" ^~")]
     if len(lines) > 6 and "Traceback (most recent call last)" in text:
         # A loader worker's or a subprocess's error comes inside the message, and ends it.
