@@ -210,6 +210,7 @@ struct Ledger {
   Works spent;  // torch destroys a `Work` without the GIL.
   object memory;
   Record* ring = nullptr;
+  uint64_t shelved_work = 0, shelved_serial = 0;  // These are the latest synchronous device call's.
 };
 Ledger* ledger = new Ledger;
 
@@ -637,7 +638,8 @@ bool count_in(const std::shared_ptr<Entry>& entry, const c10::intrusive_ptr<Work
   entry->entering = false;
   if (synchronous) {
     entry->join_stream = entry->stream;
-    entry->join_serial = entry->record.serial;
+    entry->join_serial = ledger->shelved_serial = entry->record.serial;
+    ledger->shelved_work = address(work.get());
   }
   if (synchronous || by_reducer) close(entry);
   return true;
@@ -831,6 +833,15 @@ object function_with(handle given) {
   return checked(PyCFunction_New(&method, given.ptr()));
 }
 
+// ProcessGroupNCCL2 returns a `Work` for a synchronous call too, which torch waits for at once.
+// That call is on the shelf and its stream has joined it, so the wait means nothing to Python.
+bool is_just_shelved(const Work* work) {
+  if (work == nullptr || address(work) != std::exchange(ledger->shelved_work, 0)) return false;
+  const object recorder = ATTRIBUTE(python.Current, recorder);
+  return !recorder.is_none() && last_serial(recorder) == ledger->shelved_serial &&
+         !is_true(GET(recorder, stopping));
+}
+
 // This is `Work.wait`, in front of the Python tap's.
 object wait(handle in_python, PyObject* const* args, Py_ssize_t count, PyObject* names) {
   py::detail::make_caster<Work> caster;
@@ -838,7 +849,8 @@ object wait(handle in_python, PyObject* const* args, Py_ssize_t count, PyObject*
   Work* work = plain ? static_cast<Work*>(caster) : nullptr;
   const auto entry =
       wait_begins([&](const Entry& open) { return work && open.work.get() == work; });
-  if (!entry) return checked(PyObject_Vectorcall(in_python.ptr(), args, count, names));
+  if (!entry && !is_just_shelved(work))
+    return checked(PyObject_Vectorcall(in_python.ptr(), args, count, names));
   bool answer = false;
   try {
     without_the_gil([&] { answer = work->wait(); });
@@ -846,8 +858,10 @@ object wait(handle in_python, PyObject* const* args, Py_ssize_t count, PyObject*
     settle(true);
     python.wait_failed(handle(*args), raise_again());
   }
-  entry->work.reset();  // The caller still has it.
-  waited_for(entry);
+  if (entry) {
+    entry->work.reset();  // The caller still has it.
+    waited_for(entry);
+  }
   return py::bool_(answer);
 }
 

@@ -3,6 +3,8 @@
 import gc
 import time
 
+import pytest
+import taps
 import torch
 import torch.distributed as dist
 from setups import BOUND, NCCL, on, start, total
@@ -15,7 +17,8 @@ CALLS = 300
 
 
 @on(NCCL, BOUND)
-def test_queued_calls_are_not_objects_and_all_are_seen_to_end(setup):
+@pytest.mark.parametrize("tap", ["python", "compiled"])
+def test_queued_calls_are_not_objects_and_all_are_seen_to_end(setup, tap):
     def body(rank):
         start(rank)
         recorder = Session.current.recorder
@@ -38,6 +41,6 @@ def test_queued_calls_are_not_objects_and_all_are_seen_to_end(setup):
         objects = sum(type(each) is Call for each in gc.get_objects())
         return objects, drain()
 
-    for objects, left in setup.run(body, limit=90).healthy().results:
+    for objects, left in setup.run(body, limit=90, env=taps.variables(tap)).healthy().results:
         assert objects < CALLS // 10
         assert left == 0
