@@ -38,7 +38,11 @@ def uuid_of(index: int) -> str:
     """The UUID is empty where it may not tell one device from another, as with partitions."""
     if torch.version.hip or "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
         return ""
-    properties = torch.cuda.get_device_properties(index)
+    try:
+        properties = torch.cuda.get_device_properties(index)
+    except AssertionError as error:  # Older torch counts GPUs by a variable that may have changed.
+        swallow("reading a GPU's properties", error)
+        return ""
     uuid = getattr(properties, "uuid", None)
     return f"GPU-{uuid}" if uuid and "MIG" not in properties.name else ""
 

@@ -5,19 +5,27 @@ from datetime import timedelta
 from typing import Any
 
 from safe_dist._compat import targets
+from safe_dist._trace.groups import GroupTrace
 from safe_dist._trace.patching import Function
-from safe_dist._trace.recorder import Current
+from safe_dist._trace.recorder import Current, Recorder
+
+
+def _traces_of(recorder: Recorder, owner: Any) -> list[GroupTrace]:
+    """Return the traces of a process group, or the trace of one of its backends."""
+    return [t for t in recorder.traces.all if t.group is owner or t.backend.handle is owner]
 
 
 def _set_timeout(original: Function) -> Function:
     """A call keeps the timeout that it was issued under, so the next must not get the script's."""
 
     def set_timeout(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorder := Current.recorder:
+            recorder.guarded(recorder.traces.adopt_all)  # A split has no trace until it is used.
         result = original(owner, *args, **kwargs)
         timeout = next(iter((*args, *kwargs.values())), None)
-        if (recorder := Current.recorder) and timeout is not None:
+        if recorder and timeout is not None:
             limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
-            for trace in recorder.traces.of(owner):
+            for trace in _traces_of(recorder, owner):
                 recorder.traces.change_timeout(trace, limit)
         return result
 
@@ -28,7 +36,7 @@ def _abort(original: Function) -> Function:
     """ProcessGroupNCCL2 reports an abort and a failed link by the same flag."""
 
     def abort(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        for trace in Current.recorder.traces.of(owner) if Current.recorder else ():
+        for trace in _traces_of(recorder, owner) if (recorder := Current.recorder) else ():
             trace.backend.aborted = True
         return original(owner, *args, **kwargs)
 

@@ -301,12 +301,6 @@ class GroupTraces:
                 trace.extended = c10d.set_timeout(handle, limit) and wanted
                 trace.was_extended |= trace.extended
 
-    def of(self, owner: Any) -> list[GroupTrace]:
-        """Return the traces of a process group, or the trace of one of its backends."""
-        if isinstance(owner, dist.ProcessGroup):
-            self.adopt(owner)
-        return [t for t in self.all if t.group is owner or t.backend.handle is owner]
-
     def change_timeout(self, trace: GroupTrace, timeout: timedelta) -> None:
         """Take over a timeout that the script has just given the backend."""
         if trace.first_timeout is None:
@@ -318,3 +312,9 @@ class GroupTraces:
         )
         trace.extended = restored
         self.apply_timeouts()
+
+    def notice_new_timeout(self, trace: GroupTrace) -> None:
+        """Take over a timeout that was written into the backend's options, past its methods."""
+        current = c10d.get_timeout(trace.backend.handle) if trace.extended else None
+        if current is not None and current != max(BACKSTOP, trace.torch_timeout):
+            self.change_timeout(trace, current)

@@ -185,6 +185,8 @@ class SnapshotBuilder:
                 kinds[kind].append(call)
             elif len(waits) < _WAITS_SHOWN:
                 kinds[kind] = [call]
+                if not call.connects:  # Such a call may have been lent torch's own timeout.
+                    self._recorder.traces.notice_new_timeout(trace)
                 waits.append(
                     Wait(
                         call.record(),

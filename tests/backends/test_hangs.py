@@ -12,6 +12,7 @@ from setups import (
     BOUND,
     GLOO,
     LAZY,
+    LEGACY,
     NCCL,
     everywhere,
     exchange,
@@ -284,6 +285,24 @@ def test_a_rank_is_stuck_before_init(setup):
         job.until(lambda: job.statuses[0] is not None)
         assert job.statuses[0], job.output
         assert "error[rendezvous-incomplete]" in job.output, job.output
+
+
+@on(NCCL, LAZY)
+def test_under_raise_a_wait_for_the_first_rank_ends_in_an_exception(setup):
+    """Nothing interrupts the wait for NCCL's id, so torch has to keep its timeout there."""
+
+    def body(rank):
+        if rank == 0 and not LEGACY and not os.environ["TEST_LAZY"]:
+            _server = store.serve("127.0.0.1", int(os.environ["MASTER_PORT"]), True)
+            time.sleep(60)
+        with pytest.raises(RuntimeError):
+            start(rank, 3, on_error="raise")
+            time.sleep(60 * (rank == 0))
+            total()
+        return "caught"
+
+    with setup.job(body) as job:
+        job.until(lambda: (job.folder / "result-1").exists(), 20)
 
 
 @needs_simulator

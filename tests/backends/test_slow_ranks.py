@@ -178,6 +178,18 @@ def test_after_the_script_has_shortened_its_timeout(setup):
     assert setup.run(body).healthy().results == [2, 2]
 
 
+@on(NCCL)
+def test_a_longer_timeout_that_is_written_into_the_backends_options(setup):
+    def body(rank):
+        start(rank, TIMEOUT, ignore=["job-stalled"])
+        total()
+        dist.group.WORLD._get_backend(torch.device("cuda")).options._timeout = timedelta(minutes=5)
+        time.sleep(SLOW * rank)
+        return total()
+
+    assert setup.run(body).healthy().results == [2, 2]
+
+
 @on(NCCL, BOUND, LAZY)
 def test_finished_calls_of_every_kind_are_not_timed(setup):
     """A message that finishes last hides the collective before it from torch's counters."""
