@@ -3,13 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 NCCL_VENV ?= .venv-nccl
+NCCL_TORCH ?= --requirement=requirements-newest.txt
 BIN = $(VENV)/bin
 CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard tests/test_*.py tests/*/test_*.py))
+# These lean most on torch's private names, operators and messages.
+TORCH_FACING_TESTS = tests/backends tests/launch tests/runtime/test_assumptions.py \
+	tests/trace/test_mismatches.py tests/trace/test_origins.py tests/trace/test_repeats.py
 TAP = safe_dist/_trace/compiled_tap.cpp
 TAP_HEADERS = from safe_dist._build.compiler import header_flags; print(*header_flags())
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
-.PHONY: demo test test-compiled test-sanitizers test-core test-torch nccl-venv test-nccl test-gpu lint bench bench-gpu
+.PHONY: demo test test-compiled test-sanitizers test-core test-newest test-torch nccl-venv test-nccl \
+	test-nccl-legacy test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.has-test
 	@echo "== With the planted bug"
@@ -33,14 +38,19 @@ test-sanitizers: $(VENV)/.has-test
 test-core: $(VENV)/.has-test
 	$(BIN)/pytest -q $(CORE_TESTS)
 
-# The oldest supported torch, then the newest that pip finds.
+test-newest: nccl-venv
+	$(NCCL_VENV)/bin/pytest -q -n 3 --dist loadgroup -m 'not gpu' $(TORCH_FACING_TESTS)
+
+# The oldest supported torch, one whose Flight Recorder is off by default, and the newest on offer.
 test-torch:
 	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.4.*'
+	$(MAKE) test-core VENV=.venv-2.9 TORCH=torch==2.9.1
+	$(MAKE) test-nccl NCCL_VENV=.venv-2.9 NCCL_TORCH=torch==2.9.1
 	$(MAKE) test-core VENV=.venv-newest TORCH=torch
 
 # PyPI's torch is the CUDA build.
 nccl-venv:
-	@$(MAKE) --no-print-directory $(NCCL_VENV)/.has-test VENV=$(NCCL_VENV) TORCH=torch==2.14.1
+	@$(MAKE) --no-print-directory $(NCCL_VENV)/.has-test VENV=$(NCCL_VENV) TORCH='$(NCCL_TORCH)'
 
 # Without two GPUs, the tests run on simulated ones.
 test-nccl: nccl-venv
@@ -50,6 +60,10 @@ test-nccl: nccl-venv
 	else \
 		echo "== NCCL on simulated GPUs"; tests/nccl_sim/run pytest -q -n 4 -m gpu tests/backends; \
 	fi
+
+# 2.14 is the last release in which "nccl" means the legacy class, and 2.16 does not ship it.
+test-nccl-legacy:
+	$(MAKE) test-nccl NCCL_VENV=.venv-nccl-legacy NCCL_TORCH=torch==2.14.1
 
 test-gpu: $(VENV)/.has-test
 	$(BIN)/pytest -v -m gpu tests/backends
@@ -70,7 +84,7 @@ bench: $(VENV)/.has-test
 bench-gpu: $(VENV)/.has-test
 	$(BIN)/python benchmarks/overhead.py --gpu
 
-$(VENV)/.has-%: pyproject.toml
+$(VENV)/.has-%: pyproject.toml requirements-newest.txt
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	@echo "== Installing $(TORCH) into $(VENV). The first time, that is several GB and some minutes."
 	@$(BIN)/pip install --disable-pip-version-check '$(TORCH)'
