@@ -4,12 +4,15 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 NCCL_VENV ?= .venv-nccl
 BIN = $(VENV)/bin
+WINDOWS = $(abspath .venv-windows)
+WINDOWS_PIP = $(BIN)/pip install -q --target $(WINDOWS)/Lib/site-packages --platform win_amd64 \
+	--python-version 3.11 --only-binary=:all:
 CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard tests/test_*.py tests/*/test_*.py))
 TAP = safe_dist/_trace/compiled_tap.cpp
 TAP_HEADERS = from safe_dist._build.compiler import header_flags; print(*header_flags())
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
-.PHONY: demo test test-compiled test-sanitizers test-core test-torch nccl-venv test-nccl test-gpu lint bench bench-gpu
+.PHONY: demo test test-compiled test-sanitizers test-core test-torch nccl-venv test-nccl test-gpu test-windows lint bench bench-gpu
 
 demo: $(VENV)/.has-test
 	@echo "== With the planted bug"
@@ -53,6 +56,18 @@ test-nccl: nccl-venv
 
 test-gpu: $(VENV)/.has-test
 	$(BIN)/pytest -v -m gpu tests/backends
+
+# Needs wine and micromamba. The namespace has only loopback, on which gloo finds itself under Wine.
+test-windows: $(VENV)/.has-test $(WINDOWS)/.has-torch
+	WINDOWS_PYTHON=$(WINDOWS)/python.exe WINEPREFIX=$(WINDOWS)/wine unshare --map-root-user --net sh -c \
+		'ip link set lo up && $(BIN)/pytest -q -rP tests/windows/wine_jobs.py'
+
+# pip judges torch's markers by this machine, so the dependencies are named here.
+$(WINDOWS)/.has-torch: | $(VENV)/.has-test
+	micromamba create -qy -p $(WINDOWS) --platform win-64 -c conda-forge python=3.11
+	$(WINDOWS_PIP) --no-deps '$(TORCH)'
+	$(WINDOWS_PIP) filelock fsspec jinja2 networkx sympy typing-extensions
+	@touch $@
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

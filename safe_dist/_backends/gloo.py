@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from datetime import timedelta
 
 import torch
@@ -11,6 +12,13 @@ from safe_dist._backends.generic import ABLE, Ability, Backend
 from safe_dist._faults import swallow, tolerate
 
 _UNUSED_TAG = 0x5AFED157
+_CLOSING_TRANSPORTS = ("TCP", "TCP_TLS")
+"""These close their connections when a `recv` times out."""
+
+
+def transport() -> str:
+    """Return the name of gloo's transport, chosen as torch's `GlooDeviceFactory` does."""
+    return os.environ.get("GLOO_DEVICE_TRANSPORT") or ("TCP" if sys.platform == "linux" else "UV")
 
 
 class Gloo(Backend):
@@ -27,6 +35,8 @@ class Gloo(Backend):
         return lazy not in ("1", "y", "yes", "t", "true")
 
     def can_unblock(self) -> Ability:
+        if transport() not in _CLOSING_TRANSPORTS:
+            return Ability(obstacle=f"gloo cannot be interrupted on its {transport()} transport")
         if not self.meets_in_the_store():
             return Ability(obstacle="gloo cannot be interrupted while it connects lazily")
         return ABLE
@@ -40,7 +50,7 @@ class Gloo(Backend):
 
     def unblock(self) -> None:
         """gloo's `abort` does nothing, but a `recv` that times out closes every connection."""
-        if (handle := self.handle) is None:
+        if (handle := self.handle) is None or transport() not in _CLOSING_TRANSPORTS:
             return
         buffer = [torch.empty(1, device="cpu")]
         for peer in set(range(handle.size())) - {handle.rank()}:

@@ -46,6 +46,9 @@ def overdue(job: Job, timings: list[Timing], max_wait: float, cut_off: bool) -> 
     expired = [timing for timing in timings if timing.expired(max_wait)]
     for timing in expired:
         if limit := timing.waiter.wait.limit:
+            # torch's own timeout ran from the call, and a stuck rank's last progress can be later.
+            if timing.quiet > limit / 2 and limit == timing.limit:
+                return stall(job, timing, cut_off)
             return _wait_limit(job, timing.waiter, f"its own timeout of {spell(limit)}")
     if quiet := [timing for timing in expired if timing.quiet >= timing.limit]:
         return stall(job, max(quiet, key=_telling), cut_off)

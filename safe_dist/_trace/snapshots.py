@@ -44,6 +44,14 @@ class Leaving(NamedTuple):
     when: float = 0.0
 
 
+def _torchs_expired_limit(call: Call) -> float:
+    """Return torch's own timeout if the call has failed by it, and else 0."""
+    trace = call.description.trace
+    limit = trace.torch_timeout.total_seconds()
+    by_torch = call.failed and trace.left_to_torch and not trace.on_device
+    return limit if by_torch and call.failed_at - call.started >= limit else 0.0
+
+
 class SnapshotBuilder:
     """The watchdog runs the clock. Other threads only ask for details, and set `leaving`."""
 
@@ -169,7 +177,10 @@ class SnapshotBuilder:
         for call in calls:
             what = call.description
             trace = what.trace
-            thread = 0 if call.failed else threads.blocked_thread(call)
+            # A call that torch has timed out is judged as one whose limit is over.
+            expired = _torchs_expired_limit(call)
+            failed = call.failed and not expired
+            thread = call.thread if expired else 0 if failed else threads.blocked_thread(call)
             # A message that nobody waits for, or only a listener, may never be meant to arrive.
             on_cpu = not trace.on_device
             idle_message = what.is_message and on_cpu and not (thread or call.failed)
@@ -191,8 +202,8 @@ class SnapshotBuilder:
                         call.record(),
                         age=round(self._age(call), 3),
                         blocked=bool(thread),
-                        failed=call.failed,
-                        limit=call.limit,
+                        failed=failed,
+                        limit=call.limit or expired,
                         excused=excused,
                         on_device=not on_cpu,
                         optional=optional,
