@@ -1,5 +1,6 @@
 """These functions reach into a DataLoader's iterator."""
 
+import inspect
 from typing import Any
 
 
@@ -14,4 +15,4 @@ def dataset_of(batches: Any) -> Any:
 
 def sampler_of(batches: Any) -> Any:
     sampler = batches._index_sampler
-    return getattr(sampler, "sampler", sampler)
+    return inspect.getattr_static(sampler, "sampler", sampler)

@@ -48,9 +48,13 @@ def _apart(one: Record, other: Record) -> bool:
 
 
 def _stand_in(one: Record, other: Record) -> bool:
-    """Return whether each call has a condition of its own, as where an idle rank sends zeros."""
+    """Return whether one call may be made in place of the other, as by a rank with no batch.
+
+    Either one line chose between two functions, or each call has a condition of its own.
+    """
     mine, theirs = one.site.frames, other.site.frames
-    return any(paths.deciding(mine, theirs)) and any(paths.deciding(theirs, mine))
+    conditional = any(paths.deciding(mine, theirs)) and any(paths.deciding(theirs, mine))
+    return conditional or paths.fork(mine, theirs).mine is None
 
 
 def _displaced(mine: dict[int, Record], theirs: dict[int, Record]) -> list[tuple[int, int]]:

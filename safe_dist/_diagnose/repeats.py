@@ -70,8 +70,8 @@ def same_samples(job: Job) -> Diagnosis | None:
             REPEATS,
             culprits=(),
             summary=f"{ranks} train on the same samples{at(example.site)}",
-            context=f"they average {len(group.members)} gradients of one batch on {group}; "
-            "the job goes on",
+            context=f"unless the model or the loss takes each rank's share, {group} averages "
+            f"{len(group.members)} gradients of one batch; the job goes on",
             entries=(
                 Entry(
                     f"{ranks}: the model got the same inputs for {STEPS_COMPARED} steps{indices}",

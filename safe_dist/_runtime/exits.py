@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from safe_dist._compat.launchers import SpawnReport, script_has_an_excepthook
 from safe_dist._errors import DistributedError
 from safe_dist._faults import tolerate
-from safe_dist._model.origins import OURS, TORCH, USER, origin
+from safe_dist._model.origins import OURS, TORCH, origin
 from safe_dist._model.snapshot import CRASHED, EXITED
 from safe_dist._runtime.session import Session
 from safe_dist._stop.callbacks import callbacks
@@ -48,9 +48,10 @@ def _crash(error: BaseException, *, shown: bool) -> Leaving:
     return Leaving(CRASHED, site, text, time.time())
 
 
-def _caught_by_the_script(error: BaseException) -> bool:
-    where = error.__traceback__
-    return where is None or origin(where.tb_frame.f_code.co_filename) == USER
+def _caller() -> str | None:
+    """Return the origin of the code that has called safe_dist."""
+    origins = (origin(raw.file) for raw in frames.walk(sys._getframe()))
+    return next((found for found in origins if found != OURS), None)
 
 
 def _is_a_cause(error: BaseException | None) -> bool:
@@ -156,21 +157,15 @@ class _Exits:
 
     def requested(self, status: object) -> None:
         handled = sys.exc_info()[1]
-        if _failed(status) and handled and self._is_torchs_wrapper():
+        # `torch.multiprocessing.spawn` turns an uncaught exception into `sys.exit(1)`.
+        if _failed(status) and handled and _caller() == TORCH:
             return self.child_crashed(handled, SpawnReport.find(sys._getframe()))
         if _failed(status) and handled and _is_a_cause(handled):
-            # A launcher such as Hydra prints the exception before it exits.
-            how = _crash(handled, shown=not _caught_by_the_script(handled))
+            how = _crash(handled, shown=False)
         else:
             after = f", after {type(handled).__name__}" if handled else ""
             how = Leaving(EXITED, frames.here(), _status(status) + after, time.time())
         self._noted = _Exit(how, _failed(status), activity.ticks)
-
-    @staticmethod
-    def _is_torchs_wrapper() -> bool:
-        """`torch.multiprocessing.spawn` turns an uncaught exception into `sys.exit(1)`."""
-        origins = (origin(raw.file) for raw in frames.walk(sys._getframe()))
-        return next((found for found in origins if found != OURS), None) == TORCH
 
     def child_crashed(self, error: BaseException, report: SpawnReport | None = None) -> None:
         if os.getpid() == self._pid:

@@ -33,7 +33,7 @@ class _Arm(NamedTuple):
     number: int
 
 
-def _end(node: ast.stmt | ast.expr | ast.ExceptHandler) -> int:
+def _end(node: ast.stmt | ast.expr) -> int:
     return node.end_lineno or node.lineno
 
 
@@ -78,6 +78,16 @@ def _testing(kind: str, word: str, test: ast.expr, first: int, last: int) -> Bra
     )
 
 
+def _catching(node: ast.stmt) -> list[range]:
+    """Return the statement's lines on which an exception has been caught, or may be."""
+    last: Any = node if isinstance(node, ast.With) else None
+    if handlers := getattr(node, "handlers", None):
+        last = handlers[-1]
+    if any(isinstance(part, ast.Return) for part in getattr(node, "finalbody", ())):
+        last = node
+    return [range(node.lineno, _end(last) + 1)] if last else []
+
+
 class _Scope:
     """This holds the branches of one function, or of a module's own lines."""
 
@@ -92,7 +102,6 @@ class _Scope:
         ]
         self.inner: list[_Scope] = []
         self.catching: list[range] = []
-        """An exception on these lines has been caught, or may be."""
         self._block(body, ())
 
     def _block(self, block: list[ast.stmt], around: tuple[Branch, ...]) -> None:
@@ -101,10 +110,7 @@ class _Scope:
                 self.inner.append(_Scope(node.body, node.decorator_list))
             elif isinstance(node, ast.Continue | ast.Break | ast.Return):
                 self._jump(node, around)
-            elif isinstance(node, ast.With | ast.AsyncWith):
-                self.catching.append(range(node.lineno, _end(node) + 1))
-            elif handlers := getattr(node, "handlers", None):
-                self.catching.append(range(node.lineno, _end(handlers[-1]) + 1))
+            self.catching += _catching(node)
             self._conditional_value(node)
             arms = list(self._parts(node))
             for branch, arm in arms:
@@ -153,10 +159,7 @@ class _Scope:
                 for kind, arm in (("if", value.body), ("else", value.orelse))
                 if any(isinstance(part, ast.Call) for part in ast.walk(arm))
             ]
-            if len(calling) == 1:
-                self.branches += calling
-            else:
-                self.arms += (_Arm(b.first, b.last, b.line, n) for n, b in enumerate(calling))
+            self.branches += calling if len({b.first for b in calling}) == len(calling) else []
 
     def _jump(self, node: ast.stmt, around: tuple[Branch, ...]) -> None:
         loops = [branch for branch in around if branch.kind in ("for", "while")]

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Hashable
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch.compiler import is_compiling
 
@@ -24,6 +24,7 @@ from safe_dist._trace.pending import is_link_failure
 _KEPT = 6
 _PLACES = 256
 _FRESH = 1.0
+_PLAIN_RECORD = logging.LogRecord
 _TOOL = 4
 """`sys.monitoring` reserves this number for nobody."""
 
@@ -55,7 +56,7 @@ class CaughtLog:
         if where is None or not isinstance(error, Exception) or isinstance(error, StopIteration):
             return False
         now = time.time()
-        sighting = type(error), where.tb_frame.f_code, where.tb_lasti, logged
+        sighting = id(type(error)), where.tb_frame.f_code, where.tb_lasti, logged
         place, described = self._described.get(sighting, (None, 0.0))
         found = None
         if now - described > _FRESH:
@@ -96,11 +97,11 @@ def _passing(note: Note, original: Function) -> Function:
     return run
 
 
-def _note_handled(note: Note, shown: object = None) -> None:
+def _note_handled(note: Note, logged: tuple[object, ...] = ()) -> None:
     """Note the exception that the script is handling now, if any."""
     _, error, where = sys.exc_info()
     if error is not None and where and origin(where.tb_frame.f_code.co_filename) == USER:
-        note(error, logged=error is shown)
+        note(error, logged=any(part is error for part in logged))
 
 
 def _empty_cache(note: Note, original: Function) -> Function:
@@ -112,23 +113,32 @@ def _empty_cache(note: Note, original: Function) -> Function:
     return empty_cache
 
 
-def _watch_log_records(note: Note) -> Undo:
-    """Set logging's record factory. Handlers get the same records, from the same frames."""
+class _RecordFactory(logging.LogRecord):
+    """Make plain log records, and note the exception that is being handled.
+
+    It is a class, as the factory that it replaces is, since scripts derive theirs from that.
+    """
+
+    note: ClassVar[Note]
 
     @uncompiled
-    def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = logging.LogRecord(*args, **kwargs)
-        _note_handled(note, record.exc_info[1] if type(record.exc_info) is tuple else record.msg)
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls is not _RecordFactory:
+            return super().__new__(cls)
+        record = _PLAIN_RECORD(*args, **kwargs)
+        attached = record.exc_info if type(record.exc_info) is tuple else ()
+        _note_handled(_RecordFactory.note, (record.msg, *attached))
         return record
 
-    def undo() -> None:
-        if logging.getLogRecordFactory() is make_record:
-            logging.setLogRecordFactory(logging.LogRecord)
+    @classmethod
+    def install(cls, note: Note) -> Undo:
+        def undo() -> None:
+            if logging.getLogRecordFactory() is cls:
+                logging.setLogRecordFactory(_PLAIN_RECORD)
 
-    # A script may write `class Record(logging.getLogRecordFactory())`.
-    vars(make_record)["__mro_entries__"] = lambda _: (logging.LogRecord,)
-    logging.setLogRecordFactory(make_record)
-    return undo
+        cls.note = note
+        logging.setLogRecordFactory(cls)
+        return undo
 
 
 def _monitor(monitoring: Any, note: Note) -> Undo:
@@ -155,8 +165,8 @@ def install(note: Note) -> Undo:
         monitoring = getattr(sys, "monitoring", None)
         if monitoring and monitoring.get_tool(_TOOL) is None:
             undo.callback(_monitor(monitoring, note))
-        if logging.getLogRecordFactory() is logging.LogRecord:
-            undo.callback(_watch_log_records(note))
+        if logging.getLogRecordFactory() is _PLAIN_RECORD:
+            undo.callback(_RecordFactory.install(note))
         if hasattr(*targets.EMPTY_CACHE):
             undo.callback(replace(targets.EMPTY_CACHE, functools.partial(_empty_cache, note)))
         return undo.pop_all().close

@@ -10,6 +10,7 @@ import torch
 
 from safe_dist._compat import samplers, tensors
 from safe_dist._model.replicas import Epochs
+from safe_dist._trace import plain
 from safe_dist._trace.activity import activity
 from safe_dist._trace.sites import Sites
 from safe_dist._trace.training import TrainingLog
@@ -100,14 +101,16 @@ class EpochLog:
 
     def shuffled(self, sampler: Any) -> None:
         self._shuffle = None
-        if sampler.shuffle and isinstance(sampler.epoch, int):
-            was_set = bool(sampler.epoch) or id(sampler) in self._samplers_set
+        shuffles, epoch, rank, dataset = (
+            plain.attribute(sampler, name) for name in ("shuffle", "epoch", "rank", "dataset")
+        )
+        if shuffles is True and type(epoch) is int:
+            was_set = bool(epoch) or id(sampler) in self._samplers_set
             if was_set and len(self._epochs_set) < 2:
-                self._epochs_set.add(sampler.epoch)
+                self._epochs_set.add(epoch)
             # A script that moves its epoch on may well make several passes in each.
             if not was_set or len(self._epochs_set) < 2:
-                sources = id(sampler), id(sampler.dataset)
-                self._shuffle = _Shuffle(sources, sampler.epoch, was_set, sampler.rank)
+                self._shuffle = _Shuffle((id(sampler), id(dataset)), epoch, was_set, rank)
 
     def stepped(self, optimizer: Any) -> None:
         if (run := self.listening) and run.batches() is None:
@@ -154,7 +157,7 @@ class EpochLog:
         run.drawn += 1
         run.undecided = run.drawn < _PATIENCE
         if run.drawn <= _BATCHES:
-            batch = index if isinstance(index, list | tuple) else [index]
+            batch = index if type(index) in (list, tuple) else [index]
             if batch and all(isinstance(one, numbers.Integral) for one in batch[:_REMEMBERED]):
                 run.indices += map(int, batch[:_REMEMBERED])
             else:

@@ -56,7 +56,6 @@ class _Window:
     def __init__(self) -> None:
         self.steps: list[list[_Inputs]] = [[]]
         self.trace: GroupTrace | None = None
-        self.backwards = -1
         self.batches = activity.batches
         self.samples = Samples("", 0)
 
@@ -90,15 +89,12 @@ class SampleLog:
         if wrapper.device_type == "cuda":
             self._readback.prepare()
 
-    def forward(self, group: Any, given: Any, frame: FrameType, *, once: bool = False) -> None:
-        """Fingerprint a forward pass's inputs. With `once`, only one for each backward pass."""
+    def forward(self, group: Any, given: Any, frame: FrameType) -> None:
         window = self.window
-        if window is None or not torch.is_grad_enabled() or cuda.is_capturing():
+        if window is None or len(window.steps[-1]) == _MAX_FORWARDS_PER_STEP:
             return
-        repeated = once and window.backwards == self._training.backwards
-        if repeated or len(window.steps[-1]) == _MAX_FORWARDS_PER_STEP:
+        if not torch.is_grad_enabled() or cuda.is_capturing():
             return
-        window.backwards = self._training.backwards
         # Whatever cannot be read may be what differs, so it ends the window, as an error does.
         self.window = None
         trace = self._traces.first_of(group)

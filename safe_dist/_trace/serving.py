@@ -16,6 +16,7 @@ from safe_dist._trace.patching import Function, LatePatches
 
 _MADE_BY_MKDTEMP = re.compile(r"\btmp[a-z0-9_]{8}$")
 _URL_SECRETS = re.compile(r"(?<=://)[^/]*@|\?.*")
+_MAX_PATH_CHARS = 512
 _MESSAGES_KEPT = 4096
 
 
@@ -40,9 +41,10 @@ def _folder(path: str) -> str:
     # Ray Train has each rank save to a temporary folder of its own, and merges them.
     if _MADE_BY_MKDTEMP.search(path) or "ray" in sys.modules:
         return ""
-    if "://" in path:
-        return _URL_SECRETS.sub("", path).rstrip("/")[-160:]
-    return ALSO_SPELLED.join(dict.fromkeys((path[-160:], os.path.realpath(path)[-160:])))
+    if "://" in (path := path.removeprefix("file://")):
+        return _URL_SECRETS.sub("", path).rstrip("/")[-_MAX_PATH_CHARS:]
+    spellings = dict.fromkeys((path, os.path.realpath(path)))
+    return ALSO_SPELLED.join(spelling[-_MAX_PATH_CHARS:] for spelling in spellings)
 
 
 def served(frame: FrameType, caller: Caller) -> str:

@@ -40,19 +40,20 @@ def forward(recorder: Recorder, wrapper: Any, inputs: Any) -> None:
 
 
 @uncompiled
-def _given_to_fsdp(parameters: Any, inputs: Any) -> None:
+def _given_to_fsdp(state: Any, inputs: Any) -> None:
     if (recorder := Current.recorder) and recorder.samples.window and _checks_samples(recorder):
         with tolerate("looking at a model's inputs", Exception):
-            group = fsdp.data_parallel_group(parameters)
-            recorder.samples.forward(group, inputs, sys._getframe(2), once=True)
+            if (group := fsdp.data_parallel_group(state)) is not None:
+                recorder.samples.forward(group, inputs, sys._getframe(2))
 
 
 def _fsdp_inputs(original: Function) -> Function:
     @transparent
     def take_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = original(self, *args, **kwargs)
         if not is_compiling():
-            _given_to_fsdp(self, (args, kwargs))
-        return original(self, *args, **kwargs)
+            _given_to_fsdp(self, inputs)
+        return inputs
 
     return take_inputs
 

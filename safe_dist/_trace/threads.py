@@ -8,7 +8,7 @@ from safe_dist._compat import targets
 from safe_dist._compat.launchers import script_has_an_excepthook
 from safe_dist._errors import DistributedError
 from safe_dist._faults import note_handlers, tolerate
-from safe_dist._model.origins import OURS, TORCH, USER, origin
+from safe_dist._model.origins import OURS, PYTHON, TORCH, USER, origin
 from safe_dist._model.sites import Raw
 from safe_dist._model.snapshot import Handled, Stack, Value
 from safe_dist._native.interpreter import current_frames, handled_by
@@ -137,8 +137,13 @@ def scripts_own(error: BaseException | None) -> BaseException | None:
 def describe_in_flight(error: BaseException) -> Handled:
     """Describe an exception that is being handled, with its message if Python will print it."""
     handler = error.__traceback__ and error.__traceback__.tb_frame
-    scripts = (raw for raw in frames.walk(handler) if origin(raw.file) == USER)
-    catchable = any(branches.may_catch(raw.file, raw.line) for raw in scripts)
+    stack = list(frames.walk(handler))
+    # An event loop keeps a task's exception for whoever awaits it.
+    catchable = any("asyncio" in raw.file for raw in stack) or any(
+        branches.may_catch(raw.file, raw.line)
+        for raw in stack
+        if origin(raw.file) not in (TORCH, OURS, PYTHON)
+    )
     shown = handler and not catchable and not script_has_an_excepthook()
     return frames.describe_exception(error, plain.message(error) if shown else "")
 

@@ -49,15 +49,20 @@ def test_log_handlers_get_the_same_records_from_the_same_frames():
                 kind = type(pickle.loads(pickle.dumps(record))).__name__
                 seen.append([frame.f_lineno, record.lineno, kind, sorted(vars(record))])
 
-        class Record(logging.getLogRecordFactory()):
-            pass
+        usual = logging.getLogRecordFactory()
+
+        class Record(usual):
+            def __init__(self, *args, **kwargs):
+                usual.__init__(self, *args, **kwargs)
 
         logging.basicConfig(handlers=[Intercept()], force=True)
         try:
             raise KeyError(1)
         except KeyError:
-            logging.warning("going on")
-        return seen, Record.__mro__[1].__name__
+            logging.warning("going on", exc_info=())
+        logging.setLogRecordFactory(lambda *args, **kwargs: usual(*args, **kwargs))
+        logging.warning("again")
+        return seen, usual.getMessage(Record("", 0, "", 0, "step %d", (1,), None))
 
     compare(body, 1).same().healthy()
 

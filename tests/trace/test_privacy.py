@@ -1,6 +1,7 @@
 """Marked strings are planted all over a script, and must turn up nowhere that safe_dist writes."""
 
 import argparse
+import asyncio
 import contextlib
 import dataclasses
 import logging
@@ -95,6 +96,18 @@ def body(rank, ending, seed):
         return dist.all_reduce(torch.ones(1))
     if ending == "branch" and pwd != args.db_uri:
         dist.barrier()
+    if ending == "task":
+
+        async def task():
+            try:
+                raise PermissionError(pwd)
+            finally:
+                dist.barrier()
+
+        async def gather():
+            await asyncio.gather(task(), return_exceptions=True)
+
+        asyncio.run(gather())
     if ending == "excepthook":
         sys.excepthook = lambda *_: os.write(2, b"failed")
         raise PermissionError(pwd)
@@ -112,7 +125,17 @@ def body(rank, ending, seed):
         sys.exit(ending == "exit 1")
 
 
-ENDINGS = "branch", "except", "finally", "exit 0", "exit 1", "destroy", "excepthook", "check_same"
+ENDINGS = (
+    "branch",
+    "except",
+    "finally",
+    "task",
+    "exit 0",
+    "exit 1",
+    "destroy",
+    "excepthook",
+    "check_same",
+)
 
 
 @pytest.mark.parametrize(("seed", "ending"), list(enumerate(ENDINGS)))

@@ -93,6 +93,24 @@ def test_the_same_samples_under_fully_shard():
 
 
 @needs_fsdp2
+@pytest.mark.parametrize("same", [False, True])
+def test_a_sharded_model_whose_first_layer_gets_the_same_inputs_everywhere(same):
+    def body(rank, same):
+        class Timed(torch.nn.Sequential):
+            def forward(self, batch):
+                times, rows = batch
+                return self[0](times) + self[1](rows)
+
+        model = Timed(network(), network())
+        for part in (*model, model):
+            torch.distributed.fsdp.fully_shard(part)
+        train(model, [(ROWS[i], inputs(0 if same else rank, i)) for i in range(9)])
+
+    outcome = run(body, args=[same])
+    assert outcome.finding("data-repeats") if same else outcome.healthy()
+
+
+@needs_fsdp2
 def test_sharded_ranks_that_share_out_each_sequence():
     def body(rank):
         def exchange(gradient):

@@ -79,6 +79,8 @@ def test_a_rank_with_no_batch_answers_from_another_line():
                 report()
             if not (step + rank) % 2:
                 report_nothing()
+        for step in range(6):
+            (report, report_nothing)[(step + rank) % 2]()
         for epoch in range(4):
             batches = 2 + (epoch + rank) % 2
             for _ in range(batches):
