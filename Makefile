@@ -5,6 +5,9 @@ TORCH ?= torch==2.13.0
 NCCL_VENV ?= .venv-nccl
 NCCL_TORCH ?= --requirement=requirements-newest.txt
 BIN = $(VENV)/bin
+WINDOWS = $(abspath .venv-windows)
+WINDOWS_PIP = $(BIN)/pip install -q --target $(WINDOWS)/Lib/site-packages --platform win_amd64 \
+	--python-version 3.11 --only-binary=:all:
 CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard tests/test_*.py tests/*/test_*.py))
 # These lean most on torch's private names, operators and messages.
 TORCH_FACING_TESTS = tests/backends tests/launch tests/runtime/test_assumptions.py \
@@ -14,7 +17,7 @@ TAP_HEADERS = from safe_dist._build.compiler import header_flags; print(*header_
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
 .PHONY: demo test test-compiled test-sanitizers test-core test-newest test-torch nccl-venv test-nccl \
-	test-nccl-legacy test-gpu lint bench bench-gpu
+	test-nccl-legacy test-gpu test-windows lint bench bench-gpu
 
 demo: $(VENV)/.has-test
 	@echo "== With the planted bug"
@@ -67,6 +70,18 @@ test-nccl-legacy:
 
 test-gpu: $(VENV)/.has-test
 	$(BIN)/pytest -v -m gpu tests/backends
+
+# Needs wine and micromamba. The namespace has only loopback, on which gloo finds itself under Wine.
+test-windows: $(VENV)/.has-test $(WINDOWS)/.has-torch
+	WINDOWS_PYTHON=$(WINDOWS)/python.exe WINEPREFIX=$(WINDOWS)/wine unshare --map-root-user --net sh -c \
+		'ip link set lo up && $(BIN)/pytest -q -rP tests/windows/wine_jobs.py'
+
+# pip judges torch's markers by this machine, so the dependencies are named here.
+$(WINDOWS)/.has-torch: | $(VENV)/.has-test
+	micromamba create -qy -p $(WINDOWS) --platform win-64 -c conda-forge python=3.11
+	$(WINDOWS_PIP) --no-deps '$(TORCH)'
+	$(WINDOWS_PIP) filelock fsspec jinja2 networkx sympy typing-extensions
+	@touch $@
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from datetime import timedelta
 
 import torch
@@ -11,6 +12,13 @@ from safe_dist._backends.generic import ABLE, Ability, Backend
 from safe_dist._faults import swallow, tolerate
 
 _UNUSED_TAG = 0x5AFED157
+_CLOSING_TRANSPORTS = ("TCP", "TCP_TLS")
+"""These close their connections when a `recv` times out."""
+
+
+def transport() -> str:
+    """Return the name of gloo's transport, chosen as torch's `GlooDeviceFactory` does."""
+    return os.environ.get("GLOO_DEVICE_TRANSPORT") or ("TCP" if sys.platform == "linux" else "UV")
 
 
 def _connects_lazily() -> bool:
@@ -30,6 +38,8 @@ class Gloo(Backend):
         return not _connects_lazily()
 
     def can_unblock(self) -> Ability:
+        if transport() not in _CLOSING_TRANSPORTS:
+            return Ability(obstacle=f"gloo cannot be interrupted on its {transport()} transport")
         if _connects_lazily():
             return Ability(obstacle="gloo cannot be interrupted while it connects lazily")
         return ABLE
@@ -43,7 +53,7 @@ class Gloo(Backend):
 
     def unblock(self) -> None:
         """gloo's `abort` does nothing, but a `recv` that times out closes every connection."""
-        if (handle := self.handle) is None:
+        if (handle := self.handle) is None or transport() not in _CLOSING_TRANSPORTS:
             return
         buffer = [torch.empty(1, device="cpu")]
         for peer in set(range(handle.size())) - {handle.rank()}:
