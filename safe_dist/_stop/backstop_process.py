@@ -65,10 +65,13 @@ def diagnose(journal: str, report_dir: str, on_error: str) -> None:
 
 def _diagnose(rank: int, known: list[Snapshot]) -> Diagnosis | None:
     job = Assessment(known).job
-    for waiter in job.waiters:
+    own = [waiter for waiter in job.waiters if waiter.rank == rank and not waiter.wait.excused]
+    # A call that every rank has made may have finished after the frozen rank's last heartbeat.
+    lacking = [waiter for waiter in own if any(r in job.ranks for r in waiter.need.missing)]
+    for waiter in lacking or own:
         absent = [r for r in waiter.need.missing if r in job.ranks]
         # A call on the CPU may have finished unseen, and stock torch would not end the rank for it.
-        if waiter.rank != rank or waiter.wait.excused or not (absent or waiter.wait.on_device):
+        if not (absent or waiter.wait.on_device):
             continue
         awaited = (job.ranks[r] for r in absent if job.heard(r) and not job.ranks[r].gone)
         # Only a call on a device is looked at again, when the peer's section may be over.

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from jobs import marked_lines
 from models import network
-from setups import BOUND, NCCL, everywhere, on, on_nccl, start, total
+from setups import BOUND, NCCL, everywhere, on, on_nccl, start, total, work
 from torch.nn.parallel import DistributedDataParallel
 
 import safe_dist
@@ -195,7 +195,7 @@ def test_a_save_that_holds_the_gil_is_timed_though_no_peer_waits(setup):
     def body(rank):
         start(rank, 3, grace=1)
         value = torch.full((1,), total())
-        time.sleep(0.5 + 60 * rank)
+        time.sleep(0.5 + 60 * rank)  # ProcessGroupNCCL2 may not yet show that call's end.
         dist.all_reduce(value)  # HERE
         torch.save([ReadsTheGpu(), value], "last.pt")
 
@@ -203,6 +203,19 @@ def test_a_save_that_holds_the_gil_is_timed_though_no_peer_waits(setup):
         job.until(lambda: job.statuses[0] is not None)
         assert "error[rank-stalled]" in job.output and "killing rank 0" in job.output, job.output
         assert marked_lines(body)[0] in job.output
+
+
+@on(NCCL)
+def test_a_save_that_holds_the_gil_outlasts_the_timeout_while_its_peer_works(setup):
+    def body(rank):
+        start(rank, 3)
+        value = torch.full((1,), total())
+        work(0.6 + 10 * rank)
+        dist.all_reduce(value)
+        torch.save([ReadsTheGpu(), value], f"last-{rank}.pt")
+        return value.item()
+
+    assert setup.run(body).healthy().results == [4, 4]
 
 
 @on_nccl
