@@ -27,6 +27,8 @@ import safe_dist
 from safe_dist._compat import c10d, dispatcher
 from safe_dist._trace.operations import KINDS
 
+needs_shrink_group = pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="torch lacks it")
+
 
 @on(GLOO, NCCL)
 def test_the_tap_knows_every_operator_and_overload_of_this_torch(setup):
@@ -150,6 +152,7 @@ def test_cousins_from_nested_splits_are_told_apart(setup):
     assert setup.run(body, 4).healthy().results == [4] * 4
 
 
+@needs_shrink_group
 @on(BOUND)
 def test_a_shrunk_group_is_watched_under_its_real_timeout(setup):
     def body(rank):
@@ -166,6 +169,7 @@ def test_a_shrunk_group_is_watched_under_its_real_timeout(setup):
     setup.run(body, 3).stopped("rank-stalled", [1], "the limit is 3s")
 
 
+@needs_shrink_group
 @on(BOUND)
 def test_a_shrunk_job_is_left_to_torch_with_its_real_timeout(setup):
     def body(rank):
