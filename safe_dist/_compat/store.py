@@ -37,12 +37,6 @@ def serve(host: str, port: int, libuv: bool) -> Any:
     )
 
 
-def usual_prefix(base: Any, key: str, unique: bytes) -> str | None:
-    """torch does not reveal a prefix, so the default group's are tried on a key that was set."""
-    prefixes = (p for p in ("default_pg/0//", "0//") if base.check([p + key]))
-    return next((p for p in prefixes if base.get(p + key) == unique), None)
-
-
 def root(store: Any) -> Any:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store

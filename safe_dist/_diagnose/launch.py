@@ -230,8 +230,13 @@ def incomplete(me: RankInfo, present: Presence, waited: float, address: str = ""
 
 
 def cannot_watch(infos: list[RankInfo]) -> str | None:
-    if len({info.protocol for info in infos}) > 1:
-        return "the ranks run releases of safe_dist that cannot talk to each other"
+    """Return why the job is left to torch, if it is. The first info is rank 0's."""
+    ours = infos[0].version, infos[0].protocol
+    if others := [info.rank for info in infos if (info.version, info.protocol) != ours]:
+        return (
+            f"rank 0 runs safe_dist {infos[0].version} and {name_ranks(others)} another release; "
+            "install the same one on every machine"
+        )
     if len({info.calls_before for info in infos}) > 1:
         return "the ranks attached after different numbers of calls; call install() earlier"
     return None
@@ -243,7 +248,7 @@ def differences(infos: list[RankInfo]) -> list[str]:
     facts = {info.rank: dict(info.facts) for info in infos}
     notices = []
     for name in dict(infos[0].facts):
-        # Another release may not know the name.
+        # A rank has the facts of its own backends only.
         parties = sides(
             ((rank, known[name]) for rank, known in facts.items() if name in known), str
         )

@@ -19,7 +19,6 @@ from safe_dist._faults import is_interruption
 from safe_dist._guards import context
 from safe_dist._guards.sections import seconds, section
 from safe_dist._guards.store_collectives import StoreCollectives, is_alone, is_outside
-from safe_dist._model import codec
 from safe_dist._settings import Duration
 from safe_dist._trace.activity import this_thread
 from safe_dist._trace.patching import Function, replace
@@ -157,24 +156,18 @@ def on_rank_zero(
     return functools.wraps(function, updated=())(guarded)
 
 
-def _send_leaders(ranks: StoreCollectives, hosts: dict[int, str]) -> bytes:
-    """Each rank gets its own answer. Only release 0.1.0 needs the list of all that this returns."""
+def _send_leaders(ranks: StoreCollectives, hosts: dict[int, str]) -> None:
+    """Send each rank its own answer, since a list for all would grow with the job."""
     firsts: dict[str, int] = {}
     leaders = [firsts.setdefault(hosts[rank], index) for index, rank in enumerate(ranks.members)]
-    if len(ranks.collect("reads-its-own", 0)) < len(leaders):
-        return codec.dumps(leaders).encode()
     sizes = Counter(leaders)
     ranks.send_each({f"leader-{i}": b"%d %d" % (one, sizes[one]) for i, one in enumerate(leaders)})
-    return b"[]"
 
 
 def _machine_leader(ranks: StoreCollectives) -> tuple[int, int]:
     """This returns the first group rank on this machine, and how many the machine has."""
-    ranks.contribute("reads-its-own")
-    hosts = ranks.gather("hosts", socket.gethostname())
-    of_all = None if ranks.index else _send_leaders(ranks, hosts)
-    if leaders := codec.parse(ranks.broadcast("leaders", of_all)):
-        return leaders[ranks.index], leaders.count(leaders[ranks.index])
+    if hosts := ranks.gather("hosts", socket.gethostname()):
+        _send_leaders(ranks, hosts)
     leader, size = map(int, ranks.receive(own := f"leader-{ranks.index}").split())
     ranks.discard(own)
     return leader, size

@@ -1,8 +1,4 @@
-"""A group's ranks gather and broadcast over the store, while the watchdog keeps the time.
-
-A job of several releases runs unwatched, and its guards must still meet: so the keys and values
-stay as they are in release 0.1.0.
-"""
+"""A group's ranks gather and broadcast over the store, while the watchdog keeps the time."""
 
 import contextlib
 import itertools

@@ -2,8 +2,6 @@
 
 A store can outlive a restart, so an old key proves nothing. Rank 0 posts a new name, the others
 answer under it, and only answers under that name count.
-
-Every release must understand these keys and values, or it cannot tell that a peer runs another.
 """
 
 import threading
@@ -36,7 +34,7 @@ _HOSTS_TOLD_MEANWHILE = 64
 
 
 class Outcome(NamedTuple):
-    """Add fields at the end, with a default."""
+    """The state of the handshake, as rank 0 posts it."""
 
     state: str = WAITING
     present: Presence = ()
@@ -46,7 +44,7 @@ class Outcome(NamedTuple):
     strict: bool = False
     again: bool = False
     """An earlier attempt used this store, with safe_dist on every rank."""
-    usual_facts: int | None = None
+    usual_facts: int = 0
     """This is the fingerprint of rank 0's facts, which a rank that shares them need not send."""
 
 
@@ -194,11 +192,11 @@ class InitHandshake:
             yield polling.gap_for_a_list(world)
 
     def _complete(self, outcome: Outcome, infos: list[RankInfo]) -> None:
-        for notice in launch.differences(infos):
-            _log.say(notice)
         if reason := launch.cannot_watch(infos):
             _log.say(f"not watching this job: {reason}")
             return self._post(outcome._replace(state=UNWATCHED))
+        for notice in launch.differences(infos):
+            _log.say(notice)
         self._client.put(dict.fromkeys(initial_keys(self.run, self._info.world), ""))
         host = next((info.rank for info in infos if info.hosts_store), None)
         loopback = launch.loopback(infos, proven=False)

@@ -36,9 +36,7 @@ def rank_info(
     alone = connects_now and spec == backends[0].name
     facts = {
         "the torch version": c10d.TORCH_VERSION,
-        "the NCCL version": "",  # Release 0.1.0 would report a difference if this were left out.
         **{name: fact for backend in backends for name, fact in backend.facts().items()},
-        "the safe_dist version": VERSION,
         **{f"the setting {n}": str(getattr(settings, n)) for n in NAMES if n != "report_dir"},
     }
     return RankInfo(
@@ -58,4 +56,5 @@ def rank_info(
         facts=tuple(facts.items()),
         gpu_host=backends[0].gpu_host(),
         bound_gpu=_bound_gpu(backends[0], device_id),
+        version=VERSION,
     )

@@ -94,11 +94,8 @@ class Rendezvous:
             return TcpClient(base.host, base.port)
         # Several jobs can share a server under prefixes, which torch does not reveal.
         offer = f"{uuid.uuid4().hex[:12]}/"
-        namespace = given.compare_set(key := f"{PREFIX}namespace", "", offer)
-        # Release 0.1.0 talks under the store's own prefix, and is met only there.
-        prefix = store.usual_prefix(base, key, namespace)
-        folder = prefix + PREFIX if prefix else PREFIX + namespace.decode()
-        return TcpClient(base.host, base.port, folder)
+        namespace = given.compare_set(f"{PREFIX}namespace", "", offer)
+        return TcpClient(base.host, base.port, PREFIX + namespace.decode())
 
     def _serve(self) -> None:
         try:

@@ -1,7 +1,7 @@
 """The roster brings each process's rank info to rank 0.
 
 A store hands out a value only whole. So a line of the roster just names the key of an info, which
-rank 0 then reads once. Release 0.1.0 writes the info itself there, and reads nothing else.
+rank 0 then reads once.
 """
 
 import re
@@ -19,10 +19,8 @@ def key(run: str) -> str:
     return f"{run}/roster"
 
 
-def join(client: StoreClient, run: str, info: RankInfo, usual_facts: int | None) -> None:
-    """`usual_facts` is the fingerprint of rank 0's facts, which release 0.1.0 does not give."""
-    if usual_facts is None:
-        return client.append(key(run), codec.dumps(info) + "\n")
+def join(client: StoreClient, run: str, info: RankInfo, usual_facts: int) -> None:
+    """Post a rank's info, without its facts if their fingerprint is rank 0's, `usual_facts`."""
     if fingerprint(info.facts) == usual_facts:
         info = info._replace(facts=())
     name = f"{info.rank}.{uuid.uuid4().hex[:8]}"
@@ -50,7 +48,7 @@ class Roster:
         lines = roster[self._read : whole].splitlines()
         self._read = whole
         keys = [f"{self._key}/{line.decode()}" for line in lines if _NAME.fullmatch(line)]
-        texts = [line for line in lines if line.startswith(b"[")] + self._client.read(keys)
+        texts = self._client.read(keys)
         self._client.put(dict.fromkeys(keys, ""))
         for text in texts:
             if info := codec.decode_or_none(RankInfo, text):

@@ -48,7 +48,7 @@ class Diagnosis(NamedTuple):
 
     @property
     def severity(self) -> str:
-        # A rank that runs a later release can send a code that this one lacks.
+        # `status` reads what any job on the machine has printed, and a file can hold any code.
         return self.level or (CODES[self.code].severity if self.code in CODES else ERROR)
 
     @property

@@ -2,7 +2,7 @@
 
 import math
 
-PROTOCOL = 3
+PROTOCOL = 4
 CONTROL = ("lead", "ask", "verdicts", "bye", "noticed", "spared", "census")
 """A speaker reads these keys for its machine."""
 BEAT = 0.25

@@ -1,4 +1,4 @@
-"""Each process sends its rank info in the init handshake. Add fields at the end, with a default."""
+"""Each process sends its rank info in the init handshake."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -39,3 +39,5 @@ class RankInfo(NamedTuple):
     """The backend knows this machine by this name. Ranks that differ in it may share a GPU."""
     bound_gpu: str = ""
     """`device_id` names the GPU with this UUID."""
+    version: str = ""
+    """safe_dist's own. A job is watched only if this and `protocol` agree on all ranks."""

@@ -21,7 +21,7 @@ from safe_dist._model.durations import spell
 from safe_dist._model.snapshot import DESTROYED
 from safe_dist._report import publisher
 from safe_dist._runtime.exits import WatchedExit, exits, leaving_here, watch_child_crash
-from safe_dist._runtime.session import Session
+from safe_dist._runtime.session import Phase, Session
 from safe_dist._runtime.startup import Startup
 from safe_dist._settings import Duration, Keywords, KeywordsButTimeout, Settings
 from safe_dist._stop.last_words import last_words
@@ -131,7 +131,7 @@ def _announce(installation: _Installation, passed: timedelta | None, late: bool)
     job = f"world size {dist.get_world_size()}, backend {backend}, timeout {limit} ({source})"
     if installation.problem:
         _log.say(f"{installation.problem}; only timeouts and guards are in force: {job}")
-    elif Session.current:
+    elif Session.current and Session.current.phase is not Phase.UNWATCHED:
         if built.in_use():
             job += ", compiled tap"
         elif built.problem():

@@ -14,7 +14,7 @@ from safe_dist._diagnose import launch
 from safe_dist._errors import DistributedError, LaunchError, RendezvousError
 from safe_dist._faults import swallow
 from safe_dist._launch import rendezvous
-from safe_dist._launch.handshake import FAILED, READY, WAITING, InitHandshake
+from safe_dist._launch.handshake import FAILED, READY, UNWATCHED, WAITING, InitHandshake
 from safe_dist._launch.rank_info import rank_info
 from safe_dist._launch.rendezvous import BadLaunchError, Rendezvous
 from safe_dist._model.finding import Diagnosis
@@ -218,6 +218,8 @@ class Startup:
         try:
             if outcome.state == READY:
                 session.watch(self._handshake.run, outcome)
+            elif outcome.state == UNWATCHED:
+                session.stand_down("")
             elif outcome.state == FAILED and outcome.diagnosis and self._finished:
                 self._report(outcome.diagnosis)
             elif outcome.state == FAILED and session.stopper.stops:

@@ -129,17 +129,20 @@ def test_safe_dist_on_one_rank_only(watched):
     run(body, args=[watched], start=None).healthy()
 
 
-def test_a_release_that_speaks_another_protocol():
-    def body(rank):
+@pytest.mark.parametrize(("name", "value"), [("PROTOCOL", 0), ("VERSION", "9.0.0")])
+def test_a_rank_of_another_release(name, value):
+    def body(rank, name, value):
         from safe_dist._launch import rank_info
 
-        rank_info.PROTOCOL += rank
-        safe_dist.init("gloo")
+        if rank:
+            setattr(rank_info, name, value)
+        safe_dist.init("gloo", grace=1 + rank)
         fit(wrapped(), rank, 3)
         return safe_dist.on_rank_zero(os.getenv)("RANK")
 
-    outcome = run(body, start=None).healthy()
-    assert "cannot talk to each other" in outcome.output
+    outcome = run(body, args=[name, value], start=None).healthy()
+    assert outcome.output.count("safe-dist:") == 1, outcome.output
+    assert "not watching this job" in outcome.output and "rank 1 another release" in outcome.output
     assert outcome.results == ["0", "0"]
 
 
