@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from safe_dist._backends.generic import Backend
+from safe_dist._compat import dispatcher
 from safe_dist._faults import swallow, tolerate
 
 _UNUSED_TAG = 0x5AFED157
@@ -44,7 +45,10 @@ class Gloo(Backend):
         buffer = [torch.empty(1, device="cpu")]
         for peer in set(range(handle.size())) - {handle.rank()}:
             try:
-                handle.recv(buffer, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                # The patched `Work.wait` would take the failed calls, and their finding, for its
+                # own, and leave gloo's error to the thread that is waiting for them.
+                work = handle.recv(buffer, peer, _UNUSED_TAG)
+                dispatcher.wait_for(work, timedelta(milliseconds=1))
             except RuntimeError as error:
                 if "Timed out" in str(error):
                     return

@@ -17,7 +17,8 @@ number_of_keys: Callable[[Any], Hashable] = getattr(_C.DispatchKeySet, "raw_repr
 graph_task: Callable[[], int] = _C._current_graph_task_id
 without_torch_function = _C.DisableTorchFunction
 future_of: Any = dist.Work.get_future
-"""This is torch's own method, from before it is patched."""
+wait_for: Any = dist.Work.wait
+"""These are torch's own methods, from before they are patched."""
 
 
 class Operator(NamedTuple):

@@ -116,7 +116,6 @@ class Raiser:
         if self._stopper.fatal:
             self._raise(self._stopper.fatal)
         if found := explained():
-            for call in found:
-                self._recorder.forget(call)
             call, finding = found.popitem()
+            self._recorder.forget(call)  # Each of the others may yet have a wait of its own.
             self._raise(finding, self._torchs_words(call, str(failure).partition("\n")[0]), call)
