@@ -1,4 +1,4 @@
-"""Files that a release saved open whole. The samples are from one real job on two ranks."""
+"""Files that a release saved open whole. Each folder of samples is from one real job."""
 
 import contextlib
 import gzip
@@ -12,13 +12,14 @@ from safe_dist._journal.reader import JournalFile
 from safe_dist._model.codec import decode_snapshot
 
 SAMPLES = Path(__file__).parents[1] / "formats" / "1"
+LATER_SAMPLES = SAMPLES.with_name("b95e371")
 RUN = "20261225-140252-08a927"
 TRACES, JOURNALS = "trace-*.jsonl", "*.journal.gz"
 
 
-def unpacked(pattern, folder):
+def unpacked(pattern, folder, samples=SAMPLES):
     folder.mkdir()
-    for path in SAMPLES.glob(pattern):
+    for path in samples.glob(pattern):
         if path.suffix == ".gz":
             (folder / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
         else:
@@ -70,3 +71,32 @@ def test_every_call_and_the_ranks_state_are_read(tmp_path, pattern):
     assert last.site.frames[0][:3] == ("train.py", 20, "<module>")
     assert last.before == second.history[-1].before != 0
     assert [record.site.via for record in first.history].count("ddp-backward") == 5
+
+
+def test_every_key_of_a_later_finding_is_read(cli):
+    saved = json.loads((LATER_SAMPLES / "finding-1.json").read_text())
+    assert (saved["hosts"], saved["step"], saved["retry"]) == (["node-0"], 5, False)
+    (finding,) = cli("explain", LATER_SAMPLES, "--json").json["findings"]
+    assert finding.items() >= saved.items()
+
+
+@pytest.mark.parametrize("pattern", [TRACES, JOURNALS])
+def test_later_traces_and_journals_open_whole(cli, tmp_path, pattern):
+    ranks = list(map(read, unpacked(pattern, tmp_path / "run", LATER_SAMPLES)))
+    assert [(one.rank, one.world, one.host) for one in ranks] == [
+        (r, 3, "node-0") for r in range(3)
+    ]
+    for one, ahead in zip(ranks, (0, 1, 0), strict=True):  # Rank 1 got to its next batch.
+        assert [(group.name, group.calls) for group in one.groups] == [("0", 12 + ahead), ("1", 5)]
+        assert (len(one.history), one.training.batches) == (18 + ahead, 5 + ahead)
+        assert (one.training.steps, [loop.length for loop in one.training.passes]) == (5, [6])
+    assert ranks[2].history[-1].site.frames[0][:3] == ("train.py", 19, "<module>")
+
+    answer = cli("explain", "run", "--json").json
+    assert (answer["code"], answer["culprits"], answer["missing"]) == (
+        "collective-mismatch",
+        [2],
+        [],
+    )
+    assert "`if step == 4 and rank == 2` at train.py:18" in " ".join(answer["text"].split())
+    assert "cannot read" not in answer["text"] and "cut short" not in answer["text"]
