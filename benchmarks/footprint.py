@@ -41,6 +41,17 @@ def resident(rank, calls):
     return sizes
 
 
+def kept_per_group(rank, groups):
+    sizes = []
+    for count in (100, groups):
+        for _ in range(count):
+            group = dist.new_group([0, 1])
+            dist.all_reduce(torch.ones(1), group=group)
+            dist.destroy_process_group(group)
+        sizes.append(int(Path("/proc/self/statm").read_text().split()[1]) * 4)
+    return (sizes[1] - sizes[0]) / groups
+
+
 def start_up(rank, watched):
     began = time.perf_counter()
     (safe_dist.init if watched else dist.init_process_group)("gloo")
@@ -88,7 +99,20 @@ def measure_memory(options):
         print(f"memory over stock after {count:,} calls: {mine - theirs:.1f} MiB")
 
 
-PARTS = {"threads": measure_threads, "start": measure_start_up, "memory": measure_memory}
+def measure_groups(options):
+    stock, watched = (
+        run(kept_per_group, args=[1000], start=start, limit=300).results[1]
+        for start in ("stock", "safe")
+    )
+    print(f"memory over stock for each of 1,000 destroyed groups: {watched - stock:.1f} KiB")
+
+
+PARTS = {
+    "threads": measure_threads,
+    "start": measure_start_up,
+    "memory": measure_memory,
+    "groups": measure_groups,
+}
 
 
 def main():

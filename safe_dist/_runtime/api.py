@@ -196,6 +196,7 @@ def _on_destroy(original: Function, group: Any = None) -> None:
             return _destroy_the_job(session, lambda: original(group))
         if c10d.is_registered(group):
             session.recorder.traces.close(group, leaving_here(DESTROYED).site or Site())
+            session.recorder.drop_destroyed()
             if session.watchdog:
                 session.watchdog.wake()
     original(group)

@@ -518,6 +518,15 @@ class Recorder:
             raise error
         self.hooks.stand_down(f"tracing failed ({type(error).__name__}: {error})")
 
+    def drop_destroyed(self) -> None:
+        """Drop the descriptions of destroyed groups' calls, which keep those groups' traces."""
+        self.stopwatch.drop_destroyed()
+        with self._lock:
+            self.shortcuts = None
+            for key, what in self.descriptions.copy().items():
+                if what.trace.destroyed is not None:
+                    self.descriptions.pop(key, None)
+
     def release(self, but: list[Call]) -> None:
         """The calls in `but` are still followed, and keep their backends."""
         for call in set(self.unfinished(everything=True)).difference(but):

@@ -29,6 +29,7 @@ _PAUSE_FOR_A_MARK = 0.01
 _PAUSE_FOR_AN_EVENT = 0.025
 """Each mark of a lap puts the next one off by so long, which bounds the cost of a busy step."""
 _UNREAD_KEPT = 4
+_DESTROYED_GROUPS_IN_A_LAP = 16
 _CALLS_IN_VAIN = 2048
 """After so many calls that belong to no lap, as in an evaluation, the stopwatch takes a rest."""
 _WAITED_FOR_IN_CPP = ("ddp-backward", "ddp-buffers", "ddp-forward")
@@ -146,6 +147,12 @@ class Stopwatch:
         self.due = math.inf
         self.lap = self._count = None
         self._unread.clear()
+
+    def drop_destroyed(self) -> None:
+        """Give up a lap that would keep the traces of many destroyed groups."""
+        traces = {what.trace for what in lap.descriptions.copy()} if (lap := self.lap) else set()
+        if sum(trace.destroyed is not None for trace in traces) > _DESTROYED_GROUPS_IN_A_LAP:
+            self.lap = None
 
     def _is_training(self) -> bool:
         return threading.get_ident() == self._main or in_backward()

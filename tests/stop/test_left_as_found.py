@@ -231,6 +231,20 @@ def test_cycles_of_init_and_destroy_leak_nothing_with_the_collector_off():
     run(body, start=None, limit=120).healthy()
 
 
+def test_only_the_latest_destroyed_groups_are_remembered():
+    def body(rank):
+        from safe_dist._trace.groups import GroupTrace
+
+        for _ in range(100):
+            group = dist.new_group([0, 1])
+            dist.all_reduce(torch.ones(1), group=group)
+            dist.destroy_process_group(group)
+        gc.collect()
+        return sum(type(one) is GroupTrace for one in gc.get_objects())
+
+    assert max(run(body).healthy().results) < 25
+
+
 def test_a_store_host_that_exits_abruptly_causes_no_cpp_trace():
     def body(rank):
         dist.barrier()
