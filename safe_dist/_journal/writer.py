@@ -7,6 +7,7 @@ import uuid
 import zlib
 from pathlib import Path
 
+from safe_dist import _log
 from safe_dist._faults import swallow, tolerate
 from safe_dist._journal.layout import (
     ENDED,
@@ -55,6 +56,8 @@ class Journal:
         self.epoch = 0
         """This changes before old descriptions are overwritten, so caches of offsets start anew."""
         self.memory = _SINK
+        self.out_of_date = False
+        """The latest snapshot did not fit its slot, so readers see an earlier one."""
         self._descriptor = -1
         self._written = 0
         self._published = 0
@@ -121,10 +124,10 @@ class Journal:
 
     def publish(self, snapshot: str) -> None:
         """The slots alternate, so that one is whole whenever the process dies."""
-        if self._fill(
-            SLOTS_AT + (self._published + 1) % 2 * SLOT_SIZE, self._published + 1, snapshot
-        ):
-            self._published += 1
+        sequence = self._published + 1
+        self.out_of_date = not self._fill(SLOTS_AT + sequence % 2 * SLOT_SIZE, sequence, snapshot)
+        if not self.out_of_date:
+            self._published = sequence
 
     def note_training(self, training: object) -> None:
         self._fill(TRAINING_AT, self.serial, dumps(training))
@@ -134,4 +137,6 @@ class Journal:
         if fits := SLOT.size + len(data) <= SLOT_SIZE:
             entry = SLOT.pack(sequence, len(data), zlib.crc32(data)) + data
             self.memory[start : start + len(entry)] = entry
+        else:
+            _log.debug(f"{len(data)} bytes do not fit a slot of the journal")
         return fits

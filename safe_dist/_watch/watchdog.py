@@ -7,6 +7,7 @@ import time
 from safe_dist import _log
 from safe_dist._diagnose import Conditions, scope
 from safe_dist._faults import tolerate
+from safe_dist._journal.layout import SLOT_SIZE
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model import codec
 from safe_dist._model.protocol import BEAT, SMALL_WORLD, block_of, verdict_within
@@ -169,6 +170,10 @@ class Watchdog:
         # A leader's open question keeps the others from leaving.
         asking = exchange.busy and not exchange.lost and exchange.unanswered(now) < _STORE_SILENCE
         exchange.publish(published._replace(disagrees=True) if asking else published, note, now)
+        if self._recorder.journal.out_of_date:
+            # The machine's other ranks would take this one for frozen.
+            size = f"{len(published.groups)} groups, is over {SLOT_SIZE >> 10} KiB"
+            self._recorder.hooks.stand_down(f"its heartbeat, with {size}")
         self._talk(now)
         peers = exchange.peers()
         cut_off = self._store.lost or exchange.unanswered(now) > _STORE_SILENCE + exchange.beat

@@ -146,6 +146,23 @@ def test_a_rank_of_another_release(name, value):
     assert outcome.results == ["0", "0"]
 
 
+@pytest.mark.parametrize("large", [0, 1])
+def test_a_heartbeat_that_outgrows_the_journal(large):
+    def body(rank, large):
+        from safe_dist._trace.activity import activity
+
+        dist.barrier()
+        if rank == large:
+            activity.note = "x" * 300_000  # It stands for thousands of groups.
+        time.sleep(3)
+        dist.barrier()
+
+    outcome = run(body, args=[large])
+    assert (outcome.statuses, outcome.findings) == ([0, 0], []), outcome.output
+    assert outcome.output.count("stopped watching") == 1
+    assert f"rank {large} has stopped watching: its heartbeat" in outcome.output
+
+
 def test_a_torch_whose_private_interface_has_moved():
     def body(rank):
         del torch._C._dispatch_keyset_full_after
