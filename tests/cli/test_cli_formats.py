@@ -86,10 +86,10 @@ def test_later_traces_and_journals_open_whole(cli, tmp_path, pattern):
     assert [(one.rank, one.world, one.host) for one in ranks] == [
         (r, 3, "node-0") for r in range(3)
     ]
-    for one, ahead in zip(ranks, (0, 1, 0), strict=True):  # Rank 1 got to its next batch.
-        assert [(group.name, group.calls) for group in one.groups] == [("0", 12 + ahead), ("1", 5)]
-        assert (len(one.history), one.training.batches) == (18 + ahead, 5 + ahead)
-        assert (one.training.steps, [loop.length for loop in one.training.passes]) == (5, [6])
+    for one in ranks:
+        assert [(group.name, group.calls) for group in one.groups] == [("0", 12), ("1", 5)]
+        assert (len(one.history), one.training.steps, one.training.batches) == (18, 5, 5)
+        assert [(loop.length, loop.given) for loop in one.training.passes] == [(6, 5)]
     assert ranks[2].history[-1].site.frames[0][:3] == ("train.py", 19, "<module>")
 
     answer = cli("explain", "run", "--json").json
