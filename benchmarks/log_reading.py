@@ -50,6 +50,7 @@ def main() -> None:
         ("in one line", BAR, size),
         ("with an error's name in every line", NOISY, size // 10),
         ("of long lines with every cue", HOSTILE, size // 10),
+        ("in one line with every cue", HOSTILE.replace(b"\n", b" "), size),
     ):
         seconds, peak = measure(filler, megabytes)
         ratios = f"time {seconds / base_seconds:.2f}x, memory {peak / base_peak:.2f}x"

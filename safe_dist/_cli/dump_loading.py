@@ -13,7 +13,7 @@ from safe_dist._cli.trust import require_file
 from safe_dist._diagnose.dumped_run import DumpedRun
 from safe_dist._dumps import assembly
 from safe_dist._dumps.dump import LARGEST_WORLD, Dump, read_dump
-from safe_dist._dumps.plain import MOST_BYTES, TOO_LARGE
+from safe_dist._dumps.plain import MOST_BYTES
 from safe_dist._model.codec import UnreadableError
 
 _CALLS_IN_ALL = 500_000
@@ -27,15 +27,12 @@ _NO_CALLS = (
 
 
 def _read(path: Path, finished_calls: int) -> Dump:
-    require_file(path)
+    require_file(path, MOST_BYTES)
     if not split_name(path)[1]:
         raise UnreadableError(
             "a dump's name must end in its rank, as in trace_rank_3 or rank3.json"
         )
-    found = path.stat()
-    if found.st_size > MOST_BYTES:
-        raise UnreadableError(TOO_LARGE)
-    dump = read_dump(unpacked(path, MOST_BYTES + 1), found.st_mtime)
+    dump = read_dump(unpacked(path, MOST_BYTES + 1), path.stat().st_mtime)
     older = [call for call in dump.calls if call.ended][:-finished_calls]
     if not older:
         return dump

@@ -97,3 +97,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, OSError) as error:
         complain(str(error))
         return BAD_INPUT
+    except MemoryError:
+        complain("out of memory; give fewer files, or more memory")
+        return BAD_INPUT

@@ -7,8 +7,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from safe_dist._cli import search
+from safe_dist._cli.trust import require_file
 from safe_dist._journal import layout
-from safe_dist._model.codec import decode_or_none
+from safe_dist._model.codec import UnreadableError, decode_or_none
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.verdict import Verdict
 
@@ -23,7 +24,8 @@ def printed_findings(folder: Path, live: Collection[str]) -> dict[str, list[Diag
         name = path.name.removeprefix(layout.PREFIX)
         runs = (run for run in live if name.startswith(f"{run}-"))
         run = max(runs, key=len, default=search.run_named_in(name) or name.partition("-")[0])
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, UnreadableError):
+            require_file(path)
             in_view = run in live or time.time() - path.stat().st_mtime < _KEPT_IN_VIEW
             if in_view and (verdict := decode_or_none(Verdict, path.read_bytes())):
                 found[run].append(verdict.diagnosis)

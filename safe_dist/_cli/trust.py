@@ -9,6 +9,8 @@ from pathlib import Path
 from safe_dist._model.codec import UnreadableError
 
 _SHARED = stat.S_ISVTX | stat.S_IWOTH
+_LARGEST_FILE_BYTES = 16 << 20
+"""A journal has 5 MiB, and a trace holds no more calls than a journal."""
 
 
 def temporary_folder() -> Path:
@@ -34,8 +36,11 @@ def is_planted(path: Path) -> bool:
     return folder.st_mode & _SHARED == _SHARED or path.parent.samefile(temporary_folder())
 
 
-def require_file(path: Path) -> None:
-    """Opening a FIFO would block for good."""
-    if not stat.S_ISREG(path.stat().st_mode):
+def require_file(path: Path, most_bytes: int = _LARGEST_FILE_BYTES) -> None:
+    """Refuse a file that is too large to load, or a FIFO, whose opening would block for good."""
+    found = path.stat()
+    if not stat.S_ISREG(found.st_mode):
         reason = "it is not a regular file" if os.access(path, os.R_OK) else "permission denied"
         raise UnreadableError(reason)
+    if found.st_size > most_bytes:
+        raise UnreadableError(f"it is over {most_bytes >> 20} MiB, which is past the limit")

@@ -28,8 +28,13 @@ def read_logs(sources: Sequence[str], screen: Screen | None = None) -> Reading:
     logs = [Source(path) for path in dict.fromkeys(sources)]
     for index, log in enumerate(logs):
         scanner = Scanner(evidence, index)
-        for number, text in lines_of_interest(log.blocks(screen), CUES):
+        for number, text in lines_of_interest(log.blocks(screen), CUES, log.note_skip):
             scanner.feed(number, text)
+        if log.skipped:
+            evidence.caveats.append(
+                f"{log.name} has a line with too many messages, whose middle was not read; "
+                "restore its line breaks"
+            )
         if log.cut_short:
             evidence.caveats.append(f"{log.name} is cut short, so the log's end is missing")
     if all(log.empty for log in logs):

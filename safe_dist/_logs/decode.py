@@ -5,9 +5,11 @@ import contextlib
 import gzip
 import io
 import itertools
+import math
+import os
 import sys
 from collections.abc import Callable, Generator, Iterator
-from typing import BinaryIO, cast
+from typing import cast
 
 import charset_normalizer
 from xopen import xopen
@@ -16,6 +18,9 @@ from .phrases import printable
 
 BLOCK_BYTES = 1 << 18
 _SAMPLE_BYTES = 4096
+# A compressed log may unpack to the larger of this size and this multiple of its own.
+_MAX_UNPACKED_BYTES = 256 << 20
+_MAX_UNPACKED_RATIO = 100
 # Code pages are left out: the messages are ASCII in all of them, and a guess made from a log's
 # first lines would garble the UTF-8 that follows.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
@@ -39,9 +44,7 @@ class LogError(ValueError):
     """The input cannot be read as a log. The message is meant for the user."""
 
 
-def _decompressed(file: BinaryIO) -> io.BufferedIOBase:
-    # This reader fills its buffer, so a peek sees a whole magic number even on a slow pipe.
-    buffered = io.BufferedReader(cast(io.RawIOBase, file))
+def _decompressed(buffered: "io.BufferedReader[io.RawIOBase]") -> io.BufferedIOBase:
     # xopen's faster gzip reader drops the last block of a cut archive, where the error is.
     if buffered.peek().startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=buffered)
@@ -56,6 +59,11 @@ class Source:
         self.name = "standard input" if path == "-" else printable(path)
         self.empty = True
         self.cut_short = False
+        self.skipped = False
+        """The middle of a very long line was not parsed."""
+
+    def note_skip(self) -> None:
+        self.skipped = True
 
     def blocks(self, screen: Screen | None = None) -> Iterator[str]:
         with contextlib.closing(self._chunks()) as chunks:
@@ -78,17 +86,27 @@ class Source:
             raise LogError(f"{self.name} is not a text log: it holds only zero bytes")
 
     def _chunks(self) -> Generator[bytes, None, None]:
-        produced = False
+        produced = 0
         try:
             with contextlib.ExitStack() as stack:
                 file = sys.stdin.buffer
+                size = 0
                 if self._path != "-":
                     # xopen would trust the name, and browsers unpack a download but keep its .gz.
                     descriptor = stack.enter_context(open(self._path, "rb")).fileno()
                     file = stack.enter_context(open(descriptor, "rb", closefd=False))
-                stream = stack.enter_context(_decompressed(file))
+                    size = os.fstat(descriptor).st_size
+                # This fills its buffer, so a peek sees a whole magic number even on a slow pipe.
+                buffered = io.BufferedReader(cast(io.RawIOBase, file))
+                stream = stack.enter_context(_decompressed(buffered))
+                unpacked = max(_MAX_UNPACKED_BYTES, _MAX_UNPACKED_RATIO * size)
+                most = math.inf if stream is buffered else unpacked
                 while chunk := stream.read1(BLOCK_BYTES):
-                    produced = True
+                    if (produced := produced + len(chunk)) > most:
+                        raise LogError(
+                            f"it unpacks to over {unpacked >> 20} MiB, which is past the limit; "
+                            "unpack it into a pipe to `safe-dist explain -`"
+                        )
                     yield chunk
         except IsADirectoryError:
             raise LogError(f"{self.name} is a directory; name the log files in it") from None

@@ -7,7 +7,7 @@ so Python sees only the lines that hold a cue and the few that follow one.
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .phrases import without_escapes
 from .wrapping import rejoined
@@ -16,14 +16,26 @@ from .wrapping import rejoined
 REACH = 2048
 # Messages run on over lines that hold no cue: a frame's source, torchrun's summary, "Last error:".
 _FOLLOWING_LINES = 6
+# Parsing takes up to 3 s for each MB, so one line gets about this many windows.
+_MAX_WINDOWS = 512
 _NEXT_LINE = re.compile(rf"[^\r\n]{{1,{2 * REACH}}}")
 _JSON_TEXT_KEYS = ("log", "message", "msg", "line", "textPayload", "MESSAGE")
 
 
-def lines_of_interest(blocks: Iterable[str], cues: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """Each line comes with its number. A very long one comes as windows round its cues."""
-    number = following = 0
+def lines_of_interest(
+    blocks: Iterable[str], cues: Sequence[str], on_skip: Callable[[], None]
+) -> Iterator[tuple[int, str]]:
+    """Each line comes with its number. A very long one comes as windows round its cues.
+
+    After `_MAX_WINDOWS` of a line, `on_skip` is called for each block before its last.
+    """
+    number = following = windows = 0
     for block, limit in _whole_lines(blocks):
+        if ends_a_line := "\n" in block or "\r" in block:
+            windows = 0
+        elif windows >= _MAX_WINDOWS:
+            on_skip()
+            continue
         hits = iter(_find_all(block, cues, limit))
         hit = next(hits, None)
         done = counted = 0
@@ -35,6 +47,7 @@ def lines_of_interest(blocks: Iterable[str], cues: Sequence[str]) -> Iterator[tu
             elif hit is not None:
                 start, done = _window(block, hit)
                 following = _FOLLOWING_LINES
+                windows += 0 if ends_a_line else 1
                 # A message near the edge of a window that cuts its line needs one of its own.
                 is_cut = block[done : done + 1] not in "\r\n"
                 covered = done - REACH if is_cut else done

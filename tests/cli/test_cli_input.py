@@ -81,6 +81,32 @@ def test_bad_input_is_named(cli, line, message):
     assert (answer.status, answer.out) == (2, "") and message in answer.err
 
 
+@pytest.mark.parametrize("verb", ["explain", "timeline"])
+@pytest.mark.parametrize("name", ["trace-0.jsonl", "finding-1.json", "safe_dist-run-0.journal"])
+def test_a_huge_file_is_refused_unread(cli, verb, name):
+    Path(name).touch()
+    os.truncate(name, 3 << 30)
+    answer = cli(verb, name)
+    assert (answer.status, answer.out) == (2, "") and f"{name}: it is over 16 MiB" in answer.err
+
+
+def test_a_huge_file_spoils_neither_its_run_nor_status(cli):
+    saved(mismatched(3, 1), Path("runs"))
+    for path in (Path("runs", RUN, "trace-3.jsonl"), Path("tmp", f"safe_dist-{RUN}-error.printed")):
+        path.touch()
+        os.truncate(path, 3 << 30)
+    found = cli("explain", "runs", "--json").json
+    assert found["culprits"] == [1] and "trace-3.jsonl: it is over 16 MiB" in found["text"]
+    assert cli("status").status == 3
+
+
+def test_running_out_of_memory_is_no_traceback(cli, monkeypatch):
+    monkeypatch.setattr("safe_dist._cli.loading.decode_snapshot", lambda _: bytes(1 << 60))
+    saved(stalled(2, 1), Path("runs"))
+    answer = cli("explain", "runs")
+    assert answer.status == 2 and "out of memory" in answer.err
+
+
 def test_the_latest_of_several_runs_is_explained(cli, monkeypatch):
     saved(mismatched(3, 1, run=LATER), Path("elsewhere"))
     saved(stalled(3, 2), Path("elsewhere"))

@@ -93,6 +93,25 @@ def test_a_long_line_takes_little_memory(tmp_path):
         tracemalloc.stop()
 
 
+def test_the_middle_of_a_line_of_countless_messages_is_left_out(read):
+    line = "upload failed with TimeoutError, will try again; " * 100_000
+    reading = read(line + MISMATCH)
+    assert reading.culprits == {0} and "whose middle was not read" in " ".join(reading.unknown)
+    assert read(f"{line[:400_000]}\n" * 4 + MISMATCH).text() == read(MISMATCH).text()
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+def test_a_log_that_unpacks_to_far_more_than_its_size_is_refused(read, monkeypatch, compress):
+    monkeypatch.setattr(decode, "_MAX_UNPACKED_BYTES", 1 << 20)
+    log = (b"epoch 1\n" * 200_000) + CRASH.encode()
+    with pytest.raises(LogError, match="unpacks to over 1 MiB"):
+        read(compress(log))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(log)))
+    assert read_logs(["-"]).culprits == {1}
+    varied = "".join(f"step {step}\n" for step in range(0, 20_000_000, 197))
+    assert read(compress((varied + CRASH).encode())).culprits == {1}
+
+
 def test_standard_input(read, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(CRASH.encode()))))
     assert read_logs(["-"]).as_json() == read(CRASH).as_json()
