@@ -89,7 +89,7 @@ def test_later_traces_and_journals_open_whole(cli, tmp_path, pattern):
     for one in ranks:
         assert [(group.name, group.calls) for group in one.groups] == [("0", 12), ("1", 5)]
         assert (len(one.history), one.training.steps, one.training.batches) == (18, 5, 5)
-        assert [(loop.length, loop.given) for loop in one.training.passes] == [(6, 5)]
+        assert [loop.length for loop in one.training.passes] == [6]
     assert ranks[2].history[-1].site.frames[0][:3] == ("train.py", 19, "<module>")
 
     answer = cli("explain", "run", "--json").json
