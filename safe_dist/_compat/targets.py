@@ -41,7 +41,6 @@ SET_EPOCH: Target = DistributedSampler, "set_epoch"
 LOAD_STATE_DICT: Target = torch.nn.Module, "load_state_dict"
 WORKER_LOOP: Target = worker, "_worker_loop"
 FETCH: Target = fetch._MapDatasetFetcher, "fetch"
-EMPTY_CACHE: Target = torch._C, "_cuda_emptyCache"
 SCALE_LOSS: Target = getattr(torch.amp, "GradScaler", None), "scale"
 WARNINGS: tuple[Target, ...] = tuple(
     (module, "warnings") for module in (c10d.module, ddp.module, dataloader, join)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from safe_dist._diagnose import fixes, paths
 from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.phrases import call_entries, lines_of
-from safe_dist._model.calls import ALSO_SPELLED, CHECKPOINT, JUMPS, METRIC, Record, Site
+from safe_dist._model.calls import ALSO_SPELLED, CHECKPOINT, JUMPS, METRIC, Record
 from safe_dist._model.codes import WARNING
 from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._model.finding import Diagnosis
@@ -23,15 +23,10 @@ class Parting(NamedTuple):
     """This rank, if known, made a call there that the other one skipped."""
 
 
-def _alternatives(one: Site, other: Site) -> bool:
-    """Sites in different arms of one branch are one collective, written twice."""
-    return any(
-        dict(theirs.arms).get(line, arm) != arm
-        for mine in one.frames
-        for theirs in other.frames
-        if mine.function == theirs.function
-        for line, arm in mine.arms
-    )
+def _conditions(one: Record, other: Record) -> set[tuple[str, int]]:
+    """Return the places of the statements that decide about one call and not the other."""
+    deciding = paths.deciding(one.site.frames, other.site.frames)
+    return {(frame.function, branch.line) for frame, branch in deciding}
 
 
 def _comparable(record: Record) -> bool:
@@ -43,7 +38,8 @@ def _apart(one: Record, other: Record) -> bool:
         _comparable(one)
         and _comparable(other)
         and lines_of(one.site) != lines_of(other.site)
-        and not _alternatives(one.site, other.site)
+        # Calls in different arms of one branch are one collective, written twice.
+        and _conditions(one, other).isdisjoint(_conditions(other, one))
     )
 
 
@@ -52,9 +48,8 @@ def _stand_in(one: Record, other: Record) -> bool:
 
     Either one line chose between two functions, or each call has a condition of its own.
     """
-    mine, theirs = one.site.frames, other.site.frames
-    conditional = any(paths.deciding(mine, theirs)) and any(paths.deciding(theirs, mine))
-    return conditional or paths.fork(mine, theirs).mine is None
+    conditional = _conditions(one, other) and _conditions(other, one)
+    return bool(conditional) or paths.fork(one.site.frames, other.site.frames).mine is None
 
 
 def _displaced(mine: dict[int, Record], theirs: dict[int, Record]) -> list[tuple[int, int]]:

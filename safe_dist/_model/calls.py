@@ -53,7 +53,7 @@ class Frame(NamedTuple):
     function: str
     text: str = ""
     arms: tuple[tuple[int, int], ...] = ()
-    """Each pair holds the line of a branching statement around this one, and which arm this is."""
+    """Only files of releases before 0.2.0 have this: the branches around the line, as pairs."""
     rank_test: str = ""
     """Only the first release's files have this: an enclosing condition that singles out a rank."""
     branches: tuple[Branch, ...] = ()

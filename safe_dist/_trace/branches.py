@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from safe_dist._faults import swallow
 from safe_dist._model.calls import JUMPS, Branch, Frame
@@ -15,7 +15,6 @@ from safe_dist._trace import source
 
 _PARSED = "<safe_dist>"
 _QUIET = "ignore", None, Warning, re.compile(_PARSED), 0
-_LEAVING = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ALIKE_ON_ALL_RANKS = ("is_available", "is_initialized", "is_distributed", "get_world_size")
 _TRANSPARENT = ("range", "trange", "tqdm", "enumerate", "len", "keys", "items", "item")
@@ -24,13 +23,6 @@ _LONGEST_INSTALLED = 2000
 """A longer file is likely a library's, and would take tenths of a second to parse."""
 _AROUND_KEPT = 6
 _JUMPS_KEPT = 4
-
-
-class _Arm(NamedTuple):
-    first_line: int
-    last_line: int
-    branch: int
-    number: int
 
 
 def _end(node: ast.stmt | ast.expr) -> int:
@@ -94,7 +86,6 @@ class _Scope:
     def __init__(self, body: list[ast.stmt], decorators: list[ast.expr]) -> None:
         self.first = body[0].lineno
         self.last = _end(body[-1])
-        self.arms: list[_Arm] = []
         self.branches = [
             Branch("decorator", node.lineno, self.first, self.last, f"@{_quote(node)}")
             for node in decorators
@@ -105,18 +96,16 @@ class _Scope:
         self._block(body, ())
 
     def _block(self, block: list[ast.stmt], around: tuple[Branch, ...]) -> None:
-        for index, node in enumerate(block):
+        for node in block:
             if isinstance(node, _FUNCTIONS):
                 self.inner.append(_Scope(node.body, node.decorator_list))
             elif isinstance(node, ast.Continue | ast.Break | ast.Return):
                 self._jump(node, around)
             self.catching += _catching(node)
             self._conditional_value(node)
-            arms = list(self._parts(node))
-            for branch, arm in arms:
+            for branch, arm in self._parts(node):
                 self.branches += [branch] if branch else []
                 self._block(arm, (*around, branch) if branch else around)
-            self._alternatives(node, block[index + 1 :])
 
     @staticmethod
     def _parts(node: ast.stmt) -> Iterator[tuple[Branch | None, list[ast.stmt]]]:
@@ -177,21 +166,6 @@ class _Scope:
         text = test.text if test.kind != "else" else f"if not ({test.text.removeprefix('if ')})"
         self.branches.append(test._replace(kind=kind, first=span[0], last=span[1], text=text))
 
-    def _alternatives(self, node: ast.stmt, rest: list[ast.stmt]) -> None:
-        if isinstance(node, ast.If):
-            arms = [node.body, node.orelse]
-        elif isinstance(node, ast.Try):
-            arms = [node.body + node.orelse, *(handler.body for handler in node.handlers)]
-        else:
-            arms = [case.body for case in node.cases] if isinstance(node, ast.Match) else []
-        for number, arm in enumerate(arms):
-            self.arms += (_Arm(s.lineno, _end(s), node.lineno, number) for s in arm)
-            # What follows an arm that leaves is an alternative to it.
-            if arm and isinstance(arm[-1], _LEAVING) and rest:
-                end = arm[-1].lineno
-                self.arms.append(_Arm(arm[0].lineno, end, -end, 0))
-                self.arms.append(_Arm(rest[0].lineno, _end(rest[-1]), -end, 1))
-
     def holding(self, line: int) -> "_Scope":
         found = (scope for scope in self.inner if scope.first <= line <= scope.last)
         return scope.holding(line) if (scope := next(found, None)) else self
@@ -229,11 +203,7 @@ def annotate(frame: Frame) -> Frame:
     # A line is not skipped by the jump that follows it in its own arm.
     own = {b.line for b in around if b.kind != "try"}
     jumps = [b for b in deciding if b.kind in JUMPS and b.line not in own]
-    arms = (arm for arm in scope.arms if arm.first_line <= frame.line <= arm.last_line)
-    return frame._replace(
-        arms=tuple((arm.branch, arm.number) for arm in arms),
-        branches=(*around[-_AROUND_KEPT:], *jumps[-_JUMPS_KEPT:]),
-    )
+    return frame._replace(branches=(*around[-_AROUND_KEPT:], *jumps[-_JUMPS_KEPT:]))
 
 
 def may_catch(file: str, line: int) -> bool:

@@ -97,22 +97,6 @@ def _passing(note: Note, original: Function) -> Function:
     return run
 
 
-def _note_handled(note: Note, logged: tuple[object, ...] = ()) -> None:
-    """Note the exception that the script is handling now, if any."""
-    _, error, where = sys.exc_info()
-    if error is not None and where and origin(where.tb_frame.f_code.co_filename) == USER:
-        note(error, logged=any(part is error for part in logged))
-
-
-def _empty_cache(note: Note, original: Function) -> Function:
-    @uncompiled
-    def empty_cache() -> Any:
-        _note_handled(note)
-        return original()
-
-    return empty_cache
-
-
 class _RecordFactory(logging.LogRecord):
     """Make plain log records, and note the exception that is being handled.
 
@@ -126,8 +110,11 @@ class _RecordFactory(logging.LogRecord):
         if cls is not _RecordFactory:
             return super().__new__(cls)
         record = _PLAIN_RECORD(*args, **kwargs)
-        attached = record.exc_info if type(record.exc_info) is tuple else ()
-        _note_handled(_RecordFactory.note, (record.msg, *attached))
+        _, error, where = sys.exc_info()
+        if error is not None and where and origin(where.tb_frame.f_code.co_filename) == USER:
+            attached = record.exc_info if type(record.exc_info) is tuple else ()
+            logged = any(part is error for part in (record.msg, *attached))
+            _RecordFactory.note(error, logged=logged)
         return record
 
     @classmethod
@@ -167,6 +154,4 @@ def install(note: Note) -> Undo:
             undo.callback(_monitor(monitoring, note))
         if logging.getLogRecordFactory() is _PLAIN_RECORD:
             undo.callback(_RecordFactory.install(note))
-        if hasattr(*targets.EMPTY_CACHE):
-            undo.callback(replace(targets.EMPTY_CACHE, functools.partial(_empty_cache, note)))
         return undo.pop_all().close
