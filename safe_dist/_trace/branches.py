@@ -45,7 +45,11 @@ def _names(node: ast.AST) -> Iterator[str]:
         return
     if isinstance(node, ast.Call) and _function(node) in _ALIKE_ON_ALL_RANKS:
         return
+    # A bar's options, such as `disable=rank != 0`, do not change its items.
+    is_a_bar = isinstance(node, ast.Call) and _function(node) in ("tqdm", "trange")
     for child in ast.iter_child_nodes(node):
+        if is_a_bar and isinstance(child, ast.keyword) and child.arg != "iterable":
+            continue
         if not (isinstance(node, ast.Call) and child is node.func):
             yield from _names(child)
         elif isinstance(child, ast.Attribute):
@@ -117,7 +121,7 @@ class _Scope:
             yield _testing("while", "while", node.test, node.lineno, _end(node.body[-1])), node.body
             yield None, node.orelse
         elif isinstance(node, ast.For):
-            word = f"for {_quote(node.target).strip('()')} in"
+            word = f"for {_quote(node.target).removeprefix('(').removesuffix(')')} in"
             loop = _testing("for", word, node.iter, node.lineno, _end(node.body[-1]))
             yield loop._replace(counters=tuple(_names(node.target))[:4]), node.body
             yield None, node.orelse

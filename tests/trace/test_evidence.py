@@ -378,6 +378,22 @@ def test_a_batch_that_one_rank_skips_beside_a_harmless_exception():
     assert "OSError" not in run(body).stopped(MISMATCH, [1], *words)["text"]
 
 
+def test_a_line_that_one_rank_skips_under_a_bar_for_rank_zero():
+    def body(rank):
+        from tqdm import tqdm
+
+        model, loader = wrapped(), DataLoader(["a", "ab"[rank], "a"])
+        for step, (line,) in enumerate(tqdm(loader, disable=rank != 0)):
+            loss = model(inputs(rank, step)).sum()
+            if "b" in line:
+                continue
+            loss.backward()
+        dist.barrier()
+
+    text = run(body).stopped(MISMATCH, [1], "no backward for it")["text"]
+    assert "ran more often" not in " ".join(text.split())
+
+
 def test_the_second_half_of_a_pair_of_barriers():
     def body(rank):
         def load(cached):
