@@ -1,5 +1,6 @@
 """This module notes the exceptions that the script catches, wherever they can be seen for free."""
 
+import atexit
 import contextlib
 import functools
 import logging
@@ -129,19 +130,25 @@ class _RecordFactory(logging.LogRecord):
 
 
 def _monitor(monitoring: Any, note: Note) -> Undo:
-    def handled(code: CodeType, offset: int, error: BaseException) -> None:
+    """Note each exception that reaches a frame of the script's.
+
+    `EXCEPTION_HANDLED` would be more exact, but Python repeats it for ever if the callback fails,
+    as it does at the recursion limit.
+    """
+
+    def raised(code: CodeType, offset: int, error: BaseException) -> None:
         # Libraries handle exceptions of their own all the time.
-        if is_the_scripts(code.co_filename):
+        if type(error) is not RecursionError and is_the_scripts(code.co_filename):
             note(error)
 
     def undo() -> None:
         monitoring.set_events(_TOOL, 0)
-        monitoring.register_callback(_TOOL, monitoring.events.EXCEPTION_HANDLED, None)
+        monitoring.register_callback(_TOOL, monitoring.events.RAISE, None)
         monitoring.free_tool_id(_TOOL)
 
     monitoring.use_tool_id(_TOOL, "safe_dist")
-    monitoring.register_callback(_TOOL, monitoring.events.EXCEPTION_HANDLED, uncompiled(handled))
-    monitoring.set_events(_TOOL, monitoring.events.EXCEPTION_HANDLED)
+    monitoring.register_callback(_TOOL, monitoring.events.RAISE, uncompiled(raised))
+    monitoring.set_events(_TOOL, monitoring.events.RAISE)
     return undo
 
 
@@ -154,4 +161,5 @@ def install(note: Note) -> Undo:
             undo.callback(_monitor(monitoring, note))
         if logging.getLogRecordFactory() is _PLAIN_RECORD:
             undo.callback(_RecordFactory.install(note))
-        return undo.pop_all().close
+        # Finalizers still raise and log after Python has cleared this module.
+        return atexit.register(undo.pop_all().close)

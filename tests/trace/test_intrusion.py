@@ -138,3 +138,27 @@ def test_variables_outlast_a_report_under_a_profiler():
     outcome = run(body)
     assert outcome.results == [25]
     assert outcome.findings
+
+
+def test_exceptions_at_the_recursion_limit_and_after_the_modules_are_cleared():
+    def body(rank):
+        def descend():
+            try:
+                raise ValueError(descend())
+            except (RecursionError, ValueError):
+                return 1
+
+        def suspended():
+            try:
+                yield
+            finally:
+                write(2, b"closed\n")
+
+        write = os.write
+        os.kept = suspended()
+        next(os.kept)
+        return descend()
+
+    stock, safe = compare(body, 1)
+    assert safe.healthy().results == stock.results == [1]
+    assert safe.output.splitlines()[1:] == stock.output.splitlines()
