@@ -49,12 +49,16 @@ def _build(config_args: Any, values: dict[str, Any], file: str) -> Any:
 
 def _prepare_launch(launcher: dict[str, Any], block: _Block | None, file: str) -> None:
     # Not at the top: a program that only imports Accelerate should not load safe_dist.
+    from safe_dist_accelerate._deepspeed_env import clearing_stale_variables
     from safe_dist_accelerate._launch import hand_to_workers, noticing_a_lone_process
 
+    wrappers: dict[str, Any] = {"simple_launcher": noticing_a_lone_process}
     if block:
         hand_to_workers(block.value, file)
-    if (simple := launcher.get("simple_launcher")) and not hasattr(simple, "__wrapped__"):
-        launcher["simple_launcher"] = noticing_a_lone_process(simple)
+        wrappers["deepspeed_launcher"] = clearing_stale_variables
+    for name, wrap in wrappers.items():
+        if (original := launcher.get(name)) and not hasattr(original, "__wrapped__"):
+            launcher[name] = wrap(original)
 
 
 def adapt(config_args: Any) -> None:

@@ -1,0 +1,61 @@
+"""This module keeps an earlier launch's variables from reaching the workers through DeepSpeed.
+
+Accelerate appends its whole environment to `.deepspeed_env` at each launch on several machines.
+DeepSpeed exports the last value of each name in that file, so a variable outlives its launch.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from _safe_dist_shared import say
+
+
+def _read(file: Path) -> str:
+    return file.read_text(errors="replace") if file.is_file() else ""
+
+
+def _exported(text: str) -> set[str]:
+    """Return the names of safe_dist's variables whose last value in the text is not empty."""
+    lines = (line.partition("=") for line in text.split("\n"))
+    values = {name.strip(): value.strip() for name, _, value in lines}
+    ours = (name for name in values if name == "SAFE_DIST" or name.startswith("SAFE_DIST_"))
+    return {name for name in ours if values[name]}
+
+
+def _clear_stale_variables(file: Path) -> None:
+    """Append an empty value for each variable that the file sets and this launch does not.
+
+    An empty value counts as unset. `SAFE_DIST=0` would also switch off a script's own `init`.
+    """
+    text = _read(file)
+    # DeepSpeed reads the home folder's file first. Its settings are the user's, and stay.
+    at_home = _read(Path(os.path.expanduser("~"), file))
+    names = _exported(text) | (_exported(f"{at_home}\n{text}") & {"SAFE_DIST"})
+    stale = sorted(name for name in names if not os.environ.get(name))
+    if not stale:
+        return
+    # DeepSpeed fails on a blank line.
+    separator = "\n" if text and not text.endswith("\n") else ""
+    with file.open("a") as stream:
+        stream.write(separator + "".join(f"{name}=\n" for name in stale))
+    say(f"cleared {', '.join(stale)} in {file}: not set by this launch or its safe_dist block")
+
+
+def clearing_stale_variables(deepspeed_launcher: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap Accelerate's `deepspeed_launcher`, so that the workers get only this launch's values."""
+
+    @functools.wraps(deepspeed_launcher)
+    def launch(args: Any) -> None:
+        # Any other launch goes through torchrun, which reads no file.
+        if int(args.num_machines or 1) > 1 and args.deepspeed_multinode_launcher != "standard":
+            file = Path(os.environ.get("DS_ENV_FILE", ".deepspeed_env"))
+            try:
+                _clear_stale_variables(file)
+            except OSError as error:
+                say(f"cannot clear an earlier launch's variables in {file} ({error})")
+        deepspeed_launcher(args)
+
+    return launch
