@@ -29,7 +29,7 @@ def _name(value: Any) -> str:
     if type(value) is str:
         parts = value.split(".")
         return ".".join(part for part in parts if part not in callers.WRAPPER_NAMES) or "(root)"
-    if type(value) is tuple:
+    if type(value) in (tuple, list):  # FSDP1's `_fqns` is annotated as a tuple, but is a list.
         return _name(value[0]) if value else ""
     if isinstance(value, dict):
         return ", ".join(sorted(key for key in dict.keys(value) if type(key) is str))
