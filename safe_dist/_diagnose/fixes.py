@@ -213,7 +213,8 @@ _MMENGINE = Framework(
         SIZES: "pad the tensor to one size, or use mmengine.dist.all_gather_object",
         UNUSED: "return the same loss keys on every rank, with `0 * output.sum()` for one that is "
         "absent (only keys with `loss` in them are summed), or set find_unused_parameters=True in "
-        "the config (inside model_wrapper_cfg, if it has one)",
+        "the config: for FlexibleRunner inside strategy.model_wrapper, and for Runner inside "
+        "model_wrapper_cfg, or at the top level if it has none",
     },
     {},
 )
@@ -307,5 +308,7 @@ def fix(remedy: str, job: Job, ranks: Iterable[int], call: Record | None = None)
     # The words of a framework that lies under the user's would name objects that they lack.
     framework = [known.remedies for name, known in FRAMEWORKS.items() if name in used][:1]
     parts = [remedies for via, remedies in PARTS_OF_TORCH.items() if via in vias]
+    if remedy == EXCEPTION and "fsdp" in vias:
+        framework = []  # A framework's zero loss would skip the other layers' gathering.
     text = next(table[remedy] for table in (*framework, *parts, PYTORCH) if remedy in table)
     return text.replace("{work}", _work(call))

@@ -100,6 +100,7 @@ def find_the_unused(rank):
     from mmengine.runner import runner
 
     train(rank, losses, options={"model_wrapper_cfg.find_unused_parameters": True})
+    # test_adapters_on_nccl.py sets it in FlexibleRunner's strategy.model_wrapper.
     # With no model_wrapper_cfg, the runner names a GPU.
     runner.MMDistributedDataParallel = lambda device_ids, **rest: MMDistributedDataParallel(**rest)
     train(rank, losses, options={"model_wrapper_cfg": None, "find_unused_parameters": True})

@@ -245,6 +245,13 @@ def _sentence(suspect: _Suspect, call: str) -> str:
     return f"{text} ({evidence})" if evidence else text
 
 
+def _inside_a_forward(suspect: _Suspect) -> bool:
+    """Return whether the branch chooses among a model's layers, and not whether the model runs."""
+    frames = suspect.skip.call.site.frames
+    outward = frames[frames.index(suspect.frame) :] if suspect.frame in frames else ()
+    return any(frame.function == "forward" for frame in outward)
+
+
 def _remedy(suspect: _Suspect) -> str:
     call = suspect.skip.call
     kind = suspect.branch.kind
@@ -255,9 +262,9 @@ def _remedy(suspect: _Suspect) -> str:
     if kind in ("try", "except") or suspect.branch.text.startswith("except"):
         return fixes.EXCEPTION
     if suspect.strength == SEEN:
-        return (
-            fixes.SHARDED if call.site.via == "fsdp" else _BY_PART.get(call.site.via, fixes.ALONE)
-        )
+        if call.site.via == "fsdp":
+            return fixes.LAYERS if _inside_a_forward(suspect) else fixes.SHARDED
+        return _BY_PART.get(call.site.via, fixes.ALONE)
     return fixes.SKIP_BATCH if call.site.via in _STEP and kind != "break" else fixes.DECIDE
 
 
