@@ -1,11 +1,14 @@
 """This module makes sections of rank 0's lone work, where no hook points surround it."""
 
+import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import safe_dist
 
+_SAVING = "saving a checkpoint"
 _wrappers: set[Callable[..., Any]] = set()
 
 
@@ -18,8 +21,34 @@ def _make_section(instance: object, method: str, name: str) -> None:
         setattr(type(instance), method, wrapper)
 
 
+@functools.cache
+def _make_section_after_gathering(strategy_class: Any) -> None:
+    """Start the section at `callback`, which FSDPStrategy calls once it has gathered the shards.
+
+    A rank that waited for the shards inside the section would lend its allowance to a stuck peer.
+    """
+    original = strategy_class.save_checkpoint
+
+    @functools.wraps(original)
+    def save_checkpoint(*args: Any, callback: Any = None, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as sections:
+
+            def after_gathering(checkpoint: Any) -> None:
+                sections.enter_context(safe_dist.section(_SAVING))
+                if callback is not None:
+                    callback(checkpoint)
+
+            return original(*args, callback=after_gathering, **kwargs)
+
+    strategy_class.save_checkpoint = save_checkpoint
+
+
 def cover_checkpoints(runner: Any) -> None:
-    _make_section(runner, "save_checkpoint", "saving a checkpoint")
+    strategy_class: Any = type(getattr(runner, "strategy", None))
+    if strategy_class.__name__ == "FSDPStrategy":
+        _make_section_after_gathering(strategy_class)
+    else:
+        _make_section(runner, "save_checkpoint", _SAVING)
 
 
 def cover_metrics(loop: Any) -> None:

@@ -1,4 +1,4 @@
-"""FlexibleRunner broadcasts the weights ahead of DDP, so this module checks the model earlier."""
+"""FlexibleRunner broadcasts the weights before it wraps the model, so the check comes earlier."""
 
 import functools
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 
 import safe_dist
 from _safe_dist_shared import debug, switch
+
+_BROADCASTING_STRATEGIES = ("DDPStrategy", "FSDPStrategy")
 
 
 class _ParametersOf(torch.nn.Module):
@@ -37,7 +39,7 @@ def _check_before_broadcast(strategy_class: Any) -> None:
 
 def check_model_in_time(runner: Any) -> None:
     kind: Any = type(getattr(runner, "strategy", None))
-    usual = kind.__name__ == "DDPStrategy" and hasattr(kind, "_init_model_weights")
+    usual = kind.__name__ in _BROADCASTING_STRATEGIES and hasattr(kind, "_init_model_weights")
     if usual and switch() is not False:
         _check_before_broadcast(kind)
     else:
