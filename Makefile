@@ -12,6 +12,7 @@ CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard
 # These lean most on torch's private names, operators and messages.
 TORCH_FACING_TESTS = tests/backends tests/launch tests/runtime/test_assumptions.py \
 	tests/trace/test_mismatches.py tests/trace/test_origins.py tests/trace/test_repeats.py
+NCCL_TESTS = tests/backends tests/frameworks/test_adapters_on_nccl.py
 TAP = safe_dist/_trace/compiled_tap.cpp
 TAP_HEADERS = from safe_dist._build.compiler import header_flags; print(*header_flags())
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
@@ -53,15 +54,15 @@ test-torch:
 
 # PyPI's torch is the CUDA build.
 nccl-venv:
-	@$(MAKE) --no-print-directory $(NCCL_VENV)/.has-test VENV=$(NCCL_VENV) TORCH='$(NCCL_TORCH)'
+	@$(MAKE) --no-print-directory $(NCCL_VENV)/.has-test-adapters VENV=$(NCCL_VENV) TORCH='$(NCCL_TORCH)'
 
 # Without two GPUs, the tests run on simulated ones.
 test-nccl: nccl-venv
 	@export PATH="$(abspath $(NCCL_VENV))/bin:$$PATH"; \
 	if python -c 'import torch; raise SystemExit(torch.cuda.device_count() < 2)'; then \
-		echo "== NCCL on this machine's GPUs"; pytest -q -m gpu tests/backends; \
+		echo "== NCCL on this machine's GPUs"; pytest -q -m gpu $(NCCL_TESTS); \
 	else \
-		echo "== NCCL on simulated GPUs"; tests/nccl_sim/run pytest -q -n 4 -m gpu tests/backends; \
+		echo "== NCCL on simulated GPUs"; tests/nccl_sim/run pytest -q -n 4 -m gpu $(NCCL_TESTS); \
 	fi
 
 # 2.14 is the last release in which "nccl" means the legacy class, and 2.16 does not ship it.

@@ -1,5 +1,6 @@
 """A small downstream project of MMEngine's, with a scope and registries of its own."""
 
+import os
 import sys
 import time
 import types
@@ -17,7 +18,9 @@ HOOKS = registry.Registry("hook", parent=registry.HOOKS, scope="downstream")
 sys.modules["downstream"] = sys.modules["downstream.registry"] = types.ModuleType("downstream")
 
 devices_chosen = []
-torch.cuda.set_device = devices_chosen.append
+ON_NCCL = os.environ.get("TEST_BACKEND") == "nccl"
+if not ON_NCCL:
+    torch.cuda.set_device = devices_chosen.append
 
 BASE = """
 default_scope = "downstream"
@@ -41,6 +44,10 @@ val_cfg = dict()
 test_cfg = dict()
 val_evaluator = dict(type="Mean")
 test_evaluator = dict(type="Mean")
+"""
+ON_GPUS = f"""{BASE}
+env_cfg["dist_cfg"]["backend"] = "nccl"
+model_wrapper_cfg = None
 """
 FLEXIBLE = """
 runner_type = "FlexibleRunner"
@@ -108,5 +115,5 @@ def build(rank, text, options=None):
     cfg.merge_from_dict(options or {})
     runner = registry.RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
     assert torch.distributed.get_world_size() == runner.world_size == 2
-    assert devices_chosen == [rank]
+    assert ([torch.cuda.current_device()] if ON_NCCL else devices_chosen) == [rank]
     return runner
