@@ -3,16 +3,22 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 NCCL_VENV ?= .venv-nccl
+NCCL_TORCH ?= --requirement=requirements-newest.txt
 BIN = $(VENV)/bin
 WINDOWS = $(abspath .venv-windows)
 WINDOWS_PIP = $(BIN)/pip install -q --target $(WINDOWS)/Lib/site-packages --platform win_amd64 \
 	--python-version 3.11 --only-binary=:all:
 CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard tests/test_*.py tests/*/test_*.py))
+# These lean most on torch's private names, operators and messages.
+TORCH_FACING_TESTS = tests/backends tests/launch tests/runtime/test_assumptions.py \
+	tests/trace/test_mismatches.py tests/trace/test_origins.py tests/trace/test_repeats.py
+NCCL_TESTS = tests/backends tests/frameworks/test_adapters_on_nccl.py
 TAP = safe_dist/_trace/compiled_tap.cpp
 TAP_HEADERS = from safe_dist._build.compiler import header_flags; print(*header_flags())
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
-.PHONY: demo test test-compiled test-sanitizers test-core test-torch nccl-venv test-nccl test-gpu test-windows lint bench bench-gpu
+.PHONY: demo test test-compiled test-sanitizers test-core test-newest test-torch nccl-venv test-nccl \
+	test-nccl-legacy test-gpu test-windows lint bench bench-gpu
 
 demo: $(VENV)/.has-test
 	@echo "== With the planted bug"
@@ -36,23 +42,32 @@ test-sanitizers: $(VENV)/.has-test
 test-core: $(VENV)/.has-test
 	$(BIN)/pytest -q $(CORE_TESTS)
 
-# The oldest supported torch, then the newest that pip finds.
+test-newest: nccl-venv
+	$(NCCL_VENV)/bin/pytest -q -n 3 --dist loadgroup -m 'not gpu' $(TORCH_FACING_TESTS)
+
+# The oldest supported torch, one whose Flight Recorder is off by default, and the newest on offer.
 test-torch:
 	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.4.*'
+	$(MAKE) test-core VENV=.venv-2.9 TORCH=torch==2.9.1
+	$(MAKE) test-nccl NCCL_VENV=.venv-2.9 NCCL_TORCH=torch==2.9.1
 	$(MAKE) test-core VENV=.venv-newest TORCH=torch
 
 # PyPI's torch is the CUDA build.
 nccl-venv:
-	@$(MAKE) --no-print-directory $(NCCL_VENV)/.has-test VENV=$(NCCL_VENV) TORCH=torch==2.14.1
+	@$(MAKE) --no-print-directory $(NCCL_VENV)/.has-test-adapters VENV=$(NCCL_VENV) TORCH='$(NCCL_TORCH)'
 
 # Without two GPUs, the tests run on simulated ones.
 test-nccl: nccl-venv
 	@export PATH="$(abspath $(NCCL_VENV))/bin:$$PATH"; \
 	if python -c 'import torch; raise SystemExit(torch.cuda.device_count() < 2)'; then \
-		echo "== NCCL on this machine's GPUs"; pytest -q -m gpu tests/backends; \
+		echo "== NCCL on this machine's GPUs"; pytest -q -m gpu $(NCCL_TESTS); \
 	else \
-		echo "== NCCL on simulated GPUs"; tests/nccl_sim/run pytest -q -n 4 -m gpu tests/backends; \
+		echo "== NCCL on simulated GPUs"; tests/nccl_sim/run pytest -q -n 4 -m gpu $(NCCL_TESTS); \
 	fi
+
+# 2.14 is the last release in which "nccl" means the legacy class, and 2.16 does not ship it.
+test-nccl-legacy:
+	$(MAKE) test-nccl NCCL_VENV=.venv-nccl-legacy NCCL_TORCH=torch==2.14.1
 
 test-gpu: $(VENV)/.has-test
 	$(BIN)/pytest -v -m gpu tests/backends
@@ -85,7 +100,7 @@ bench: $(VENV)/.has-test
 bench-gpu: $(VENV)/.has-test
 	$(BIN)/python benchmarks/overhead.py --gpu
 
-$(VENV)/.has-%: pyproject.toml
+$(VENV)/.has-%: pyproject.toml requirements-newest.txt
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	@echo "== Installing $(TORCH) into $(VENV). The first time, that is several GB and some minutes."
 	@$(BIN)/pip install --disable-pip-version-check '$(TORCH)'

@@ -48,6 +48,14 @@ WARNINGS: tuple[Target, ...] = tuple(
 """These modules have patched functions that warn with a `stacklevel`."""
 
 
+def group_methods(*names: str) -> list[Target]:
+    """Return each place where ProcessGroup, or a backend's class, defines one of these methods."""
+    native = torch._C._distributed_c10d
+    kinds = ("ProcessGroup", "Backend", "ProcessGroupGloo", "ProcessGroupNCCL", "ProcessGroupNCCL2")
+    owners = dict.fromkeys(getattr(native, kind) for kind in kinds if hasattr(native, kind))
+    return [(owner, name) for owner in owners for name in names if name in vars(owner)]
+
+
 def worker_pids(batches: object) -> list[int]:
     return [process.pid for process in getattr(batches, "_workers", ()) if process.pid]
 

@@ -76,7 +76,7 @@ struct Row {
   uint64_t steps, forwards, thread, stream, join_stream, join_serial;
 };
 
-enum GaugeField : uint8_t { IS_CAPTURING, NUMBER, STREAM };
+enum GaugeField : uint8_t { IS_CAPTURING, NUMBER, STREAM, OUTCOMES };
 enum HeadField : uint8_t { CALLS, DIGEST, SITE_SUM, BALANCE, HEAD_FIELDS };
 
 // The references are never given back, since a thread may outlive Python.
@@ -210,6 +210,7 @@ struct Ledger {
   Works spent;  // torch destroys a `Work` without the GIL.
   object memory;
   Record* ring = nullptr;
+  uint64_t shelved_work = 0, shelved_serial = 0;  // These are the latest synchronous device call's.
 };
 Ledger* ledger = new Ledger;
 
@@ -603,26 +604,42 @@ bool read(handle gauges, GaugeField gauge, uint64_t& answer) {
   return static_cast<bool>(value);
 }
 
+// The answer is false if the `Work` has no future, which Python will then find too.
+bool queue_outcome(handle outcomes, uint64_t number, const c10::intrusive_ptr<Work>& work) {
+  if (outcomes.is_none()) return true;
+  try {
+    const object outcome =
+        checked(PyObject_CallMethodNoArgs(py::cast(work).ptr(), NAME(get_future_result)));
+    checked(PyObject_CallMethodOneArg(outcomes.ptr(), NAME(append),
+                                      py::make_tuple(number, outcome).ptr()));
+  } catch (const py::error_already_set&) {
+    return false;
+  }
+  return true;
+}
+
 // This is `Recorder.count_in`.
-bool count_in(const std::shared_ptr<Entry>& entry, bool synchronous) {
+bool count_in(const std::shared_ptr<Entry>& entry, const c10::intrusive_ptr<Work>& work,
+              bool synchronous) {
   const handle trace = entry->shortcut->trace;
   const object gauges = owned(GET(GET(trace, backend), gauges));
   const bool by_reducer = is_true(GET(entry->shortcut->what, by_reducer));
   const bool work_is_unused = by_reducer || is_true(GET(entry->shortcut->what, functional));
   uint64_t capturing = 0;
-  if (gauges.is_none() ||
-      !(synchronous || (work_is_unused && is_true(GET(GET(trace, backend), counter_moves)))) ||
+  if (gauges.is_none() || !(synchronous || work_is_unused) ||
       !is_true(GET(trace, completion_known)) || !is_empty(GET(trace, messages)) ||
       !is_empty(ATTRIBUTE(GET(GET(entry->recorder, device_queue), batches), open)) ||
       !read(gauges, IS_CAPTURING, capturing) || capturing != 0 ||
-      !read(gauges, NUMBER, entry->number) || !read(gauges, STREAM, entry->stream) || entry->call ||
+      !read(gauges, NUMBER, entry->number) || !read(gauges, STREAM, entry->stream) ||
+      !queue_outcome(field(gauges, OUTCOMES), entry->number, work) || entry->call ||
       is_true(GET(entry->recorder, stopping))) {
     return false;
   }
   entry->entering = false;
   if (synchronous) {
     entry->join_stream = entry->stream;
-    entry->join_serial = entry->record.serial;
+    entry->join_serial = ledger->shelved_serial = entry->record.serial;
+    ledger->shelved_work = address(work.get());
   }
   if (synchronous || by_reducer) close(entry);
   return true;
@@ -631,7 +648,7 @@ bool count_in(const std::shared_ptr<Entry>& entry, bool synchronous) {
 // This is `Recorder.taken`.
 void taken(const std::shared_ptr<Entry>& entry, c10::intrusive_ptr<Work> work, bool synchronous) {
   if (entry->call || !work || entry->on_device()) {
-    if (entry->on_device() && count_in(entry, synchronous)) return;
+    if (entry->on_device() && count_in(entry, work, synchronous)) return;
     settle(true);
     entry->recorder.attr("taken")(entry->call, work, synchronous);
     return;
@@ -816,6 +833,15 @@ object function_with(handle given) {
   return checked(PyCFunction_New(&method, given.ptr()));
 }
 
+// ProcessGroupNCCL2 returns a `Work` for a synchronous call too, which torch waits for at once.
+// That call is on the shelf and its stream has joined it, so the wait means nothing to Python.
+bool is_just_shelved(const Work* work) {
+  if (work == nullptr || address(work) != std::exchange(ledger->shelved_work, 0)) return false;
+  const object recorder = ATTRIBUTE(python.Current, recorder);
+  return !recorder.is_none() && last_serial(recorder) == ledger->shelved_serial &&
+         !is_true(GET(recorder, stopping));
+}
+
 // This is `Work.wait`, in front of the Python tap's.
 object wait(handle in_python, PyObject* const* args, Py_ssize_t count, PyObject* names) {
   py::detail::make_caster<Work> caster;
@@ -823,7 +849,8 @@ object wait(handle in_python, PyObject* const* args, Py_ssize_t count, PyObject*
   Work* work = plain ? static_cast<Work*>(caster) : nullptr;
   const auto entry =
       wait_begins([&](const Entry& open) { return work && open.work.get() == work; });
-  if (!entry) return checked(PyObject_Vectorcall(in_python.ptr(), args, count, names));
+  if (!entry && !is_just_shelved(work))
+    return checked(PyObject_Vectorcall(in_python.ptr(), args, count, names));
   bool answer = false;
   try {
     without_the_gil([&] { answer = work->wait(); });
@@ -831,8 +858,10 @@ object wait(handle in_python, PyObject* const* args, Py_ssize_t count, PyObject*
     settle(true);
     python.wait_failed(handle(*args), raise_again());
   }
-  entry->work.reset();  // The caller still has it.
-  waited_for(entry);
+  if (entry) {
+    entry->work.reset();  // The caller still has it.
+    waited_for(entry);
+  }
   return py::bool_(answer);
 }
 

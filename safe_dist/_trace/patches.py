@@ -23,6 +23,7 @@ from safe_dist._trace import (
     caught,
     coalescing,
     compiled,
+    controls,
     creation,
     frames,
     loaders,
@@ -328,11 +329,12 @@ def apply() -> Undo:
             undo.callback(dispatcher.register(tap.kernels()))
             undo.callback(dispatcher.register(waits.kernels(), dispatcher.FUNCTIONAL))
             undo.callback(replace(targets.WAIT, waits.for_work))
+        undo.callback(dispatcher.register(tap.unknown_kernels()))
         undo.callback(caught.install(_note_caught))
         micro_batches.watch()
         undo.callback(micro_batches.close)
         undo.callback(silent_patches.FOR_FSDP.undo)
-        for target, wrap in _PATCHES:
+        for target, wrap in (*_PATCHES, *controls.patches()):
             undo.callback(replace(target, wrap))
         for target, wrap in _WHERE_PRESENT:
             if hasattr(*target):

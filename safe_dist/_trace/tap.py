@@ -154,8 +154,10 @@ def _kernel(
                 recorder.follow_output(call, args[0])
             if not results:
                 recorder.finish(call)
-            elif not (trace.on_device and recorder.count_in(call, synchronous)):
-                recorder.taken(call, unbox_work(result[-1] if results > 1 else result), synchronous)
+            else:
+                work = unbox_work(result[-1] if results > 1 else result)
+                if not (trace.on_device and recorder.count_in(call, work, synchronous)):
+                    recorder.taken(call, work, synchronous)
             if timed:
                 recorder.stopwatch.call_returned()
             if remember and what.timeout is None:
@@ -211,4 +213,26 @@ def kernels(remember: Remember | None = None) -> dict[str, Function]:
         name: _kernel(operator, kind, reduce_op, remember if kind.has_shortcut else None)
         for name, kind in KINDS.items()
         if (operator := dispatcher.find(name))
+    }
+
+
+def _unknown_kernel(name: str, redispatch: Function) -> Function:
+    """A call that cannot be followed must not be issued under the lengthened timeout."""
+    below = dispatcher.keys_below()
+
+    @uncompiled
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        if (recorder := Current.recorder) and not keyset.has(META):
+            recorder.hooks.stand_down(f"it does not know torch's operator c10d::{name}")
+        return redispatch(keyset & below, *args, **kwargs)
+
+    return kernel
+
+
+def unknown_kernels() -> dict[str, Function]:
+    """Return kernels for the operators and overloads that this torch has, and `KINDS` lacks."""
+    return {
+        name: _unknown_kernel(name, redispatch)
+        for name, redispatch in dispatcher.group_operators().items()
+        if name not in KINDS
     }

@@ -12,15 +12,19 @@ from setups import (
     BOUND,
     GLOO,
     LAZY,
-    NCCL2,
+    LEGACY,
+    NCCL,
     everywhere,
     exchange,
     needs_simulator,
     on,
     on_nccl,
+    set_timeout,
     start,
     total,
 )
+
+from safe_dist._compat import store
 
 FOR_GOOD = 10**13
 """A kernel that spins for this many cycles stands for a stuck GPU."""
@@ -102,6 +106,40 @@ def test_asynchronous_calls_that_are_awaited_in_opposite_order(setup):
         value.item()
 
     setup.run(body).stopped("deadlock", None, *marked_lines(body))
+
+
+@on(NCCL)
+def test_a_wait_on_one_group_is_not_taken_for_a_wait_on_another(setup):
+    """The groups' calls have equal numbers, and only rank 1 waits for the side group's."""
+
+    def body(rank):
+        start(rank)
+        side = dist.new_group()
+        values = [torch.full((1,), total(group)) for group in (side, None)]
+        if rank == 0:
+            dist.all_reduce(values[0], group=side, async_op=True)
+        else:
+            torch.cuda._sleep(3 * 10**9)
+        dist.all_reduce(values[1])
+        dist.all_reduce(values[1])
+        if rank == 1:
+            dist.all_reduce(values[0], group=side)
+        torch.cuda.synchronize()
+        return [value.item() for value in values]
+
+    assert setup.run(body).healthy().results == [[4, 8], [4, 8]]
+
+
+@on(GLOO, NCCL)
+def test_a_timeout_that_the_script_has_shortened_is_kept(setup):
+    def body(rank):
+        start(rank, grace=1)
+        total()
+        set_timeout(3)
+        time.sleep(60 * rank)
+        total()
+
+    setup.run(body).stopped("rank-stalled", [1], "the limit is 3s")
 
 
 @everywhere
@@ -219,7 +257,7 @@ def test_a_last_call_sticks_while_the_group_is_destroyed(setup):
     setup.run(body).stopped("transport-stalled", None, *marked_lines(body))
 
 
-@on(LAZY, BOUND)
+@on(NCCL, BOUND)
 def test_a_stuck_collective_is_not_hidden_by_a_message_with_its_number(setup):
     def body(rank):
         start(rank, 3, grace=1)
@@ -236,7 +274,7 @@ def test_a_stuck_collective_is_not_hidden_by_a_message_with_its_number(setup):
     setup.run(body).stopped("transport-stalled", None, *marked_lines(body))
 
 
-@on(GLOO, LAZY, BOUND, NCCL2)
+@on(GLOO, NCCL, BOUND, LAZY)
 def test_a_rank_is_stuck_before_init(setup):
     def body(rank):
         time.sleep(60 * rank)
@@ -249,20 +287,79 @@ def test_a_rank_is_stuck_before_init(setup):
         assert "error[rendezvous-incomplete]" in job.output, job.output
 
 
-@needs_simulator
-@on(LAZY, BOUND)
-def test_a_link_error_is_reported_at_once_in_nccls_words(setup):
+@on(NCCL, LAZY)
+def test_under_raise_a_wait_for_the_first_rank_ends_in_an_exception(setup):
+    """Nothing interrupts the wait for NCCL's id, so torch has to keep its timeout there."""
+
     def body(rank):
-        start(rank)
+        if rank == 0 and not LEGACY and not os.environ["TEST_LAZY"]:
+            _server = store.serve("127.0.0.1", int(os.environ["MASTER_PORT"]), True)
+            time.sleep(60)
+        with pytest.raises(RuntimeError):
+            start(rank, 3, on_error="raise")
+            time.sleep(60 * (rank == 0))
+            total()
+        return "caught"
+
+    with setup.job(body) as job:
+        job.until(lambda: (job.folder / "result-1").exists(), 20)
+
+
+@needs_simulator
+@on(BOUND)
+def test_every_rank_comes_to_init_and_nccl_cannot_connect(setup):
+    def body(rank):
+        os.environ["NCCL_SIM_FREEZE"] = "frozen"
+        Path("frozen").touch()
+        start(rank, 3, grace=1)
+
+    setup.run(body).stopped("transport-stalled", None, "the creation of the default group")
+
+
+@on(BOUND)
+def test_a_rank_is_stuck_before_new_group(setup):
+    def body(rank):
+        start(rank, 3, grace=1)
+        time.sleep(60 * rank)  # HERE
+        dist.new_group()
+
+    setup.run(body).stopped("rank-stalled", [1], *marked_lines(body))
+
+
+@on(BOUND)
+def test_a_rank_comes_late_to_init_with_another_world_size(setup):
+    """By then the first rank is inside NCCL's set-up, which nothing interrupts."""
+
+    def body(rank):
+        time.sleep(3 * rank)
+        os.environ["WORLD_SIZE"] = str(2 + rank)
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        _server = None if rank else store.serve("127.0.0.1", int(os.environ["MASTER_PORT"]), True)
+        start(rank, grace=1)
+
+    outcome = setup.run(body)
+    assert all(outcome.statuses) and "error[launch-mismatch]" in outcome.output, outcome.output
+
+
+@needs_simulator
+@on(NCCL, BOUND)
+@pytest.mark.parametrize("handling", ["0", "3"], ids=["torch-does-nothing", "torch-ends-the-rank"])
+def test_a_link_error_is_reported_at_once_in_nccls_words(setup, handling):
+    def body(rank):
+        start(rank, grace=1)
         total()
-        time.sleep(1)  # torch charges an error to the oldest call that it has not seen to finish.
+        time.sleep(1.5)  # torch charges an error to the oldest call that it has not seen end.
         if rank == 1:
             dist.group.WORLD._get_backend(torch.device("cuda")).abort()
             time.sleep(60)
         total()  # HERE
 
     def on_two_machines(rank):
-        return {"NCCL_HOSTID": f"machine-{rank}", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "15000"}
+        return {
+            "NCCL_HOSTID": f"machine-{rank}",
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": handling,
+            "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "15000",  # This is torch's default.
+        }
 
     outcome = setup.run(body, env=on_two_machines, limit=25)
     (finding,) = outcome.findings
