@@ -1,5 +1,6 @@
 """This module notes the exceptions that the script catches, wherever they can be seen for free."""
 
+import atexit
 import contextlib
 import functools
 import logging
@@ -97,22 +98,6 @@ def _passing(note: Note, original: Function) -> Function:
     return run
 
 
-def _note_handled(note: Note, logged: tuple[object, ...] = ()) -> None:
-    """Note the exception that the script is handling now, if any."""
-    _, error, where = sys.exc_info()
-    if error is not None and where and origin(where.tb_frame.f_code.co_filename) == USER:
-        note(error, logged=any(part is error for part in logged))
-
-
-def _empty_cache(note: Note, original: Function) -> Function:
-    @uncompiled
-    def empty_cache() -> Any:
-        _note_handled(note)
-        return original()
-
-    return empty_cache
-
-
 class _RecordFactory(logging.LogRecord):
     """Make plain log records, and note the exception that is being handled.
 
@@ -126,8 +111,11 @@ class _RecordFactory(logging.LogRecord):
         if cls is not _RecordFactory:
             return super().__new__(cls)
         record = _PLAIN_RECORD(*args, **kwargs)
-        attached = record.exc_info if type(record.exc_info) is tuple else ()
-        _note_handled(_RecordFactory.note, (record.msg, *attached))
+        _, error, where = sys.exc_info()
+        if error is not None and where and origin(where.tb_frame.f_code.co_filename) == USER:
+            attached = record.exc_info if type(record.exc_info) is tuple else ()
+            logged = any(part is error for part in (record.msg, *attached))
+            _RecordFactory.note(error, logged=logged)
         return record
 
     @classmethod
@@ -142,19 +130,25 @@ class _RecordFactory(logging.LogRecord):
 
 
 def _monitor(monitoring: Any, note: Note) -> Undo:
-    def handled(code: CodeType, offset: int, error: BaseException) -> None:
+    """Note each exception that reaches a frame of the script's.
+
+    `EXCEPTION_HANDLED` would be more exact, but Python repeats it for ever if the callback fails,
+    as it does at the recursion limit.
+    """
+
+    def raised(code: CodeType, offset: int, error: BaseException) -> None:
         # Libraries handle exceptions of their own all the time.
-        if is_the_scripts(code.co_filename):
+        if type(error) is not RecursionError and is_the_scripts(code.co_filename):
             note(error)
 
     def undo() -> None:
         monitoring.set_events(_TOOL, 0)
-        monitoring.register_callback(_TOOL, monitoring.events.EXCEPTION_HANDLED, None)
+        monitoring.register_callback(_TOOL, monitoring.events.RAISE, None)
         monitoring.free_tool_id(_TOOL)
 
     monitoring.use_tool_id(_TOOL, "safe_dist")
-    monitoring.register_callback(_TOOL, monitoring.events.EXCEPTION_HANDLED, uncompiled(handled))
-    monitoring.set_events(_TOOL, monitoring.events.EXCEPTION_HANDLED)
+    monitoring.register_callback(_TOOL, monitoring.events.RAISE, uncompiled(raised))
+    monitoring.set_events(_TOOL, monitoring.events.RAISE)
     return undo
 
 
@@ -167,6 +161,5 @@ def install(note: Note) -> Undo:
             undo.callback(_monitor(monitoring, note))
         if logging.getLogRecordFactory() is _PLAIN_RECORD:
             undo.callback(_RecordFactory.install(note))
-        if hasattr(*targets.EMPTY_CACHE):
-            undo.callback(replace(targets.EMPTY_CACHE, functools.partial(_empty_cache, note)))
-        return undo.pop_all().close
+        # Finalizers still raise and log after Python has cleared this module.
+        return atexit.register(undo.pop_all().close)

@@ -129,18 +129,38 @@ def test_safe_dist_on_one_rank_only(watched):
     run(body, args=[watched], start=None).healthy()
 
 
-def test_a_release_that_speaks_another_protocol():
-    def body(rank):
+@pytest.mark.parametrize(("name", "value"), [("PROTOCOL", 0), ("VERSION", "9.0.0")])
+def test_a_rank_of_another_release(name, value):
+    def body(rank, name, value):
         from safe_dist._launch import rank_info
 
-        rank_info.PROTOCOL += rank
-        safe_dist.init("gloo")
+        if rank:
+            setattr(rank_info, name, value)
+        safe_dist.init("gloo", grace=1 + rank)
         fit(wrapped(), rank, 3)
         return safe_dist.on_rank_zero(os.getenv)("RANK")
 
-    outcome = run(body, start=None).healthy()
-    assert "cannot talk to each other" in outcome.output
+    outcome = run(body, args=[name, value], start=None).healthy()
+    assert outcome.output.count("safe-dist:") == 1, outcome.output
+    assert "not watching this job" in outcome.output and "rank 1 another release" in outcome.output
     assert outcome.results == ["0", "0"]
+
+
+@pytest.mark.parametrize("large", [0, 1])
+def test_a_heartbeat_that_outgrows_the_journal(large):
+    def body(rank, large):
+        from safe_dist._trace.activity import activity
+
+        dist.barrier()
+        if rank == large:
+            activity.note = "x" * 300_000  # It stands for thousands of groups.
+        time.sleep(3)
+        dist.barrier()
+
+    outcome = run(body, args=[large])
+    assert (outcome.statuses, outcome.findings) == ([0, 0], []), outcome.output
+    assert outcome.output.count("stopped watching") == 1
+    assert f"rank {large} has stopped watching: its heartbeat" in outcome.output
 
 
 def test_a_torch_whose_private_interface_has_moved():
