@@ -154,7 +154,7 @@ class GroupTraces:
         self.awaits_handshake = False
         """The init handshake keeps the limits until the watchdog starts."""
         self.parents: dict[str, str] = {}
-        """The key names a group that was split from another than the default group."""
+        """The key names a split whose own name may also be another group's."""
         self._obstacles_told: set[str] = set()
         self._count = 0
         self._extra = 0.0
