@@ -4,7 +4,7 @@ import itertools
 import threading
 from types import FrameType
 
-from safe_dist._model.origins import USER, origin
+from safe_dist._model.origins import TORCH, USER, origin
 from safe_dist._model.sites import Raw
 from safe_dist._native.interpreter import current_frames
 from safe_dist._trace.frames import walk
@@ -22,6 +22,11 @@ def line() -> Raw | None:
     while frame and origin(frame.f_code.co_filename) != USER:
         frame = frame.f_back
     return next(walk(frame), None)
+
+
+def starts_the_group() -> bool:
+    """Return whether it is inside `init_process_group`, which torch limits by itself."""
+    return any(r.function == "init_process_group" and origin(r.file) == TORCH for r in walk(_top()))
 
 
 def imports_or_compiles() -> bool:

@@ -10,8 +10,8 @@ _BETWEEN_LOOKS = 1.0
 class RestClock:
     """Only the watchdog's thread uses this.
 
-    A save, a signal handler, an import and `torch.compile` show no progress, and are work all
-    the same, for up to `section_timeout`.
+    A save, a signal handler, an import, `init` and `torch.compile` show no progress, and are work
+    all the same, for up to `section_timeout`.
     """
 
     def __init__(self, snapshots: SnapshotBuilder) -> None:
@@ -25,6 +25,7 @@ class RestClock:
         due = now - max(progressed, self._looked) >= _BETWEEN_LOOKS
         if due and now - progressed < section_timeout:
             self._looked = now
-            if any(spared.doing().values()) or main_thread.imports_or_compiles():
+            prepares = main_thread.starts_the_group() or main_thread.imports_or_compiles()
+            if prepares or any(spared.doing().values()):
                 self._worked = now
         return round(now - max(progressed, self._worked), 1)

@@ -103,6 +103,19 @@ def test_work_that_shows_no_call_is_not_rest():
             outcome.healthy()
 
 
+def test_a_slow_start_is_not_rest():
+    def body(rank):
+        def register_late(group):
+            time.sleep(5)  # As when a name server keeps torch's store or gloo waiting.
+            register(group)
+
+        register = dist.distributed_c10d._update_default_pg
+        dist.distributed_c10d._update_default_pg = register_late
+        safe_dist.init("gloo", max_idle=2.5)
+
+    run(body, start=None).healthy()
+
+
 def test_a_rank_that_outlasts_its_section_after_the_others_have_left():
     def body(rank):
         dist.barrier()
