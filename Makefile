@@ -40,7 +40,7 @@ test-sanitizers: $(VENV)/.has-test
 		tests/sanitize $$kind $(BIN)/pytest -q -m 'not gpu' tests/backends/test_taps_agree.py; done
 
 test-core: $(VENV)/.has-test
-	$(BIN)/pytest -q $(CORE_TESTS)
+	$(BIN)/pytest -q -n 3 --dist loadgroup $(CORE_TESTS)
 
 test-newest: nccl-venv
 	$(NCCL_VENV)/bin/pytest -q -n 3 --dist loadgroup -m 'not gpu' $(TORCH_FACING_TESTS)

@@ -248,7 +248,8 @@ class Stopper:
     def end_if_abandoned(self, others: Iterable[Snapshot]) -> None:
         """A stuck rank would hold its machine for good, once the error has killed the others."""
         with self._lock:
-            error = self.errors[-1]
+            # The other ranks' exits bring further verdicts, which only follow from the first.
+            error = next(e for e in self.errors if e.finding is self.errors[-1].finding)
             diagnosis = error.verdict.diagnosis
             blamed = diagnosis.code in STALLS and self._recorder.rank in diagnosis.culprits
             cut_in_vain = any(

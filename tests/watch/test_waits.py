@@ -100,6 +100,7 @@ def test_blame_follows_waits_through_other_groups():
         near, far = dist.new_group([0, 1]), dist.new_group([1, 2])
         if rank == 2:
             threading.Event().wait()  # HERE
+        time.sleep(rank == 0)  # Its call then fails by a second verdict, for rank 1's exit.
         dist.barrier(far if rank else near)
 
     run(body, 3, timeout=2, grace=0.5).stopped("rank-stalled", [2], *marked_lines(body))
