@@ -104,7 +104,7 @@ class EpochLog:
         shuffles, epoch, rank, dataset = (
             plain.attribute(sampler, name) for name in ("shuffle", "epoch", "rank", "dataset")
         )
-        if shuffles is True and type(epoch) is int:
+        if type(shuffles) in (bool, int) and shuffles and type(epoch) is int:
             was_set = bool(epoch) or id(sampler) in self._samplers_set
             if was_set and len(self._epochs_set) < 2:
                 self._epochs_set.add(epoch)
