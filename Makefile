@@ -8,13 +8,13 @@ BIN = $(VENV)/bin
 WINDOWS = $(abspath .venv-windows)
 WINDOWS_PIP = $(BIN)/pip install -q --target $(WINDOWS)/Lib/site-packages --platform win_amd64 \
 	--python-version 3.11 --only-binary=:all:
-CORE_TESTS = $(filter-out tests/cli/% tests/frameworks/% tests/logs/%,$(wildcard tests/test_*.py tests/*/test_*.py))
+CORE_TESTS = $(filter-out %/cli %/frameworks %/logs %/__pycache__,$(wildcard tests/jobs/* tests/unit/*))
 # These lean most on torch's private names, operators and messages.
-TORCH_FACING_TESTS = tests/backends tests/launch tests/runtime/test_assumptions.py \
-	tests/trace/test_mismatches.py tests/trace/test_origins.py tests/trace/test_repeats.py
-NCCL_TESTS = tests/backends tests/frameworks/test_adapters_on_nccl.py
-TAP = safe_dist/_trace/compiled_tap.cpp
-TAP_HEADERS = from safe_dist._build.compiler import header_flags; print(*header_flags())
+TORCH_FACING_TESTS = tests/jobs/backends tests/jobs/launch tests/jobs/runtime/test_assumptions.py \
+	tests/jobs/trace/test_mismatches.py tests/jobs/trace/test_origins.py tests/jobs/trace/test_repeats.py
+NCCL_TESTS = tests/jobs/backends tests/jobs/frameworks/test_adapters_on_nccl.py
+TAP = safe_dist/_compiled_tap/tap.cpp
+TAP_HEADERS = from safe_dist._compiled_tap.compiler import header_flags; print(*header_flags())
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py
 
 .PHONY: demo test test-compiled test-sanitizers test-core test-newest test-torch nccl-venv test-nccl \
@@ -37,7 +37,7 @@ test-compiled: $(VENV)/.has-dev
 
 test-sanitizers: $(VENV)/.has-test
 	set -e; for kind in address thread; do \
-		tests/sanitize $$kind $(BIN)/pytest -q -m 'not gpu' tests/backends/test_taps_agree.py; done
+		tests/sanitize $$kind $(BIN)/pytest -q -m 'not gpu' tests/jobs/backends/test_taps_agree.py; done
 
 test-core: $(VENV)/.has-test
 	$(BIN)/pytest -q -n 3 --dist loadgroup $(CORE_TESTS)
@@ -70,12 +70,12 @@ test-nccl-legacy:
 	$(MAKE) test-nccl NCCL_VENV=.venv-nccl-legacy NCCL_TORCH=torch==2.14.1
 
 test-gpu: $(VENV)/.has-test
-	$(BIN)/pytest -v -m gpu tests/backends
+	$(BIN)/pytest -v -m gpu tests/jobs/backends
 
 # Needs wine and micromamba. The namespace has only loopback, on which gloo finds itself under Wine.
 test-windows: $(VENV)/.has-test $(WINDOWS)/.has-torch
 	WINDOWS_PYTHON=$(WINDOWS)/python.exe WINEPREFIX=$(WINDOWS)/wine unshare --map-root-user --net sh -c \
-		'ip link set lo up && $(BIN)/pytest -q -rP tests/windows/wine_jobs.py'
+		'ip link set lo up && $(BIN)/pytest -q -rP tests/jobs/windows/wine_jobs.py'
 
 # pip judges torch's markers by this machine, so the dependencies are named here.
 $(WINDOWS)/.has-torch: | $(VENV)/.has-test

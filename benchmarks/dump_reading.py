@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "cli"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "harness"))
 
 from made_up_dumps import Recorder, written
 

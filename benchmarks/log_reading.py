@@ -9,11 +9,11 @@ reader's CPU time and memory its peak resident size, the interpreter included.
 import subprocess
 import sys
 
-from safe_dist._logs.scan import CUES
+from safe_dist._explain.logs.scan import CUES
 
 READER = """
 import resource, time
-from safe_dist._logs import read_logs
+from safe_dist._explain.logs import read_logs
 start = time.process_time()
 assert read_logs(["-"]).victims == {1}
 print(time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -18,9 +18,9 @@ from common import hardware, run, spread, taps
 from torch import nn
 
 import safe_dist
-from safe_dist._runtime import api
-from safe_dist._runtime.session import Session
-from safe_dist._trace import patches
+from safe_dist._rank import api
+from safe_dist._rank.patches import patches
+from safe_dist._rank.session import Session
 
 CONTENDERS = ("stock", "safe_dist", "stock again", "strict", "DETAIL")
 

@@ -27,10 +27,10 @@ from store_process import store_process
 
 import safe_dist
 from safe_dist._model.protocol import BEAT, beat_for, initial_keys
+from safe_dist._rank.watch.investigator import Inquiry
+from safe_dist._rank.watch.notes import long_wait
 from safe_dist._store.tcp import TcpClient
 from safe_dist._store.thread import deliver
-from safe_dist._watch.investigator import Inquiry
-from safe_dist._watch.notes import long_wait
 
 PER_MACHINE = 8
 MOST_NAMESPACES = 16

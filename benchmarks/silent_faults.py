@@ -23,22 +23,27 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, DistributedSampler
 
 import safe_dist
-from safe_dist._trace import fingerprints, schedule, silent_patches
-from safe_dist._trace.recorder import Current
+from safe_dist._checks import fingerprints
+from safe_dist._checks.drift import schedule
+from safe_dist._rank.patches import silent_patches
+from safe_dist._rank.trace.recorder import Current
 
 FINGERPRINTS = "fingerprints"
 ENTRIES = {
-    FINGERPRINTS: ["_trace.replicas:Replicas._check"],
+    FINGERPRINTS: ["_checks.drift.replicas:Replicas._check"],
     "replica-drift": [
-        *(f"_trace.silent_patches:{name}" for name in ("forward", "before_step", "after_step")),
-        *(f"_trace.replicas:Replicas.{name}" for name in ("backward_ended", "latest")),
-        "_watch.comparison:Comparison._compare_training",
+        *(
+            f"_rank.patches.silent_patches:{name}"
+            for name in ("forward", "before_step", "after_step")
+        ),
+        *(f"_checks.drift.replicas:Replicas.{name}" for name in ("backward_ended", "latest")),
+        "_rank.watch.comparison:Comparison._compare_training",
     ],
-    "data-repeats": ["_trace.silent_patches:_drawn", "_trace.samples:SampleLog"],
+    "data-repeats": ["_rank.patches.silent_patches:_drawn", "_checks.repeats.samples:SampleLog"],
     "straggler": [
-        "_trace.stopwatch:Stopwatch",
-        "_watch.slowness:Slowness",
-        "_watch.rest:RestClock",
+        "_checks.straggler.stopwatch:Stopwatch",
+        "_rank.watch.slowness:Slowness",
+        "_checks.idleness.rest:RestClock",
     ],
 }
 """A class stands for all its public methods."""

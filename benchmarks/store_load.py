@@ -11,7 +11,7 @@ import torch.distributed as dist
 from common import hardware
 from crowd import Crowd
 
-from safe_dist._launch.handshake import READY
+from safe_dist._rank.launch.handshake import READY
 
 SCENARIOS = {
     "handshake": lambda crowd: all(outcome.state == READY for outcome in crowd.handshake()),

@@ -14,8 +14,8 @@ from paced_jobs import WARN_AFTER, PacedJob, draw
 
 def cpu_share(rank, pause, calls, steps):
     """This is the CPU time in the stopwatch and the watchdog's part, over the steps' time."""
-    from safe_dist._trace.stopwatch import Stopwatch
-    from safe_dist._watch.slowness import Slowness
+    from safe_dist._checks.straggler.stopwatch import Stopwatch
+    from safe_dist._rank.watch.slowness import Slowness
 
     spent = []
 

@@ -29,10 +29,10 @@ from torch import nn
 from torch.distributed import _functional_collectives as functional
 
 import safe_dist
-from safe_dist import _backends
-from safe_dist._compat import dispatcher
-from safe_dist._trace import built
-from safe_dist._trace.operations import KINDS
+from safe_dist._compiled_tap import built
+from safe_dist._rank import backends as _backends
+from safe_dist._rank.torch_api import dispatcher
+from safe_dist._rank.trace.operations import KINDS
 
 TAPS = ("python", "compiled")
 BASELINES = ("stock", "stock again", "no recorder", "empty")

@@ -14,14 +14,14 @@ from safe_dist._version import VERSION as __version__  # noqa: F401
 
 if _TYPE_CHECKING:
     from safe_dist._errors import DistributedError, RankZeroError
-    from safe_dist._guards.decisions import all_ranks, any_rank, check_same
-    from safe_dist._guards.model_check import check_model
-    from safe_dist._guards.rank_zero import on_rank_zero, rank_zero_first
-    from safe_dist._guards.sections import progress, section
     from safe_dist._model.finding import Finding
-    from safe_dist._runtime.api import init, install, shutdown
+    from safe_dist._rank.api import init, install, shutdown
+    from safe_dist._rank.guards.decisions import all_ranks, any_rank, check_same
+    from safe_dist._rank.guards.model_check import check_model
+    from safe_dist._rank.guards.rank_zero import on_rank_zero, rank_zero_first
+    from safe_dist._rank.guards.sections import progress, section
+    from safe_dist._rank.stop.callbacks import on_finding
     from safe_dist._settings import Settings
-    from safe_dist._stop.callbacks import on_finding
 
 __all__ = [
     "DistributedError",
@@ -44,14 +44,14 @@ __all__ = [
 
 _HOMES = {
     "_errors": ("DistributedError", "RankZeroError"),
-    "_guards.decisions": ("all_ranks", "any_rank", "check_same"),
-    "_guards.model_check": ("check_model",),
-    "_guards.rank_zero": ("on_rank_zero", "rank_zero_first"),
-    "_guards.sections": ("progress", "section"),
+    "_rank.guards.decisions": ("all_ranks", "any_rank", "check_same"),
+    "_rank.guards.model_check": ("check_model",),
+    "_rank.guards.rank_zero": ("on_rank_zero", "rank_zero_first"),
+    "_rank.guards.sections": ("progress", "section"),
     "_model.finding": ("Finding",),
-    "_runtime.api": ("init", "install", "shutdown"),
+    "_rank.api": ("init", "install", "shutdown"),
     "_settings": ("Settings",),
-    "_stop.callbacks": ("on_finding",),
+    "_rank.stop.callbacks": ("on_finding",),
 }
 
 
@@ -68,7 +68,7 @@ def __getattr__(name: str) -> _Any:
         distributed = _import_module("torch.distributed")
         if not hasattr(distributed, name):
             raise AttributeError(f"neither safe_dist nor torch.distributed has {name!r}")
-        collectives = _import_module("safe_dist._runtime.collectives")
+        collectives = _import_module("safe_dist._rank.collectives")
         if name not in collectives.NAMES:
             return getattr(distributed, name)
         value = collectives.wrap(name)

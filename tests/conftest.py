@@ -2,6 +2,7 @@ import os
 
 import pytest
 import taps
+from cli_fixture import cli  # noqa: F401
 
 # These run no job, and only compute.
 PATIENT_FOLDERS = ("diagnose", "logs", "model")

@@ -8,9 +8,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from safe_dist._build.builder import build
-from safe_dist._build.cache import BuildError
 from safe_dist._cli.terminal import OK, InputError, answer
+from safe_dist._compiled_tap.builder import build
+from safe_dist._compiled_tap.cache import BuildError
 from safe_dist._log import printable
 from safe_dist._settings import TAP_VARIABLE, wants_python_tap
 

@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from safe_dist._cli import dump_search, piped_dump, search, selection
-from safe_dist._cli.account import account_of, as_report
-from safe_dist._cli.loading import Run
+from safe_dist._cli import piped_dump, selection
 from safe_dist._cli.terminal import CANNOT_TELL, FAULT, OK, InputError, answer
-from safe_dist._diagnose.dumped_run import DumpedRun
 from safe_dist._diagnose.job import Job
+from safe_dist._explain.dumps import dump_search
+from safe_dist._explain.dumps.dumped_run import DumpedRun
+from safe_dist._explain.runs import search
+from safe_dist._explain.runs.account import account_of, as_report
+from safe_dist._explain.runs.loading import Run
 from safe_dist._model.codes import CODES, JOB_CODES, Code
 from safe_dist._model.finding import Finding
 from safe_dist._report import manual
@@ -53,7 +55,7 @@ def _lead(report: Finding) -> dict[str, object]:
 
 def _read_logs(logs: list[str]) -> _Answer:
     # Only a log needs the decoding libraries, so the other commands start without them.
-    from safe_dist._logs import LogError, read_logs
+    from safe_dist._explain.logs import LogError, read_logs
 
     try:
         reading = read_logs(logs, piped_dump.screen)

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Iterator
 
-from safe_dist._cli.dump_search import looks_like_a_dump
 from safe_dist._cli.terminal import InputError
-from safe_dist._diagnose.phrases import call_name, describe, frames_of
-from safe_dist._dumps import assembly
-from safe_dist._dumps.dump import read_dump
-from safe_dist._dumps.plain import MOST_BYTES
+from safe_dist._diagnose.wording.phrases import call_name, describe, frames_of
+from safe_dist._explain.dumps import assembly
+from safe_dist._explain.dumps.dump import read_dump
+from safe_dist._explain.dumps.dump_search import looks_like_a_dump
+from safe_dist._explain.dumps.plain import MOST_BYTES
 from safe_dist._model.codec import UnreadableError
 from safe_dist._model.codes import UNKNOWN
 from safe_dist._model.finding import Diagnosis, Entry

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from safe_dist._cli import search
-from safe_dist._cli.trust import require_file
+from safe_dist._explain.runs import search
+from safe_dist._explain.trust import require_file
 from safe_dist._journal import layout
 from safe_dist._model.codec import UnreadableError, decode_or_none
 from safe_dist._model.finding import Diagnosis

@@ -4,13 +4,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from safe_dist._cli import dump_search, search
-from safe_dist._cli.dump_loading import load_dumps
-from safe_dist._cli.helper_runs import job_helped_by
-from safe_dist._cli.loading import Run, load_run
 from safe_dist._cli.terminal import InputError
-from safe_dist._cli.trust import is_planted, temporary_folder
-from safe_dist._diagnose.phrases import plural
+from safe_dist._diagnose.wording.phrases import plural
+from safe_dist._explain.dumps import dump_search
+from safe_dist._explain.dumps.dump_loading import load_dumps
+from safe_dist._explain.runs import search
+from safe_dist._explain.runs.helper_runs import job_helped_by
+from safe_dist._explain.runs.loading import Run, load_run
+from safe_dist._explain.trust import is_planted, temporary_folder
 
 _RUNS_NAMED = 5
 

@@ -8,13 +8,14 @@ from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from safe_dist._cli import search, terminal
-from safe_dist._cli.loading import load_run
+from safe_dist._cli import terminal
 from safe_dist._cli.printed import printed_findings
 from safe_dist._cli.terminal import CANNOT_TELL, OK, InputError, answer
-from safe_dist._cli.trust import temporary_folder
 from safe_dist._diagnose.job import Job
-from safe_dist._diagnose.phrases import plural
+from safe_dist._diagnose.wording.phrases import plural
+from safe_dist._explain.runs import search
+from safe_dist._explain.runs.loading import load_run
+from safe_dist._explain.trust import temporary_folder
 from safe_dist._journal.reader import JournalFile
 from safe_dist._model.codec import UnreadableError
 from safe_dist._model.finding import Diagnosis

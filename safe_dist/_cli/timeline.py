@@ -7,16 +7,16 @@ from importlib import resources
 from pathlib import Path
 
 from safe_dist._cli import selection
-from safe_dist._cli.account import account_of
 from safe_dist._cli.terminal import OK, InputError, show
-from safe_dist._cli.trust import is_planted
 from safe_dist._diagnose.job import Job
-from safe_dist._diagnose.phrases import plural
+from safe_dist._diagnose.wording.phrases import plural
+from safe_dist._explain.runs.account import account_of
+from safe_dist._explain.runs.perfetto import trace_events
+from safe_dist._explain.runs.timeline import lay_out
+from safe_dist._explain.trust import is_planted
 from safe_dist._log import printable
 from safe_dist._model.codec import dumps
 from safe_dist._report.calls import one_line
-from safe_dist._report.perfetto import trace_events
-from safe_dist._report.timeline import lay_out
 
 DEFAULT_PAGE = "safe_dist_timeline.html"
 

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from safe_dist._diagnose import call_sites, clock, deadlock, departures, groups, mismatch, stalls
+from safe_dist._checks.drift.rule import replica_drift, weights_wanted
+from safe_dist._checks.non_finite.rule import non_finite
+from safe_dist._checks.repeats.rule import same_samples
+from safe_dist._diagnose import clock
 from safe_dist._diagnose.circumstances import with_circumstances
-from safe_dist._diagnose.drift import replica_drift, weights_wanted
 from safe_dist._diagnose.job import Job
-from safe_dist._diagnose.non_finite import non_finite
-from safe_dist._diagnose.repeats import same_samples
+from safe_dist._diagnose.rules import call_sites, deadlock, departures, groups, mismatch, stalls
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.replicas import DRIFT
 from safe_dist._model.snapshot import Snapshot

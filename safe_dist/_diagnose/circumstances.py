@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from safe_dist._diagnose.phrases import frames_of
+from safe_dist._diagnose.wording.phrases import frames_of
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.snapshot import Snapshot
 

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from safe_dist._diagnose.job import Group, Job
-from safe_dist._diagnose.mismatch import compatible
-from safe_dist._diagnose.phrases import lines_of
+from safe_dist._diagnose.rules.mismatch import compatible
+from safe_dist._diagnose.wording.phrases import lines_of
 
 DIFFERENT_CALLS = "the calls differ"
 DIFFERENT_LINES = "the same call comes from different lines"

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from safe_dist._diagnose import Assessment, deadlock
+from safe_dist._diagnose import Assessment
 from safe_dist._diagnose.job import Group, Job, Need
+from safe_dist._diagnose.rules import deadlock
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.ranks import everyone, pack
 from safe_dist._model.snapshot import DEAD, DESTROYED, EXITED, TERMINATED, GroupState, Snapshot

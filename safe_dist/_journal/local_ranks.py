@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from safe_dist import _process
 from safe_dist._faults import swallow, tolerate
 from safe_dist._journal import layout
 from safe_dist._journal.reader import JournalFile
 from safe_dist._model import codec
 from safe_dist._model.snapshot import DEAD, Snapshot, Wait
-from safe_dist._native import process
 
 _MOST = 256
 APPENDIX = b"\n\n"
@@ -72,7 +72,7 @@ class LocalRanks:
 
     def is_the_rank(self, snapshot: Snapshot) -> bool:
         """A process number from a file can mean another process by now, or in this container."""
-        return process.has_open(snapshot.pid, self._files[snapshot.rank].path)
+        return _process.has_open(snapshot.pid, self._files[snapshot.rank].path)
 
     def heartbeats(self, now: float, among: Iterable[int] | None = None) -> dict[int, Snapshot]:
         found = {}
@@ -102,8 +102,8 @@ class LocalRanks:
         return last._replace(
             # The machine's clock runs on through a suspension, so it only tells silent from fresh.
             silent=max(quiet, 1.5),
-            process="stopped" if known and process.is_stopped(last.pid) else "alive",
-            paused=known and process.is_in_debugger(last.pid),
+            process="stopped" if known and _process.is_stopped(last.pid) else "alive",
+            paused=known and _process.is_in_debugger(last.pid),
             waits=_unblocked(last),
             stacks=(),
         )

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from safe_dist._diagnose.divergence import Divergence
 from safe_dist._diagnose.job import Group, Job
-from safe_dist._diagnose.phrases import arguments
+from safe_dist._diagnose.wording.phrases import arguments
 from safe_dist._log import printable
 from safe_dist._model.calls import Record
 from safe_dist._model.places import at

@@ -7,7 +7,7 @@ from safe_dist._model.codes import CODES, EXPLAIN_CODES, JOB_CODES, Code
 
 _WIDTH = 100
 _INTRODUCTION = """\
-<!-- Made from safe_dist/_model/codes.py by `python tests/cli/test_cli_manual.py`. -->
+<!-- Made from safe_dist/_model/codes.py by `python tests/unit/cli/test_cli_manual.py`. -->
 
 # Findings
 

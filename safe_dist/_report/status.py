@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from safe_dist._diagnose.clock import follow
-from safe_dist._diagnose.deadlock import cycle
 from safe_dist._diagnose.job import Job, Need, Waiter
 from safe_dist._diagnose.lateness import latest_arriver
-from safe_dist._diagnose.phrases import call_name, last_seen, plural, position_in
-from safe_dist._diagnose.stalls import doing
+from safe_dist._diagnose.rules.deadlock import cycle
+from safe_dist._diagnose.rules.stalls import doing
+from safe_dist._diagnose.wording.phrases import call_name, last_seen, plural, position_in
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at

@@ -14,8 +14,8 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from safe_dist import _process
 from safe_dist._faults import tolerate
-from safe_dist._native import process
 from safe_dist._store import requests
 from safe_dist._store.client import PREFIX, StoreGoneError, retried
 
@@ -60,7 +60,7 @@ class _Connection:
 
     def was_closed(self) -> bool:
         """No answer may be owed. A write gets none, so it would be lost here without a sign."""
-        return bool(process.readable([self.socket.fileno()], 0))
+        return bool(_process.readable([self.socket.fileno()], 0))
 
     def send(self, data: bytes) -> None:
         # A script may have made SIGPIPE fatal again.

@@ -1,0 +1,1 @@
+"""Checks for faults that do not hang a job."""

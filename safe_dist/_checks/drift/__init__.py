@@ -1,0 +1,1 @@
+"""Find replicas whose weights differ."""

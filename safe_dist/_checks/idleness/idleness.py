@@ -1,0 +1,75 @@
+"""This rule finds a job in which no rank makes progress, and no call is there to time out."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from safe_dist._diagnose.job import Job
+from safe_dist._diagnose.wording.phrases import last_seen, whereabouts
+from safe_dist._model.codes import ERROR, WARNING
+from safe_dist._model.durations import spell
+from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.ranks import headcount, name_ranks
+from safe_dist._model.snapshot import Snapshot
+
+SHORTEST = 6.0
+"""A pause of a few seconds is not worth a warning, however short the timeout."""
+
+
+class Limits(NamedTuple):
+    warns: bool = False
+    max_idle: float = 0.0
+    """Zero means that no pause is an error."""
+
+
+def _timeout(snapshot: Snapshot) -> float:
+    """A rank is at rest in no one group, so the job's own limit is the default group's."""
+    groups = sorted(snapshot.groups, key=lambda group: (group.label == "default", group.timeout))
+    return max(groups[-1].timeout, SHORTEST) if groups else float("inf")
+
+
+def level(snapshots: Iterable[Snapshot], limits: Limits) -> str:
+    """The severity is empty unless all these ranks have been at rest for too long."""
+    running = [snapshot for snapshot in snapshots if not snapshot.gone]
+    if not running or any(s.paused or s.at_rest <= s.allowance for s in running):
+        return ""
+    if limits.max_idle and all(s.at_rest >= limits.max_idle for s in running):
+        return ERROR
+    return WARNING if limits.warns and all(s.at_rest >= _timeout(s) for s in running) else ""
+
+
+def _resting(snapshot: Snapshot) -> str:
+    overrun = f", past the {spell(snapshot.allowance)} that section {snapshot.section!r} allows"
+    return "in no call" + overrun * bool(snapshot.section)
+
+
+def job_stalled(job: Job, limits: Limits) -> Diagnosis | None:
+    severity = level(job.ranks.values(), limits)
+    if not severity or not all(map(job.heard, job.ranks)):
+        return None
+    if job.active or any(waiter.wait.blocked for waiter in job.waiters):
+        return None
+    running = sorted(rank for rank, snapshot in job.ranks.items() if not snapshot.gone)
+    left = set(job.ranks).difference(running)
+    latest = min((job.ranks[rank] for rank in running), key=lambda snapshot: snapshot.at_rest)
+    places = {last_seen(job.ranks[rank]) for rank in running}
+    where = places.pop() if len(places) == 1 else ""
+    verb = "is" if headcount(running) == 1 else "are"
+    limit = f"the limit is max_idle={spell(limits.max_idle)}"
+    if severity == WARNING and limits.max_idle:
+        limit = f"the job goes on until max_idle={spell(limits.max_idle)}"
+    elif severity == WARNING:
+        limit = "the job goes on; set max_idle to end such a job"
+    return Diagnosis(
+        "job-stalled",
+        culprits=(),
+        summary=f"no rank has made progress for {spell(latest.at_rest)}"
+        + (where and f", and {name_ranks(running)} {verb}{where}"),
+        context=f"no call is seen to be pending, so torch would never time out; {limit}",
+        entries=whereabouts(job, running, lambda rank: _resting(job.ranks[rank]))
+        + (Entry(f"{name_ranks(left)}: left the job"),) * bool(left),
+        why="likely each rank is stuck at the line shown, or is in long work that shows no sign of "
+        "progress",
+        fix="fix what they are stuck on; if it is only slow, call safe_dist.progress() in its "
+        "loop, or put the work in `with safe_dist.section(name, timeout=...)`",
+        level=severity,
+    )

@@ -1,0 +1,1 @@
+"""Find where a NaN or Inf first entered a reduction."""

@@ -1,0 +1,1 @@
+"""Find training that sees the same samples again."""

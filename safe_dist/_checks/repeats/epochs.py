@@ -1,0 +1,188 @@
+"""Find a shuffling DistributedSampler that gives one order in epoch after epoch."""
+
+import numbers
+import weakref
+from collections import deque
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from safe_dist._model.replicas import Epochs
+from safe_dist._rank.evidence import plain
+from safe_dist._rank.evidence.training import TrainingLog
+from safe_dist._rank.torch_api import samplers, tensors
+from safe_dist._rank.trace.activity import activity
+from safe_dist._rank.trace.sites import Sites
+
+_BATCHES = 3
+"""A loader is trained on if a backward pass followed each of so many batches in a row."""
+_PATIENCE = 256
+"""It is not, if that has not happened within so many."""
+_SHOWN = 6
+_REMEMBERED = 64
+
+
+class _Shuffle(NamedTuple):
+    sources: tuple[int, int]
+    """These are the ids of the sampler and of its dataset. Either ties it to a loader."""
+    epoch: int
+    was_set: bool
+    rank: int
+
+
+class _Trainee(NamedTuple):
+    """This tells one model from the next, which may get the same ids."""
+
+    optimizer: weakref.ref[Any]
+    parameter: int
+    version: int
+
+    def continues(self, earlier: "_Trainee") -> bool:
+        if (optimizer := earlier.optimizer()) is not None and optimizer is self.optimizer():
+            return True
+        return self.parameter == earlier.parameter and self.version > earlier.version
+
+
+class _Order:
+    """This counts the passes of training that took one dataset in one order."""
+
+    passes = 0
+    whole = 0
+    """So many of them went on to the end."""
+
+    def __init__(self, trainee: _Trainee, dataset: Any) -> None:
+        self.trainee = trainee
+        self.dataset = weakref.ref(dataset)
+
+
+class _Pass:
+    """This is one run through a loader."""
+
+    def __init__(self, batches: Any) -> None:
+        self.batches = weakref.ref(batches)
+        self.source = samplers.pass_of(batches)
+        self.sampler = type(samplers.sampler_of(batches)).__name__
+        self.trainee: _Trainee | None = None
+        self.undecided = True
+        self.drawn = 0
+        self.streak = 0
+        self.indices: list[int] = []
+        self.shuffle: _Shuffle | None = None
+        self.order: _Order | None = None
+
+
+class EpochLog:
+    """The indices that training draws from its samplers. The threads that run loaders use this."""
+
+    def __init__(self, sites: Sites, training: TrainingLog) -> None:
+        self._sites = sites
+        self._training = training
+        self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+        self.listening: _Pass | None = None
+        """The last batch came from this pass, which is still undecided."""
+        self.decided: _Pass | None = None
+        """Only the end of this pass still matters."""
+        self._batches = 0
+        self._backwards = 0
+        self._evaluations = 0
+        self._shuffle: _Shuffle | None = None
+        self._samplers_set: deque[int] = deque(maxlen=_REMEMBERED)
+        self._epochs_set: set[int] = set()
+        self._orders: dict[tuple[int, ...], _Order] = {}
+
+    def source(self) -> tuple[tuple[int, ...], str]:
+        """Return the first indices and the sampler's class of the pass that was drawn from last."""
+        run = self.listening or self.decided
+        return (tuple(run.indices[:_SHOWN]), run.sampler) if run else ((), "")
+
+    def epoch_set(self, sampler: Any) -> None:
+        self._samplers_set.append(id(sampler))
+
+    def shuffled(self, sampler: Any) -> None:
+        self._shuffle = None
+        shuffles, epoch, rank, dataset = (
+            plain.attribute(sampler, name) for name in ("shuffle", "epoch", "rank", "dataset")
+        )
+        if type(shuffles) in (bool, int) and shuffles and type(epoch) is int:
+            was_set = bool(epoch) or id(sampler) in self._samplers_set
+            if was_set and len(self._epochs_set) < 2:
+                self._epochs_set.add(epoch)
+            # A script that moves its epoch on may well make several passes in each.
+            if not was_set or len(self._epochs_set) < 2:
+                self._shuffle = _Shuffle((id(sampler), id(dataset)), epoch, was_set, rank)
+
+    def stepped(self, optimizer: Any) -> None:
+        if (run := self.listening) and run.batches() is None:
+            self.listening = None
+        elif run and run.trainee is None:
+            parameters = (p for group in optimizer.param_groups for p in group["params"])
+            if (first := next((p for p in parameters if p.requires_grad), None)) is not None:
+                run.trainee = _Trainee(weakref.ref(optimizer), id(first), tensors.version(first))
+
+    def drawn(self, batches: Any, index: Any, frame: FrameType) -> Epochs | None:
+        """Note an index, which is None at the end of a pass, and return a fault to report."""
+        training = self._training
+        run = self._passes.get(batches)
+        if run is None or run.source != samplers.pass_of(batches):
+            run = self._passes[batches] = _Pass(batches)
+            own = {id(samplers.sampler_of(batches)), id(samplers.dataset_of(batches))}
+            if self._shuffle and own.intersection(self._shuffle.sources):
+                run.shuffle = self._shuffle
+            self._shuffle = None
+        # Where two loaders take turns, nothing shows which of them is trained on.
+        alone = run is self.listening and activity.batches - self._batches <= 1
+        trained = alone and training.backwards != self._backwards
+        trained &= training.evaluations == self._evaluations
+        self._batches = activity.batches
+        self._backwards = training.backwards
+        self._evaluations = training.evaluations
+        fault = None
+        if run.undecided:
+            run.streak = run.streak + 1 if trained and torch.is_grad_enabled() else 0
+            if run.streak >= _BATCHES and run.trainee:
+                run.undecided = False
+                fault = self._note_order(run, batches, frame)
+            elif index is not None:
+                self._note_index(run, index)
+        if index is None and run.order:
+            run.order.whole += 1
+            run.order = None
+        self.listening = run if run.undecided else None
+        self.decided = self.decided if run.undecided else run
+        return fault
+
+    @staticmethod
+    def _note_index(run: _Pass, index: Any) -> None:
+        run.drawn += 1
+        run.undecided = run.drawn < _PATIENCE
+        if run.drawn <= _BATCHES:
+            batch = index if type(index) in (list, tuple) else [index]
+            if batch and all(isinstance(one, numbers.Integral) for one in batch[:_REMEMBERED]):
+                run.indices += map(int, batch[:_REMEMBERED])
+            else:
+                run.undecided = False
+
+    def _note_order(self, run: _Pass, batches: Any, frame: FrameType) -> Epochs | None:
+        # One rank of each data-parallel group is enough to say it.
+        if (shuffle := run.shuffle) is None or shuffle.rank or run.trainee is None:
+            return None
+        dataset = samplers.dataset_of(batches)
+        # A list has no weak references, so its sampler stands for it.
+        dataset = dataset if type(dataset).__weakrefoffset__ else samplers.sampler_of(batches)
+        if len(self._orders) >= _REMEMBERED:
+            self._orders.clear()
+        # A new wrap or model begins another run of training, which may begin in the same order.
+        key = id(dataset), shuffle.epoch, shuffle.was_set, self._training.wraps, *run.indices
+        order = self._orders.get(key)
+        if not (order and order.dataset() is dataset and run.trainee.continues(order.trainee)):
+            order = self._orders[key] = _Order(run.trainee, dataset)
+        run.order = order
+        order.passes += 1
+        # A few batches may be a warm-up, and one epoch may be run again.
+        if order.passes < (4 if shuffle.was_set else 2 if order.whole else 3):
+            return None
+        site = self._sites.find(frame).site
+        return Epochs(
+            order.passes, tuple(run.indices[:_SHOWN]), shuffle.epoch, shuffle.was_set, site
+        )

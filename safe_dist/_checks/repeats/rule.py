@@ -1,0 +1,84 @@
+"""These rules word the warnings for training that sees the same samples again."""
+
+from safe_dist._diagnose.job import Job
+from safe_dist._diagnose.wording.phrases import frames_of
+from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.places import at
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.replicas import REPEATS, STEPS_COMPARED, Epochs
+
+
+def _beginning(indices: tuple[int, ...]) -> str:
+    return f"{', '.join(map(str, indices))}, ..."
+
+
+def same_order(rank: int, epochs: Epochs) -> Diagnosis:
+    stays = f"stays at {epochs.epoch}" if epochs.was_set else "is never set"
+    return Diagnosis(
+        REPEATS,
+        culprits=(),
+        summary=f"{epochs.passes} epochs of training{at(epochs.site)} drew their batches in the "
+        "same order",
+        context="each rank draws the same indices in the same batches every time; the job goes on",
+        entries=(
+            Entry(
+                f"rank {rank}: each began with the indices {_beginning(epochs.indices)}",
+                frames_of(epochs.site),
+            ),
+        ),
+        why=f"a DistributedSampler shuffles by its seed and its epoch, and its epoch {stays}",
+        fix="call `sampler.set_epoch(epoch)` at the start of every epoch, before the loop over "
+        "the loader",
+    )
+
+
+def _cause(sampler: str) -> tuple[str, str]:
+    """Return the reason and the fix. `sampler` is the class that gave every rank one order."""
+    if not sampler:
+        return (
+            "whatever makes the batches gives every rank the same ones",
+            "give each rank its own share, such as `rows[rank::world_size]`, and add the rank to "
+            "the seed of whatever draws samples at random",
+        )
+    if sampler == "DistributedSampler":
+        return (
+            "their DistributedSamplers were all given the same `rank`, or `num_replicas=1`",
+            "give each DistributedSampler its rank's own place in the group, and the size",
+        )
+    return (
+        f"the loader's {sampler} does not divide the dataset among the ranks",
+        "give the DataLoader `sampler=DistributedSampler(dataset)`, and call "
+        "`sampler.set_epoch(epoch)` at the start of every epoch",
+    )
+
+
+def same_samples(job: Job) -> Diagnosis | None:
+    """Where only some ranks of a group agree, they may be parts of one model-parallel replica."""
+    for group in job.groups.values():
+        found = [job.ranks[rank].samples for rank in group.states]
+        own = [samples for samples in found if samples and samples.group == group.name]
+        if len(own) != len(group.shown) or len(group.members) < 2:
+            continue
+        if len({samples.digest for samples in own}) > 1:
+            continue
+        example = max(own, key=lambda samples: samples.site is not None)
+        ranks = name_ranks(group.members)
+        drawn_alike = bool(example.indices) and len({samples.indices for samples in own}) == 1
+        why, fix = _cause(example.sampler if drawn_alike else "")
+        indices = f", from the indices {_beginning(example.indices)}" if drawn_alike else ""
+        return Diagnosis(
+            REPEATS,
+            culprits=(),
+            summary=f"{ranks} train on the same samples{at(example.site)}",
+            context=f"unless the model or the loss takes each rank's share, {group} averages "
+            f"{len(group.members)} gradients of one batch; the job goes on",
+            entries=(
+                Entry(
+                    f"{ranks}: the model got the same inputs for {STEPS_COMPARED} steps{indices}",
+                    frames_of(example.site),
+                ),
+            ),
+            why=why,
+            fix=fix,
+        )
+    return None

@@ -1,0 +1,1 @@
+"""Find the ranks that the others keep waiting for."""

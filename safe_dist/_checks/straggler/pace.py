@@ -1,0 +1,123 @@
+"""A rank sums up its timed steps as a pace, and compares that with its ring peers'."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import TypeVar
+
+from safe_dist._checks.straggler import stragglers
+from safe_dist._checks.straggler.stopwatch import Lap, Stopwatch
+from safe_dist._diagnose.job import Job
+from safe_dist._model.pace import Pace, Profile, Spread
+from safe_dist._model.sites import Raw
+from safe_dist._model.snapshot import Snapshot
+from safe_dist._stacks import frames
+
+_T = TypeVar("_T", str, int)
+_FEWEST_LAPS = 20
+_LAPS_IN_WARN_AFTER = 12
+"""The laps that are kept then span enough time for the least loss of note to reach `warn_after`."""
+_SIGMAS = 3.5
+_LINKS_SHOWN = 6
+_LINES_SHOWN = 12
+_LOOKS_KEPT = 2048
+_BEATS_TO_ASK = 8
+"""A rank needs a few beats to take the lead and read everyone."""
+_LONGEST_PAUSE = 3600.0
+
+
+def _spread(values: Iterable[float]) -> Spread:
+    ordered = sorted(values)
+    count = len(ordered)
+    outside = int(count * min(1 / 3, 0.5 - _SIGMAS / 2 / math.sqrt(count)))
+    return Spread(*(round(ordered[index], 5) for index in (outside, count // 2, -1 - outside)))
+
+
+def _usual(each_lap: Sequence[tuple[_T, ...]]) -> tuple[_T, ...]:
+    counts = Counter(link for links in each_lap for link in links)
+    return tuple(sorted(k for k, n in counts.items() if 2 * n >= len(each_lap))[:_LINKS_SHOWN])
+
+
+def _summary(laps: list[Lap]) -> Pace:
+    first = laps[0]
+    last = laps[-1]
+    recent = laps[-_FEWEST_LAPS:]
+    return Pace(
+        work=_spread(sum(lap.work.values()) for lap in laps),
+        wait=_spread(lap.wait for lap in laps),
+        timed=len(laps),
+        steps=round((last.serial - first.serial) / median(lap.calls for lap in laps)),
+        seconds=round(last.began - first.began, 2),
+        marked_by=last.kind.marked_by,
+        groups=_usual([lap.groups for lap in recent]),
+        peers=_usual([lap.peers for lap in recent]),
+        on_device=last.kind.on_device,
+        on_cpu=round(median(lap.on_cpu for lap in laps), 5),
+        backlog=round(median(lap.backlog for lap in laps), 5),
+    )
+
+
+class PaceWatch:
+    """Only the watchdog's thread uses this. It does no I/O and reads no clock."""
+
+    def __init__(self, stopwatch: Stopwatch, beat: float) -> None:
+        self.pace: Pace | None = None
+        self._stopwatch = stopwatch
+        self._beat = beat
+        self._laps: list[Lap] = []
+        self._lines: deque[tuple[int, Raw | None]] = deque(maxlen=_LOOKS_KEPT)
+        """Each look goes with the serial of the latest lap."""
+        self._compared: Pace | None = None
+        self._asking_until = 0.0
+        self._next_ask = 0.0
+        self._pause = 0.0
+
+    def update(self, warn_after: float, line: Raw | None) -> None:
+        """`line` is where the main thread is at this beat."""
+        self._stopwatch.keep_going(warn_after / _LAPS_IN_WARN_AFTER)
+        if laps := self._stopwatch.laps.copy():
+            self._lines.append((laps[-1].serial, line))
+        # A summary is worth its cost once a twentieth of the laps are new.
+        if len(laps) < _FEWEST_LAPS or (
+            self._laps and laps[-(len(laps) // _FEWEST_LAPS)].serial <= self._laps[-1].serial
+        ):
+            return
+        self._laps = [lap for lap in laps if lap.kind == laps[-1].kind]
+        self.pace = _summary(self._laps) if len(self._laps) >= _FEWEST_LAPS else None
+
+    def stop(self) -> None:
+        self._stopwatch.keep_going(0)
+        self._asking_until = 0.0
+        self.pace = None
+
+    def in_detail(self) -> Pace | None:
+        if self.pace is None:
+            return None
+        laps = self._laps
+        phases = sorted({phase for lap in laps for phase in lap.work})
+        # A wait before these laps, as for a peer that was slow to start, says nothing about them.
+        looks = [line for serial, line in self._lines if serial >= laps[0].serial]
+        lines = Counter(filter(None, looks)).most_common(_LINES_SHOWN)
+        profile = Profile(
+            phases=tuple((p, median(lap.work.get(p, 0.0) for lap in laps)) for p in phases),
+            lines=tuple((frames.describe_site([raw]).frames[0], count) for raw, count in lines),
+            looks=len(looks),
+            waits_in=Counter(lap.waited_in for lap in laps).most_common(1)[0][0],
+        )
+        return self.pace._replace(profile=profile)
+
+    def compare(
+        self, own: Snapshot, peers: Iterable[Snapshot | None], warn_after: float, now: float
+    ) -> None:
+        """A rank that lags a ring peer asks for a look at everyone, less and less often."""
+        if self.pace is self._compared or now < self._next_ask:
+            return
+        self._compared = self.pace
+        if stragglers.lags_a_peer(Job([own, *filter(None, peers)]), own.rank, warn_after):
+            self._asking_until = now + _BEATS_TO_ASK * self._beat
+            self._pause = min(max(2 * self._pause, warn_after / 4), _LONGEST_PAUSE)
+            self._next_ask = self._asking_until + self._pause
+
+    def suspicious(self, now: float) -> bool:
+        return now < self._asking_until

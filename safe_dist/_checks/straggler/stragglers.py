@@ -1,0 +1,158 @@
+"""This rule finds the ranks that the others keep waiting for, from each rank's own pace.
+
+A rank that is held up by another waits more, and works no more than before. So the first cause,
+through any number of groups, is the rank that works longer than those with the same task.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from safe_dist._checks.straggler.straggler_report import Lag, extra_line, report
+from safe_dist._diagnose.job import Group, Job
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.pace import BY_OPTIMIZER, Pace, Spread
+from safe_dist._model.ranks import weight
+
+_SLOWER_BY = 0.1
+_LEAST_SHARE = 0.04
+_LEAST_SECONDS = 0.001
+"""The operating system's scheduling alone makes smaller differences between ranks."""
+_IN_STEP = 0.2
+_CLEAR_GAP = 0.15
+_EVEN = 0.3
+_ENOUGH_TO_STOP_WAITING = 50
+"""A rank with no pace after so many of the slowest's steps were timed is not about to have one."""
+
+
+class _Ranked(NamedTuple):
+    work: float
+    rank: int
+
+
+def _median(ranked: list[_Ranked]) -> _Ranked:
+    up_to = list(itertools.accumulate(weight(one.rank) for one in ranked))
+    return ranked[bisect.bisect_left(up_to, up_to[-1] / 2)]
+
+
+def _alike(one: Pace, other: Pace) -> bool:
+    same_kind = (one.marked_by, one.on_device) == (other.marked_by, other.on_device)
+    return same_kind and math.isclose(one.step, other.step, rel_tol=_IN_STEP)
+
+
+def stage_of(rank: int, pace: Pace) -> tuple[bool, bool]:
+    """A pipeline's first and last stages can share a group, and have different tasks."""
+    return any(peer < rank for peer in pace.peers), any(peer > rank for peer in pace.peers)
+
+
+def _apart(more: Spread, less: Spread) -> bool:
+    """Noise and turns taken leave the spreads overlapping, or barely apart."""
+    return more.low - less.high >= _CLEAR_GAP * (more.high - less.low) > 0
+
+
+def _shown_by_the_cpus(slow: Pace, peer: Pace) -> float:
+    """A peer's CPU can be just as slow, and hide its work behind its GPU's wait.
+
+    One that is truly quicker either gains on the slow rank, or is seen blocked at some line.
+    """
+    gained = slow.on_cpu - peer.on_cpu
+    if gained >= _SLOWER_BY * peer.on_cpu:
+        return gained
+    if not (slow.profile and peer.profile):
+        return math.inf  # Heartbeats only raise the suspicion.
+    lines = extra_line(slow.profile, [peer.profile], 0), extra_line(peer.profile, [slow.profile], 0)
+    return slow.step * max((one.share - one.usual_share for one in lines if one), default=0)
+
+
+def _excess(slow: Pace, peer: Pace) -> float:
+    """Each step of one rank keeps the other waiting for so long. It is zero if in doubt."""
+    excess = min(slow.work.median - peer.work.median, peer.wait.median - slow.wait.median)
+    if slow.on_device and slow.backlog < excess / 2:
+        excess = min(excess, _shown_by_the_cpus(slow, peer))
+    usual = slow.work.median - excess
+    if excess < max(_SLOWER_BY * usual, _LEAST_SECONDS) or not _alike(slow, peer):
+        return 0.0
+    # Work that is done only now and then, such as a checkpoint, leaves the quick steps as they are.
+    if slow.work.low - peer.work.low < _EVEN * (slow.work.high - peer.work.high):
+        return 0.0
+    # Batches that vary together blur the work, and other ranks' hiccups blur the waits.
+    signs = _apart(slow.work, peer.work), _apart(peer.wait, slow.wait)
+    # Without an optimizer, what is taken for a step can be any part of one.
+    sure = any(signs) if slow.marked_by == BY_OPTIMIZER else all(signs)
+    return excess if sure else 0.0
+
+
+def _costs_enough(pace: Pace, each_step: float, warn_after: float) -> bool:
+    return each_step >= _LEAST_SHARE * pace.step and each_step * pace.steps >= warn_after
+
+
+class _Paces:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.of = {r: s.pace for r, s in job.ranks.items() if s.pace and job.heard(r)}
+        self._replicas: dict[tuple[Group, tuple[bool, bool]], list[_Ranked]] = {}
+
+    def ranked(self, ranks: Iterable[int]) -> list[_Ranked]:
+        """The fastest comes first."""
+        return sorted(_Ranked(self.of[rank].work.median, rank) for rank in ranks if rank in self.of)
+
+    def replicas(self, rank: int) -> list[list[_Ranked]]:
+        """Each list holds the ranks with this one's task in one of its groups, itself included."""
+        pace = self.of[rank]
+        stage = stage_of(rank, pace)
+        found = []
+        for name in pace.groups:
+            group = self._job.group_of(rank, name)
+            if group is None or any(peer in group.states for peer in pace.peers):
+                continue
+            if (group, stage) not in self._replicas:
+                ranked = self.ranked(group.states)
+                same = [one for one in ranked if stage_of(one.rank, self.of[one.rank]) == stage]
+                self._replicas[group, stage] = same
+            found.append(self._replicas[group, stage])
+        return [ranks for ranks in found if len(ranks) > 1]
+
+    def other_stages(self, rank: int) -> list[_Ranked]:
+        pace = self.of[rank]
+        stages = self.ranked(r for r, other in self.of.items() if other.peers and r != rank)
+        # Two ranks that only pass messages may be a producer and its consumer.
+        is_pipeline = pace.peers and (len(stages) > 1 or pace.marked_by == BY_OPTIMIZER)
+        return stages if is_pipeline else []
+
+    def lag(self, rank: int) -> Lag | None:
+        """A rank must lag half of its replicas or, if it has none, every other stage."""
+        replicas = self.replicas(rank)
+        yardsticks = [_median(ranks) for ranks in replicas]
+        lags = (
+            Lag(rank, peer, _excess(self.of[rank], self.of[peer]), replicated=bool(replicas))
+            for _, peer in yardsticks or self.other_stages(rank)[-1:]
+        )
+        return max((lag for lag in lags if lag.seconds), key=lambda lag: lag.seconds, default=None)
+
+
+def lags_a_peer(job: Job, rank: int, warn_after: float) -> bool:
+    """The job holds only a rank and its ring peers, so this can only raise a suspicion."""
+    paces = _Paces(job)
+    if (own := paces.of.get(rank)) is None:
+        return False
+    peers = [one for ranks in paces.replicas(rank) for one in ranks] or paces.other_stages(rank)
+    return any(_costs_enough(own, _excess(own, paces.of[r]), warn_after) for _, r in peers)
+
+
+def straggler(job: Job, warn_after: float) -> Diagnosis | None:
+    paces = _Paces(job)
+    ranked = paces.ranked(paces.of)
+    if not ranked or (worst := paces.lag(ranked[-1].rank)) is None:
+        return None
+    if len(ranked) < len(job.ranks) and paces.of[worst.rank].timed < _ENOUGH_TO_STOP_WAITING:
+        return None
+    # Speeding the slowest up gains nothing beyond the next busiest, which may be another stage.
+    culprits = [rank for work, rank in ranked if work >= ranked[-1].work - worst.seconds / 2]
+    gain = min(worst.seconds, ranked[-1].work - ranked[-len(culprits) - 1].work)
+    if not (
+        _costs_enough(paces.of[worst.rank], gain, warn_after) and all(map(paces.lag, culprits))
+    ):
+        return None
+    return report(job, paces.of, sorted(culprits), worst, gain)

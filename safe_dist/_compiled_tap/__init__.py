@@ -1,0 +1,1 @@
+"""The optional C++ tap: its source, its glue to the Python tap, and its build."""

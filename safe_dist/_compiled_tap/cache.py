@@ -1,0 +1,118 @@
+"""Each build is one file in the user's cache folder, named after all that it depends on.
+
+The file is the shared library and then a checksum, so one rename puts both in place.
+"""
+
+import hashlib
+import importlib.machinery
+import importlib.util
+import os
+import platform
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+MODULE = "_safe_dist_tap"
+FOLDER_NAME = "safe_dist"
+TORCH_LIBRARIES = ("c10", "torch_cpu", "torch_python")
+_PACKAGE = Path(__file__).parents[1]
+SOURCE = _PACKAGE / "_compiled_tap" / "tap.cpp"
+# The C++ reads and writes the objects of these folders, so any change to them outdates a build.
+_FOLDERS_RELIED_ON = ("_compiled_tap", "_rank", "_checks", "_journal")
+_CHECKSUM_SIZE = hashlib.sha256().digest_size
+_LIBRARY_HEAD = 4096
+"""A library's first bytes hold the sizes of its segments, and the linker's build id."""
+
+
+class BuildError(Exception):
+    """The message is meant for the user."""
+
+
+def folder() -> Path:
+    """As the XDG specification asks, a relative path counts as none."""
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(home):
+        home = os.path.expanduser("~/.cache")
+    if not os.path.isabs(home):
+        raise BuildError("this user has no home folder; set XDG_CACHE_HOME to a folder's full path")
+    return Path(home, FOLDER_NAME)
+
+
+def torch_folder() -> Path:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise BuildError(f"torch is not installed for {sys.executable}")
+    return Path(spec.origin).parent
+
+
+def _dependencies() -> Iterator[bytes]:
+    """No path or time counts, so nodes with their own copies of one environment share a build."""
+    suffix = importlib.machinery.EXTENSION_SUFFIXES[0]
+    yield repr((sys.version, suffix, platform.machine(), platform.libc_ver())).encode()
+    torch = torch_folder()
+    yield (torch / "version.py").read_bytes()
+    for name in TORCH_LIBRARIES:
+        with (torch / "lib" / f"lib{name}.so").open("rb") as library:
+            yield library.read(_LIBRARY_HEAD)
+            yield b"%d" % os.fstat(library.fileno()).st_size
+    for name in _FOLDERS_RELIED_ON:
+        for source in sorted((_PACKAGE / name).rglob("*")):
+            if source.suffix in (".py", ".cpp", ".h"):
+                yield source.read_bytes()
+
+
+def file_name() -> str:
+    """This names the only build that suits this machine type, Python, torch and safe_dist."""
+    digest = hashlib.sha256()
+    for part in _dependencies():
+        digest.update(hashlib.sha256(part).digest())
+    return f"tap-{digest.hexdigest()[:32]}.so"
+
+
+def has_builds() -> bool:
+    try:
+        return any(folder().glob("tap-*.so"))
+    except (BuildError, PermissionError):
+        return False
+
+
+def _checksum(path: Path, library: bytes) -> bytes:
+    """It covers the name, so a build that was renamed does not pass for another."""
+    return hashlib.sha256(path.name.encode() + library).digest()
+
+
+def read(path: Path) -> bytes:
+    """This returns the library, if it is whole and nobody else can have written it."""
+    try:
+        # Opening a FIFO would block for good.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except FileNotFoundError:
+        raise BuildError("no build suits this torch, Python, machine and safe_dist") from None
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise BuildError(f"{path} is not a regular file")
+        if status.st_uid != os.geteuid():
+            raise BuildError(f"{path} belongs to another user")
+        if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise BuildError(f"{path} can be written by other users")
+        with open(descriptor, "rb", closefd=False) as file:
+            data = file.read()
+    finally:
+        os.close(descriptor)
+    library = data[:-_CHECKSUM_SIZE]
+    if data[-_CHECKSUM_SIZE:] != _checksum(path, library):
+        raise BuildError(f"{path} is damaged")
+    return library
+
+
+def write(path: Path, library: bytes) -> None:
+    """A reader sees the old file or the new one, however many write at once."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as private:
+        partial = Path(private, path.name)
+        partial.write_bytes(library + _checksum(path, library))
+        partial.chmod(0o600)
+        partial.replace(path)

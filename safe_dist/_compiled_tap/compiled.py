@@ -1,0 +1,101 @@
+"""This module puts the compiled tap in front of the Python tap, and fills its cache.
+
+The compiled tap hashes a call's arguments and stack. If a shortcut has that key, and nothing
+unusual is going on, it records the call itself. Otherwise the Python kernel gets the call, through
+a twin of the operator, and leaves a shortcut for the next time. A call that is unfinished when
+Python looks at the recorder becomes a `Call`, and Python follows it from then on.
+"""
+
+import contextlib
+import functools
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from safe_dist._journal.writer import Journal
+from safe_dist._rank.backends.generic import Ticket
+from safe_dist._rank.evidence.training import TrainingLog
+from safe_dist._rank.patches import waits
+from safe_dist._rank.patches.patching import Function, replace
+from safe_dist._rank.torch_api import dispatcher, targets
+from safe_dist._rank.torch_api.dynamo import uncompiled
+from safe_dist._rank.trace import tap
+from safe_dist._rank.trace.activity import activity, this_thread
+from safe_dist._rank.trace.groups import GroupTrace, Head
+from safe_dist._rank.trace.operations import KINDS
+from safe_dist._rank.trace.pending import Call, Description
+from safe_dist._rank.trace.recorder import Current, Recorder
+from safe_dist._rank.trace.shelf import Shelf
+
+_TWINS = "safe_dist"
+_IN_THE_LEDGER = {
+    GroupTrace: ("all_reached", "head", "marks", "recent"),
+    Journal: ("serial",),
+    Recorder: ("_by_work", "_followed", "by_output", "latest_success", "pending"),
+    Shelf: ("_pending", "stocked"),
+    TrainingLog: ("volume",),
+}
+"""The compiled tap changes these fields only when somebody is about to use one."""
+
+
+@uncompiled
+def _remember(
+    module: ModuleType, recorder: Recorder, trace: GroupTrace, what: Description | None
+) -> None:
+    settings = recorder.settings
+    if settings.strict or settings.check_finite or (what and what.epoch != recorder.epoch):
+        return
+    site = what and what.known_site
+    serves = site.serves if site and site.caller else None
+    module.remember(recorder, trace, what, serves, bool(site and site.borrows))
+
+
+@uncompiled
+def _wait_failed(work: Any, raise_again: Function) -> None:
+    waits.for_work(raise_again)(work)
+
+
+def _wait(module: ModuleType, original: Function) -> Any:
+    """The compiled method goes straight to C++, which would pass over another library's patch."""
+    compiled = module.wait(in_python := waits.for_work(original))
+    return compiled if type(original) is type(compiled) else in_python
+
+
+@functools.cache
+def _prepare(module: ModuleType) -> tuple[Any, dict[str, Function], list[tuple[str, str]]]:
+    """This gives the twins' library, the kernels that have no twin, and the operators that do.
+
+    The twins stay for good, since a thread may be on its way to one when the tap is taken out.
+    """
+    module.prepare(
+        Current=Current,
+        Call=Call,
+        blank_ticket=Ticket(0, None, messages=False),
+        Head=Head,
+        activity=activity,
+        this_thread=this_thread,
+        recover=tap.recover,
+        wait_failed=_wait_failed,
+        blocked_in=waits.blocked_in,
+    )
+    for owner, names in _IN_THE_LEDGER.items():
+        for name in names:
+            slot = vars(owner)[name]
+            setattr(owner, name, property(*map(module.settling, (slot.__get__, slot.__set__))))
+    library = torch.library.Library(_TWINS, "FRAGMENT")
+    alone = tap.kernels(functools.partial(_remember, module))
+    twinned = {("c10d", name): alone.pop(name) for name in list(alone) if KINDS[name].has_shortcut}
+    twinned |= {(dispatcher.FUNCTIONAL, name): kernel for name, kernel in waits.kernels().items()}
+    for (namespace, name), kernel in twinned.items():
+        dispatcher.define_twin(library, namespace, name, kernel)
+    return library, alone, list(twinned)
+
+
+def install(module: ModuleType, undo: contextlib.ExitStack) -> None:
+    _, alone, twinned = _prepare(module)
+    undo.callback(dispatcher.register(alone))
+    undo.callback(module.remove_kernels)
+    for namespace, name in twinned:
+        module.add_kernel(namespace, name, f"{_TWINS}::{name}")
+    undo.callback(replace(targets.WAIT, functools.partial(_wait, module)))

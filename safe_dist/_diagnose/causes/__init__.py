@@ -1,0 +1,1 @@
+"""Work out why the ranks parted."""

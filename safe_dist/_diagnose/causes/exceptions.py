@@ -1,0 +1,94 @@
+"""These clues are the exceptions that some ranks met and went on from."""
+
+from safe_dist._diagnose.causes import paths
+from safe_dist._diagnose.causes.conditions import called, quote
+from safe_dist._diagnose.causes.conflict import SEEN, Clue, Conflict
+from safe_dist._diagnose.causes.ddp import unanswered
+from safe_dist._diagnose.causes.loaders import batch_not_trained_on
+from safe_dist._diagnose.wording import fixes
+from safe_dist._diagnose.wording.phrases import frames_of, lines_of
+from safe_dist._model.finding import Entry
+from safe_dist._model.places import at
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.snapshot import Caught
+
+
+def _headline(error: str) -> str:
+    lines = error.splitlines() or [""]
+    return f"{lines[-1] if '...' in lines else lines[0]:.200}"
+
+
+def _cuts_short(raised: paths.Frames, forward: paths.Frames) -> bool:
+    """The exception came through the forward pass, or its handler leaves the step out."""
+    here, there, _ = paths.fork(raised, forward)
+    if here is None or there is None:
+        return True
+    continues = {b.line for b in there.branches if b.kind == "continue"}
+    tries = (branch for branch in here.branches if branch.kind == "try")
+    return any(paths.covers(branch, there.line) or branch.line in continues for branch in tries)
+
+
+def _skipped_by(conflict: Conflict, rank: int, caught: Caught) -> str | None:
+    """This says what the exception made the rank skip, if anything that the others did."""
+    raised = caught.error.site.frames
+    forward = conflict.training(rank).last_forward
+    if forward and _cuts_short(raised, forward.site.frames):
+        if caught.forwards in unanswered(conflict, rank):
+            return "and went on with no backward pass for that step"
+        if (unused := conflict.clue(batch_not_trained_on)) and rank in unused.ranks:
+            return "and went on to the next batch"
+    for skip in conflict.skips:
+        for frame, branch in skip.branches if rank in skip.skippers else ():
+            line = paths.line_in(raised, frame)
+            tries = [b for f in raised if f.line == line for b in f.branches if b.kind == "try"]
+            if any(b.line == branch.line for b in tries):
+                return f"with {quote(frame, tries[-1])}, and so skipped {called(skip.call)}"
+    return None
+
+
+def caught_exception(conflict: Conflict) -> Clue | None:
+    def times(rank: int, like: Caught) -> int:
+        lines = lines_of(like.error.site)
+        same = (c.times for c in conflict.training(rank).caught if lines_of(c.error.site) == lines)
+        return sum(same)
+
+    examples = {
+        lines_of(caught.error.site): caught
+        for rank in conflict.ranks
+        for caught in conflict.training(rank).caught
+    }
+    for caught in sorted(examples.values(), key=lambda caught: -caught.when)[:8]:
+        counts = {rank: times(rank, caught) for rank in conflict.ranks}
+        fewest = min(counts.values())
+        if not (odd := tuple(rank for rank, count in counts.items() if count > fewest)):
+            continue
+        lines = lines_of(caught.error.site)
+        own = next(c for c in conflict.training(odd[0]).caught if lines_of(c.error.site) == lines)
+        if (skipped := _skipped_by(conflict, odd[0], own)) is not None:
+            text, site = own.error
+            return Clue(
+                f"{name_ranks(odd)} caught {_headline(text)} (raised{at(site)}) {skipped}",
+                strength=SEEN + 2,
+                ranks=odd,
+                remedy=fixes.EXCEPTION,
+                entries=(Entry(f"first difference: rank {odd[0]} caught {text}", frames_of(site)),),
+            )
+    return None
+
+
+def exception_in_flight(conflict: Conflict) -> Clue | None:
+    odd = conflict.some(lambda rank: rank in conflict.calls and conflict.job.ranks[rank].handling)
+    if not odd or (handled := conflict.job.ranks[odd[0]].handling) is None:
+        return None
+    return Clue(
+        f"{name_ranks(odd)} made its call from an except or finally block, after "
+        f"{_headline(handled.text)}, and {name_ranks(conflict.without(odd))} had no exception",
+        strength=SEEN + 2,
+        ranks=odd,
+        remedy=fixes.HANDLER,
+        entries=(
+            Entry(
+                f"first difference: rank {odd[0]} raised {handled.text}", frames_of(handled.site)
+            ),
+        ),
+    )

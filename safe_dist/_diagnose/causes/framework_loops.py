@@ -1,0 +1,127 @@
+"""These clues are for ranks that part inside a framework's loop, below any line of the user's.
+
+What set them apart has returned by then, so each clue is a guess from where the loop took them.
+"""
+
+from collections.abc import Iterator
+
+from safe_dist._diagnose.causes import paths
+from safe_dist._diagnose.causes.conflict import GUESS, Clue, Conflict, in_a_frameworks_loop
+from safe_dist._diagnose.causes.ddp import DDP_STEP
+from safe_dist._diagnose.wording import fixes
+from safe_dist._diagnose.wording.phrases import plural
+from safe_dist._model.calls import METRIC, Record
+from safe_dist._model.ranks import name_ranks
+
+_RESUMED = "or the ranks resumed from different steps"
+_Side = tuple[int, ...]
+_LIGHTNINGS_LOOPS = ("Lightning's fit", "Lightning's validate", "Lightning's test")
+# Trainer comes to each of these functions only when such a flag of its control is set.
+_FLAGS = {
+    "evaluation_loop": "should_evaluate",
+    "nested_gather": "should_log",
+    "_nested_gather": "should_log",
+    "store_flos": "should_save or should_training_stop",
+}
+
+
+def _after_one_step(conflict: Conflict) -> Iterator[tuple[_Side, Record, _Side, Record]]:
+    """This gives each side with its call, and then the other, if they trained as far."""
+    for side, rest in (conflict.parties, conflict.parties[::-1]) if conflict.parties else ():
+        call = conflict.first.get(side[0])
+        theirs = conflict.first.get(rest[0])
+        if call and theirs and call.steps == theirs.steps:
+            yield side, call, rest, theirs
+
+
+def _flagged(call: Record | None) -> str:
+    inner = call.site.inner if call and call.site.called == "Trainer's train" else ()
+    return next((frame.function for frame in inner if frame.function in _FLAGS), "")
+
+
+def _lengths_differ(conflict: Conflict, rank: int, other: int) -> bool:
+    lengths = {p.loop: p.length for p in conflict.training(rank).passes}
+    return any(lengths.get(p.loop, p.length) != p.length for p in conflict.training(other).passes)
+
+
+def control_flag_on_some(conflict: Conflict) -> Clue | None:
+    for side, call, rest, theirs in _after_one_step(conflict):
+        function = _flagged(call)
+        only_there = function and not _flagged(theirs) and "Trainer" in theirs.site.frameworks
+        both_began_it = function == _flagged(conflict.before(rest[0])) == "evaluation_loop"
+        if only_there and not both_began_it and not _lengths_differ(conflict, side[0], rest[0]):
+            return Clue(
+                f"a callback set control.{_FLAGS[function]} on {name_ranks(side)} and not on "
+                f"{name_ranks(rest)}, {_RESUMED}: after optimizer step {call.steps:,}, "
+                f"Trainer's loop took only {name_ranks(side)} into {function}()",
+                strength=GUESS,
+                remedy=fixes.DECIDE,
+            )
+    return None
+
+
+def _both_finished_the_pass(conflict: Conflict, rank: int, other: int) -> bool:
+    """A rank that stops early also reduces its metrics while the others go on."""
+    theirs = conflict.training(other).passes
+    return any(
+        (same.loop, same.number, same.given) == (own.loop, own.number, own.given)
+        and (same.ended or same is not theirs[-1])
+        for own in conflict.training(rank).passes[-1:]
+        for same in theirs
+    )
+
+
+def metric_logged_on_some(conflict: Conflict) -> Clue | None:
+    for side, call, rest, theirs in _after_one_step(conflict):
+        only_there = call.serves.startswith(METRIC) and not theirs.serves.startswith(METRIC)
+        at_the_end = call.site.called in _LIGHTNINGS_LOOPS
+        if only_there and at_the_end and _both_finished_the_pass(conflict, side[0], rest[0]):
+            return Clue(
+                f"only {name_ranks(side)} logged {call.serves} in this epoch: Lightning reduced it "
+                f"there at the epoch's end, and {name_ranks(rest)} went on without it",
+                strength=GUESS,
+                remedy=fixes.METRICS,
+            )
+    return None
+
+
+def framework_loop_left(conflict: Conflict) -> Clue | None:
+    """None of the user's lines decides when a framework's loop ends, evaluates or saves."""
+    for skip in conflict.skips:
+        call = skip.call
+        if skip.branches or not in_a_frameworks_loop(call):
+            continue
+        if paths.fork(call.site.frames, conflict.place(skip.skippers[0])).mine:
+            steps = plural(conflict.training(skip.skippers[0]).steps, "optimizer step")
+            text = (
+                f"a callback or hook ended the training on {name_ranks(skip.skippers)} alone, "
+                f"{_RESUMED}: {call.site.called} returned there after {steps}, and goes on "
+                "elsewhere"
+            )
+        elif (
+            call.site.via in DDP_STEP
+            and call.forwards > conflict.training(skip.skippers[0]).forwards
+        ):
+            text = (
+                f"a callback or hook had {name_ranks(skip.skippers)} alone stop, evaluate or save, "
+                f"{_RESUMED}: {name_ranks(skip.makers)} began another step of {call.site.called}"
+            )
+        else:
+            continue
+        return Clue(text, strength=GUESS, remedy=fixes.DECIDE)
+    return None
+
+
+def epoch_ended_on_some(conflict: Conflict) -> Clue | None:
+    for side, call, _, theirs in _after_one_step(conflict):
+        only_there = call.serves.startswith(METRIC) and not theirs.serves.startswith(METRIC)
+        for last in conflict.training(side[0]).passes[-1:]:
+            if only_there and call.site.called == "Lightning's fit" and last.given < last.length:
+                return Clue(
+                    f"a hook or callback ended the epoch on {name_ranks(side)} alone: Lightning "
+                    f"reduced the epoch's {call.serves} there after {last.given:,} of "
+                    f"{last.length:,} batches",
+                    strength=GUESS,
+                    remedy=fixes.LEAVE,
+                )
+    return None

@@ -1,0 +1,112 @@
+"""These clues are the ranks' passes over their DataLoaders."""
+
+from safe_dist._diagnose.causes import paths
+from safe_dist._diagnose.causes.conditions import quote
+from safe_dist._diagnose.causes.conflict import SEEN, Clue, Conflict
+from safe_dist._diagnose.wording import fixes
+from safe_dist._diagnose.wording.phrases import plural
+from safe_dist._model.places import place
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.snapshot import UNUSED_KEPT, Pass
+from safe_dist._model.vote import minority
+
+
+def _loader(over: Pass) -> str:
+    return f"the loader{''.join(f' at {place(frame)}' for frame in over.place)}"
+
+
+def _only_unused_by(own: Pass, theirs: Pass) -> bool:
+    """A loader that fetches ahead leaves batches unused for a while, but alike on all ranks."""
+    known_from = theirs.unused[0] if len(theirs.unused) == UNUSED_KEPT else 0
+    # Until the other rank asks for the next batch, it is not known whether it uses this one.
+    return any(known_from <= n < theirs.given and n not in theirs.unused for n in own.unused)
+
+
+def batch_not_trained_on(conflict: Conflict) -> Clue | None:
+    for odd, rest in (conflict.parties, conflict.parties[::-1]) if conflict.parties else ():
+        training = conflict.training(odd[0])
+        others = {(p.loop, p.number): p for p in conflict.training(rest[0]).passes}
+        for own in training.passes:
+            theirs = others.get((own.loop, own.number))
+            if not (theirs and theirs.communicates and _only_unused_by(own, theirs)):
+                continue
+            if len(own.unused) <= len(theirs.unused) < UNUSED_KEPT:
+                continue
+            step = training.last_forward or conflict.first.get(rest[0])
+            frames = step.site.frames if step else ()
+            jumps = [quote(f, b) for f in frames for b in f.branches if b.kind == "continue"]
+            return Clue(
+                f"{name_ranks(odd)} took a batch from {_loader(own)} and did not train on it, "
+                f"while {name_ranks(rest)} did"
+                + f"; likely {' or '.join(jumps[-2:])} skipped it"
+                * bool(jumps),
+                ranks=odd,
+                remedy=fixes.SKIP_BATCH,
+            )
+    return None
+
+
+def _pass_just_over(conflict: Conflict, rank: int, loop: int) -> Pass | None:
+    """The rank made its odd call after this pass's last batch, and before another's first."""
+    call = conflict.first.get(rank)
+    passes = [p for p in conflict.training(rank).passes if p.loop == loop]
+    begun = [p for p in passes if call is None or p.began <= call.started]
+    if not begun or not begun[-1].ended or (call and begun[-1].latest > call.started):
+        return None
+    return begun[-1]
+
+
+def _shorter_pass(conflict: Conflict, short: int, long: int) -> tuple[Pass, Pass] | None:
+    for theirs in reversed(conflict.training(long).passes):
+        own = _pass_just_over(conflict, short, theirs.loop)
+        if own is None or own.number != theirs.number:
+            continue
+        longer = not theirs.ended and own.given == own.length < theirs.length
+        if own.given >= theirs.given and not (longer and own.given == theirs.given):
+            continue
+        # A loop that makes no calls may have any length.
+        if theirs.communicates or not (own.given or theirs.ended):
+            return own, theirs
+    # The ranks may have gone on for passes, with calls that matched by chance.
+    mine = {p.loop: p for p in conflict.training(short).passes if p.ended}
+    for theirs in reversed(conflict.training(long).passes):
+        own = mine.get(theirs.loop)
+        if own and theirs.ended and theirs.communicates and own.given < theirs.given:
+            return (own, theirs) if _leaves_a_loop(conflict, short, theirs) else None
+    return None
+
+
+def _leaves_a_loop(conflict: Conflict, rank: int, over: Pass) -> bool:
+    return any(
+        branch.kind == "for" and branch.line == paths.line_in(over.place, frame)
+        for skip in conflict.skips
+        if rank in skip.skippers
+        for frame, branch in skip.branches
+    )
+
+
+def loader_is_shorter(conflict: Conflict) -> Clue | None:
+    for short, long in (conflict.parties, conflict.parties[::-1]) if conflict.parties else ():
+        if (found := _shorter_pass(conflict, min(short), min(long))) is None:
+            continue
+        own, theirs = found
+        loader = _loader(own)
+        if own.given < own.length and theirs.length == own.length:
+            return Clue(
+                f"on {name_ranks(short)}, {loader} ended after {own.given:,} of its "
+                f"{own.length:,} batches, while on {name_ranks(long)} it has given "
+                f"{theirs.given:,}, and each step communicates",
+                strength=SEEN + 1,
+                ranks=tuple(sorted(short)),
+                remedy=fixes.LOADER,
+            )
+        more = f"{max(theirs.length, theirs.given):,}"
+        return Clue(
+            f"unequal numbers of batches: {loader} gave {plural(own.given, 'batch', 'batches')} on "
+            f"{name_ranks(short)} and has {'at least ' * (theirs.length < 0 and not theirs.ended)}"
+            f"{more} on {name_ranks(long)}, and each step communicates",
+            strength=SEEN + 1,
+            ranks=minority([short, long]),
+            remedy=fixes.BATCHES,
+        )
+    return None

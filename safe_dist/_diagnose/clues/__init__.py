@@ -1,1 +1,0 @@
-"""Each function here looks in a conflict for one clue. `causes` weighs them."""

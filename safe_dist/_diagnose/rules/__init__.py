@@ -1,0 +1,1 @@
+"""Rules that find an error in the ranks' snapshots."""

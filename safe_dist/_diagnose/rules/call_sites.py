@@ -1,0 +1,212 @@
+"""This rule finds calls that match in every argument, yet come from different lines."""
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from safe_dist._diagnose.causes import paths
+from safe_dist._diagnose.job import Group, Job
+from safe_dist._diagnose.wording import fixes
+from safe_dist._diagnose.wording.phrases import call_entries, lines_of
+from safe_dist._model.calls import ALSO_SPELLED, CHECKPOINT, JUMPS, METRIC, Record
+from safe_dist._model.codes import WARNING
+from safe_dist._model.conditions import singles_out_a_rank
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.places import at
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.vote import first, minority, sides
+
+
+class Parting(NamedTuple):
+    group: Group
+    position: int
+    extra: tuple[int, ...]
+    """This rank, if known, made a call there that the other one skipped."""
+
+
+def _conditions(one: Record, other: Record) -> set[tuple[str, int]]:
+    """Return the places of the statements that decide about one call and not the other."""
+    deciding = paths.deciding(one.site.frames, other.site.frames)
+    return {(frame.function, branch.line) for frame, branch in deciding}
+
+
+def _comparable(record: Record) -> bool:
+    return bool(record.site.frames) and record.site.via != "ddp-join"
+
+
+def _apart(one: Record, other: Record) -> bool:
+    return (
+        _comparable(one)
+        and _comparable(other)
+        and lines_of(one.site) != lines_of(other.site)
+        # Calls in different arms of one branch are one collective, written twice.
+        and _conditions(one, other).isdisjoint(_conditions(other, one))
+    )
+
+
+def _stand_in(one: Record, other: Record) -> bool:
+    """Return whether one call may be made in place of the other, as by a rank with no batch.
+
+    Either one line chose between two functions, or each call has a condition of its own.
+    """
+    conditional = _conditions(one, other) and _conditions(other, one)
+    return bool(conditional) or paths.fork(one.site.frames, other.site.frames).mine is None
+
+
+def _displaced(mine: dict[int, Record], theirs: dict[int, Record]) -> list[tuple[int, int]]:
+    """Each pair holds one site's position on my rank and its other position on theirs."""
+    both = sorted(mine.keys() & theirs.keys())
+    apart = [p for p in both if _apart(mine[p], theirs[p]) and not _stand_in(mine[p], theirs[p])]
+    elsewhere = {lines_of(theirs[p].site): p for p in reversed(apart)}
+    return [(p, q) for p in apart if (q := elsewhere.get(lines_of(mine[p].site))) is not None]
+
+
+def identity(record: Record) -> Hashable:
+    return lines_of(record.site), record.serves, bool(record.site.thread)
+
+
+def _served_apart(one: Record, other: Record) -> bool:
+    mine, theirs = (
+        r.serves.removeprefix(f"{CHECKPOINT} ").split(ALSO_SPELLED) for r in (one, other)
+    )
+    return bool(one.serves and other.serves) and set(mine).isdisjoint(theirs)
+
+
+def _for_one_rank(record: Record, other: Record) -> bool:
+    own = paths.deciding(record.site.frames, other.site.frames)
+    return any(branch.kind not in JUMPS and singles_out_a_rank(branch.text) for _, branch in own)
+
+
+def _delay(mine: list[Hashable], theirs: list[Hashable]) -> float:
+    """I made the other rank's first call so many positions later, and then went on as it did."""
+    delays = (d for d in range(1, len(mine)) if mine[d] == theirs[0])
+    return next((d for d in delays if len({*mine[d + 1 : d + 2], *theirs[1:2]}) <= 1), math.inf)
+
+
+def _stay_apart(mine: list[Hashable], theirs: list[Hashable]) -> bool:
+    """Two calls from different lines can be meant for each other, or be swapped and no more."""
+    if mine[:3] == theirs[1::-1] + theirs[2:3] and len(mine) > 2:
+        return False
+    if mine[0] in theirs or theirs[0] in mine:
+        return True
+    later = list(zip(mine[1:], theirs[1:], strict=False))
+    return (mine[0], theirs[0]) not in later and all(one != other for one, other in later)
+
+
+def parting(job: Job, group: Group, one: int, other: int, end: int) -> Parting | None:
+    """This finds where two ranks' calls began to differ, if that was before `end`."""
+    calls = job.collectives(group, one), job.collectives(group, other)
+    both = sorted(p for p in calls[0].keys() & calls[1].keys() if p < end)
+    swapped = 0
+    for position in both:
+        pair = calls[0][position], calls[1][position]
+        # As in `if rank != 0: barrier()`, and later `if rank == 0: barrier()`.
+        meant = _for_one_rank(*pair) and _for_one_rank(*pair[::-1])
+        by_lines = _apart(*pair) and not meant and position > swapped
+        if not (by_lines or _served_apart(*pair)):
+            continue
+        mine, theirs = ([identity(c[p]) for p in sorted(c) if p >= position] for c in calls)
+        if _served_apart(*pair) or _stay_apart(mine, theirs):
+            delays = {one: _delay(mine, theirs), other: _delay(theirs, mine)}
+            sure = len(set(delays.values())) > 1
+            return Parting(group, position, (min(delays, key=delays.__getitem__),) * sure)
+        swapped = position + (mine[:2] == theirs[1::-1])
+    return None
+
+
+def _carries_user_data(record: Record) -> bool:
+    # The root of a call naturally has a line of its own, and roots take turns.
+    return not record.site.via and record.operation.dtype != "" and record.operation.root < 0
+
+
+def call_site_mismatch(job: Job) -> Iterator[Diagnosis]:
+    for group in job.groups.values():
+        if group.broken or len({(s.calls, s.site_sum) for s in group.states.values()}) == 1:
+            continue
+        calls = {rank: job.collectives(group, rank) for rank in group.states}
+        # Ranks with the same sum made the same calls, so one of each kind is enough.
+        kinds = {(s.calls, s.site_sum): rank for rank, s in group.states.items()}
+        reference, *others = kinds.values()
+        for other in others[:16]:
+            mine = calls[reference]
+            theirs = calls[other]
+            both = sorted(mine.keys() & theirs.keys())
+            by_name = {
+                mine[p].serves.split()[0]: p
+                for p in both[::-1]
+                if _served_apart(mine[p], theirs[p])
+            }
+            for position in by_name.values():
+                yield _report_names(job, group, _at(calls, position))
+            for here, there in () if by_name else _displaced(mine, theirs):
+                if all(_carries_user_data(c[p]) for c in (mine, theirs) for p in (here, there)):
+                    yield _report(job, group, _at(calls, min(here, there)), shared=mine[here])
+                    break
+
+
+def _at(calls: dict[int, dict[int, Record]], position: int) -> dict[int, Record]:
+    return {rank: found[position] for rank, found in calls.items() if position in found}
+
+
+def _context(group: Group, records: dict[int, Record]) -> str:
+    position = first(records).position
+    return f"collective #{position} of {group}; the arguments match, so the job goes on"
+
+
+def _report_names(job: Job, group: Group, records: dict[int, Record]) -> Diagnosis:
+    parties = sides(records.items(), lambda record: record.serves)
+    one = first(parties[0])
+    other = first(parties[-1])
+    odd = name_ranks(parties[0])
+    usual = name_ranks(parties[-1])
+    diagnosis = Diagnosis(
+        "call-site-mismatch",
+        culprits=minority(parties),
+        summary=f"the {one.operation.name}{at(one.site)} was for {one.serves} on {odd} and for "
+        f"{other.serves} on {usual}",
+        context=_context(group, records),
+        entries=call_entries(job, records),
+    )
+    if one.serves.startswith(CHECKPOINT):
+        return diagnosis._replace(
+            code="value-mismatch",
+            level=WARNING,
+            summary=f"one save{at(one.site)} wrote {one.serves} on {odd} and {other.serves} on "
+            f"{usual}",
+            why="each rank writes only its own shards, and rank 0 the index, so unless these are "
+            "one folder none of them holds a checkpoint that loads",
+            fix="choose the folder on rank 0 and send it with dist.broadcast_object_list(); to "
+            "rescue this checkpoint, move all its .distcp files beside its .metadata",
+        )
+    if one.serves.startswith(METRIC):
+        why = "the backend pairs calls by their order, so the two were mixed and both are wrong"
+        return diagnosis._replace(why=why, fix=fixes.fix(fixes.METRICS, job, records))
+    why = "each rank holds a shard of every module, so the ranks have mixed shards of two modules"
+    return diagnosis._replace(why=why, fix=fixes.fix(fixes.LAYERS, job, records))
+
+
+def _report(job: Job, group: Group, records: dict[int, Record], shared: Record) -> Diagnosis:
+    parties = sides(records.items(), lambda record: lines_of(record.site))
+    odd = parties[0]
+    usual = parties[-1]
+    # Frames that both share are a helper's, and say nothing about what was mixed.
+    pairs = zip(first(odd).site.frames, first(usual).site.frames, strict=False)
+    depth = next(
+        (i for i, (a, b) in enumerate(pairs) if (a.line, a.function) != (b.line, b.function)), 0
+    )
+
+    def origin(record: Record) -> str:
+        return at(record.site._replace(frames=record.site.frames[depth:]))
+
+    return Diagnosis(
+        "call-site-mismatch",
+        culprits=minority(parties),
+        summary=f"{name_ranks(odd)}'s {shared.operation.name}{origin(first(odd))} was combined "
+        f"with {name_ranks(usual)}'s{origin(first(usual))}",
+        context=_context(group, records),
+        entries=call_entries(job, records),
+        why=f"the call{origin(shared)} comes at different positions on different ranks, so likely "
+        "unrelated values were mixed and the results are wrong",
+        fix="make every rank issue these calls in the same order; look for a condition or a loop "
+        "over keys that differs between ranks",
+    )

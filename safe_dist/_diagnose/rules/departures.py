@@ -1,0 +1,238 @@
+"""This rule finds unfinished calls that need a rank that has left."""
+
+import heapq
+from collections.abc import Iterator
+
+from safe_dist._diagnose.causes import missing_file
+from safe_dist._diagnose.causes.conflict import Conflict
+from safe_dist._diagnose.causes.ranking import Cause, best_cause, no_cause
+from safe_dist._diagnose.job import SILENT_AFTER, Job, Need, Waiter
+from safe_dist._diagnose.wording import fixes
+from safe_dist._diagnose.wording.phrases import (
+    call_name,
+    describe,
+    entries,
+    frames_of,
+    lines_of,
+    position_in,
+    waiter_entries,
+    whereabouts,
+    who,
+)
+from safe_dist._model.calls import Site
+from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.places import at
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.snapshot import CRASHED, DEAD, DESTROYED, EXITED, TERMINATED, Snapshot
+from safe_dist._model.vote import sides
+
+TOGETHER = 0.25
+"""Ranks that got SIGTERM within this many seconds were ended as a job, by nobody's fault."""
+_SETTLED = 0.4
+_BY_PRECEDENCE = (DEAD, CRASHED, TERMINATED, DESTROYED, EXITED)
+
+
+def _state(job: Job, need: Need, rank: int) -> str | None:
+    """This says how the rank left, as far as this call is concerned."""
+    if (snapshot := job.ranks.get(rank)) is None:
+        return None
+    if snapshot.gone:
+        return snapshot.state
+    state = need.group.states.get(rank)
+    return DESTROYED if state and state.destroyed is not None else None
+
+
+def _departed(job: Job, need: Need, waiters: list[Waiter]) -> Iterator[tuple[int, str]]:
+    states = {rank: state for rank in need.involved if (state := _state(job, need, rank))}
+    failed = any(waiter.wait.failed for waiter in waiters)
+    if need.any_one and len(states) < len(need.involved) and not failed:
+        return
+    missing = set(need.missing if need.certain else ())
+    settled = any(waiter.wait.age >= _SETTLED for waiter in waiters)
+    for rank, state in states.items():
+        died_inside = state in (DEAD, TERMINATED) and any(
+            wait.record.group == need.group.name for wait in job.ranks[rank].waits
+        )
+        if rank in missing or failed or (died_inside and settled):
+            yield rank, state
+
+
+def _ended_as_a_job(ended: Snapshot, signalled: list[tuple[float, int]]) -> bool:
+    """`signalled` holds the time and the rank of the job's first two SIGTERMs.
+
+    A script's own handler hides the signal, and leaves in good order.
+    """
+    obeys = ended.state == TERMINATED or (ended.state in (DESTROYED, EXITED) and ended.handlers)
+    others = (when for when, rank in signalled if rank != ended.rank)
+    return bool(obeys) and any(when < ended.taken + TOGETHER for when in others)
+
+
+def _failed_of_preemption(job: Job, waiter: Waiter) -> bool:
+    """Its own SIGTERM came no later than the failure, so its peers have likely had one too."""
+    own = job.ranks[waiter.rank]
+    return own.state == TERMINATED and own.taken < waiter.wait.failed_at + TOGETHER
+
+
+def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
+    by_need: dict[Need, list[Waiter]] = {}
+    for waiter in job.waiters:
+        wait = waiter.wait
+        may_yet_finish = wait.lenient and not wait.failed
+        expected = wait.excused or wait.optional or (wait.failed and waiter.need.group.broken)
+        expected = expected or may_yet_finish
+        if not expected and job.ranks[waiter.rank].state != DEAD:
+            by_need.setdefault(waiter.need, []).append(waiter)
+    # A rank whose own call failed left because of somebody else.
+    victims = {w.rank for waiters in by_need.values() for w in waiters if w.wait.failed}
+    left: dict[str, dict[int, list[Need]]] = {}
+    echoes: dict[str, dict[int, list[Need]]] = {}
+    signalled = heapq.nsmallest(
+        2, ((other.taken, other.rank) for other in job.ranks.values() if other.state == TERMINATED)
+    )
+    for need, waiters in by_need.items():
+        left_waiting = any(w.wait.age > 2 * SILENT_AFTER and not w.wait.failed for w in waiters)
+        for rank, state in _departed(job, need, waiters):
+            if _ended_as_a_job(job.ranks[rank], signalled):
+                continue
+            if rank not in victims or state == DEAD:
+                left.setdefault(state, {}).setdefault(rank, []).append(need)
+            elif left_waiting:
+                echoes.setdefault(state, {}).setdefault(rank, []).append(need)
+
+    def affected(culprits: dict[int, list[Need]]) -> list[Waiter]:
+        needs = dict.fromkeys(need for found in culprits.values() for need in found)
+        return [w for need in needs for w in by_need[need] if w.rank not in culprits]
+
+    def blame(departed: dict[str, dict[int, list[Need]]]) -> Diagnosis | None:
+        for state in _BY_PRECEDENCE:
+            if state in departed and (waiters := affected(departed[state])):
+                return _report(job, state, sorted(departed[state]), waiters)
+        return None
+
+    failed = [w for waiters in by_need.values() for w in waiters if w.wait.failed]
+    failed = [waiter for waiter in failed if not _failed_of_preemption(job, waiter)]
+    return blame(left) or _lost(job, failed, store_host_lost) or blame(echoes)
+
+
+def _lost(job: Job, failed: list[Waiter], store_host_lost: int | None) -> Diagnosis | None:
+    """The job is failing anyway, so silence, which proves nothing, may explain why."""
+    needs = dict.fromkeys(waiter.need for waiter in failed)
+    silent = sorted({rank for need in needs for rank in need.involved if not job.heard(rank)})
+    if not silent:
+        return None
+    if store_host_lost is not None:
+        # With the store gone every remote rank is silent, so only its host is singled out.
+        silent = [rank for rank in silent if rank == store_host_lost] or silent
+    call = failed[0].wait.record
+    return Diagnosis(
+        "rank-lost",
+        culprits=tuple(silent) if store_host_lost is None or len(silent) == 1 else (),
+        summary=f"{name_ranks(silent)} stopped answering, and {call_name(call)} failed on "
+        f"{name_ranks(waiter.rank for waiter in failed)}",
+        context=position_in(failed[0].need.group, call),
+        entries=(Entry(f"{who(job, silent)}: silent"), *waiter_entries(job, failed)),
+        why="likely the process was killed or aborted (out of memory, a crash in native code, "
+        "unequal tensor sizes on gloo), or its machine or link went down",
+        fix="read that rank's own log and its machine's kernel log; `safe-dist explain` on that "
+        "machine shows its last calls",
+    )
+
+
+_CODES = {DEAD: "rank-lost", TERMINATED: "rank-lost", CRASHED: "rank-crashed"}
+_VERBS = {
+    DEAD: "died",
+    CRASHED: "crashed",
+    TERMINATED: "got SIGTERM",
+    DESTROYED: "destroyed the process group",
+    EXITED: "exited",
+}
+_INTERRUPTED = Cause(
+    "that rank got Ctrl-C (SIGINT); a rank that is inside a call cannot act on its own",
+    "nothing, if you meant to stop the job; if it had hung, the lines above show where",
+)
+_CAUSES = {
+    DEAD: Cause(
+        "the process ended without running Python's exit code: likely the out-of-memory killer, "
+        "a crash in native code, a kill signal or os._exit()",
+        "see the launcher's summary for the signal, and `dmesg` on that machine for a memory kill",
+    ),
+    CRASHED: Cause(
+        "the exception above is the first cause; the other ranks' errors only follow from it",
+        "fix that exception; if it is expected, catch it and act together with "
+        "safe_dist.any_rank(failed)",
+    ),
+    TERMINATED: Cause(
+        "something outside the job sent the signal to that rank: likely a scheduler or a user",
+        "see the launcher's and the scheduler's logs on that machine",
+    ),
+}
+
+
+def _cause(job: Job, state: str, left: list[int], waiters: list[Waiter]) -> Cause:
+    example = job.ranks[left[0]]
+    conflict = Conflict(job, {w.rank: w.wait.record for w in waiters}, left)
+    if example.error == "KeyboardInterrupt":
+        return _INTERRUPTED
+    if state in (DESTROYED, EXITED):
+        why = f"safe_dist cannot tell why {name_ranks(left)} made fewer calls"
+        return best_cause(conflict) or no_cause(conflict, why, fixes.LEAVE)
+    if state == CRASHED and example.training.without_gradient:
+        return best_cause(conflict) or _CAUSES[state]
+    return (missing_file.cause(job, left) if state == CRASHED else None) or _CAUSES[state]
+
+
+def early_read(job: Job) -> Diagnosis | None:
+    """Nobody waits for these ranks yet, but their launcher is about to end the one that writes."""
+    crashed = missing_file.readers(job)
+    running = [rank for rank, snapshot in job.ranks.items() if not snapshot.gone]
+    if not crashed or not running:
+        return None
+    # A busy rank shows its stack only when it is asked.
+    unseen = not any(job.ranks[rank].stacks for rank in running)
+    return (
+        _report(job, CRASHED, crashed, []) if unseen or missing_file.cause(job, crashed) else None
+    )
+
+
+def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) -> Diagnosis:
+    def left_at(snapshot: Snapshot) -> Site | None:
+        own = waiters[0].need.group.states.get(snapshot.rank) if waiters else None
+        return snapshot.left_at if snapshot.gone or own is None else own.destroyed
+
+    def entry(ranks: list[int], snapshot: Snapshot) -> Entry:
+        heading = f"{who(job, ranks)}: {snapshot.error if state == CRASHED else _VERBS[state]}"
+        if snapshot.error and state != CRASHED:
+            heading += f" ({snapshot.error})"
+        frames = frames_of(left_at(snapshot))
+        if not frames and snapshot.history:
+            last = snapshot.history[-1]
+            return Entry(f"{heading}; its last call was {describe(last)}", frames_of(last.site))
+        return Entry(heading, frames)
+
+    example = job.ranks[culprits[0]]
+    cause = _cause(job, state, culprits, waiters)
+    what = f"{name_ranks(culprits)} {_VERBS[state]}{at(left_at(example))}"
+    if state == CRASHED:
+        what += f" with {example.error.partition(chr(10))[0][:120]}"
+    context = ""
+    waiting = {waiter.rank for waiter in waiters}
+    if waiters:
+        call = waiters[0].wait.record
+        what += f", leaving {name_ranks(waiting)} in {call_name(call)}{at(call.site)}"
+        context = position_in(waiters[0].need.group, call)
+    busy = [r for r, s in job.ranks.items() if s.stacks and not s.gone and r not in waiting]
+    meanwhile = whereabouts(job, busy if state == CRASHED else (), lambda _: "meanwhile")[:2]
+    parties = sides(
+        ((rank, job.ranks[rank]) for rank in culprits),
+        lambda snapshot: (snapshot.error, lines_of(left_at(snapshot) or Site())),
+    )
+    return Diagnosis(
+        _CODES.get(state, "rank-exited"),
+        culprits=cause.culprits or tuple(culprits),
+        departed=tuple(culprits),
+        summary=what,
+        context=context,
+        entries=entries(parties, entry) + waiter_entries(job, waiters) + meanwhile + cause.entries,
+        why=cause.why,
+        fix=cause.fix,
+    )

@@ -1,0 +1,258 @@
+"""These rules find launches that cannot work, from the rank info of each process."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+
+from safe_dist._diagnose.wording.phrases import entries, have, plural
+from safe_dist._model.durations import spell
+from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.rank_info import Presence, RankInfo, hosts_of
+from safe_dist._model.ranks import name_ranks, pack, unpack
+from safe_dist._model.vote import first, minority, sides
+
+MISMATCH = "launch-mismatch"
+INCOMPLETE = "rendezvous-incomplete"
+_HOSTS_SHOWN = 8
+_LONGEST_PACKED = 1024
+
+
+def _sides(infos: list[RankInfo], key: Callable[[RankInfo], Hashable]) -> list[dict[int, RankInfo]]:
+    return sides(((info.rank, info) for info in infos), key)
+
+
+def _disagreement(
+    infos: list[RankInfo], name: str, value: Callable[[RankInfo], str], why: str, fix: str
+) -> Diagnosis:
+    parties = _sides(infos, value)
+    odd = parties[0]
+    usual = parties[-1]
+    return Diagnosis(
+        MISMATCH,
+        culprits=minority(parties),
+        summary=f"{name_ranks(odd)} {have(list(odd))} {name}={value(first(odd))} where "
+        f"{name_ranks(usual)} {have(list(usual))} {name}={value(first(usual))}",
+        entries=entries(
+            parties, lambda r, h: Entry(f"{name_ranks(r)} ({h.host}): {name}={value(h)}")
+        ),
+        why=why,
+        fix=fix,
+    )
+
+
+def _backends_clash(infos: list[RankInfo]) -> bool:
+    kinds = [dict(backends) for backends in {info.backends for info in infos}]
+    return any(
+        not (shared := one.keys() & other.keys()) or any(one[d] != other[d] for d in shared)
+        for one in kinds
+        for other in kinds
+        if one is not other
+    )
+
+
+def conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
+    found = _conflict(infos, complete)
+    return found and found._replace(hosts=hosts_of(found.culprits, presence(infos)))
+
+
+def _conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
+    if len({info.world for info in infos}) > 1:
+        return _disagreement(
+            infos,
+            "WORLD_SIZE",
+            lambda info: str(info.world),
+            why="likely the machines were launched with different --nnodes or --nproc-per-node",
+            fix="give every process the same WORLD_SIZE: the number of processes in the whole job",
+        )
+    if twice := [rank for rank, n in Counter(h.rank for h in infos).items() if n > 1]:
+        rivals = [info for info in infos if info.rank == twice[0]]
+        return Diagnosis(
+            MISMATCH,
+            culprits=tuple(sorted(twice)),
+            summary=f"{len(rivals)} processes have RANK={twice[0]}",
+            entries=tuple(
+                Entry(f"RANK={h.rank}: {h.host}, pid {h.pid}") for h in rivals[:_HOSTS_SHOWN]
+            ),
+            why="likely two machines have one --node-rank, or RANK was set from LOCAL_RANK",
+            fix=f"give each process its own RANK, from 0 to {infos[0].world - 1}",
+        )
+    if _backends_clash(infos):
+        return _disagreement(
+            infos,
+            "backend",
+            lambda info: info.backend,
+            why="likely the backend depends on torch.cuda.is_available(), and one machine has no "
+            "GPU",
+            fix="pass the same backend to init on every rank",
+        )
+    return (
+        (too_few_gpus(infos) or one_gpu(infos) or loopback(infos, proven=True))
+        if complete
+        else None
+    )
+
+
+def too_few_gpus(infos: list[RankInfo]) -> Diagnosis | None:
+    by_host: dict[str, list[RankInfo]] = defaultdict(list)
+    for info in infos:
+        by_host[info.gpu_host or info.host].append(info)
+    for local in by_host.values():
+        host = local[0].host
+        if any(info.gpus is None for info in local):
+            continue
+        gpus = {uuid for info in local for uuid in info.gpus or ()}
+        if len(local) <= len(gpus):
+            continue
+        ranks = tuple(sorted(info.rank for info in local))
+        fix = (
+            f"launch {len(gpus)} on this machine (torchrun --nproc-per-node={len(gpus)}), or make "
+            "more GPUs visible through CUDA_VISIBLE_DEVICES or the scheduler"
+            if gpus
+            else 'use the backend "gloo" on the CPU; or check `nvidia-smi`, CUDA_VISIBLE_DEVICES '
+            "and that this torch was built for CUDA"
+        )
+        return Diagnosis(
+            "gpu-conflict",
+            culprits=ranks,
+            summary=f"{host} has {plural(len(local), 'rank')} and "
+            f"{plural(len(gpus), 'visible GPU')}",
+            entries=(
+                Entry(f"{name_ranks(ranks)}: can see {', '.join(sorted(gpus)[:4]) or 'no GPU'}"),
+            ),
+            why="NCCL needs a GPU of its own for every rank",
+            fix=fix,
+        )
+    return None
+
+
+def one_gpu(infos: list[RankInfo]) -> Diagnosis | None:
+    users: dict[tuple[str, str], list[RankInfo]] = defaultdict(list)
+    for info in infos:
+        if info.bound_gpu:
+            users[info.gpu_host, info.bound_gpu].append(info)
+    if not (shared := [same for same in users.values() if len(same) > 1]):
+        return None
+    example = shared[0]
+    return Diagnosis(
+        "gpu-conflict",
+        culprits=tuple(sorted(info.rank for same in shared for info in same)),
+        summary=f"{name_ranks(info.rank for info in example)} use the same GPU, and NCCL needs "
+        "one for each rank",
+        context=f"{example[0].bound_gpu} on {example[0].host}",
+        why="these ranks' device_id= name one GPU",
+        fix='pass device_id=torch.device("cuda", int(os.environ["LOCAL_RANK"]))',
+    )
+
+
+def loopback(infos: list[RankInfo], *, proven: bool) -> Diagnosis | None:
+    """One rank on loopback can still dial out; two, on different machines, never meet."""
+    local = [info for info in infos if info.loopback]
+    networks = {info.network for info in (local if proven else infos)}
+    if not local or len(networks) < 2:
+        return None
+    return Diagnosis(
+        MISMATCH,
+        culprits=tuple(sorted(info.rank for info in local)),
+        summary=f"gloo on {name_ranks(h.rank for h in local)} gives its peers a loopback address",
+        entries=_hosts(presence(local)),
+        why="gloo uses the address that the machine's own name resolves to, unless "
+        "GLOO_SOCKET_IFNAME names an interface",
+        fix="set GLOO_SOCKET_IFNAME to the interface that reaches the other machines, such as eth0",
+    )
+
+
+def stray(info: RankInfo) -> Diagnosis:
+    return Diagnosis(
+        MISMATCH,
+        culprits=(info.rank,),
+        hosts=(info.host,),
+        summary="the job at this address is complete without this process, which has "
+        f"RANK={info.rank} and WORLD_SIZE={info.world}",
+        why="another process has this RANK, the others have a smaller WORLD_SIZE, or another job "
+        "uses this MASTER_PORT",
+        fix="check RANK and WORLD_SIZE on every machine, and give each job its own MASTER_PORT",
+    )
+
+
+def presence(infos: list[RankInfo]) -> Presence:
+    by_host: dict[str, set[int]] = defaultdict(set)
+    for info in infos:
+        by_host[info.host].add(info.rank)
+    return tuple((host, pack(sorted(ranks))) for host, ranks in by_host.items())
+
+
+def abridged(present: Presence) -> Presence:
+    """The hosts that a report would not show become one, whose gaps are kept while they are few."""
+    shown, rest = present[: _HOSTS_SHOWN - 1], present[_HOSTS_SHOWN - 1 :]
+    ranks = sorted(rank for _, packed in rest for rank in unpack(packed))
+    name = f"{len(rest)} more hosts"
+    if len(packed := pack(ranks)) > _LONGEST_PACKED:
+        name += ", or absent too (rank 0 knows which)"
+        packed = f"{ranks[0]}:{ranks[-1] + 1}:1"
+    return (*shown, (name, packed))
+
+
+def _hosts(present: Presence) -> tuple[Entry, ...]:
+    shown = [Entry(f"{name_ranks(unpack(ranks))}: on {host}") for host, ranks in present]
+    hidden = len(shown) - _HOSTS_SHOWN
+    return (
+        (*shown[:_HOSTS_SHOWN], Entry(f"and {hidden} more hosts")) if hidden > 0 else tuple(shown)
+    )
+
+
+def absent(me: RankInfo, present: Presence) -> list[int]:
+    """Without rank 0, which keeps the list, nothing is known about the others."""
+    came = {rank for _, ranks in present for rank in unpack(ranks)}
+    return sorted(set(range(me.world)) - came - {me.rank}) if present else [0]
+
+
+def still_waiting(me: RankInfo, present: Presence, waited: float) -> str:
+    here = "; ".join(entry.heading for entry in _hosts(present or presence([me])))
+    return (
+        f"long wait: {name_ranks(absent(me, present))} not heard from in {spell(waited)}: not "
+        f"started yet, or running without safe_dist. Present are {here}"
+    )
+
+
+def incomplete(me: RankInfo, present: Presence, waited: float, address: str = "") -> Diagnosis:
+    missing = absent(me, present)
+    return Diagnosis(
+        INCOMPLETE,
+        culprits=tuple(missing),
+        summary=f"{name_ranks(missing)} never came; waited {spell(waited)} for "
+        f"WORLD_SIZE={me.world}",
+        context=address and f"nothing listens at {address}, where rank 0 should serve the store",
+        entries=(Entry(f"{name_ranks(missing)}: absent"), *_hosts(present or presence([me]))),
+        why="likely a process crashed before init or was never launched, WORLD_SIZE is too large, "
+        "or MASTER_ADDR or MASTER_PORT differs there",
+        fix="read the absent ranks' own logs, and launch exactly WORLD_SIZE processes with one "
+        "address",
+    )
+
+
+def cannot_watch(infos: list[RankInfo]) -> str | None:
+    """Return why the job is left to torch, if it is. The first info is rank 0's."""
+    ours = infos[0].version, infos[0].protocol
+    if others := [info.rank for info in infos if (info.version, info.protocol) != ours]:
+        return (
+            f"rank 0 runs safe_dist {infos[0].version} and {name_ranks(others)} another release; "
+            "install the same one on every machine"
+        )
+    if len({info.calls_before for info in infos}) > 1:
+        return "the ranks attached after different numbers of calls; call install() earlier"
+    return None
+
+
+def differences(infos: list[RankInfo]) -> list[str]:
+    if len({info.facts for info in infos}) == 1:
+        return []
+    facts = {info.rank: dict(info.facts) for info in infos}
+    notices = []
+    for name in dict(infos[0].facts):
+        # A rank has the facts of its own backends only.
+        parties = sides(
+            ((rank, known[name]) for rank, known in facts.items() if name in known), str
+        )
+        if len(parties) > 1:
+            listed = "; ".join(f"{name_ranks(side)}: {first(side)}" for side in parties[:4])
+            notices.append(f"{name} differs between ranks ({listed})")
+    return notices

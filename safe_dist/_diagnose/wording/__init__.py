@@ -1,0 +1,1 @@
+"""Phrases and fixes that reports share."""

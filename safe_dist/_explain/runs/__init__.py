@@ -1,0 +1,1 @@
+"""Find, load and diagnose the journals and traces of a run."""

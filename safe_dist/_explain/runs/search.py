@@ -1,0 +1,160 @@
+"""This module finds the files that jobs left, and sorts them into runs by their first lines."""
+
+import contextlib
+import heapq
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import filterfalse, islice
+from pathlib import Path
+
+from safe_dist._explain import trust
+from safe_dist._journal import layout
+from safe_dist._journal.reader import JournalFile
+from safe_dist._model.codec import UnreadableError, decode_snapshot
+from safe_dist._model.snapshot import Snapshot
+from safe_dist._report.files import load_finding
+from safe_dist._settings import resolve
+
+FINDING = "finding*.json"
+TRACE = "trace-*.jsonl"
+JOURNAL = f"{layout.PREFIX}*.journal"
+_RUN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+_DEPTH = 8
+_FOLDERS_SEARCHED = 5000
+_NAMES_IN_A_FOLDER = 2000
+_OF_TOOLS = ("__pycache__", "conda-meta", "node_modules", "site-packages")
+
+
+def default_report_dir() -> Path:
+    variable = "SAFE_DIST_REPORT_DIR"
+    return Path(resolve({}, {variable: os.environ.get(variable, "")}).report_dir)
+
+
+def is_ours(path: Path) -> bool:
+    return any(path.match(pattern) for pattern in (FINDING, TRACE, JOURNAL))
+
+
+def files_under(path: Path) -> Iterator[Path]:
+    """A run's folder that cannot be listed is yielded too, so that the run is not passed over."""
+    if not path.is_dir():
+        yield path
+        return
+    failures: list[OSError] = []
+    for folder, folders, names in os.walk(path, onerror=failures.append):
+        folders[:] = (name for name in folders if not trust.is_planted(Path(folder, name)))
+        files = (Path(folder, name) for name in sorted(names))
+        yield from (file for file in files if is_ours(file) and not trust.is_planted(file))
+    unlisted = (Path(failure.filename) for failure in failures)
+    yield from (folder for folder in unlisted if _RUN_NAME.fullmatch(folder.name))
+
+
+def is_run_folder(path: Path) -> bool:
+    return bool(_RUN_NAME.fullmatch(path.name))
+
+
+def folders_below(top: Path = Path(), depth: int = _DEPTH) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder comes with its files' names.
+
+    Nobody asked for this search, so it is bounded. A folder with few siblings comes before the
+    many of a data set.
+    """
+    queue = [(1, top)]
+    seen = set()
+    for _ in range(_FOLDERS_SEARCHED):
+        if not queue:
+            return
+        crowd, folder = heapq.heappop(queue)
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        with contextlib.suppress(OSError), os.scandir(folder) as listing:
+            entries = list(islice(listing, _NAMES_IN_A_FOLDER))
+            names = [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]
+            yield folder, names
+            if len(folder.parts) - len(top.parts) < depth and "pyvenv.cfg" not in names:
+                inner = [folder / entry.name for entry in entries if _may_hold_reports(entry)]
+                for path in filterfalse(trust.is_planted, inner):
+                    heapq.heappush(queue, (0 if is_run_folder(path) else crowd + len(inner), path))
+
+
+def _may_hold_reports(entry: os.DirEntry[str]) -> bool:
+    """Links are followed, since a folder for results is often a link to another disk."""
+    is_of_a_tool = entry.name.startswith(".") or entry.name in _OF_TOOLS
+    return not is_of_a_tool and (
+        entry.is_dir(follow_symlinks=False) or (entry.is_symlink() and os.path.isdir(entry))
+    )
+
+
+def local_journals(shared: Path | None = None) -> list[Path]:
+    return local_files(JOURNAL, shared or trust.temporary_folder())
+
+
+def local_files(pattern: str, shared: Path) -> list[Path]:
+    """The user's files lie in a private subfolder; the first release kept them at the top."""
+    private = filter(trust.is_own, shared.glob(f"{layout.FOLDER_PREFIX}*/"))
+    found = (path for folder in (shared, *private) for path in folder.glob(pattern))
+    return sorted(filter(trust.is_own, found))
+
+
+def head_of(path: Path) -> Snapshot | None:
+    """This reads the rank's last state from a trace or a journal, without its calls."""
+    with contextlib.suppress(OSError, UnreadableError):
+        trust.require_file(path)
+        if path.match(TRACE):
+            with path.open("rb") as file:
+                return decode_snapshot(file.readline())
+        if path.match(JOURNAL):
+            with contextlib.closing(JournalFile(path)) as mapped:
+                return decode_snapshot(mapped.reader().published())
+    return None
+
+
+def _stated_run(path: Path) -> str:
+    if head := head_of(path):
+        return head.run
+    if path.match(FINDING):
+        with contextlib.suppress(OSError, UnreadableError):
+            trust.require_file(path)
+            # A finding says where it was saved, which outlasts a copy to another folder.
+            if named := run_named_in(load_finding(path).text.rpartition("\n")[2]):
+                return named
+    return run_named_in(path.name) or run_named_in(_folder_name(path))
+
+
+def run_named_in(text: str) -> str:
+    named = _RUN_NAME.findall(text)
+    return str(named[-1]) if named else ""
+
+
+def _folder_name(path: Path) -> str:
+    return os.path.basename(os.path.realpath(path.parent))
+
+
+def distinct(paths: Iterable[Path]) -> list[Path]:
+    # Path.resolve raises on a loop of links.
+    return list({os.path.realpath(path): path for path in paths}.values())
+
+
+def _age_order(run: str, paths: list[Path]) -> tuple[str, float]:
+    """A run's name begins with its start, to the second; a copy's own times mean less."""
+    written = 0.0
+    with contextlib.suppress(OSError):
+        written = paths[0].stat().st_mtime
+    return run.rpartition("-")[0] if _RUN_NAME.fullmatch(run) else "", written
+
+
+def by_run(paths: Iterable[Path]) -> dict[str, list[Path]]:
+    """The oldest run comes first."""
+    stated = {path: _stated_run(path) for path in distinct(paths)}
+    in_folder: dict[Path, set[str]] = {}
+    for path, run in stated.items():
+        in_folder.setdefault(path.parent, set()).update(filter(None, [run]))
+    runs: dict[str, list[Path]] = {}
+    for path, run in stated.items():
+        if not run:
+            # A journal gets its run's name once all ranks have met, so this one is of no run.
+            beside = set() if path.match(JOURNAL) else in_folder[path.parent]
+            run = min(beside) if len(beside) == 1 else _folder_name(path)
+        runs.setdefault(run, []).append(path)
+    return dict(sorted(runs.items(), key=lambda item: _age_order(*item)))

@@ -1,0 +1,96 @@
+"""This module names what a call serves: an FSDP module, a metric, a checkpoint, a micro-batch."""
+
+import os
+import re
+import sys
+from functools import partial
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any
+
+from safe_dist._model.calls import ALSO_SPELLED, CHECKPOINT
+from safe_dist._rank.patches.patching import Function, LatePatches
+from safe_dist._rank.torch_api import callers
+from safe_dist._rank.torch_api.callers import CALLERS, Caller
+from safe_dist._rank.torch_api.dynamo import uncompiled
+
+_MADE_BY_MKDTEMP = re.compile(r"\btmp[a-z0-9_]{8}$")
+_URL_SECRETS = re.compile(r"(?<=://)[^/]*@|\?.*")
+_MAX_PATH_CHARS = 512
+_MESSAGES_KEPT = 4096
+
+
+def caller_of(code: CodeType) -> Caller | None:
+    caller = CALLERS.get(code.co_name)
+    return caller if caller and code.co_filename.replace("\\", "/").endswith(caller.file) else None
+
+
+def _name(value: Any) -> str:
+    if type(value) is str:
+        parts = value.split(".")
+        return ".".join(part for part in parts if part not in callers.WRAPPER_NAMES) or "(root)"
+    if type(value) in (tuple, list):  # FSDP1's `_fqns` is annotated as a tuple, but is a list.
+        return _name(value[0]) if value else ""
+    if isinstance(value, dict):
+        return ", ".join(sorted(key for key in dict.keys(value) if type(key) is str))
+    return "" if value is None else type(value).__name__
+
+
+def _folder(path: str) -> str:
+    """Return a folder as given and as resolved. Ranks that share either spelling agree."""
+    # Ray Train has each rank save to a temporary folder of its own, and merges them.
+    if _MADE_BY_MKDTEMP.search(path) or "ray" in sys.modules:
+        return ""
+    if "://" in (path := path.removeprefix("file://")):
+        return _URL_SECRETS.sub("", path).rstrip("/")[-_MAX_PATH_CHARS:]
+    spellings = dict.fromkeys((path, os.path.realpath(path)))
+    return ALSO_SPELLED.join(spelling[-_MAX_PATH_CHARS:] for spelling in spellings)
+
+
+def served(frame: FrameType, caller: Caller) -> str:
+    root, *path = caller.path
+    value = frame.f_locals.get(root)
+    for name in path:
+        value = getattr(value, name, None)
+    if caller.kind == CHECKPOINT:
+        name = _folder(str(value)) if isinstance(value, str | PurePath) else ""
+    else:
+        name = _name(value)[:160]
+    return f"{caller.kind} {name}" if name else ""
+
+
+class MicroBatches:
+    """The script's threads use this. It knows a pipeline's message by its tensor."""
+
+    def __init__(self) -> None:
+        self.by_tensor: dict[int, str] = {}
+        self._patches = LatePatches(
+            lambda: {
+                target: partial(self._noting, direction=direction)
+                for target, direction in callers.pipeline_messages().items()
+            }
+        )
+
+    def watch(self) -> None:
+        """A script may import torch's pipelines after `init`, and before its first message."""
+        self._patches.apply()
+
+    def _noting(self, original: Function, direction: str) -> Function:
+        @uncompiled
+        def get_ops(stage: Any, *args: Any, **kwargs: Any) -> Any:
+            operations = original(stage, *args, **kwargs)
+            if len(self.by_tensor) > _MESSAGES_KEPT:
+                self.by_tensor.clear()
+            number = next(iter((*args, *kwargs.values())))
+            name = f"pipeline stage {stage.stage_index}, micro-batch {number}, {direction}"
+            self.by_tensor.update({id(operation.tensor): name for operation in operations})
+            return operations
+
+        return get_ops
+
+    def close(self) -> None:
+        self._patches.undo()
+        self.by_tensor.clear()
+
+
+micro_batches = MicroBatches()

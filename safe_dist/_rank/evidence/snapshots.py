@@ -1,0 +1,264 @@
+"""The snapshot builder turns the recorder's state into snapshots."""
+
+import os
+import re
+import socket
+import time
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from safe_dist._faults import handler_names
+from safe_dist._journal.reader import JournalReader
+from safe_dist._model.calls import NONE, Site
+from safe_dist._model.snapshot import (
+    DESTROYED,
+    EXITED,
+    RUNNING,
+    Handled,
+    Snapshot,
+    Stack,
+    Training,
+    Wait,
+)
+from safe_dist._rank.evidence.threads import Threads, handled_exception
+from safe_dist._rank.trace.activity import activity
+from safe_dist._rank.trace.device_queue import first_joins
+from safe_dist._rank.trace.groups import GroupTrace, Head
+from safe_dist._rank.trace.pending import Call
+from safe_dist._rank.trace.recorder import Recorder
+from safe_dist._stacks import frames
+
+_TENTATIVE = 0.3
+"""For so long, the backend may yet refuse a call that is still inside it."""
+_WORTH_A_LOOK = 0.1
+_STACK_AFTER = 1.0
+_FAILURE_KEPT = 10.0
+_WAITS_SHOWN = 32
+_MISSING_FILE = re.compile(r"No such file or directory: '(.*?)'")
+
+
+class Leaving(NamedTuple):
+    state: str = RUNNING
+    site: Site | None = None
+    error: str = ""
+    when: float = 0.0
+
+
+def _torchs_expired_limit(call: Call) -> float:
+    """Return torch's own timeout if the call has failed by it, and else 0."""
+    trace = call.description.trace
+    limit = trace.torch_timeout.total_seconds()
+    by_torch = call.failed and trace.left_to_torch and not trace.on_device
+    return limit if by_torch and call.failed_at - call.started >= limit else 0.0
+
+
+class SnapshotBuilder:
+    """The watchdog runs the clock. Other threads only ask for details, and set `leaving`."""
+
+    def __init__(self, recorder: Recorder, world: int) -> None:
+        self._recorder = recorder
+        self.identity = Snapshot(
+            recorder.rank, world, socket.gethostname(), os.getpid(), stack_file=activity.stack_file
+        )
+        self.leaving = Leaving()
+        self.now = 0.0
+        """This counts the seconds in which the process ran: a suspension adds none."""
+        self._last_tick = time.monotonic()
+        self._ticks = activity.ticks
+        self.progressed = 0.0
+        self._paused = False
+
+    def tick(self, longest_step: float) -> None:
+        """This advances the clock and lets go of finished calls."""
+        monotonic = time.monotonic()
+        step = min(monotonic - self._last_tick, longest_step)
+        self.now += step
+        self._last_tick = monotonic
+        if self._recorder.pending or self._recorder.shelf.stocked:
+            self._review(step)
+        if activity.ticks != self._ticks or self._paused:
+            self._ticks = activity.ticks
+            self.progressed = self.now
+
+    def _review(self, step: float) -> None:
+        recorder = self._recorder
+        wall = time.time()
+        moved = recorder.poll_devices()
+        recorder.traces.apply_timeouts()
+        for call in recorder.unfinished():
+            recorder.poll(call)
+            is_message = call.description.is_message and not call.description.trace.on_device
+            if call.description.opaque and not call.entering and call.since is not None:
+                recorder.loosen(call)
+            if call.since is None:
+                call.since = self.now - min(max(wall - call.started, 0), step)
+            elif call.description.trace in moved and not call.limit:
+                call.since = self.now  # It has only just come to the front of the device's queue.
+            elif self._paused:
+                call.since += step
+            elif is_message and not call.entering:
+                if self.now - call.since > _WORTH_A_LOOK or wall - call.started > _TENTATIVE:
+                    recorder.loosen(call)
+                if not call.waiter and not call.failed:
+                    call.since = self.now  # gloo times a message only while it is waited for.
+            if call.failed and call.failed_since is None:
+                call.failed_since = self.now
+            elif call.failed_since is not None and self.now - call.failed_since > _FAILURE_KEPT:
+                call.description.trace.stop_comparing("a call failed, and no rank is at fault")
+                recorder.finish(call)
+
+    def _age(self, call: Call) -> float:
+        return 0.0 if call.since is None else self.now - call.since
+
+    def heartbeat(self, marks: int = 1) -> Snapshot:
+        """A heartbeat has everything but the history and the other threads' stacks."""
+        recorder = self._recorder
+        made = recorder.traces.made
+        taken = time.time()
+        heads: dict[GroupTrace, Head] = {trace: trace.head for trace in recorder.traces.all}
+        calls = []
+        for call in recorder.unfinished():
+            trace = call.description.trace
+            if not call.entering or self._age(call) >= _TENTATIVE:
+                calls.append(call)
+            elif trace in heads and call.before.calls < heads[trace].calls:
+                heads[trace] = call.before
+        idle = self.now - self.progressed
+        waits: list[Wait] = []
+        stacks: tuple[Stack, ...] = ()
+        free: tuple[str, ...] = ()
+        handling: Handled | None = None
+        self._paused = False
+        # A rank that is leaving must not take a young call on its device for a finished one.
+        leaving = self.leaving.state != RUNNING
+        if idle >= _STACK_AFTER or any(
+            c.failed or self._age(c) >= _WORTH_A_LOOK or (leaving and c.ticket) for c in calls
+        ):
+            threads = Threads()
+            waits, blocked = self._waits(calls, threads)
+            free = threads.free(blocked) if blocked else ()
+            self._paused = threads.in_debugger()
+            handling = handled_exception()
+            stacks = (threads.main_stack(),) if not blocked or free else ()
+        section = activity.section(recorder.settings.section_timeout.total_seconds())
+        training = recorder.training.state()
+        return self.identity._replace(
+            taken=self.leaving.when or taken,
+            state=self.leaving.state,
+            groups=tuple(
+                trace.state(recorder.traces.timeout(trace), marks, head)
+                for trace, head in heads.items()
+            ),
+            waits=tuple(waits),
+            groups_made=made,
+            idle=round(idle, 3),
+            note=activity.note,
+            section=section.name,
+            allowance=section.limit,
+            paused=self._paused,
+            threads=free,
+            stacks=stacks,
+            left_at=self.leaving.site,
+            error=self.leaving.error,
+            # The rest of it is long, and only a report has a use for it.
+            training=training if stacks or waits or marks > 1 else Training(*training[:5]),
+            non_finite=recorder.finite.first(),
+            handling=handling,
+            handlers=handler_names(),
+            replicas=recorder.replicas.latest(finished=self.leaving.state in (EXITED, DESTROYED)),
+            samples=recorder.samples.latest(),
+        )
+
+    def _waits(self, calls: list[Call], threads: Threads) -> tuple[list[Wait], set[int]]:
+        """This returns the oldest call of each kind, and the threads that are blocked."""
+        kinds: dict[Hashable, list[Call]] = {}
+        waits: list[Wait] = []
+        blocked: set[int] = set()
+        for call in calls:
+            what = call.description
+            trace = what.trace
+            # A call that torch has timed out is judged as one whose limit is over.
+            expired = _torchs_expired_limit(call)
+            failed = call.failed and not expired
+            thread = call.thread if expired else 0 if failed else threads.blocked_thread(call)
+            # A message that nobody waits for, or only a listener, may never be meant to arrive.
+            on_cpu = not trace.on_device
+            idle_message = what.is_message and on_cpu and not (thread or call.failed)
+            # Some frameworks run the whole script on a daemon thread.
+            aside = self._recorder.main_thread_calls or what.operation.name == "recv"
+            optional = call.optional or (aside and on_cpu and threads.is_daemon(call.thread))
+            excused = call.excused or idle_message or (optional and call.failed)
+            blocked |= {thread} if thread and not excused else set()
+            # On a device, a rank's send can be stuck behind its recv from the same peer.
+            link = what.is_message and (what.operation.peer, on_cpu or what.operation.name)
+            kind = trace, link, excused, thread, bool(call.limit)
+            if kind in kinds:
+                kinds[kind].append(call)
+            elif len(waits) < _WAITS_SHOWN:
+                kinds[kind] = [call]
+                if not call.connects:  # Such a call may have been lent torch's own timeout.
+                    self._recorder.traces.notice_new_timeout(trace)
+                waits.append(
+                    Wait(
+                        call.record(),
+                        age=round(self._age(call), 3),
+                        blocked=bool(thread),
+                        failed=failed,
+                        limit=call.limit or expired,
+                        excused=excused,
+                        on_device=not on_cpu,
+                        optional=optional,
+                        opaque=what.opaque,
+                        error=call.error,
+                        lenient=on_cpu and threads.saves_or_exits(call.thread),
+                        failed_at=call.failed_at,
+                    )
+                )
+        queues = [(same[0], first_joins(same)) for same in kinds.values()]
+        pairs = zip(waits, queues, strict=True)
+        return [self._on_device(wait, call, queues) for wait, (call, _) in pairs], blocked
+
+    def _on_device(self, wait: Wait, call: Call, queues: list[tuple[Call, dict[int, int]]]) -> Wait:
+        """Calls of one kind finish in order, so whatever is behind any is behind the oldest."""
+        recorder = self._recorder
+        trace = call.description.trace
+        if call.ticket:
+            behind = (
+                oldest.serial
+                for oldest, joins in queues
+                if joins.get(call.stream, call.serial) < call.serial
+            )
+            return wait._replace(serial=call.serial, behind=tuple(behind))
+        if not call.connects or recorder.traces.has_users_timeout(trace):
+            return wait
+        peer = call.description.operation.peer
+        root = trace.members[0] if peer == NONE else min(peer, recorder.rank)
+        return wait._replace(
+            set_up_limit=recorder.settings.section_timeout.total_seconds(),
+            timed_for=NONE if trace.connected else root,
+        )
+
+    def details(self, per_group: int, focus: Mapping[str, int], values_key: str = "") -> Snapshot:
+        """Return a heartbeat with the history and stacks and, given a key, the tested values."""
+        recorder = self._recorder
+        snapshot = self.heartbeat(marks=max(per_group, 2))
+        rows = list(JournalReader(recorder.journal.memory).select(per_group, focus))
+        # This is read after the rows: a refused call is void before it stops being pending.
+        unsure = {
+            c.serial for c in recorder.unfinished() if c.entering and self._age(c) < _TENTATIVE
+        }
+        unsure.update(recorder.voided.copy())
+        history = tuple(row.record for row in reversed(rows) if row.serial not in unsure)
+        threads = Threads()
+        main = threads.main_stack()
+        stacks = [main._replace(frames=frames.annotated(main.frames)), *threads.other_stacks()]
+        missing = _MISSING_FILE.search(snapshot.error)
+        return snapshot._replace(
+            history=history,
+            stacks=tuple(stacks),
+            handling=handled_exception(),
+            replicas=recorder.replicas.details(per_group, focus),
+            samples=recorder.samples.trained_on,
+            values=threads.tested_values(values_key) if values_key else (),
+            file_appeared=bool(missing and os.path.exists(missing[1])),
+        )

@@ -1,0 +1,160 @@
+"""The watchdog sees here what this process's threads are doing."""
+
+import os
+import threading
+from types import FrameType
+
+from safe_dist._errors import DistributedError
+from safe_dist._faults import note_handlers, tolerate
+from safe_dist._model.origins import OURS, PYTHON, TORCH, USER, origin
+from safe_dist._model.sites import Raw
+from safe_dist._model.snapshot import Handled, Stack, Value
+from safe_dist._process import thread_cpu_time
+from safe_dist._rank.evidence import plain, values
+from safe_dist._rank.evidence.interpreter import current_frames, handled_by
+from safe_dist._rank.torch_api import targets
+from safe_dist._rank.torch_api.launchers import script_has_an_excepthook
+from safe_dist._rank.trace.activity import activity
+from safe_dist._rank.trace.pending import Call, is_link_failure
+from safe_dist._stacks import branches, frames
+from safe_dist._stacks.sample_marks import marks
+
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "/remote_pdb.py")
+_HARMLESS = ("/tqdm/", "/multiprocessing/queues.py", "/multiprocessing/resource_sharer.py")
+_STILL = 0.002
+
+
+class Threads:
+    """This is one look. It holds frames, and so their tensors: drop it at once."""
+
+    def __init__(self) -> None:
+        self._frames: dict[int, FrameType] = current_frames()
+        del self._frames[threading.get_ident()]
+        self._threads = {thread.ident: thread for thread in threading.enumerate()}
+        self._main = threading.main_thread()
+
+    def _stack(self, ident: int | None) -> list[Raw]:
+        return list(frames.walk(self._frames.get(ident or 0)))
+
+    def _name(self, ident: int) -> str:
+        return self._threads[ident].name if ident in self._threads else f"native thread {ident}"
+
+    def is_daemon(self, ident: int) -> bool:
+        return self._started_here(ident) and self._threads[ident].daemon
+
+    def _started_here(self, ident: int) -> bool:
+        """A thread that Python did not start is autograd's or a callback's, at the user's work."""
+        return not isinstance(self._threads.get(ident), threading._DummyThread | None)
+
+    def saves_or_exits(self, ident: int) -> bool:
+        return not self._main.is_alive() or frames.is_saving(self._stack(ident))
+
+    def _handler_interrupts(self, call: Call) -> bool:
+        """A signal that comes during a wait has its handler run as the wait returns."""
+        handlers = note_handlers()
+        frame = self._frames.get(call.waiter) if call.wait_frame else None
+        while frame is not None and id(frame) != call.wait_frame:
+            if frame.f_code in handlers:
+                return True
+            frame = frame.f_back
+        return False
+
+    def blocked_thread(self, call: Call) -> int:
+        """This returns the thread that cannot go on until the call finishes, or 0."""
+        if call.waiter and self._handler_interrupts(call):
+            return 0
+        if call.waiter or call.entering:
+            return call.waiter or call.thread
+        # DDP waits in C++, with the frame that issued the call still on top. So it is during a
+        # long backward pass, but that uses the CPU.
+        top = self._frames.get(call.thread)
+        thread = self._threads.get(call.thread)
+        on_top = top and id(top) == call.frame and top.f_lasti == call.instruction
+        if call.description.trace.on_device or not on_top:
+            return 0
+        # After a fork, the main thread's `native_id` is still the parent's.
+        native_id = os.getpid() if thread is self._main else thread and thread.native_id
+        before = call.cpu_time
+        call.cpu_time = now = thread_cpu_time(native_id) if native_id else None
+        return call.thread if now and before and now - before < _STILL else 0
+
+    def _is_bystander(self, ident: int) -> bool:
+        """torch's, tqdm's and safe_dist's own threads never make a call for the user."""
+        stack = [raw for raw in self._stack(ident) if not raw.file.endswith("threading.py")]
+        if ident == self._main.ident:
+            return not self._main.is_alive()
+        if not stack:
+            return False  # It is a timer, whose function is yet to run.
+        if any(origin(file) == USER for file, *_ in stack):
+            return False
+        entry = stack[-1].file.replace("\\", "/")
+        return self._started_here(ident) and (
+            origin(entry) in (TORCH, OURS) or any(part in entry for part in _HARMLESS)
+        )
+
+    def free(self, blocked: set[int]) -> tuple[str, ...]:
+        """This names the threads that might yet make a call."""
+        others = (ident for ident in self._frames if ident not in blocked)
+        return tuple(self._name(ident) for ident in others if not self._is_bystander(ident))[:8]
+
+    def in_debugger(self) -> bool:
+        return any(
+            (file.endswith(_DEBUGGERS) and function in ("interaction", "_cmdloop", "cmdloop"))
+            or function == "do_wait_suspend"
+            for ident in self._frames
+            for file, _, function in self._stack(ident)
+        )
+
+    def main_stack(self) -> Stack:
+        stack = frames.describe_stack("main thread", self._stack(self._main.ident))
+        return stack._replace(loading=marks.loading(os.getpid()))
+
+    def tested_values(self, key: str) -> tuple[Value, ...]:
+        with tolerate("reading the script's values", Exception):
+            return values.on_stack(self._frames.get(self._main.ident or 0), key)
+        return ()
+
+    def other_stacks(self) -> list[Stack]:
+        idents = [i for i in self._frames if i != self._main.ident and not self._is_bystander(i)]
+        stacks = (
+            frames.describe_stack(f"thread {self._name(i)!r}", self._stack(i)) for i in idents
+        )
+        return [stack for stack in stacks if stack.frames][:3]
+
+
+def main_exception() -> BaseException | None:
+    return handled_by(threading.main_thread().ident or 0)
+
+
+def scripts_own(error: BaseException | None) -> BaseException | None:
+    """This looks past the errors that only echo a failed call."""
+    for _ in range(8):
+        if error is None or not (is_link_failure(error) or isinstance(error, DistributedError)):
+            return error
+        error = error.__context__
+    return None
+
+
+def describe_in_flight(error: BaseException) -> Handled:
+    """Describe an exception that is being handled, with its message if Python will print it."""
+    handler = error.__traceback__ and error.__traceback__.tb_frame
+    stack = list(frames.walk(handler))
+    # An event loop keeps a task's exception for whoever awaits it.
+    catchable = any("asyncio" in raw.file for raw in stack) or any(
+        branches.may_catch(raw.file, raw.line)
+        for raw in stack
+        if origin(raw.file) not in (TORCH, OURS, PYTHON)
+    )
+    shown = handler and not catchable and not script_has_an_excepthook()
+    return frames.describe_exception(error, plain.message(error) if shown else "")
+
+
+def handled_exception() -> Handled | None:
+    error = scripts_own(main_exception())
+    return describe_in_flight(error) if isinstance(error, Exception) else None
+
+
+def awaited_workers() -> list[int]:
+    """This returns the worker processes of the DataLoader that this rank is waiting for."""
+    loading = activity.loading
+    return targets.worker_pids(loading() if loading else None)

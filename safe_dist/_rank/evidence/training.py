@@ -1,0 +1,172 @@
+"""What the training loop has done is the evidence for a report's reasons."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from safe_dist._faults import tolerate
+from safe_dist._model.snapshot import SYNCED_KEPT, UNANSWERED_KEPT, Forward, Training
+from safe_dist._rank.patches.caught import CaughtLog
+from safe_dist._rank.patches.loaders import Passes
+from safe_dist._rank.torch_api import ddp
+from safe_dist._rank.torch_api.dynamo import uncompiled
+from safe_dist._rank.trace.activity import activity
+from safe_dist._rank.trace.sites import Sites
+
+_OPTIMIZERS_KEPT = 4096
+
+
+class _Awaiting(NamedTuple):
+    wrapper: weakref.ref[Any]
+    forward: Forward
+
+
+def _buffers(wrapper: Any) -> dict[str, str]:
+    with tolerate("reading the buffers' shapes", Exception):
+        return {
+            name: f"{str(buffer.dtype).removeprefix('torch.')}{list(buffer.shape)}"
+            for name, buffer in wrapper.module.named_buffers()
+        }
+    return {}
+
+
+class TrainingLog:
+    """The script's threads write this, and the watchdog reads copies through `state`."""
+
+    # The compiled tap reads these in place.
+    __slots__ = ("__dict__", "forwards", "in_forward", "steps", "unusual", "volume")
+
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+        self.steps = self.forwards = self.wraps = self.evaluations = self.backwards = 0
+        self.rounds = 0
+        """With several optimizers, as in a GAN, a round is over when one of them steps again."""
+        self._stepped: set[int] = set()
+        self.joins = 0
+        self.unusual = self.in_forward = False
+        """Either asks for a note in the journal before the next call, which may abort the rank."""
+        self.volume = 0
+        """This counts the elements in all calls so far."""
+        self._batches_before = activity.batches
+        self._noted_unfinished = False
+        self._last_forward: Forward | None = None
+        self._last_evaluation: Forward | None = None
+        self._unanswered: deque[Forward] = deque(maxlen=UNANSWERED_KEPT)
+        self._awaiting: dict[int, _Awaiting] = {}
+        self._unfinished: dict[int, tuple[weakref.ref[Any], tuple[str, ...]]] = {}
+        self.passes = Passes()
+        self._caught = CaughtLog()
+        self._synced: deque[int] = deque(maxlen=SYNCED_KEPT)
+        self._ever_unsynced = False
+        self._arguments: tuple[tuple[str, str], ...] = ()
+        self._wrapper: Callable[[], Any] = lambda: None
+        """This is the one whose forward pass came last."""
+        self._buffers_at_wrap: weakref.WeakKeyDictionary[Any, dict[str, str]]
+        self._buffers_at_wrap = weakref.WeakKeyDictionary()
+        self._reducer_names: weakref.WeakKeyDictionary[Any, dict[int, str]]
+        self._reducer_names = weakref.WeakKeyDictionary()
+        self._changed_buffers: tuple[tuple[str, str], ...] = ()
+
+    def wrapped(self, wrapper: Any) -> None:
+        with tolerate("reading DDP's arguments", AttributeError):
+            self._arguments = ddp.arguments(wrapper)
+            self._reducer_names[wrapper] = ddp.reducer_names(wrapper)
+        self._buffers_at_wrap[wrapper] = _buffers(wrapper)
+        self.unusual = True
+
+    def stepped(self, optimizer: Any) -> None:
+        self.steps += 1
+        if id(optimizer) in self._stepped or len(self._stepped) == _OPTIMIZERS_KEPT:
+            self.rounds += 1
+            self._stepped.clear()
+        self._stepped.add(id(optimizer))
+
+    def compare_buffers(self) -> None:
+        """A buffer sync of a new size is about to be made, which may abort the rank."""
+        if (wrapper := self._wrapper()) is not None and wrapper in self._buffers_at_wrap:
+            before = self._buffers_at_wrap[wrapper]
+            changed = (item for item in _buffers(wrapper).items() if before.get(item[0]) != item[1])
+            self._changed_buffers = tuple(changed)[:8]
+            self.unusual = True
+
+    def caught(self, error: BaseException, *, logged: bool) -> None:
+        self.unusual |= self._caught.note(error, self.forwards, activity.batches, logged=logged)
+
+    @uncompiled
+    def forward(self, wrapper: Any, frame: FrameType | None) -> None:
+        site = self._sites.find(frame).site
+        self._wrapper = weakref.ref(wrapper)
+        if not torch.is_grad_enabled():
+            self.evaluations += 1
+            self.unusual = True
+            self._last_evaluation = Forward(self.forwards, site, self.steps)
+            return
+        self.forwards += 1
+        if ddp.will_sync_gradients(wrapper):
+            self._synced.append(self.forwards)
+        else:
+            self._ever_unsynced = True
+        self._last_forward = Forward(self.forwards, site, self.steps)
+        if earlier := self._awaiting.pop(id(wrapper), None):
+            self._unanswered.append(earlier.forward)
+            self.unusual = True
+
+    @uncompiled
+    def forward_synced(self, wrapper: Any) -> None:
+        """DDP has made its own calls at the start of the pass, so a backward pass is now due."""
+        if torch.is_grad_enabled() and ddp.will_sync_gradients(wrapper) and self._last_forward:
+            self._awaiting[id(wrapper)] = _Awaiting(weakref.ref(wrapper), self._last_forward)
+            self.in_forward = True
+
+    def backward_began(self) -> None:
+        self.unusual |= bool(self._awaiting) and not self.in_forward
+        self.in_forward = False
+        awaiting = self._awaiting
+        self._awaiting = {}
+        self._unfinished.update({key: (ref, ()) for key, (ref, _) in awaiting.items()})
+
+    @uncompiled
+    def backward_ended(self) -> None:
+        for key, (ref, _) in list(self._unfinished.items()):
+            names: tuple[str, ...] = ()
+            if (wrapper := ref()) is not None:
+                known = self._reducer_names.get(wrapper, {})
+                names = ddp.parameters_without_gradient(wrapper, known)
+            if names:
+                self._unfinished[key] = ref, names
+                self.unusual = True
+            else:
+                self._unfinished.pop(key, None)
+                self.unusual |= self._noted_unfinished
+
+    def note(self) -> Training:
+        self.unusual = self.in_forward = False
+        state = self.state()
+        self._noted_unfinished = bool(state.without_gradient)
+        return state
+
+    def state(self) -> Training:
+        waiting = [forward for _, forward in list(self._awaiting.values())]
+        return Training(
+            steps=self.steps,
+            batches=activity.batches - self._batches_before,
+            forwards=self.forwards,
+            wraps=self.wraps,
+            evaluations=self.evaluations,
+            last_evaluation=self._last_evaluation,
+            unanswered=(*self._unanswered.copy(), *waiting),
+            without_gradient=tuple(
+                n for _, names in list(self._unfinished.values()) for n in names
+            ),
+            last_forward=self._last_forward,
+            synced=tuple(self._synced.copy()) if self._ever_unsynced else None,
+            backwards=self.backwards,
+            passes=self.passes.state(),
+            caught=self._caught.state(),
+            arguments=self._arguments,
+            buffers=self._changed_buffers,
+        )

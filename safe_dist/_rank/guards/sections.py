@@ -1,0 +1,47 @@
+"""These functions tell the other ranks that this one is working."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from safe_dist._model.durations import parse_duration
+from safe_dist._rank.trace.activity import Section, activity
+from safe_dist._rank.trace.recorder import Current
+from safe_dist._settings import Duration
+
+
+def seconds(timeout: Duration | None) -> float:
+    return 0 if timeout is None else parse_duration("timeout", timeout).total_seconds()
+
+
+def progress(note: str | None = None) -> None:
+    """This says "still working", for a loop that shows no other sign of it.
+
+    A `note`, such as "val, epoch 3", is shown beside this rank in reports until the next one.
+    """
+    activity.ticks += 1
+    if note is not None:
+        activity.note = str(note)[:120]
+
+
+@contextlib.contextmanager
+def section(name: str, timeout: Duration | None = None) -> Iterator[None]:
+    """The rank may go without progress for `timeout`, by default `section_timeout`.
+
+    A section is local, waits for no other rank, and only ever lengthens a limit. When the job is
+    stopped, the work in it still gets that long to finish.
+    """
+    token = object()
+    opened = Section(str(name)[:120], seconds(timeout), threading.get_ident(), time.monotonic())
+    try:
+        activity.sections[token] = opened
+        activity.sections_opened += 1
+        activity.ticks += 1
+        activity.section_opened(opened.limit)
+        if recorder := Current.recorder:
+            recorder.hooks.tell_of_a_section()
+        yield
+    finally:
+        activity.sections.pop(token, None)
+        activity.ticks += 1

@@ -1,0 +1,174 @@
+"""A group's ranks gather and broadcast over the store, while the watchdog keeps the time."""
+
+import contextlib
+import itertools
+import math
+import sys
+import time
+import uuid
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from safe_dist._model.durations import spell
+from safe_dist._rank.guards.context import GuardContext
+from safe_dist._rank.torch_api import c10d
+from safe_dist._rank.trace.groups import GroupTrace
+from safe_dist._rank.trace.pending import Call
+from safe_dist._rank.trace.recorder import Current
+from safe_dist._store import polling
+from safe_dist._store.client import StoreClient, TorchClient
+
+_CHUNK = 4 << 20  # TCPStore refuses a value over 8 MiB.
+_FOR_THE_HANDSHAKE = 600.0
+_LONGEST_SLEEP = 0.25
+
+
+class _Unwatched(NamedTuple):
+    token: str
+    uses: Iterator[int]
+
+
+_unwatched: weakref.WeakKeyDictionary[Any, _Unwatched] = weakref.WeakKeyDictionary()
+
+
+class AbandonedError(ConnectionError):
+    """An optional check ends, because safe_dist has stopped comparing the ranks."""
+
+
+def is_alone(group: Any) -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(group) == 1
+
+
+def is_outside(group: Any) -> bool:
+    return dist.is_initialized() and dist.get_rank(group) < 0
+
+
+def _trace_of(context: GuardContext, group: Any) -> GroupTrace | None:
+    traces = context.recorder.traces.adopt(group)
+    return next(iter(traces.values())) if isinstance(traces, dict) else traces
+
+
+class StoreCollectives:
+    """One thread uses one of these, for one use of a guard."""
+
+    def __init__(self, group: Any, kind: str, limit: float, *, optional: bool = False) -> None:
+        """`limit` applies where no watchdog runs. An optional guard ends with the watching."""
+        group = dist.group.WORLD if group is None else group
+        self.members = c10d.members(group)
+        self.index = dist.get_rank(group)
+        self._limit = limit
+        self._optional = optional
+        self._kind = kind
+        self._call: Call | None = None
+        context = GuardContext.current
+        if context and not optional:
+            # Every rank calls a guard, so every rank has safe_dist and the handshake will end.
+            context.settled.wait(_FOR_THE_HANDSHAKE)
+        self._trace = _trace_of(context, group) if context else None
+        self._context = context if context and self._trace and (context.run or optional) else None
+        if self._context and self._trace:
+            self._context.uses[key := (self._trace.name, kind)] += 1
+            self._name = f"{self._trace.name}/{kind}/{self._context.uses[key]}"
+            self._client: StoreClient = self._context.client
+            return
+        if group not in _unwatched:
+            # The store may hold an earlier attempt's keys.
+            token = [uuid.uuid4().hex]
+            dist.broadcast_object_list(token, self.members[0], group)
+            _unwatched[group] = _Unwatched(token[0], itertools.count())
+        self._name = f"{_unwatched[group].token}/{next(_unwatched[group].uses)}"
+        self._client = TorchClient(c10d.group_store(group))
+
+    def _key(self, name: str) -> str:
+        return f"{self._context.run if self._context else ''}/meeting/{self._name}/{name}"
+
+    @contextlib.contextmanager
+    def traced(self, name: str) -> Iterator[None]:
+        """The block takes a position in the group's sequence, so a rank that stays away shows."""
+        recorder = self._context.recorder if self._context else None
+        if recorder is None or self._trace is None or Current.recorder is not recorder:
+            yield
+            return
+        with recorder.blocking(self._trace, name, sys._getframe()) as self._call:
+            yield
+        self._call = None
+
+    def _raise_if_over(self) -> None:
+        if (context := self._context) and self._trace:
+            context.raiser.raise_if_doomed(self._call or self._trace)
+            if self._optional and (not context.watched or context.stopper.warned_of_an_error()):
+                raise AbandonedError(f"{self._kind} is given up")
+
+    def _pauses(self, gap: float) -> Iterator[None]:
+        started = time.monotonic()
+        context = self._context
+        while True:
+            yield
+            waited = time.monotonic() - started
+            timed = context and context.watched and context.stopper.stops
+            if not timed and waited > self._limit:
+                raise TimeoutError(f"safe-dist: {self._kind} timed out after {spell(self._limit)}")
+            pause = min(max(waited / 8, 0.0005), 0.1) + gap
+            # In a large group the looks are seconds apart, which an error must not wait for.
+            for _ in range(sleeps := math.ceil(pause / _LONGEST_SLEEP)):
+                self._raise_if_over()
+                time.sleep(pause / sleeps)
+
+    def send(self, name: str, data: bytes) -> None:
+        starts = range(0, len(data), _CHUNK)
+        if len(starts) > 1:
+            for index, start in enumerate(starts):
+                self._client.put({self._key(f"{name}.{index}"): data[start : start + _CHUNK]})
+        whole = data if len(starts) == 1 else b""
+        self._client.put({self._key(name): b"%d %s" % (len(starts), whole)})
+
+    def send_each(self, short: Mapping[str, bytes]) -> None:
+        self._client.put({self._key(name): b"1 " + data for name, data in short.items()})
+
+    def receive(self, name: str) -> bytes:
+        for _ in self._pauses(polling.gap(len(self.members))):
+            if value := self._client.peek(self._key(name)):
+                break
+        count, _, data = value.partition(b" ")
+        chunks = range(int(count) if int(count) > 1 else 0)
+        return data + b"".join(self._client.peek(self._key(f"{name}.{index}")) for index in chunks)
+
+    def discard(self, name: str) -> None:
+        count = int(self._client.peek(self._key(name)).partition(b" ")[0] or 0)
+        for key in (name, *(f"{name}.{index}" for index in range(count if count > 1 else 0))):
+            self._client.delete(self._key(key))
+
+    def contribute(self, name: str, text: str = "") -> None:
+        self._client.append(self._key(name), f"{self.members[self.index]} {text}\n")
+
+    def collect(self, name: str, count: int) -> dict[int, str]:
+        """This waits for that many contributions, and removes them."""
+        # Where each machine has a rank that collects, they are many.
+        collectors = len(self.members) // (count + 1)
+        for _ in self._pauses(polling.gap_for_a_list(count) + polling.gap(collectors)):
+            value = self._client.peek(self._key(name))
+            lines = value.decode().split("\n")[:-1] if value.count(b"\n") >= count else []
+            texts = {int(rank): text for rank, _, text in (line.partition(" ") for line in lines)}
+            if len(texts) >= count:
+                break
+        self._client.delete(self._key(name))
+        return texts
+
+    def gather(self, name: str, text: str) -> dict[int, str]:
+        """The group's first rank gets every rank's text. The others get nothing, at once."""
+        self.contribute(name, text)
+        return {} if self.index else self.collect(name, len(self.members))
+
+    def broadcast(self, name: str, data: bytes | None, readers: int | None = None) -> bytes:
+        """The rank that gives the data stays until all have it, since it may host the store."""
+        if data is None:
+            data = self.receive(name)
+            self.contribute(f"{name}-read")
+        else:
+            self.send(name, data)
+            self.collect(f"{name}-read", len(self.members) - 1 if readers is None else readers)
+            self.discard(name)
+        return data

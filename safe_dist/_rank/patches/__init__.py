@@ -1,0 +1,1 @@
+"""Patches on torch that see what the tap cannot."""

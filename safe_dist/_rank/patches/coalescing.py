@@ -1,0 +1,57 @@
+"""A device backend holds coalesced calls back, and queues them as one when coalescing ends."""
+
+from typing import Any
+
+import torch
+
+from safe_dist._rank.patches.patching import Function
+from safe_dist._rank.torch_api.dynamo import uncompiled
+from safe_dist._rank.trace.groups import GroupTrace
+from safe_dist._rank.trace.pending import Call
+from safe_dist._rank.trace.recorder import Current, Recorder
+
+
+def _trace_of(recorder: Recorder, group: Any, device: Any) -> GroupTrace | None:
+    return None if torch.device(device).type == "cpu" else recorder.traces.on_device(group)
+
+
+def start(original: Function) -> Function:
+    @uncompiled
+    def _start_coalescing(group: Any, device_type: Any) -> None:
+        original(group, device_type)
+        if (recorder := Current.recorder) and (trace := _trace_of(recorder, group, device_type)):
+            recorder.device_queue.batches.open[trace] = []
+
+    return _start_coalescing
+
+
+def end(original: Function) -> Function:
+    @uncompiled
+    def _end_coalescing(group: Any, device_type: Any) -> Any:
+        recorder = Current.recorder
+        trace = recorder and _trace_of(recorder, group, device_type)
+        calls = recorder.device_queue.batches.open.pop(trace, []) if recorder and trace else []
+        if not (recorder and calls):
+            return original(group, device_type)
+        return _launch(recorder, calls, lambda: original(group, device_type))
+
+    return _end_coalescing
+
+
+@uncompiled
+def _launch(recorder: Recorder, calls: list[Call], launch: Function) -> Any:
+    trace = calls[0].description.trace
+    for call in calls:
+        call.released()
+    try:
+        work = launch()
+    except BaseException as error:
+        for call in calls:
+            recorder.fail(call, error)
+        if failed := [call for call in calls if call.failed]:
+            recorder.hooks.explain(error, failed)
+        else:
+            trace.stop_comparing("a batch of its calls was refused or interrupted")
+        raise
+    recorder.queued(calls, work, synchronous=False)
+    return work

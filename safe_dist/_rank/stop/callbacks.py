@@ -1,0 +1,188 @@
+"""The script's `on_finding` callbacks run here, each on a thread of its own.
+
+The backstop process imports this module, so it must not import torch.
+"""
+
+import collections
+import inspect
+import os
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from traceback import format_exception_only
+from typing import NamedTuple, TypeVar
+
+from safe_dist import _log
+from safe_dist._faults import tolerate
+from safe_dist._model.digest import fingerprint
+from safe_dist._model.durations import spell
+from safe_dist._model.finding import Finding
+from safe_dist._model.places import at
+from safe_dist._model.sites import Raw
+from safe_dist._stacks import frames
+
+PATIENCE = 10.0
+"""The script's error is held back so long for a callback, and a job that goes on waits no more."""
+_LOOK_EVERY = 0.02
+
+_Callback = TypeVar("_Callback", bound=Callable[[Finding], object])
+
+
+class _Delivery(NamedTuple):
+    finding: Finding
+    time: float
+    limit: float
+    stops: bool
+    claim: Callable[[str], bool]
+    """This is true for the first process on the machine that has a topic to speak of."""
+
+
+class _Listener:
+    """Any thread adds deliveries, and the listener's own takes each off once it is over."""
+
+    def __init__(self, callback: Callable[[Finding], object]) -> None:
+        self.callback = callback
+        self.thread: threading.Thread | None = None
+        self._name = getattr(callback, "__qualname__", type(callback).__name__)
+        self._pending: collections.deque[_Delivery] = collections.deque()
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._mentioned: set[str] = set()
+
+    def start(self) -> None:
+        if self.thread is None:
+            thread = threading.Thread(target=self._run, name="safe_dist-callback", daemon=True)
+            with tolerate("starting a callback's thread", RuntimeError):
+                thread.start()
+                self.thread = thread
+
+    def add(self, delivery: _Delivery) -> None:
+        self.start()
+        if self.thread is None:
+            return self._mention(delivery, "was not called", ": no thread can be started for it")
+        self._pending.append(delivery)
+        self._bell.put(None)
+
+    def _run(self) -> None:
+        while True:
+            self._bell.get()
+            with callbacks.lock:
+                delivery = self._pending[0]
+            self._call_back(delivery)
+            self._pending.popleft()
+
+    def _call_back(self, delivery: _Delivery) -> None:
+        try:
+            self.callback(delivery.finding)
+        except BaseException as error:
+            text, site = frames.describe_exception(error, "".join(format_exception_only(error)))
+            self._mention(delivery, "raised", f" {' '.join(text.split())}{at(site)}")
+
+    def _mention(self, delivery: _Delivery, what: str, details: str) -> None:
+        if what not in self._mentioned:
+            self._mentioned.add(what)
+            if delivery.claim(f"callback-{fingerprint((self._name, what)):x}"):
+                _log.say(f"the on_finding callback {self._name} {what}{details}")
+
+    def seconds_left(self) -> float:
+        """A callback that is stuck on an old finding gets little time for a new one."""
+        if not (pending := self._pending.copy()):
+            return 0.0
+        first = pending[0]
+        last = pending[-1]
+        end = max(first.time + first.limit, last.time + min(last.limit, PATIENCE))
+        return max(end - time.monotonic(), 0.0)
+
+    def is_prompt(self) -> bool:
+        return any(time.monotonic() - d.time < min(d.limit, PATIENCE) for d in self._pending.copy())
+
+    def mention_if_slow(self) -> None:
+        if (pending := self._pending.copy()) and not self.is_prompt():
+            first = pending[0]
+            limit = (
+                f"for at most section_timeout={spell(first.limit)}" if first.stops else "no more"
+            )
+            waited = spell(min(first.limit, PATIENCE))
+            self._mention(first, "has not returned", f" in {waited}; the job waits for it {limit}")
+
+
+class _Callbacks:
+    """The process has one. Any thread may use it, and changes it under the lock."""
+
+    def __init__(self) -> None:
+        self._listeners: tuple[_Listener, ...] = ()
+        self.lock = threading.RLock()
+        """No callback begins while another thread holds this."""
+        self._started = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._in_child)
+
+    def _in_child(self) -> None:
+        self._listeners = tuple(_Listener(listener.callback) for listener in self._listeners)
+        self.lock = threading.RLock()
+        self._started = False
+
+    def add(self, callback: Callable[[Finding], object]) -> None:
+        with self.lock:
+            if all(listener.callback != callback for listener in self._listeners):
+                self._listeners += (_Listener(callback),)
+            if self._started:
+                self.start()
+
+    def start(self) -> None:
+        """A finding can come while Python exits, when some releases of it start no thread."""
+        with self.lock:
+            self._started = True
+            for listener in self._listeners:
+                listener.start()
+
+    def __bool__(self) -> bool:
+        return bool(self._listeners)
+
+    def tell(
+        self, finding: Finding, section_timeout: float, claim: Callable[[str], bool], *, stops: bool
+    ) -> None:
+        limit = section_timeout if stops else min(section_timeout, PATIENCE)
+        with self.lock:
+            for listener in self._listeners:
+                listener.add(_Delivery(finding, time.monotonic(), limit, stops, claim))
+
+    def running(self) -> dict[int, float]:
+        """This maps the thread of each callback that still has time to its seconds left."""
+        return {
+            listener.thread.ident or 0: left
+            for listener in self._listeners
+            if listener.thread and (left := listener.seconds_left())
+        }
+
+    def mention_slow_ones(self) -> None:
+        for listener in self._listeners:
+            listener.mention_if_slow()
+
+    def wait(self, *, briefly: bool = False) -> None:
+        """A callback that meets the error in a call of its own waits for none."""
+        if any(listener.thread is threading.current_thread() for listener in self._listeners):
+            return
+        while any(one.is_prompt() if briefly else one.seconds_left() for one in self._listeners):
+            time.sleep(_LOOK_EVERY)
+            self.mention_slow_ones()
+        self.mention_slow_ones()
+
+
+callbacks = _Callbacks()
+
+
+def is_in_a_callback(stack: list[Raw]) -> bool:
+    return any(raw.file == __file__ and raw.function == "_call_back" for raw in stack)
+
+
+def on_finding(callback: _Callback) -> _Callback:
+    """This has `callback(finding)` called in this process, once for each error and warning.
+
+    It can be used as a decorator, and before `init`. The callback runs on a thread of its own,
+    before the script gets the error, and must not make collective calls.
+    """
+    if not callable(callback) or inspect.iscoroutinefunction(callback):
+        raise TypeError(f"safe-dist: on_finding needs a plain function, not {callback!r:.80}")
+    callbacks.add(callback)
+    return callback

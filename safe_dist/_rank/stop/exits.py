@@ -1,0 +1,249 @@
+"""This module notices how the process leaves: by an exception, `sys.exit`, or the script's end."""
+
+import atexit
+import functools
+import multiprocessing
+import multiprocessing.process
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from traceback import format_exception_only
+from typing import Any, NamedTuple
+
+from safe_dist._errors import DistributedError
+from safe_dist._faults import tolerate
+from safe_dist._model.origins import OURS, TORCH, origin
+from safe_dist._model.snapshot import CRASHED, EXITED
+from safe_dist._rank.evidence import plain
+from safe_dist._rank.evidence.snapshots import Leaving
+from safe_dist._rank.evidence.threads import describe_in_flight
+from safe_dist._rank.patches.patching import Function
+from safe_dist._rank.session import Session
+from safe_dist._rank.stop.callbacks import callbacks
+from safe_dist._rank.stop.last_words import last_words
+from safe_dist._rank.stop.leftovers import Leftovers
+from safe_dist._rank.stop.process_exit import process_exit
+from safe_dist._rank.stop.stopper import Stopper
+from safe_dist._rank.torch_api.launchers import SpawnReport, script_has_an_excepthook
+from safe_dist._rank.trace.activity import activity
+from safe_dist._stacks import frames
+
+
+class _Exit(NamedTuple):
+    how: Leaving
+    fails: bool
+    """The status will not be 0."""
+    ticks: int = 0
+    uncaught: BaseException | None = None
+    """It must be let go after use: a forked child flushes its open files only by freeing them."""
+    spawn_report: SpawnReport | None = None
+
+
+def _crash(error: BaseException, *, shown: bool) -> Leaving:
+    """Return the end by this exception. Its message is copied only if the user is shown it."""
+    message = "".join(format_exception_only(error)).strip() if shown else ""
+    text, site = frames.describe_exception(error, message)
+    return Leaving(CRASHED, site, text, time.time())
+
+
+def _caller() -> str | None:
+    """Return the origin of the code that has called safe_dist."""
+    origins = (origin(raw.file) for raw in frames.walk(sys._getframe()))
+    return next((found for found in origins if found != OURS), None)
+
+
+def _is_a_cause(error: BaseException | None) -> bool:
+    """A script that leaves after safe_dist's error, in whatever words, keeps its own course."""
+    if error is None or isinstance(error, SystemExit | GeneratorExit):
+        return False
+    stopper = Session.current.stopper if Session.current else exits.last_stopper
+    return not (isinstance(error, DistributedError) or (stopper and stopper.unsettled))
+
+
+def _failed(status: object) -> bool:
+    return status not in (None, 0)
+
+
+def _status(code: object) -> str:
+    """Return the status that `sys.exit(code)` gives. Python prints any code that is no number."""
+    return f"status {code or 0}" if isinstance(code, plain.SCALARS) else "status 1"
+
+
+def leaving_here(state: str) -> Leaving:
+    """From inside a `finally` or `except` block, the exception in flight is the cause."""
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit):
+        if _failed(error.code) and error.__context__ and _is_a_cause(error.__context__):
+            return _crash(error.__context__, shown=False)
+        site = frames.describe_site(frames.walk_traceback(error.__traceback__))
+        return Leaving(EXITED, site, _status(error.code), time.time())
+    if error and _is_a_cause(error):
+        text, site = describe_in_flight(error)
+        return Leaving(CRASHED, site, text, time.time())
+    return Leaving(state, frames.here(), "", time.time())
+
+
+class _AfterExitHandlers:
+    """A handler that the script registered before `init` runs after ours, and may make calls.
+
+    Python frees the handlers once all have run, which is the only way to come last.
+    """
+
+    def __init__(self, prepare: Callable[[], Callable[[], None]]) -> None:
+        self._prepare = prepare
+        self._finish: Callable[[], None] = lambda: None
+
+    def __call__(self) -> None:
+        self._finish = self._prepare()
+
+    def __del__(self) -> None:
+        self._finish()
+
+
+class WatchedExit:
+    """This stands in for `sys.exit`. A function would bind itself where it is a class attribute."""
+
+    def __init__(self, original: Function) -> None:
+        self._original = original
+        functools.update_wrapper(self, original)
+
+    def __call__(self, status: Any = None, /) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            exits.requested(status)
+        return self._original(status)
+
+    def __reduce__(self) -> str:
+        return "exit"
+
+
+def watch_child_crash(print_exc: Function) -> Function:
+    """From Python 3.13, a crashed child of multiprocessing shows its exception only to this."""
+
+    def note_and_print(*args: Any, **kwargs: Any) -> Any:
+        by_multiprocessing = sys._getframe(1).f_globals is vars(multiprocessing.process)
+        if by_multiprocessing and (error := sys.exc_info()[1]):
+            exits.child_crashed(error)
+        return print_exc(*args, **kwargs)
+
+    return note_and_print
+
+
+class _Exits:
+    """The process has one, which only its main thread changes."""
+
+    def __init__(self) -> None:
+        self._pid = 0
+        self._noted: _Exit | None = None
+        self._inherited: Session | None = None
+        self.last_stopper: Stopper | None = None
+        """An error can go uncaught long after a `finally` block has destroyed its group."""
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._in_child)
+
+    def listen(self) -> None:
+        self._noted = self.last_stopper = None
+        callbacks.start()
+        last_words.withdraw()
+        if self._pid == os.getpid():
+            return
+        self._pid = os.getpid()
+        atexit.register(_AfterExitHandlers(self._at_exit))
+        # This runs before Python waits for other threads, one of which may never end.
+        getattr(threading, "_register_atexit", atexit.register)(self._main_thread_ended)
+        if multiprocessing.parent_process():
+            multiprocessing.util.Finalize(None, self._process_target_ended, exitpriority=100)
+
+    def requested(self, status: object) -> None:
+        handled = sys.exc_info()[1]
+        # `torch.multiprocessing.spawn` turns an uncaught exception into `sys.exit(1)`.
+        if _failed(status) and handled and _caller() == TORCH:
+            return self.child_crashed(handled, SpawnReport.find(sys._getframe()))
+        if _failed(status) and handled and _is_a_cause(handled):
+            how = _crash(handled, shown=False)
+        else:
+            after = f", after {type(handled).__name__}" if handled else ""
+            how = Leaving(EXITED, frames.here(), _status(status) + after, time.time())
+        self._noted = _Exit(how, _failed(status), activity.ticks)
+
+    def child_crashed(self, error: BaseException, report: SpawnReport | None = None) -> None:
+        if os.getpid() == self._pid:
+            self._noted = _Exit(_crash(error, shown=True), True, activity.ticks, error, report)
+
+    def _how(self) -> _Exit:
+        if (error := getattr(sys, "last_value", None)) is not None:
+            fails = not (sys.flags.inspect or "pytest" in sys.modules)
+            shown = not script_has_an_excepthook()
+            return _Exit(_crash(error, shown=shown), fails, uncaught=error)
+        # Any progress since means that the SystemExit was caught.
+        if self._noted and self._noted.ticks == activity.ticks:
+            return self._noted
+        return _Exit(Leaving(EXITED, when=time.time()), False)
+
+    def _leave(self, ended: _Exit) -> None:
+        if os.getpid() != self._pid:
+            return
+        how = ended.how
+        if error := ended.uncaught:
+            last_words.uncaught(error)
+        stopper = Session.current.stopper if Session.current else self.last_stopper
+        if session := Session.current:
+            session.leave(how)
+        if stopper and how.state == CRASHED:
+            stopper.crashed()
+        # A rank that crashed learns of its finding only as it leaves.
+        if error and ended.spawn_report and (text := last_words.for_the_parent(error)):
+            with tolerate("rewording the error for the parent", OSError):
+                ended.spawn_report.write(text)
+
+    def _finish(self, fails: bool, *, after_python: bool) -> None:
+        callbacks.wait()
+        if not fails and os.getpid() == self._pid:
+            process_exit.fail_the_exit(after_python=after_python)
+
+    def _main_thread_ended(self) -> None:
+        if (ended := self._how()).how.state == CRASHED:
+            self._noted = ended._replace(uncaught=None)
+            self._leave(ended)
+
+    def _process_target_ended(self) -> None:
+        """A forked child of multiprocessing runs no `atexit` function."""
+        ended = self._how()
+        if (error := sys.exc_info()[1]) is not None and ended.how.site is None:
+            if isinstance(error, SystemExit):
+                ended = ended._replace(how=leaving_here(EXITED), fails=_failed(error.code))
+            else:
+                ended = ended._replace(how=_crash(error, shown=True), fails=True, uncaught=error)
+        crashed = ended.how.state == CRASHED
+        spawned = any(raw.function == "spawn_main" for raw in frames.walk(sys._getframe()))
+        if spawned and not crashed:
+            self._noted = ended._replace(ticks=activity.ticks)  # A spawned one does run them.
+            return
+        others = (t for t in threading.enumerate() if t is not threading.current_thread())
+        if crashed or all(thread.daemon for thread in others):
+            self._leave(ended)
+        self._noted = ended._replace(ticks=activity.ticks, uncaught=None)
+        self._finish(ended.fails, after_python=False)
+
+    def _at_exit(self) -> Callable[[], None]:
+        ended = self._how()
+
+        def finish() -> None:
+            self._leave(ended._replace(how=ended.how._replace(when=time.time())))
+            Leftovers.before_exit(patient=ended.how.state != CRASHED)
+            self._finish(ended.fails, after_python=True)
+
+        return finish
+
+    def _in_child(self) -> None:
+        # It is kept and never used: freeing it would close what the parent still needs.
+        self._inherited = Session.current or self._inherited
+        Session.make_current(None)
+        Leftovers.running.clear()
+        process_exit.forget()
+        last_words.forget()
+
+
+exits = _Exits()

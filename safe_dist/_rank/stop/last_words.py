@@ -1,0 +1,103 @@
+"""This module makes the verdict the last thing that a failed job prints, whatever launched it."""
+
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from safe_dist import _log
+from safe_dist._errors import DistributedError
+from safe_dist._model.finding import Finding
+from safe_dist._rank.evidence.threads import scripts_own
+from safe_dist._rank.patches.patching import Function
+from safe_dist._report import error_file
+from safe_dist._report.text import fix_line, gist
+
+_LONGEST_CHAIN = 16
+
+
+class _Noted(NamedTuple):
+    finding: Finding
+    when: float
+    binding: bool
+    """The finding explains this rank's failure, whichever exception it leaves with."""
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_LONGEST_CHAIN):
+        if error is not None:
+            yield error
+            error = error.__cause__ or error.__context__
+
+
+def _echo_of(error: BaseException) -> Finding | None:
+    """The traceback of such an error would add nothing to the report, and bury it."""
+    if not isinstance(error, DistributedError) or not error.finding.text or _log.is_debugging():
+        return None
+    return None if scripts_own(error) else error.finding
+
+
+def _name(error: BaseException) -> str:
+    return _log.printable("".join(traceback.format_exception_only(error)).strip())
+
+
+class _LastWords:
+    """The process has one. A verdict's thread notes the finding, and the main thread leaves."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._noted: _Noted | None = None
+
+    def note(self, finding: Finding, when: float, *, binding: bool) -> None:
+        """The file is written now, since the rank may be ended with no exception."""
+        self._noted = _Noted(finding, when, binding)
+        error_file.write(finding, when)
+
+    def withdraw(self) -> None:
+        """The job has got over its error, which must not be given as the cause of a later one."""
+        if self._noted:
+            self.forget()
+            error_file.withdraw()
+
+    def _explanation(self, error: BaseException) -> Finding | None:
+        noted = self._noted
+        if noted and noted.binding:
+            return noted.finding
+        ours = (one.finding for one in _chain(error) if isinstance(one, DistributedError))
+        return next((finding for finding in ours if finding.text), None)
+
+    def uncaught(self, error: BaseException) -> None:
+        if finding := self._explanation(error):
+            when = self._noted.when if self._noted else time.time()
+            error_file.write(finding, when, over_the_scripts=bool(_echo_of(error)))
+        else:
+            self.withdraw()
+
+    def shorten(self, excepthook: Function) -> Function:
+        def print_briefly(kind: type[BaseException], error: BaseException, where: object) -> None:
+            if finding := _echo_of(error):
+                opening = _name(error)
+            else:
+                excepthook(kind, error, where)
+                if not (finding := self._explanation(error)):
+                    return
+                opening = f"safe-dist: [{finding.code}] {finding.summary}"
+            if sys.stderr:
+                sys.stderr.write(f"{opening}\n{fix_line(finding)}")
+
+        return print_briefly
+
+    def for_the_parent(self, error: BaseException) -> str:
+        """A parent that raises its child's traceback gets this in its place, unless it is empty."""
+        if finding := _echo_of(error):
+            _, _, why_and_fix = gist(finding).partition("\n")
+            return f"{_name(error)}\n{why_and_fix}"
+        if finding := self._explanation(error):
+            return "".join([*traceback.format_exception(error), gist(finding)])
+        return ""
+
+
+last_words = _LastWords()

@@ -1,0 +1,321 @@
+"""A group trace is the sequence of calls on one process group."""
+
+import time
+import weakref
+from collections import Counter, deque
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from safe_dist import _log
+from safe_dist._journal.layout import RECORDS
+from safe_dist._model.calls import Site
+from safe_dist._model.digest import MARK_EVERY
+from safe_dist._model.ranks import pack
+from safe_dist._model.snapshot import GroupState
+from safe_dist._rank.backends import by_device, default_timeout
+from safe_dist._rank.backends.generic import Backend
+from safe_dist._rank.torch_api import c10d
+
+RECENT = 256
+CHANNELS = 128
+_DESTROYED_KEPT = 16
+BACKSTOP = timedelta(days=20)
+"""The backend gets this limit once the watchdog keeps the real one. It fits 32 bits of ms."""
+
+
+class Head(NamedTuple):
+    """A group's counts are replaced whole, so no reader sees them torn."""
+
+    calls: int = 0
+    digest: int = 0
+    site_sum: int = 0
+    balance: int = 0
+
+
+class GroupTrace:
+    """A group has one trace for each of its backends.
+
+    The threads that make calls write it under the recorder's lock. The watchdog reads it.
+    """
+
+    # The compiled tap reads these in place.
+    __slots__ = (
+        "__dict__",
+        "all_reached",
+        "backend",
+        "completion_known",
+        "group",
+        "head",
+        "marks",
+        "messages",
+        "on_device",
+        "recent",
+    )
+
+    def __init__(
+        self, number: int, name: str, members: tuple[int, ...], rank: int, backend: Backend
+    ) -> None:
+        self.number = number
+        self.name = name
+        self.members = members
+        self.packed = pack(members)
+        self.index = members.index(rank)
+        self.backend = backend
+        self.on_device = backend.on_device
+        self.group: Any = None
+        self.label = ""
+        self.head = Head()
+        self.recent = [self.head] * RECENT
+        self.marks: deque[tuple[int, int]] = deque(maxlen=RECORDS // MARK_EVERY)
+        self.messages: dict[str, int] = {}
+        self.uncounted = False
+        self.compared = True
+        self.connected = True
+        self.all_reached = 0
+        """A call at this position has finished, and it needed every member."""
+        self.created: Site | None = None
+        self.destroyed: Site | None = None
+        self.gpu: str | None = None
+        self.torch_timeout = c10d.default_timeout(None)
+        self.own_timeout = False
+        self.first_timeout: tuple[timedelta, bool] | None = None
+        """The two fields above, from before the script first changed the timeout."""
+        self.extended = False
+        """The backend's own timeout has given way to the watchdog's."""
+        self.was_extended = False
+        self.completion_known = False
+        """The backend has shown that the end of a call can be seen."""
+        self.extendable = False
+        """The backend has also shown that a call can be cut short."""
+        self.left_to_torch = False
+        """The backend lacks one of these abilities, for good."""
+        self.links: set[int] = set()
+        """A device backend has connected to these peers, or for NONE to the whole group."""
+        self.splits: GroupTrace | None = None
+        """Each split is a meeting of all members, in no order with the group's other calls."""
+
+    def stop_comparing(self, reason: str) -> None:
+        """Positions mean nothing from now on. The reason is empty where a finding gives it."""
+        was_compared = self.compared
+        self.compared = False
+        if was_compared and reason:
+            group = "the default group" if self.label == "default" else f"group {self.name}"
+            rank = self.members[self.index]
+            _log.say(f"rank {rank} no longer compares calls on {group}: {reason}; they are timed")
+
+    def digest_at(self, position: int) -> int | None:
+        if (head := self.recent[position % RECENT]).calls == position:
+            return head.digest
+        return dict(self.marks.copy()).get(position) if position % MARK_EVERY == 0 else None
+
+    def state(self, timeout: float, marks: int, head: Head) -> GroupState:
+        latest = list(self.marks)[-marks:]
+        return GroupState(
+            name=self.name,
+            members=self.packed,
+            calls=head.calls,
+            digest=head.digest,
+            timeout=timeout,
+            label=self.label,
+            site_sum=head.site_sum,
+            balance=head.balance,
+            marks=tuple(
+                (position, digest) for position, digest in latest if position <= head.calls
+            ),
+            messages=tuple(self.messages.copy().items()),
+            uncounted=self.uncounted,
+            # Only a mismatch in a young group, or a report in full, has a use for this.
+            created=self.created if marks > 1 else None,
+            destroyed=self.destroyed,
+            connected=self.connected or head.calls > 0 or bool(self.messages),
+            broken=not self.compared,
+            gpu=self.gpu or "",
+            on_device=self.on_device,
+            gpu_host=self.backend.gpu_host() if self.gpu else "",
+        )
+
+
+class GroupTraces:
+    """The script's threads add and close traces. `all` is replaced whole, for the watchdog."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.all: tuple[GroupTrace, ...] = ()
+        self.by_group: dict[int, GroupTrace | dict[str, GroupTrace]] = {}
+        """The key is a group's id. Several backends mean a trace for each type of device."""
+        self.foreign: weakref.WeakSet[Any] = weakref.WeakSet()
+        """These groups reach into another job, where rank numbers mean something else."""
+        self.made = 0
+        self.default: GroupTrace | None = None
+        self.extend = False
+        """The backends' timeouts are to give way to the watchdog's."""
+        self.chosen_timeout: timedelta | None = None
+        self.awaits_handshake = False
+        """The init handshake keeps the limits until the watchdog starts."""
+        self.parents: dict[str, str] = {}
+        """The key names a split whose own name may also be another group's."""
+        self._obstacles_told: set[str] = set()
+        self._count = 0
+        self._extra = 0.0
+        self._extra_until = 0.0
+        self._reused: Counter[str] = Counter()
+
+    def open(self, name: str, members: tuple[int, ...], backend: Backend) -> GroupTrace:
+        if not name.isdecimal():
+            # torch gives a name made from a group's ranks out again once that group is destroyed.
+            self._reused[name] += 1
+            name = f"{name}~{self._reused[name]}" if self._reused[name] > 1 else name
+        self._count += 1
+        trace = GroupTrace(self._count, name, members, self.rank, backend)
+        self.all += (trace,)
+        return trace
+
+    def bind(self, first: GroupTrace, group: Any, backends: dict[str, Backend]) -> None:
+        """`first` is the trace of the first backend, which gets the group's plain name."""
+        traces: dict[Backend, GroupTrace] = {}
+        for device, backend in backends.items():
+            if backend not in traces:
+                name = f"{first.name}:{backend.name}"
+                trace = self.open(name, first.members, backend) if traces else first
+                trace.label = first.label
+                trace.torch_timeout = first.torch_timeout
+                trace.own_timeout = first.own_timeout
+                trace.group = group
+                backend.bind(c10d.backend_of(group, device))
+                traces[backend] = trace
+                self.check_abilities(trace)
+        device_traces = {device: traces[backend] for device, backend in backends.items()}
+        self.by_group[id(group)] = device_traces if len(traces) > 1 else first
+
+    def check_abilities(self, trace: GroupTrace) -> None:
+        """Lengthen torch's timeout if the backend's calls can be both followed and cut short.
+
+        Otherwise torch keeps its timeout, and rank 0 says why, once for each reason.
+        """
+        backend = trace.backend
+        completion = backend.sees_completion()
+        trace.completion_known = completion.confirmed
+        trace.extendable = backend.can_replace_timeout()
+        if obstacle := completion.obstacle or backend.can_unblock().obstacle:
+            trace.left_to_torch = True
+            news = backend.handle is not None and obstacle not in self._obstacles_told
+            if news and self.rank == 0:
+                self._obstacles_told.add(obstacle)
+                _log.say(
+                    f"{obstacle}, so its calls keep torch's timeout, even while a rank is working"
+                )
+        self.apply_timeouts()
+
+    def ignore(self, group: Any) -> None:
+        _log.debug(f"group {group.group_name} is not watched: it reaches outside the job")
+        self.foreign.add(group)
+
+    def adopt(self, group: Any) -> GroupTrace | dict[str, GroupTrace] | None:
+        """This takes on a group made before safe_dist attached, or by a route that it misses."""
+        if id(group) in self.by_group or group in self.foreign or not c10d.is_registered(group):
+            return self.by_group.get(id(group))
+        members = c10d.members(group)
+        as_this_rank = members[group.rank() :][:1] == (self.rank,)
+        if not (as_this_rank and c10d.shares_the_jobs_store(c10d.group_store(group))):
+            self.ignore(group)
+            return None
+        backends = by_device(dist.get_backend(group))
+        name = c10d.group_name(group)
+        # torch names a split after the members' places in their parent, as it does its cousins.
+        name = f"{self.parents.pop(name)}/{name}" if name in self.parents else name
+        trace = self.open(name, members, next(iter(backends.values())))
+        trace.label = "default" if group is dist.group.WORLD else c10d.group_label(group)
+        usual = default_timeout(dist.get_backend(group))
+        found = c10d.group_timeout(group)
+        # A split group inherits its parent's limit, which may be the backstop.
+        trace.torch_timeout = found if found and found != BACKSTOP else usual
+        trace.own_timeout = trace.torch_timeout != usual and trace.label != "default"
+        self.default = trace if trace.label == "default" else self.default
+        self.bind(trace, group, backends)
+        return self.by_group[id(group)]
+
+    def first_of(self, group: Any) -> GroupTrace | None:
+        found = self.adopt(group)
+        return next(iter(found.values())) if isinstance(found, dict) else found
+
+    def on_device(self, group: Any) -> GroupTrace | None:
+        found = self.adopt(group)
+        traces = found.values() if isinstance(found, dict) else [found]
+        return next((trace for trace in traces if trace and trace.on_device), None)
+
+    def splits_of(self, parent: GroupTrace) -> GroupTrace:
+        if parent.splits is None:
+            unbound = Backend(parent.backend.name, serves_cpu=False)
+            parent.splits = trace = self.open(f"{parent.name}/splits", parent.members, unbound)
+            trace.label = f"{parent.label or parent.name}/splits"
+            trace.group = parent.group
+            trace.torch_timeout = parent.torch_timeout
+            trace.own_timeout = parent.own_timeout
+        return parent.splits
+
+    def adopt_all(self) -> None:
+        for group in c10d.all_groups():
+            self.adopt(group)
+
+    def close(self, group: Any, site: Site) -> None:
+        self.adopt(group)
+        self.by_group.pop(id(group), None)
+        for trace in self.all:
+            if trace.group is group:
+                trace.destroyed = site
+                trace.group = None
+                trace.backend.release()
+        forgotten = [trace for trace in self.all if trace.destroyed is not None][:-_DESTROYED_KEPT]
+        self.all = tuple(trace for trace in self.all if trace not in forgotten)
+
+    def release(self, but: set[GroupTrace]) -> None:
+        """The traces in `but` keep their backends, though not their groups."""
+        self.by_group.clear()
+        for trace in self.all:
+            trace.group = None
+            if trace not in but:
+                trace.backend.release()
+
+    def timeout(self, trace: GroupTrace) -> float:
+        limit = trace.torch_timeout
+        if not trace.own_timeout:
+            limit = self.chosen_timeout or max(limit, (self.default or trace).torch_timeout)
+        usual = limit.total_seconds()
+        return usual + self._extra * (time.monotonic() < self._extra_until + usual)
+
+    def has_users_timeout(self, trace: GroupTrace) -> bool:
+        inherited = self.default and not c10d.is_torchs_default(self.default.torch_timeout)
+        return bool(trace.own_timeout or self.chosen_timeout or inherited)
+
+    def lengthen(self, seconds: float) -> None:
+        now = time.monotonic()
+        self._extra = max(self._extra_until - now, 0) + seconds
+        self._extra_until = now + self._extra
+
+    def apply_timeouts(self) -> None:
+        for trace in self.all:
+            wanted = self.extend and trace.extendable
+            if (handle := trace.backend.handle) is not None and wanted != trace.extended:
+                limit = max(BACKSTOP, trace.torch_timeout) if wanted else trace.torch_timeout
+                trace.extended = c10d.set_timeout(handle, limit) and wanted
+                trace.was_extended |= trace.extended
+
+    def change_timeout(self, trace: GroupTrace, timeout: timedelta) -> None:
+        """Take over a timeout that the script has just given the backend."""
+        if trace.first_timeout is None:
+            trace.first_timeout = trace.torch_timeout, trace.own_timeout
+        # A script that puts back what it had read from the backend gives the backstop.
+        restored = trace.extended and timeout == BACKSTOP
+        trace.torch_timeout, trace.own_timeout = (
+            trace.first_timeout if restored else (timeout, True)
+        )
+        trace.extended = restored
+        self.apply_timeouts()
+
+    def notice_new_timeout(self, trace: GroupTrace) -> None:
+        """Take over a timeout that was written into the backend's options, past its methods."""
+        current = c10d.get_timeout(trace.backend.handle) if trace.extended else None
+        if current is not None and current != max(BACKSTOP, trace.torch_timeout):
+            self.change_timeout(trace, current)

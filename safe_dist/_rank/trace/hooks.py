@@ -1,0 +1,23 @@
+"""The trace calls out through these hooks, on the thread that makes the call."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from safe_dist._model.replicas import Epochs
+from safe_dist._rank.trace.groups import GroupTrace
+from safe_dist._rank.trace.pending import Call, Description
+
+
+class Hooks(NamedTuple):
+    admit: Callable[[Description], None]
+    """This raises if a call must not go ahead."""
+    raise_if_doomed: Callable[[Call], None]
+    explain: Callable[[BaseException, list[Call]], None]
+    """This raises the finding, if there is one, in place of torch's error about these calls."""
+    compare_first: Callable[[Call, bool], None]
+    retract: Callable[[Call], None]
+    before_wrap: Callable[[Any, bool], None]
+    repeated: Callable[[Epochs], None]
+    arm_backstop: Callable[[GroupTrace], None]
+    stand_down: Callable[[str], None]
+    tell_of_a_section: Callable[[], None]

@@ -1,0 +1,241 @@
+"""A pending call was issued and is not known to have finished."""
+
+import opcode
+import re
+import time
+import weakref
+from threading import get_ident
+from types import FrameType
+from typing import Any, NamedTuple
+
+from safe_dist._faults import is_interruption
+from safe_dist._model.calls import Operation, Record, Site
+from safe_dist._model.digest import balance, fingerprint
+from safe_dist._model.origins import OURS, TORCH, origin
+from safe_dist._rank.backends.generic import Ticket
+from safe_dist._rank.trace.groups import GroupTrace, Head
+
+_RAISE = opcode.opmap["RAISE_VARARGS"]
+_BROKEN_LINK = re.compile(
+    r"connection|socket|timed out|wait timeout|gloo.transport|broken pipe|nccl error|ncclUniqueId"
+    r"|communicator was aborted|duplicate gpu|initialize nccl|pair closure",
+    re.IGNORECASE,
+)
+
+
+def is_link_failure(error: BaseException) -> bool:
+    """Other errors, such as an unsupported dtype, are the caller's business."""
+    if not isinstance(error, RuntimeError | ConnectionError) or _is_the_scripts(error):
+        return False
+    return bool(_BROKEN_LINK.search(str(error))) and not is_interruption(error)
+
+
+def _is_the_scripts(error: BaseException) -> bool:
+    """A loader's timeout, or a failed download, sounds like a broken link."""
+    where = error.__traceback__
+    while where and where.tb_next:
+        where = where.tb_next
+    if where is None or origin(file := where.tb_frame.f_code.co_filename) == OURS:
+        return False
+    by_a_statement = where.tb_frame.f_code.co_code[where.tb_lasti] == _RAISE
+    in_c10d = origin(file) == TORCH and "distributed" in file
+    return not in_c10d and (by_a_statement or isinstance(error, ConnectionError))
+
+
+class Manner(NamedTuple):
+    """How a call was made is of no interest to the other ranks."""
+
+    functional: bool = False
+    synchronous: bool = False
+    timeout: float | None = None
+    """The call has a timeout of its own, of so many seconds."""
+
+
+class Description:
+    """Repeated calls have this in common, so it is worked out once."""
+
+    __slots__ = (
+        "balance",
+        "by_reducer",
+        "countable",
+        "epoch",
+        "functional",
+        "hash",
+        "is_message",
+        "known_site",
+        "needs_all",
+        "offset",
+        "opaque",
+        "operation",
+        "posted",
+        "rows",
+        "serves",
+        "site",
+        "site_hash",
+        "synchronous",
+        "timeout",
+        "trace",
+        "volume",
+    )
+
+    def __init__(
+        self, trace: GroupTrace, operation: Operation, site: Site, offset: int, serves: str = ""
+    ) -> None:
+        self.trace = trace
+        self.operation = operation
+        self.serves = serves
+        # The reducer has no frames of its own, and nor has the gradient of a native collective.
+        frameless = site.via == "ddp-backward" and not site.api
+        native = frameless and operation.name != "all_reduce"
+        self.by_reducer = frameless and not native
+        self.site = site._replace(via="backward") if native else site
+        self.offset = offset
+        self.is_message = operation.is_message
+        self.needs_all = not self.is_message and operation.root < 0
+        self.countable = not (self.is_message or operation.name == "barrier")
+        """On a device, a counter can show its end, and no thread blocks in a wait for it."""
+        self.functional, self.synchronous, self.timeout = Manner()
+        self.known_site: Any = None
+        self.epoch = 0
+        self.opaque = not (self.is_message or trace.backend.shows_completion(operation.name))
+        self.posted: bytes | None = None
+        self.rows = bytearray()
+        """These are its calls on the shelf."""
+        self.hash = fingerprint(operation.terms())
+        pieces = operation.sends, operation.receives
+        self.balance = balance(trace.index, *map(operation.in_bytes, pieces))
+        self.volume = max(operation.numel, sum(operation.parts), sum(operation.sends))
+        mixes_values = operation.dtype and operation.root < 0 and not site.via
+        lines = [(frame.function, frame.line) for frame in site.frames]
+        self.site_hash = fingerprint((serves or (lines if mixes_values else ()), operation.dtype))
+
+
+class Join(NamedTuple):
+    """On this stream, every call after the one with this serial waits for a queued call."""
+
+    stream: int
+    serial: int
+
+
+class Call:
+    """The thread that makes or waits for a call moves it on, and the watchdog sees it fail.
+
+    Each transition is a few plain assignments, in an order that leaves readers a sound view.
+    The defaults are the class's, so that a new call pays only for the fields that it uses.
+    """
+
+    description: Description
+    before: Head
+    started: float
+    thread: int
+    serial: int = 0
+    position: int = 0
+    steps: int = 0
+    forwards: int = 0
+    frame: int = 0
+    """This is the id of the caller's frame, which is not kept since its variables hold tensors."""
+    instruction: int = 0
+
+    entering: bool = True
+    """The call is still inside the backend's function, which may yet refuse it."""
+    waiter: int = 0
+    """This thread is waiting for the call in Python."""
+    wait_frame: int = 0
+    failed: bool = False
+    failed_at: float = 0.0
+    excused: bool = False
+    """Its caller expects that it may fail."""
+    optional: bool = False
+    """Its caller has given up waiting for it."""
+    limit: float = 0.0
+    error: str = ""
+    """The backend said this of a link that failed with no error raised."""
+
+    # These are for a call on a device.
+    connects: bool = False
+    """It is the first to use its link, so it blocks until its peers come."""
+    ticket: Ticket | None = None
+    stream: int = 0
+    """It begins after what this stream held when it was queued."""
+    join: Join | None = None
+
+    # The recorder keeps these, to find the call again.
+    work: Any = None
+    """This is held only until the call is seen to finish, since it keeps the tensors alive."""
+    weak_work: weakref.ref[Any] | None = None
+    future: Any = None
+    work_id: int = 0
+    output_id: int = 0
+
+    # The watchdog keeps these, on its own clock.
+    since: float | None = None
+    failed_since: float | None = None
+    cpu_time: float | None = None
+
+    @classmethod
+    def of(cls, description: Description, before: Head, started: float, thread: int) -> "Call":
+        call = cls()
+        call.description = description
+        call.before = before
+        call.started = started
+        call.thread = thread
+        return call
+
+    def accepted(self) -> None:
+        self.entering = False
+
+    def held_back(self) -> None:
+        """The call is not timed, since it does nothing until coalescing ends."""
+        self.excused = True
+        self.entering = False
+
+    def released(self) -> None:
+        self.waiter = get_ident()
+        self.since = None
+        self.excused = False
+
+    def queued_with(self, ticket: Ticket, stream: int) -> None:
+        self.stream = stream
+        self.ticket = ticket
+        self.entering = False
+        self.waiter = 0
+
+    def wait_begins(self, frame: FrameType | None = None) -> None:
+        self.wait_frame = id(frame) if frame else 0
+        self.waiter = get_ident()
+        self.optional = False
+
+    def wait_ends(self) -> None:
+        self.waiter = 0
+
+    def given_up(self) -> None:
+        self.optional = True
+
+    def may_fail(self) -> None:
+        self.excused = True
+
+    def link_failed(self, error: str = "") -> None:
+        self.error = error
+        self.failed_at = self.failed_at or time.time()
+        self.failed = True
+        self.entering = False
+
+    @property
+    def idle(self) -> bool:
+        """A message on the CPU that nobody waits for may never be meant to arrive."""
+        on_cpu = self.description.is_message and not self.description.trace.on_device
+        return on_cpu and not (self.waiter or self.entering or self.failed)
+
+    def record(self) -> Record:
+        what = self.description
+        return Record(
+            group=what.trace.name,
+            position=self.position,
+            operation=what.operation,
+            site=what.site,
+            started=self.started,
+            before=self.before.digest,
+            steps=self.steps,
+            forwards=self.forwards,
+            serves=what.serves,
+        )

@@ -1,0 +1,545 @@
+"""The recorder gives each call its position, journals it, and follows it until it finishes."""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+from safe_dist._checks.drift.replicas import Replicas
+from safe_dist._checks.non_finite.finite import FiniteCheck
+from safe_dist._checks.repeats.samples import SampleLog
+from safe_dist._checks.straggler.stopwatch import Stopwatch
+from safe_dist._errors import DistributedError
+from safe_dist._faults import is_interruption, swallow, tolerate
+from safe_dist._journal.layout import RECORD, RECORDS, RECORDS_AT
+from safe_dist._journal.writer import Journal
+from safe_dist._model.calls import NONE, Operation, channel
+from safe_dist._model.digest import MARK_EVERY, MODULUS, MULTIPLIER
+from safe_dist._rank.backends.generic import Ticket
+from safe_dist._rank.evidence.training import TrainingLog
+from safe_dist._rank.torch_api import dispatcher
+from safe_dist._rank.torch_api.dynamo import uncompiled
+from safe_dist._rank.trace.activity import activity, this_thread
+from safe_dist._rank.trace.device_queue import DeviceQueue
+from safe_dist._rank.trace.groups import CHANNELS, RECENT, GroupTrace, GroupTraces, Head
+from safe_dist._rank.trace.hooks import Hooks
+from safe_dist._rank.trace.pending import Call, Description, Manner, is_link_failure
+from safe_dist._rank.trace.shelf import Row, Shelf
+from safe_dist._rank.trace.sites import KnownSite, Sites
+from safe_dist._settings import Settings
+
+_REMEMBERED = 2048
+_RECORD_SIZE = RECORD.size
+_new_tuple = tuple.__new__
+_write_record = RECORD.pack_into
+_now = time.time
+
+
+class Recorder:
+    """The threads that make calls take positions under the lock, which the watchdog never takes.
+
+    Any thread may finish a call, and doing so twice is harmless. tap.cpp repeats the usual
+    way from `begin` to `finish` or to the shelf, so a change to that is made there too.
+    """
+
+    # The compiled tap reads these in place.
+    __slots__ = (
+        "__dict__",
+        "_by_work",
+        "_followed",
+        "armed",
+        "by_output",
+        "device_queue",
+        "journal",
+        "latest_success",
+        "numbering",
+        "pending",
+        "settings",
+        "shelf",
+        "shortcuts",
+        "stopping",
+        "stopwatch",
+        "training",
+    )
+
+    hooks: Hooks
+
+    def __init__(self, rank: int, settings: Settings) -> None:
+        self.rank = rank
+        self.settings = settings
+        self.journal = Journal()
+        self.traces = GroupTraces(rank)
+        self.sites = Sites()
+        self.training = TrainingLog(self.sites)
+        self.replicas = Replicas(self.traces, self.sites, self.training)
+        self.samples = SampleLog(self.traces, self.sites, self.training)
+        self.stopwatch = Stopwatch(self.training)
+        self.finite = FiniteCheck()
+        self.device_queue = DeviceQueue()
+        self.descriptions: dict[Hashable, Description] = {}
+        self.shortcuts: object = None
+        """The compiled tap keeps its way to the descriptions here."""
+        self.epoch = 0
+        """The descriptions were written in this epoch of the journal's."""
+        self.numbering = False
+        """A thread is changing a group's head, so the compiled tap has to wait for the lock too."""
+        self.pending: dict[int, Call] = {}
+        self.shelf = Shelf(self.pending)
+        self.by_output: dict[int, Call] = {}
+        self.by_future: dict[int, Call] = {}
+        self.main_thread_calls = False
+        self.voided: deque[int] = deque(maxlen=64)
+        self.latest_success = 0.0
+        """The last call to finish had started at this time."""
+        self.armed = False
+        """The backstop is set. Only the watchdog takes that back, since calls come and go fast."""
+        self.stopping = False
+        """An error has been found, so the hooks have a say in every call."""
+        self.store_prefix = ""
+        """This goes before the default group's keys, and so before every other group's."""
+        self._by_work: dict[int, Call] = {}
+        self._followed: deque[Call] = deque(maxlen=RECORDS)  # An old call may never be answered.
+        self._lock = threading.RLock()  # A signal handler may make a call inside another.
+
+    def describe(
+        self,
+        key: Hashable,
+        trace: GroupTrace,
+        operation: Operation,
+        site: KnownSite,
+        serves: str = "",
+        manner: Manner | None = None,
+    ) -> Description:
+        with self._lock:
+            self.main_thread_calls |= get_ident() == threading.main_thread().ident
+            if self.epoch != self.journal.epoch or len(self.descriptions) >= _REMEMBERED:
+                self.epoch = self.journal.epoch
+                self.descriptions.clear()
+                self.shortcuts = None
+            if site.epoch != self.epoch:
+                site.offset = self.journal.describe(site.site)
+                site.epoch = self.epoch
+            parts = trace.name, trace.packed, operation, site.offset, serves
+            offset = self.journal.describe(parts)
+            description = Description(trace, operation, site.site, offset, serves)
+            if manner:
+                description.functional, description.synchronous, description.timeout = manner
+            description.known_site = site
+            description.epoch = self.epoch
+            self.descriptions[key] = description
+        if site.site.via == "ddp-buffers":
+            self.training.compare_buffers()
+        return description
+
+    def begin(self, what: Description, frame: FrameType | None, *, counted: bool = True) -> Call:
+        """This runs before the backend sees the call, which may abort the process."""
+        trace = what.trace
+        training = self.training
+        log = self.journal
+        call = Call()
+        call.description = what
+        call.thread = get_ident()
+        if frame:
+            call.frame = id(frame)
+            call.instruction = frame.f_lasti
+        with self._lock:
+            self.numbering = True
+            if training.unusual or training.in_forward:
+                log.note_training(training.note())
+            calls, digest, site_sum, balance = call.before = trace.head
+            log.serial = call.serial = serial = log.serial + 1
+            call.started = started = _now()
+            call.steps = steps = training.steps
+            call.forwards = forwards = training.forwards
+            # It is listed first, so that a reader who sees the new head knows it is tentative.
+            self.pending[serial] = call
+            if counted and not what.is_message:
+                call.position = calls = calls + 1
+                after = (digest * MULTIPLIER + what.hash) % MODULUS
+                site_sum = (site_sum + calls * what.site_hash) % MODULUS
+                # Calling the class would cost a Python frame.
+                head = _new_tuple(Head, (calls, after, site_sum, balance + what.balance))
+                trace.head = trace.recent[calls % RECENT] = head
+                if not calls % MARK_EVERY:
+                    trace.marks.append((calls, after))
+            else:
+                after = digest
+                if what.is_message:
+                    call.position = self._count(trace, what.operation, 1)
+            _write_record(
+                log.memory,
+                RECORDS_AT + serial % RECORDS * _RECORD_SIZE,
+                serial,
+                call.position,
+                digest,
+                after,
+                started,
+                0.0,
+                what.offset,
+                trace.number,
+                steps,
+                forwards,
+            )
+            training.volume += what.volume
+            self.numbering = False
+        activity.ticks += 1
+        this_thread.communicates = True
+        return call
+
+    @staticmethod
+    def _count(trace: GroupTrace, operation: Operation, change: int) -> int:
+        key = channel(operation.name, operation.peer, operation.tag)
+        if key not in trace.messages and len(trace.messages) >= CHANNELS:
+            trace.uncounted = True
+            return 0
+        trace.messages[key] = count = trace.messages.get(key, 0) + change
+        return count
+
+    def withdraw(self, call: Call) -> None:
+        """A call that the backend refused takes no position."""
+        what = call.description
+        trace = what.trace
+        with self._lock:
+            self.numbering = True
+            self.voided.append(call.serial)
+            self.journal.void(call.serial)
+            if what.is_message:
+                self._count(trace, what.operation, -1)
+            elif trace.head.calls == call.position:
+                trace.head = call.before
+                if trace.marks and not call.position % MARK_EVERY:
+                    trace.marks.pop()
+            else:
+                trace.stop_comparing("the backend refused a call while another thread made one")
+            self.numbering = False
+        self.forget(call)
+
+    def abandon(self, trace: GroupTrace) -> None:
+        """After an interruption, nobody knows whether this thread's call reached the backend."""
+        trace.stop_comparing("an exception from a signal handler interrupted a call")
+        for call in self.pending.copy().values():
+            if call.entering and call.thread == get_ident():
+                self.forget(call)
+
+    @uncompiled
+    def taken(self, call: Call, work: Any, synchronous: bool) -> None:
+        """The backend's function has returned."""
+        what = call.description
+        if what.trace.on_device:
+            return self._submitted(call, work, synchronous)
+        if work is None:
+            return self.finish(call)
+        call.work = work
+        call.work_id = work_id = id(work)
+        self._by_work[work_id] = call
+        call.entering = False
+        if self._followed:
+            self.let_go_of_finished()
+        if not (synchronous or what.is_message or what.opaque):
+            self._followed.append(call)
+
+    @uncompiled
+    def let_go_of_finished(self) -> None:
+        """Nobody waits in Python for DDP's calls, nor for a future's, so a later call does this."""
+        followed = self._followed
+        with self._lock:
+            while followed and (followed[0].work is None or self.poll(followed[0])):
+                followed.popleft()
+
+    def follow_output(self, call: Call, output: Any) -> None:
+        if output_id := dispatcher.storage_id(output):
+            call.output_id = output_id
+            self.by_output[output_id] = call
+
+    def count_in(self, call: Call, work: Any, synchronous: bool) -> bool:
+        """A device's backend has taken the call. This returns whether its number is enough."""
+        what = call.description
+        trace = what.trace
+        backend = trace.backend
+        if (
+            (gauges := backend.gauges) is None
+            or not (synchronous or what.by_reducer or what.functional)
+            or not (trace.completion_known and self._can_shelve(call))
+            or self.stopping
+            or self.device_queue.batches.open
+        ):
+            return False
+        try:
+            if gauges.is_capturing():
+                return False
+            number = gauges.number()
+            stream = gauges.stream()
+            if gauges.outcomes is not None:
+                gauges.outcomes.append((number, work.get_future_result()))
+        except (AttributeError, RuntimeError) as error:
+            swallow("reading a call's number", error)
+            return False
+        if synchronous or what.by_reducer:
+            call.entering = False
+            self.shelf.put(call, number, stream, (stream, call.serial) if synchronous else None)
+            self.forget(call)
+        else:
+            call.queued_with(Ticket(number, None, messages=False), stream)
+        return True
+
+    def _submitted(self, call: Call, work: Any, synchronous: bool) -> None:
+        """A device's backend has taken the call, and may hold it back for a batch."""
+        trace = call.description.trace
+        batch = self.device_queue.batches.open.get(trace)
+        if batch is None or not trace.backend.holds_back(message=call.description.is_message):
+            self.queued([call], work, synchronous=synchronous)
+        else:
+            call.held_back()
+            batch.append(call)
+
+    def queued(self, calls: list[Call], work: Any, *, synchronous: bool) -> None:
+        """The calls have only been queued on a device, as one."""
+        trace = calls[-1].description.trace
+        followed = False
+        try:
+            followed = self.device_queue.submit(calls, work, synchronous=synchronous)
+            if not (trace.left_to_torch or (followed and trace.completion_known)):
+                self.traces.check_abilities(trace)
+        except Exception as error:
+            self.own_fault(error)
+        if followed:
+            this_thread.last_call = calls[-1]
+            self.shelve(calls)
+        else:
+            for call in calls:
+                self.finish(call)
+        if self.stopping:
+            self.hooks.raise_if_doomed(calls[-1])  # An aborted barrier returns as a finished one.
+
+    @uncompiled
+    def waited_for(self, call: Call) -> None:
+        """A wait for a collective, or for its output, has returned."""
+        if call.description.trace.on_device:
+            self.device_queue.join([call], self.journal.serial)
+            self.shelve([call])
+        else:
+            self.finish(call)
+
+    def shelve(self, calls: list[Call]) -> None:
+        """A call on a device is of no more interest to the script once a stream waits for it."""
+        for call in calls:
+            joined = call.join or call.description.by_reducer
+            if joined and (ticket := call.ticket) and self._can_shelve(call):
+                self.shelf.put(call, ticket.number, call.stream, call.join)
+                self.forget(call)
+
+    def _can_shelve(self, call: Call) -> bool:
+        what = call.description
+        timed = call.limit or call.since is not None
+        usual = what.countable and not (timed or call.failed or what.trace.messages)
+        return usual and call.serial in self.pending
+
+    def call_of(self, work: Any) -> Call | None:
+        """A `Work` that was not held may have left its id to another."""
+        call = self._by_work.get(id(work))
+        return None if call and (weak := call.weak_work) and weak() is not work else call
+
+    def follow_future(self, call: Call, future: Any) -> None:
+        self.by_future.pop(id(call.future), None)
+        call.future = future
+        self.by_future[id(future)] = call
+
+    @uncompiled
+    def poll(self, call: Call) -> bool:
+        """This returns whether the call is over.
+
+        `is_completed` waits for a lock with the GIL held. Under the profiler, with saved-tensor
+        hooks, gloo's thread waits for the GIL with that lock held. A future's `done` takes no lock.
+        """
+        what = call.description
+        if (work := call.work) is None or what.is_message:
+            return False
+        if not (work.is_completed() if what.opaque else dispatcher.future_of(work).done()):
+            return False
+        try:
+            dispatcher.future_of(work).value()
+        except Exception as error:
+            swallow("a call", error)
+            self.fail(call, error)
+        else:
+            self.finish(call)
+        return True
+
+    def poll_all(self) -> None:
+        for call in self.pending.copy().values():
+            self.poll(call)
+
+    def poll_devices(self) -> set[GroupTrace]:
+        """This returns the traces whose queues have moved."""
+        moved = set()
+        for what, serials, last in self.shelf.finished():
+            now = _now()
+            for serial in serials:
+                self.journal.end(serial, now)
+            self._ended(what, last)
+            moved.add(what.trace)
+        for call in self.device_queue.poll(self.unfinished()):
+            self.finish(call)
+            moved.add(call.description.trace)
+        return moved
+
+    def finish_destroyed(self) -> None:
+        """Destroying a group waits for its device, and leaves nobody to note the calls' end."""
+        for call in self.unfinished(everything=True):
+            trace = call.description.trace
+            if trace.on_device and trace.destroyed is not None:
+                self.finish(call)
+
+    def unfinished(self, *, everything: bool = False) -> list[Call]:
+        """The oldest comes first. Until an error, the front of a device's queue stands for it."""
+        calls = self.shelf.unfinished(everything=everything or self.stopping)
+        return [calls[serial] for serial in sorted(calls)]
+
+    def loosen(self, call: Call) -> None:
+        """Only a wait shows that such a call is over, so it is followed while the caller cares."""
+        what = call.description
+        if (work := call.work) is not None:
+            # A callback would run on the script's thread, and swallow a signal handler's exception.
+            call.weak_work = weakref.ref(work)
+            call.work = None
+        elif (weak := call.weak_work) is not None:
+            if weak() is None:
+                self.forget(call) if what.is_message else self._forget_work(call)
+        elif not (what.is_message or call.waiter or call.failed) and (
+            call.position < what.trace.all_reached
+        ):
+            self.finish(call)
+
+    @uncompiled
+    def finish(self, call: Call) -> None:
+        self._ended(call.description, call)
+        self.forget(call)
+
+    def _ended(self, what: Description, call: Call | Row) -> None:
+        self.journal.end(call.serial, _now())
+        self.latest_success = call.started
+        activity.ticks += 1
+        if what.needs_all and call.position > what.trace.all_reached:
+            what.trace.all_reached = call.position
+
+    def received_from(self, call: Call, work: Any) -> None:
+        """This counts a finished `recv` from any rank as one from the rank that it heard."""
+        trace = call.description.trace
+        operation = call.description.operation
+        if operation.peer == NONE and call.serial in self.pending:
+            with self._lock:
+                source = trace.members[dispatcher.source_of(work)]
+                self._count(trace, operation._replace(peer=source), 1)
+                self._count(trace, operation, -1)
+
+    def fail(self, call: Call, error: BaseException) -> None:
+        if not is_link_failure(error):
+            self.finish(call)
+        elif call.excused:
+            call.description.trace.stop_comparing("a call with a timeout of its own failed")
+            self.finish(call)
+        else:
+            call.link_failed()
+            self._forget_work(call)
+            self._forget_output(call)
+
+    def _forget_work(self, call: Call) -> None:
+        if self._by_work.get(call.work_id) is call:
+            self._by_work.pop(call.work_id, None)
+        call.work = None
+        if call.weak_work or call.future is not None:
+            self.by_future.pop(id(call.future), None)
+            call.weak_work = call.future = None
+
+    def _forget_output(self, call: Call) -> None:
+        if self.by_output.get(call.output_id) is call:
+            self.by_output.pop(call.output_id, None)
+
+    def forget(self, call: Call) -> None:
+        self.pending.pop(call.serial, None)
+        if call.work_id:
+            self._forget_work(call)
+        if call.output_id:
+            self._forget_output(call)
+
+    @contextlib.contextmanager
+    def blocking(
+        self, trace: GroupTrace, name: str, frame: FrameType, *, counted: bool = True
+    ) -> Iterator[Call]:
+        """This traces a wait for a group that does not pass through the dispatcher."""
+        site = self.sites.find(frame)
+        key = trace, name, site
+        what = self.descriptions.get(key) or self.describe(key, trace, Operation(name), site)
+        self.hooks.admit(what)
+        call = self.begin(what, None, counted=counted)
+        call.wait_begins()
+        call.accepted()
+        if call.serial >= self.stopwatch.due:
+            self.stopwatch.call_begins(call)
+        try:
+            yield call
+        except BaseException as error:
+            call.wait_ends()
+            self.fail(call, error)
+            if call.failed:
+                self.hooks.explain(error, [call])
+            raise
+        self.stopwatch.call_returned()
+        self.finish(call)
+
+    def explain(self, error: BaseException) -> None:
+        """This raises the finding, if there is one, for an error from torch code that waits."""
+        if is_link_failure(error):
+            self.poll_all()
+            self.hooks.explain(error, [c for c in self.pending.copy().values() if c.failed])
+
+    @uncompiled
+    def guarded(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self.own_fault(error)
+
+    def caught(self, error: BaseException, *, logged: bool = False) -> None:
+        with tolerate("noting an exception", Exception):
+            self.training.caught(error, logged=logged)
+
+    def own_fault(self, error: Exception) -> None:
+        """A fault in safe_dist's bookkeeping must not reach the script."""
+        if isinstance(error, DistributedError) or is_interruption(error):
+            raise error
+        self.hooks.stand_down(f"tracing failed ({type(error).__name__}: {error})")
+
+    def drop_destroyed(self) -> None:
+        """Drop the descriptions of destroyed groups' calls, which keep those groups' traces."""
+        self.stopwatch.drop_destroyed()
+        with self._lock:
+            self.shortcuts = None
+            for key, what in self.descriptions.copy().items():
+                if what.trace.destroyed is not None:
+                    self.descriptions.pop(key, None)
+
+    def release(self, but: list[Call]) -> None:
+        """The calls in `but` are still followed, and keep their backends."""
+        for call in set(self.unfinished(everything=True)).difference(but):
+            self.forget(call)
+        self.descriptions.clear()
+        self.shortcuts = None
+        self.stopwatch.close()
+        self.device_queue.drop_work_ref()
+        self.traces.release({call.description.trace for call in but})
+
+    def close(self) -> None:
+        self.release(but=[])
+        self.journal.close()
+
+
+class Current:
+    """The tap and the patches outlive a recorder, and find the one in use here."""
+
+    recorder: Recorder | None = None

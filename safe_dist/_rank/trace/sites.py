@@ -1,0 +1,127 @@
+"""This module finds a call's site quickly: each distinct stack is described only once."""
+
+import functools
+import threading
+from collections.abc import Hashable, Iterator
+from threading import get_ident, get_native_id
+from types import CodeType, FrameType
+
+from safe_dist._model.calls import Site
+from safe_dist._model.sites import USER_FRAMES, is_the_scripts
+from safe_dist._rank.evidence.interpreter import current_frames
+from safe_dist._rank.evidence.serving import caller_of, micro_batches, served
+from safe_dist._rank.torch_api.callers import Caller
+from safe_dist._rank.torch_api.dispatcher import graph_task
+from safe_dist._rank.torch_api.dynamo import uncompiled
+from safe_dist._rank.trace.stack_tree import Forks, Step, insert, look_up, step_of
+from safe_dist._stacks import frames
+
+_REMEMBERED = 2048
+
+
+class _Thread(threading.local):
+    """A site names its thread, and a new thread often has the ident of an old one."""
+
+    def __init__(self) -> None:
+        self.native_id = get_native_id()
+
+
+_thread = _Thread()
+
+
+class KnownSite:
+    __slots__ = ("borrows", "caller", "codes", "depth", "epoch", "offset", "site")
+
+    def __init__(self, site: Site, codes: list[CodeType], *, borrows: bool) -> None:
+        self.site = site
+        self.codes = codes
+        """They are kept alive, so that their ids in a shortcut's key stay theirs."""
+        self.borrows = borrows
+        """The main thread's frames follow this thread's own."""
+        self.epoch = self.offset = -1
+        self.depth = 0
+        self.caller: Caller | None = None
+        """The frame at that depth knows what the call serves."""
+        for depth, code in enumerate(codes):
+            if caller := caller_of(code):
+                self.depth = depth
+                self.caller = caller
+                break
+
+    @uncompiled
+    def serves(self, frame: FrameType | None) -> str:
+        for _ in range(self.depth):
+            frame = frame and frame.f_back
+        # The site says nothing of the frames beyond the user's innermost few.
+        if not (frame and self.caller and frame.f_code is self.codes[self.depth]):
+            return ""
+        return served(frame, self.caller)
+
+
+def _own_thread() -> str:
+    """Autograd's threads and the backend's are unknown to Python, and work for the script's."""
+    others = (t for t in threading.enumerate() if t is not threading.main_thread())
+    started = (t for t in others if not isinstance(t, threading._DummyThread))
+    return next((t.name for t in started if t.ident == get_ident()), "")[:60]
+
+
+class Sites:
+    """Any thread that makes a call uses this, and changes only its own trees."""
+
+    def __init__(self) -> None:
+        self._trees: dict[Hashable, Forks] = {}
+        self._count = 0
+        self.main = threading.main_thread().ident or 0
+
+    def find(self, top: FrameType | None) -> KnownSite:
+        backward = graph_task() != -1
+        found: KnownSite | None = look_up(self._trees.get((_thread.native_id, backward)), top)
+        if found is None:
+            return self._learn(top, backward)
+        if found.borrows:
+            theirs = current_frames().get(self.main)
+            return look_up(self._trees.get(found), theirs) or self._learn(top, backward)
+        return found
+
+    def _learn(self, top: FrameType | None, backward: bool) -> KnownSite:
+        self._count += 1
+        if not self._count % _REMEMBERED:
+            self._trees.clear()
+        steps, users, whole = _deciding(top)
+        tree = self._trees.setdefault((_thread.native_id, backward), {})
+        tops = [top]
+        # A device's autograd thread has none of the user's frames, so the main thread's stand in.
+        if borrows := backward and not users and get_ident() != self.main:
+            own = look_up(tree, top) or KnownSite(Site(), [], borrows=True)
+            insert(tree, steps, own, whole=whole)
+            tops.append(current_frames().get(self.main))
+            steps, users, whole = _deciding(tops[-1])
+            tree = self._trees.setdefault(own, {})
+        codes = [frame.f_code for top in tops for frame in _callers(top)]
+        stack = (raw for top in tops for raw in frames.walk(top))
+        site = frames.describe_site(stack, backward)._replace(thread=_own_thread())
+        micro_batches.watch()
+        known = KnownSite(site, codes, borrows=borrows)
+        insert(tree, steps, known, whole=whole)
+        return known
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+_is_the_scripts = functools.cache(is_the_scripts)
+
+
+def _deciding(top: FrameType | None) -> tuple[tuple[Step, ...], int, bool]:
+    """This gives the steps that decide a site, how many are the user's, and if they are all."""
+    steps: list[Step] = []
+    users = 0
+    for frame in _callers(top):
+        steps.append(step_of(frame))
+        users += _is_the_scripts(frame.f_code.co_filename)
+        if users == USER_FRAMES:
+            return tuple(steps), users, False
+    return tuple(steps), users, True

@@ -1,0 +1,147 @@
+"""A rank compares its digests with its ring peers', which is all that a healthy job gets."""
+
+from collections.abc import Collection, Iterable
+
+from safe_dist._model.digest import MODULUS
+from safe_dist._model.ranks import unpack
+from safe_dist._model.replicas import DRIFT, REPEATS
+from safe_dist._model.snapshot import DESTROYED, GroupState, Snapshot
+from safe_dist._rank.trace.groups import RECENT, GroupTrace
+from safe_dist._rank.trace.recorder import Recorder
+
+_CENSUSES_FOR_A_FLAG = 2
+
+
+class _Flag:
+    """A flag asks for a closer look, less and less often while the looks find nothing."""
+
+    def __init__(self, longest_pause: float) -> None:
+        self.raised = False
+        self._longest = longest_pause
+        self._pause = 0.25
+        self._next = 0.0
+
+    def raise_at(self, now: float) -> bool:
+        self.raised |= now >= self._next
+        return self.raised
+
+    def lower(self, now: float) -> None:
+        if self.raised:
+            self.raised = False
+            self._next = now + self._pause
+            self._pause = min(2 * self._pause, self._longest)
+
+
+class Comparison:
+    """The watchdog's thread uses this. Any thread may insist, which sets one flag."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._traces = recorder.traces
+        self._replicas = recorder.replicas
+        self._samples = recorder.samples
+        self._calls = _Flag(30)
+        self._sites = _Flag(120)
+        self._site_gaps: dict[tuple[str, int], int] = {}
+        self._training = _Flag(120)
+        self._censuses = 0
+        self._same_samples: set[tuple[int, int]] = set()
+
+    @property
+    def disagrees(self) -> bool:
+        return self._calls.raised or self._sites.raised or self._training.raised
+
+    def insist(self) -> None:
+        self._calls.raised = True
+
+    def counted(self, now: float) -> None:
+        """In a large job the leader asks only a few of the ranks that disagree, for them all."""
+        self._censuses = self._censuses + 1 if self.disagrees else 0
+        if self._censuses > _CENSUSES_FOR_A_FLAG:
+            self.answered(now)
+
+    def answered(self, now: float) -> None:
+        self._censuses = 0
+        self._calls.lower(now)
+        self._sites.lower(now)
+        self._training.lower(now)
+
+    def compare(
+        self, peers: Iterable[Snapshot | None], reported: Collection[str], now: float
+    ) -> None:
+        self._replicas.reported |= DRIFT in reported
+        self._samples.reported |= REPEATS in reported
+        own = {trace.name: trace for trace in self._traces.all if trace.compared}
+        for peer in filter(None, peers):
+            self._compare_training(peer, now)
+            for state in peer.groups:
+                if (trace := own.get(state.name)) and not state.broken:
+                    if trace.packed == state.members:
+                        self._compare(trace, peer.rank, state, now)
+                    elif len(trace.members) > 1 and trace.head.calls and state.calls:
+                        self._calls.raise_at(now)
+
+    def _compare_training(self, peer: Snapshot, now: float) -> None:
+        if not self._replicas.reported and any(map(self._replicas.differs_from, peer.replicas)):
+            self._training.raise_at(now)
+        own = None if self._samples.reported else self._samples.trained_on
+        if own and peer.samples and peer.samples[:2] == own[:2]:
+            key = peer.rank, own.digest
+            if key not in self._same_samples and self._training.raise_at(now):
+                self._same_samples.add(key)
+
+    def _compare(self, trace: GroupTrace, peer: int, state: GroupState, now: float) -> None:
+        for position, digest in (*state.marks, (state.calls, state.digest)):
+            if position <= trace.head.calls and trace.digest_at(position) not in (None, digest):
+                self._calls.raise_at(now)
+        if (head := trace.recent[state.calls % RECENT]).calls == state.calls:
+            # The gap changes only when the two make one call from different lines.
+            gap = (head.site_sum - state.site_sum) % MODULUS
+            key = trace.name, peer
+            if gap != self._site_gaps.get(key, 0) and self._sites.raise_at(now):
+                self._site_gaps[key] = gap
+
+
+def _training_is_in_doubt(snapshots: list[Snapshot]) -> bool:
+    """A rank that still runs may owe a check, and this one's exit may take the store with it."""
+    digests: dict[tuple[int, int], int] = {}
+    parted = any(
+        digests.setdefault((replica.model, check.moment), check.digest) != check.digest
+        for snapshot in snapshots
+        for replica in snapshot.replicas
+        for check in replica.checks[-1:]
+        if check.firm
+    )
+    compared = bool(digests) or any(snapshot.samples for snapshot in snapshots)
+    return parted or (compared and not all(snapshot.gone for snapshot in snapshots))
+
+
+def _is_out_of_date(peer: Snapshot, own: Snapshot) -> bool:
+    """Its heartbeat is from before it had a group on which this rank has since made calls."""
+    if peer.gone or peer.groups_made > own.groups_made:
+        return False
+    known = {state.name for state in peer.groups}
+    unknown = (s for s in own.groups if s.calls and not s.broken and s.name not in known)
+    return any(peer.rank in unpack(state.members) for state in unknown)
+
+
+def may_leave(own: Snapshot, peers: dict[int, Snapshot | None], everyone: bool) -> bool:
+    """This tells whether the last comparison is over, with nothing to report."""
+    if own.disagrees or any(not wait.excused for wait in own.waits):
+        return False
+    if _training_is_in_doubt([own, *filter(None, peers.values())]):
+        return False
+    mine = {(state.name, state.members): state for state in own.groups if not state.broken}
+    balances = {key: state.balance for key, state in mine.items()}
+    for peer in peers.values():
+        # The process may take the store with it, or make torchrun end the others, who are about
+        # to find that they need it.
+        if peer is None or peer.disagrees or (own.state != DESTROYED and not peer.gone):
+            return False
+        if _is_out_of_date(peer, own):
+            return False
+        for state in peer.groups:
+            if (same := mine.get(key := (state.name, state.members))) and not state.broken:
+                if (same.calls, same.digest) != (state.calls, state.digest):
+                    return False
+                balances[key] += state.balance
+    return not (everyone and any(balances.values()))

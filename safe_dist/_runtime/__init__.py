@@ -1,1 +1,0 @@
-"""This package wires the parts together, for `init`, `install` and `shutdown`."""

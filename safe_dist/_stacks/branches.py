@@ -1,0 +1,238 @@
+"""The source shows which statements decide whether a line runs."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from safe_dist._faults import swallow
+from safe_dist._model.calls import JUMPS, Branch, Frame
+from safe_dist._model.conditions import singles_out_a_rank
+from safe_dist._model.origins import installed_package
+from safe_dist._stacks import source
+
+_PARSED = "<safe_dist>"
+_QUIET = "ignore", None, Warning, re.compile(_PARSED), 0
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_ALIKE_ON_ALL_RANKS = ("is_available", "is_initialized", "is_distributed", "get_world_size")
+_TRANSPARENT = ("range", "trange", "tqdm", "enumerate", "len", "keys", "items", "item")
+"""Of these functions' results, all that matters shows in their arguments' values."""
+_LONGEST_INSTALLED = 2000
+"""A longer file is likely a library's, and would take tenths of a second to parse."""
+_AROUND_KEPT = 6
+_JUMPS_KEPT = 4
+
+
+def _end(node: ast.stmt | ast.expr) -> int:
+    return node.end_lineno or node.lineno
+
+
+def _quote(node: ast.expr) -> str:
+    text = ast.unparse(node)
+    return text if len(text) <= 100 else f"{text[:97]}..."
+
+
+def _function(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
+
+
+def _names(node: ast.AST) -> Iterator[str]:
+    """Of `bar.n % 5 or loss.item()`, these are `bar.n` and `loss`."""
+    if isinstance(node, ast.Name | ast.Attribute) and re.fullmatch(r"[\w.]+", ast.unparse(node)):
+        yield ast.unparse(node)
+        return
+    if isinstance(node, ast.Call) and _function(node) in _ALIKE_ON_ALL_RANKS:
+        return
+    # A bar's options, such as `disable=rank != 0`, do not change its items.
+    is_a_bar = isinstance(node, ast.Call) and _function(node) in ("tqdm", "trange")
+    for child in ast.iter_child_nodes(node):
+        if is_a_bar and isinstance(child, ast.keyword) and child.arg != "iterable":
+            continue
+        if not (isinstance(node, ast.Call) and child is node.func):
+            yield from _names(child)
+        elif isinstance(child, ast.Attribute):
+            yield from _names(child.value)
+
+
+def _is_opaque(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return _function(node) not in _TRANSPARENT + _ALIKE_ON_ALL_RANKS
+    return isinstance(node, ast.Subscript)
+
+
+def _testing(kind: str, word: str, test: ast.expr, first: int, last: int) -> Branch:
+    return Branch(
+        kind,
+        test.lineno,
+        first,
+        last,
+        f"{word} {_quote(test)}",
+        names=tuple(dict.fromkeys(_names(test)))[:6],
+        opaque=any(map(_is_opaque, ast.walk(test))),
+    )
+
+
+def _catching(node: ast.stmt) -> list[range]:
+    """Return the statement's lines on which an exception has been caught, or may be."""
+    last: Any = node if isinstance(node, ast.With) else None
+    if handlers := getattr(node, "handlers", None):
+        last = handlers[-1]
+    if any(isinstance(part, ast.Return) for part in getattr(node, "finalbody", ())):
+        last = node
+    return [range(node.lineno, _end(last) + 1)] if last else []
+
+
+class _Scope:
+    """This holds the branches of one function, or of a module's own lines."""
+
+    def __init__(self, body: list[ast.stmt], decorators: list[ast.expr]) -> None:
+        self.first = body[0].lineno
+        self.last = _end(body[-1])
+        self.branches = [
+            Branch("decorator", node.lineno, self.first, self.last, f"@{_quote(node)}")
+            for node in decorators
+            if singles_out_a_rank(_quote(node.func if isinstance(node, ast.Call) else node))
+        ]
+        self.inner: list[_Scope] = []
+        self.catching: list[range] = []
+        self._block(body, ())
+
+    def _block(self, block: list[ast.stmt], around: tuple[Branch, ...]) -> None:
+        for node in block:
+            if isinstance(node, _FUNCTIONS):
+                self.inner.append(_Scope(node.body, node.decorator_list))
+            elif isinstance(node, ast.Continue | ast.Break | ast.Return):
+                self._jump(node, around)
+            self.catching += _catching(node)
+            self._conditional_value(node)
+            for branch, arm in self._parts(node):
+                self.branches += [branch] if branch else []
+                self._block(arm, (*around, branch) if branch else around)
+
+    @staticmethod
+    def _parts(node: ast.stmt) -> Iterator[tuple[Branch | None, list[ast.stmt]]]:
+        if isinstance(node, ast.If):
+            for kind, arm in (("if", node.body), ("else", node.orelse)):
+                if arm:
+                    yield _testing(kind, "if", node.test, arm[0].lineno, _end(arm[-1])), arm
+        elif isinstance(node, ast.While):
+            yield _testing("while", "while", node.test, node.lineno, _end(node.body[-1])), node.body
+            yield None, node.orelse
+        elif isinstance(node, ast.For):
+            word = f"for {_quote(node.target).removeprefix('(').removesuffix(')')} in"
+            loop = _testing("for", word, node.iter, node.lineno, _end(node.body[-1]))
+            yield loop._replace(counters=tuple(_names(node.target))[:4]), node.body
+            yield None, node.orelse
+        elif isinstance(node, ast.Try):
+            handlers = [
+                (handler, f"except {_quote(handler.type)}" if handler.type else "except")
+                for handler in node.handlers
+            ]
+            tried = node.body + node.orelse
+            for handler, text in handlers[:1]:
+                yield Branch("try", handler.lineno, node.lineno, _end(node.body[-1]), text), tried
+            for handler, text in handlers:
+                last = _end(handler.body[-1])
+                yield Branch("except", handler.lineno, handler.lineno, last, text), handler.body
+            yield None, node.finalbody if handlers else tried + node.finalbody
+        elif isinstance(node, ast.Match):
+            for case in node.cases:
+                first = case.body[0].lineno
+                yield _testing("if", "match", node.subject, first, _end(case.body[-1])), case.body
+        elif isinstance(node, ast.With | ast.ClassDef):
+            yield None, node.body
+
+    def _conditional_value(self, node: ast.stmt) -> None:
+        """Note the calls in `x = f() if test else g()` as depending on the test."""
+        if isinstance(value := getattr(node, "value", None), ast.IfExp):
+            calling = [
+                _testing(kind, "if", value.test, arm.lineno, _end(arm))
+                for kind, arm in (("if", value.body), ("else", value.orelse))
+                if any(isinstance(part, ast.Call) for part in ast.walk(arm))
+            ]
+            self.branches += calling if len({b.first for b in calling}) == len(calling) else []
+
+    def _jump(self, node: ast.stmt, around: tuple[Branch, ...]) -> None:
+        loops = [branch for branch in around if branch.kind in ("for", "while")]
+        kind = type(node).__name__.lower()
+        inside = around[around.index(loops[-1]) :] if loops and kind != "return" else around
+        tests = [branch for branch in inside if branch.kind in ("if", "else", "except")]
+        if not tests or not (loops or kind == "return"):
+            return
+        first = _end(node) + 1
+        if kind == "return":
+            span = loops[0].first if loops else first, self.last
+        else:
+            span = loops[-1].first if kind == "break" else first, loops[-1].last
+        test = tests[-1]
+        text = test.text if test.kind != "else" else f"if not ({test.text.removeprefix('if ')})"
+        self.branches.append(test._replace(kind=kind, first=span[0], last=span[1], text=text))
+
+    def holding(self, line: int) -> "_Scope":
+        found = (scope for scope in self.inner if scope.first <= line <= scope.last)
+        return scope.holding(line) if (scope := next(found, None)) else self
+
+
+def _parse(text: str) -> ast.Module:
+    """Python has already warned of the file. `catch_warnings` would revive once-only warnings."""
+    filters: Any = warnings.filters
+    filters.insert(0, _QUIET)
+    try:
+        return ast.parse(text, _PARSED)
+    finally:
+        if _QUIET in filters:
+            filters.remove(_QUIET)
+
+
+@lru_cache(maxsize=64)
+def _module(file: str) -> _Scope | None:
+    if installed_package(file) and len(source.lines(file)) > _LONGEST_INSTALLED:
+        return None
+    try:
+        body = _parse("".join(source.lines(file))).body
+        return _Scope(body, []) if body else None
+    except (SyntaxError, ValueError, RecursionError) as error:
+        swallow(f"parsing {file}", error)
+        return None
+
+
+def annotate(frame: Frame) -> Frame:
+    if (module := _module(frame.file)) is None:
+        return frame
+    scope = module.holding(frame.line)
+    deciding = [b for b in scope.branches if b.first <= frame.line <= b.last]
+    around = [b for b in deciding if b.kind not in JUMPS and b.names != ("__name__",)]
+    # A line is not skipped by the jump that follows it in its own arm.
+    own = {b.line for b in around if b.kind != "try"}
+    jumps = [b for b in deciding if b.kind in JUMPS and b.line not in own]
+    return frame._replace(branches=(*around[-_AROUND_KEPT:], *jumps[-_JUMPS_KEPT:]))
+
+
+def may_catch(file: str, line: int) -> bool:
+    """Return whether a line is inside `try` with `except`, or `with`, or has no source."""
+    module = _module(file)
+    return module is None or any(line in lines for lines in module.holding(line).catching)
+
+
+def tested_names(file: str, line: int) -> list[str]:
+    """The branches of the function at this line test these names. The nearest come first."""
+    module = _module(file)
+    branches = module.holding(line).branches if module else []
+    nearest = sorted(branches, key=lambda branch: abs(branch.line - line))
+    return list(dict.fromkeys(name for b in nearest for name in b.names + b.counters))
+
+
+def rank_test_around(file: str, line: int) -> str:
+    """This goes by indentation, since a framework's files are too long to parse in every job."""
+    depth = None
+    for text in reversed(source.lines(file)[max(line - 40, 0) : line]):
+        indent = len(text) - len(text.lstrip())
+        if text.strip() and (depth is None or indent < depth):
+            depth = indent
+            if text.lstrip().startswith(("def ", "else")):
+                break
+            if text.lstrip().startswith("if ") and singles_out_a_rank(text):
+                return text.strip().rstrip(":")[:100]
+    return ""

@@ -1,0 +1,39 @@
+"""The demo, run as the docs say, and the recipes."""
+
+import re
+from pathlib import Path
+
+import pytest
+from jobs import run_command, run_script, torchrun
+
+ROOT = Path(__file__).parents[3]
+
+
+def run_example(name, *arguments):
+    return run_command([*torchrun(2), ROOT / "examples" / name, *arguments], warm=True)
+
+
+@pytest.mark.patient
+def test_the_demo_gives_the_report_that_the_readme_shows():
+    finding = run_example("demo.py").stopped("collective-mismatch", [0])
+    readme = " ".join((ROOT / "README.md").read_text().split())
+    assert finding["summary"] in readme
+    for line in re.findall(r"demo\.py:\d+", finding["text"]):
+        assert line in readme
+    assert "epoch 2: accuracy 9" in run_example("demo.py", "--mended").healthy().output
+
+
+@pytest.mark.parametrize(
+    ("recipe", "pattern", "count"),
+    [
+        ("evaluate_on_rank_zero", r"epoch 1, validation loss 0\.0\d+", 2),
+        ("stop_early", r"stopped after step \d\d?\n", 2),
+        ("skip_a_bad_batch", r"skipped step \d+", 2),
+        ("uneven_data", r"5 steps together", 2),
+        ("slow_preprocessing", r"building the cache", 1),
+    ],
+)
+def test_a_recipe_leaves_the_ranks_agreeing(recipe, pattern, count):
+    outcome = run_script(ROOT / "examples" / "recipes" / f"{recipe}.py").healthy()
+    said = re.findall(pattern, outcome.output)
+    assert (len(said), len(set(said))) == (count, 1)

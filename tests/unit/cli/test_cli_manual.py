@@ -1,0 +1,82 @@
+"""Run as a script, this rewrites docs/findings.md."""
+
+import ast
+import importlib
+import re
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+
+from safe_dist._model.codes import CODES
+from safe_dist._report import manual
+
+ROOT = Path(__file__).parents[3]
+DOCUMENT = ROOT / "docs" / "findings.md"
+
+
+def test_the_document_is_up_to_date():
+    assert DOCUMENT.read_text() == manual.as_markdown(), f"run: python {__file__}"
+
+
+def code_expressions(tree):
+    """Yields whatever the source gives a diagnosis or a reading as its code."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call):
+            called = ast.unparse(node.func).rpartition(".")[2]
+            if called in ("Diagnosis", "Reading"):
+                yield from node.args[:1]
+            if called in ("Diagnosis", "Reading", "_replace", "replace"):
+                yield from (keyword.value for keyword in node.keywords if keyword.arg == "code")
+        elif isinstance(node, ast.Assign):
+            (target, *_), value = node.targets, node.value
+            for place, given in (
+                zip(target.elts, value.elts, strict=True)
+                if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
+                else [(target, value)]
+            ):
+                if isinstance(place, ast.Attribute) and place.attr == "code":
+                    yield given
+
+
+def possible_values(node, module):
+    match node:
+        case ast.Constant(value):
+            return {value}
+        case ast.IfExp(_, one, other):
+            return possible_values(one, module) | possible_values(other, module)
+        case ast.Attribute(_, "code"):
+            return set()  # It is copied from an object whose own code is checked.
+        case ast.Name() | ast.Attribute():
+            return {attrgetter(ast.unparse(node))(importlib.import_module(module))}
+        case ast.Call(ast.Attribute(ast.Name(table), "get"), [_, default]):
+            values = getattr(importlib.import_module(module), table).values()
+            return {*values, *possible_values(default, module)}
+    pytest.fail(f"{module} makes a code that this test cannot follow: {ast.unparse(node)}")
+
+
+def test_the_table_has_exactly_the_codes_that_can_be_printed():
+    given = set()
+    folders = ("_diagnose", "_checks", "_explain")
+    paths = (p for folder in folders for p in ROOT.glob(f"safe_dist/{folder}/**/*.py"))
+    for path in (p for p in paths if re.search(r"Diagnosis|Reading|\.code\b", p.read_text())):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for node in code_expressions(ast.parse(path.read_text())):
+            given |= possible_values(node, module)
+    assert given == CODES.keys()
+
+
+def test_every_code_has_its_entry(cli):
+    for name, code in CODES.items():
+        answer = cli("explain", name)
+        assert answer.status == 0 and code.meaning in answer.words and code.fix in answer.words
+    assert cli("--json", "explain", "non-finite").json["severity"] == "warning"
+
+
+def test_a_log_named_like_a_code_is_still_read(cli):
+    Path("timeout").write_text("epoch 1 done\n")
+    assert cli("--json", "explain", "timeout").json["found"] is False
+
+
+if __name__ == "__main__":
+    DOCUMENT.write_text(manual.as_markdown())
