@@ -26,8 +26,8 @@ from played_jobs import TO_WAKE, PlayedJob
 from store_process import store_process
 
 import safe_dist
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._model.protocol import BEAT, beat_for, initial_keys
-from safe_dist._rank.watch.investigator import Inquiry
 from safe_dist._rank.watch.notes import long_wait
 from safe_dist._store.tcp import TcpClient
 from safe_dist._store.thread import deliver

@@ -14,8 +14,8 @@ from paced_jobs import WARN_AFTER, PacedJob, draw
 
 def cpu_share(rank, pause, calls, steps):
     """This is the CPU time in the stopwatch and the watchdog's part, over the steps' time."""
+    from safe_dist._checks.straggler.pace import PaceWatch
     from safe_dist._checks.straggler.stopwatch import Stopwatch
-    from safe_dist._rank.watch.slowness import Slowness
 
     spent = []
 
@@ -30,8 +30,7 @@ def cpu_share(rank, pause, calls, steps):
 
     for name in ("call_begins", "call_returned", "wait_begins", "wait_ends", "enter"):
         setattr(Stopwatch, name, metered(getattr(Stopwatch, name)))
-    for name in ("stamp", "review"):
-        setattr(Slowness, name, metered(getattr(Slowness, name)))
+    PaceWatch.update = metered(PaceWatch.update)
     model = wrapped()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     spent.clear()

@@ -13,6 +13,7 @@ from unittest import mock
 
 from safe_dist._checks.straggler.pace import PaceWatch
 from safe_dist._checks.straggler.stopwatch import Stopwatch
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._model.calls import Frame, Operation, Site
 from safe_dist._model.pace import BACKWARD, FORWARD, LOADER, REST
 from safe_dist._model.snapshot import GroupState, Snapshot
@@ -21,7 +22,6 @@ from safe_dist._rank.trace.activity import activity
 from safe_dist._rank.trace.groups import GroupTrace
 from safe_dist._rank.trace.pending import Description
 from safe_dist._rank.watch.exchange import Ring
-from safe_dist._rank.watch.investigator import Inquiry
 
 WARN_AFTER = 5.0
 SHARES = {LOADER: 0.1, FORWARD: 0.3, BACKWARD: 0.55, REST: 0.05}
@@ -98,7 +98,8 @@ class _Rank:
         # No two ranks' clocks agree.
         offset = rng.uniform(0, 1e6)
         self.stopwatch = Stopwatch(self.training, lambda: self.now + offset, rng.getrandbits(32))
-        self.watch = PaceWatch(self.stopwatch, beat=0.25)
+        self.watch = PaceWatch(self.stopwatch)
+        self.next_look = self.pause = 0.0
         self.traces = {
             kind: GroupTrace(0, name, members, rank, Backend("gloo", serves_cpu=True))
             for kind, (name, members) in groups.items()
@@ -232,13 +233,19 @@ class PacedJob:
             rank.watch.update(WARN_AFTER, None)
             if rank.watch.pace is not rank.identity.pace:
                 rank.identity = rank.identity._replace(pace=rank.watch.pace)
-        for rank in self.ranks:
-            peers = (self.ranks[peer].identity for peer in rank.ring_peers)
-            rank.watch.compare(rank.identity, peers, WARN_AFTER, rank.now)
-        if not any(rank.watch.suspicious(rank.now) for rank in self.ranks):
+        inquiry = Inquiry(warn_after=WARN_AFTER)
+        suspects = [
+            rank
+            for rank in self.ranks
+            if rank.now >= rank.next_look
+            and inquiry.suspicions(rank.identity, [self.ranks[p].identity for p in rank.ring_peers])
+        ]
+        for rank in suspects:
+            rank.pause = max(2 * rank.pause, WARN_AFTER / 4)
+            rank.next_look = rank.now + rank.pause
+        if not suspects:
             return None
         self.looks += 1
-        inquiry = Inquiry(warn_after=WARN_AFTER)
         if not inquiry.diagnose(inquiry.assess([rank.identity for rank in self.ranks])):
             return None
         details = [rank.identity._replace(pace=rank.watch.in_detail()) for rank in self.ranks]

@@ -9,12 +9,12 @@ import random
 import time
 from collections import defaultdict
 
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._model import codec
 from safe_dist._model.protocol import BEAT, block_of, initial_keys
 from safe_dist._model.ranks import size
 from safe_dist._model.snapshot import DEAD
 from safe_dist._rank.watch.exchange import Exchange, Ring, history_for, is_asked
-from safe_dist._rank.watch.investigator import Inquiry
 from safe_dist._rank.watch.machine import FROZEN_AFTER
 from safe_dist._rank.watch.notes import ALARMED, CALM, UNEASY, Note, long_wait
 from safe_dist._store.thread import Batch, deliver

@@ -32,6 +32,8 @@ from safe_dist._rank.trace.sites import Sites
 
 _MODELS = 16
 _CHECKS_KEPT = 48
+_CHECKS_IN_HEARTBEAT = 4
+"""Ranks check at different intervals, so their latest checks need not be of the same step."""
 _ENTRIES = 1024
 _RATES_KEPT = 4096
 _GPU_BYTES_A_SECOND = 5e11
@@ -332,25 +334,16 @@ class Replicas:
             self._collecting.release()
 
     def latest(self, *, finished: bool = False) -> tuple[Replica, ...]:
-        """A heartbeat holds each model's last check that is firm."""
+        """A heartbeat holds each model's last few checks that are firm."""
         self._collect()
         replicas = []
         for model in () if self.reported else self._models:
             if finished:
                 model.finish(self._training.volume - self._sent_in_backward)
             firm = (taken.check for taken in reversed(model.taken.copy()) if taken.check.firm)
-            if check := next(firm, None):
-                replicas.append(Replica(model.key, (Check(*check[:3]),)))
+            if checks := [Check(*c[:3]) for c in itertools.islice(firm, _CHECKS_IN_HEARTBEAT)]:
+                replicas.append(Replica(model.key, tuple(reversed(checks))))
         return tuple(replicas)
-
-    def differs_from(self, other: Replica) -> bool:
-        theirs = {check.moment: check.digest for check in other.checks if check.firm}
-        return any(
-            check.firm and theirs.get(check.moment, check.digest) != check.digest
-            for model in self._models
-            if model.key == other.model
-            for check, _, _ in model.taken.copy()
-        )
 
     def details(self, checks: int, focus: Mapping[str, int]) -> tuple[Replica, ...]:
         replicas = []

@@ -1,7 +1,7 @@
 """This rule finds where the ranks' copies of a model parted, and why."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from safe_dist._model.replicas import (
     Weights,
     weights_key,
 )
+from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.vote import first, minority, sides
 
 _NAMES_SHOWN = 8
@@ -51,6 +52,18 @@ _UNSYNCED = {
         "leaves some out",
     ),
 }
+
+
+def digests_differ(snapshots: Iterable[Snapshot]) -> bool:
+    """Return whether two ranks have different weights at the same point of the job."""
+    digests: dict[tuple[int, int], int] = {}
+    return any(
+        digests.setdefault((replica.model, check.moment), check.digest) != check.digest
+        for snapshot in snapshots
+        for replica in snapshot.replicas
+        for check in replica.checks
+        if check.firm
+    )
 
 
 def _differ(checks: dict[int, Check]) -> bool:

@@ -6,12 +6,9 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import TypeVar
 
-from safe_dist._checks.straggler import stragglers
 from safe_dist._checks.straggler.stopwatch import Lap, Stopwatch
-from safe_dist._diagnose.job import Job
 from safe_dist._model.pace import Pace, Profile, Spread
 from safe_dist._model.sites import Raw
-from safe_dist._model.snapshot import Snapshot
 from safe_dist._stacks import frames
 
 _T = TypeVar("_T", str, int)
@@ -22,9 +19,6 @@ _SIGMAS = 3.5
 _LINKS_SHOWN = 6
 _LINES_SHOWN = 12
 _LOOKS_KEPT = 2048
-_BEATS_TO_ASK = 8
-"""A rank needs a few beats to take the lead and read everyone."""
-_LONGEST_PAUSE = 3600.0
 
 
 def _spread(values: Iterable[float]) -> Spread:
@@ -61,17 +55,12 @@ def _summary(laps: list[Lap]) -> Pace:
 class PaceWatch:
     """Only the watchdog's thread uses this. It does no I/O and reads no clock."""
 
-    def __init__(self, stopwatch: Stopwatch, beat: float) -> None:
+    def __init__(self, stopwatch: Stopwatch) -> None:
         self.pace: Pace | None = None
         self._stopwatch = stopwatch
-        self._beat = beat
         self._laps: list[Lap] = []
         self._lines: deque[tuple[int, Raw | None]] = deque(maxlen=_LOOKS_KEPT)
         """Each look goes with the serial of the latest lap."""
-        self._compared: Pace | None = None
-        self._asking_until = 0.0
-        self._next_ask = 0.0
-        self._pause = 0.0
 
     def update(self, warn_after: float, line: Raw | None) -> None:
         """`line` is where the main thread is at this beat."""
@@ -88,16 +77,15 @@ class PaceWatch:
 
     def stop(self) -> None:
         self._stopwatch.keep_going(0)
-        self._asking_until = 0.0
         self.pace = None
 
     def in_detail(self) -> Pace | None:
-        if self.pace is None:
+        if (pace := self.pace) is None:
             return None
         laps = self._laps
         phases = sorted({phase for lap in laps for phase in lap.work})
         # A wait before these laps, as for a peer that was slow to start, says nothing about them.
-        looks = [line for serial, line in self._lines if serial >= laps[0].serial]
+        looks = [line for serial, line in self._lines.copy() if serial >= laps[0].serial]
         lines = Counter(filter(None, looks)).most_common(_LINES_SHOWN)
         profile = Profile(
             phases=tuple((p, median(lap.work.get(p, 0.0) for lap in laps)) for p in phases),
@@ -105,19 +93,4 @@ class PaceWatch:
             looks=len(looks),
             waits_in=Counter(lap.waited_in for lap in laps).most_common(1)[0][0],
         )
-        return self.pace._replace(profile=profile)
-
-    def compare(
-        self, own: Snapshot, peers: Iterable[Snapshot | None], warn_after: float, now: float
-    ) -> None:
-        """A rank that lags a ring peer asks for a look at everyone, less and less often."""
-        if self.pace is self._compared or now < self._next_ask:
-            return
-        self._compared = self.pace
-        if stragglers.lags_a_peer(Job([own, *filter(None, peers)]), own.rank, warn_after):
-            self._asking_until = now + _BEATS_TO_ASK * self._beat
-            self._pause = min(max(2 * self._pause, warn_after / 4), _LONGEST_PAUSE)
-            self._next_ask = self._asking_until + self._pause
-
-    def suspicious(self, now: float) -> bool:
-        return now < self._asking_until
+        return pace._replace(profile=profile)

@@ -7,7 +7,7 @@ through any number of groups, is the rank that works longer than those with the 
 import bisect
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from safe_dist._checks.straggler.straggler_report import Lag, extra_line, report
@@ -15,6 +15,7 @@ from safe_dist._diagnose.job import Group, Job
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.pace import BY_OPTIMIZER, Pace, Spread
 from safe_dist._model.ranks import weight
+from safe_dist._model.snapshot import Snapshot
 
 _SLOWER_BY = 0.1
 _LEAST_SHARE = 0.04
@@ -132,13 +133,19 @@ class _Paces:
         return max((lag for lag in lags if lag.seconds), key=lambda lag: lag.seconds, default=None)
 
 
-def lags_a_peer(job: Job, rank: int, warn_after: float) -> bool:
-    """The job holds only a rank and its ring peers, so this can only raise a suspicion."""
-    paces = _Paces(job)
-    if (own := paces.of.get(rank)) is None:
+def lags_a_peer(own: Snapshot, peers: Sequence[Snapshot], warn_after: float) -> bool:
+    """Return whether a rank is slower than a ring peer, which is only grounds for suspicion."""
+    if (pace := own.pace) is None:
         return False
-    peers = [one for ranks in paces.replicas(rank) for one in ranks] or paces.other_stages(rank)
-    return any(_costs_enough(own, _excess(own, paces.of[r]), warn_after) for _, r in peers)
+    faster = {
+        peer.rank
+        for peer in peers
+        if peer.pace and _costs_enough(pace, _excess(pace, peer.pace), warn_after)
+    }
+    if not faster or own.rank not in (paces := _Paces(Job([own, *peers]))).of:
+        return False
+    replicas = [one for ranks in paces.replicas(own.rank) for one in ranks]
+    return any(rank in faster for _, rank in replicas or paces.other_stages(own.rank))
 
 
 def straggler(job: Job, warn_after: float) -> Diagnosis | None:

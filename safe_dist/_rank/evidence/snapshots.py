@@ -7,6 +7,7 @@ import time
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+from safe_dist._checks.idleness.rest import RestClock
 from safe_dist._faults import handler_names
 from safe_dist._journal.reader import JournalReader
 from safe_dist._model.calls import NONE, Site
@@ -67,6 +68,8 @@ class SnapshotBuilder:
         self._ticks = activity.ticks
         self.progressed = 0.0
         self._paused = False
+        self._rest = RestClock()
+        self._at_rest = 0.0
 
     def tick(self, longest_step: float) -> None:
         """This advances the clock and lets go of finished calls."""
@@ -79,6 +82,9 @@ class SnapshotBuilder:
         if activity.ticks != self._ticks or self._paused:
             self._ticks = activity.ticks
             self.progressed = self.now
+        section_timeout = self._recorder.settings.section_timeout.total_seconds()
+        self._at_rest = self._rest.read(self.now, self.progressed, section_timeout)
+        self._recorder.checks.tick()
 
     def _review(self, step: float) -> None:
         recorder = self._recorder
@@ -167,6 +173,8 @@ class SnapshotBuilder:
             handlers=handler_names(),
             replicas=recorder.replicas.latest(finished=self.leaving.state in (EXITED, DESTROYED)),
             samples=recorder.samples.latest(),
+            at_rest=self._at_rest,
+            pace=recorder.checks.pace.pace,
         )
 
     def _waits(self, calls: list[Call], threads: Threads) -> tuple[list[Wait], set[int]]:
@@ -259,6 +267,7 @@ class SnapshotBuilder:
             handling=handled_exception(),
             replicas=recorder.replicas.details(per_group, focus),
             samples=recorder.samples.trained_on,
+            pace=recorder.checks.pace.in_detail(),
             values=threads.tested_values(values_key) if values_key else (),
             file_appeared=bool(missing and os.path.exists(missing[1])),
         )

@@ -61,6 +61,11 @@ def doing() -> dict[int, str]:
     return kinds
 
 
+def is_working() -> bool:
+    """Return whether any thread is saving, or running a signal handler or a callback."""
+    return any(doing().values())
+
+
 def work(error_time: float, idle: float, section_timeout: float) -> list[Work]:
     """This lists the spared work that still has time, counted from the error and from progress."""
     now = time.monotonic()

@@ -12,6 +12,7 @@ from typing import Any
 
 from safe_dist._checks.drift.replicas import Replicas
 from safe_dist._checks.non_finite.finite import FiniteCheck
+from safe_dist._checks.probes import Probes
 from safe_dist._checks.repeats.samples import SampleLog
 from safe_dist._checks.straggler.stopwatch import Stopwatch
 from safe_dist._errors import DistributedError
@@ -80,6 +81,7 @@ class Recorder:
         self.samples = SampleLog(self.traces, self.sites, self.training)
         self.stopwatch = Stopwatch(self.training)
         self.finite = FiniteCheck()
+        self.checks = Probes(self)
         self.device_queue = DeviceQueue()
         self.descriptions: dict[Hashable, Description] = {}
         self.shortcuts: object = None

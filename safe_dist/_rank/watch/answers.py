@@ -9,16 +9,12 @@ from safe_dist._rank.evidence.threads import awaited_workers
 from safe_dist._rank.stop.other_processes import with_stacks, with_workers
 from safe_dist._rank.watch.exchange import Exchange, history_for, is_asked
 from safe_dist._rank.watch.investigator import Ask
-from safe_dist._rank.watch.slowness import Slowness
 
 
 class Answers:
     """Only the watchdog's thread uses this."""
 
-    def __init__(
-        self, exchange: Exchange, snapshots: SnapshotBuilder, local: LocalRanks, slowness: Slowness
-    ) -> None:
-        self._slowness = slowness
+    def __init__(self, exchange: Exchange, snapshots: SnapshotBuilder, local: LocalRanks) -> None:
         self._exchange = exchange
         self._snapshots = snapshots
         self._local_ranks = local
@@ -51,7 +47,6 @@ class Answers:
         if not self._owes(ask, self._exchange.rank):
             return False
         own = self._snapshots.details(history, focus, ask.values_key)
-        own = self._slowness.stamp(own, in_detail=True)
         self._post(ask, with_workers(own, awaited_workers()) if own.rank in stuck else own)
         return True
 

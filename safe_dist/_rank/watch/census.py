@@ -70,7 +70,7 @@ def group_facet(name: str, members: str) -> int:
 
 
 def training_facets(snapshot: Snapshot) -> dict[int, Hashable]:
-    facets: dict[int, Hashable] = {_number(one.model): one.checks for one in snapshot.replicas}
+    facets: dict[int, Hashable] = {_number(one.model): one.checks[-1:] for one in snapshot.replicas}
     if snapshot.samples:
         facets[_number(snapshot.samples[:2])] = ()
     return facets

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._model.digest import MODULUS
 from safe_dist._model.ranks import unpack
 from safe_dist._model.replicas import DRIFT, REPEATS
@@ -37,18 +38,15 @@ class Comparison:
 
     def __init__(self, recorder: Recorder) -> None:
         self._traces = recorder.traces
-        self._replicas = recorder.replicas
-        self._samples = recorder.samples
         self._calls = _Flag(30)
         self._sites = _Flag(120)
         self._site_gaps: dict[tuple[str, int], int] = {}
-        self._training = _Flag(120)
+        self._training = {DRIFT: _Flag(120), REPEATS: _Flag(120)}
         self._censuses = 0
-        self._same_samples: set[tuple[int, int]] = set()
 
     @property
     def disagrees(self) -> bool:
-        return self._calls.raised or self._sites.raised or self._training.raised
+        return any(f.raised for f in (self._calls, self._sites, *self._training.values()))
 
     def insist(self) -> None:
         self._calls.raised = True
@@ -63,31 +61,22 @@ class Comparison:
         self._censuses = 0
         self._calls.lower(now)
         self._sites.lower(now)
-        self._training.lower(now)
+        for flag in self._training.values():
+            flag.lower(now)
 
     def compare(
-        self, peers: Iterable[Snapshot | None], reported: Collection[str], now: float
+        self, peers: Iterable[Snapshot | None], suspicions: Collection[str], now: float
     ) -> None:
-        self._replicas.reported |= DRIFT in reported
-        self._samples.reported |= REPEATS in reported
+        for code in self._training.keys() & suspicions:
+            self._training[code].raise_at(now)
         own = {trace.name: trace for trace in self._traces.all if trace.compared}
         for peer in filter(None, peers):
-            self._compare_training(peer, now)
             for state in peer.groups:
                 if (trace := own.get(state.name)) and not state.broken:
                     if trace.packed == state.members:
                         self._compare(trace, peer.rank, state, now)
                     elif len(trace.members) > 1 and trace.head.calls and state.calls:
                         self._calls.raise_at(now)
-
-    def _compare_training(self, peer: Snapshot, now: float) -> None:
-        if not self._replicas.reported and any(map(self._replicas.differs_from, peer.replicas)):
-            self._training.raise_at(now)
-        own = None if self._samples.reported else self._samples.trained_on
-        if own and peer.samples and peer.samples[:2] == own[:2]:
-            key = peer.rank, own.digest
-            if key not in self._same_samples and self._training.raise_at(now):
-                self._same_samples.add(key)
 
     def _compare(self, trace: GroupTrace, peer: int, state: GroupState, now: float) -> None:
         for position, digest in (*state.marks, (state.calls, state.digest)):
@@ -99,20 +88,6 @@ class Comparison:
             key = trace.name, peer
             if gap != self._site_gaps.get(key, 0) and self._sites.raise_at(now):
                 self._site_gaps[key] = gap
-
-
-def _training_is_in_doubt(snapshots: list[Snapshot]) -> bool:
-    """A rank that still runs may owe a check, and this one's exit may take the store with it."""
-    digests: dict[tuple[int, int], int] = {}
-    parted = any(
-        digests.setdefault((replica.model, check.moment), check.digest) != check.digest
-        for snapshot in snapshots
-        for replica in snapshot.replicas
-        for check in replica.checks[-1:]
-        if check.firm
-    )
-    compared = bool(digests) or any(snapshot.samples for snapshot in snapshots)
-    return parted or (compared and not all(snapshot.gone for snapshot in snapshots))
 
 
 def _is_out_of_date(peer: Snapshot, own: Snapshot) -> bool:
@@ -128,7 +103,7 @@ def may_leave(own: Snapshot, peers: dict[int, Snapshot | None], everyone: bool) 
     """This tells whether the last comparison is over, with nothing to report."""
     if own.disagrees or any(not wait.excused for wait in own.waits):
         return False
-    if _training_is_in_doubt([own, *filter(None, peers.values())]):
+    if Inquiry(ignore=frozenset({"non-finite"})).delays_exit([own, *filter(None, peers.values())]):
         return False
     mine = {(state.name, state.members): state for state in own.groups if not state.broken}
     balances = {key: state.balance for key, state in mine.items()}

@@ -8,6 +8,7 @@ a verdict of their own, word of a save, and their goodbye.
 import math
 from collections.abc import Callable, Iterable, Mapping
 
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._model import codec
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.protocol import BEAT, CONTROL, SMALL_WORLD, beat_for
@@ -15,7 +16,7 @@ from safe_dist._model.ranks import ranges, size, unpack
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._rank.watch.heard import Heard, decode
-from safe_dist._rank.watch.investigator import Ask, Inquiry, Investigator
+from safe_dist._rank.watch.investigator import Ask, Investigator
 from safe_dist._rank.watch.machine import Machine
 from safe_dist._rank.watch.notes import ALARMED, Bulletin, Note
 from safe_dist._rank.watch.outbox import Outbox

@@ -9,13 +9,10 @@ import secrets
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from safe_dist._checks.idleness import idleness
-from safe_dist._checks.straggler import stragglers
-from safe_dist._diagnose import Assessment, Conditions, scope
-from safe_dist._diagnose.circumstances import with_circumstances
+from safe_dist._diagnose import Assessment, scope
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._diagnose.rules import deadlock
 from safe_dist._model.digest import fingerprint
-from safe_dist._model.finding import Diagnosis
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.verdict import Verdict
 
@@ -35,56 +32,6 @@ class Ask(NamedTuple):
     """These packed ranks are asked."""
     values_key: str = ""
     """Asks for the script's values, and keys the digests of its text. No file holds the key."""
-
-
-class Inquiry(NamedTuple):
-    """An investigation knows this besides the snapshots."""
-
-    conditions: Conditions = Conditions()
-    warn_after: float = 30.0
-    stops: bool = True
-    """An error cuts calls short, so the job that is left can have another."""
-    verdicts: tuple[Verdict, ...] = ()
-    ignore: frozenset[str] = frozenset()
-    max_idle: float = 0.0
-
-    @property
-    def errors(self) -> list[Verdict]:
-        return [v for v in self.verdicts if self.stops and v.diagnosis.severity == "error"]
-
-    @property
-    def reported(self) -> set[str]:
-        """Findings with these codes are not given again."""
-        return {v.diagnosis.code for v in self.verdicts} - {v.diagnosis.code for v in self.errors}
-
-    def wants(self, warning: str) -> bool:
-        return warning not in self.ignore and all(
-            v.diagnosis.code != warning for v in self.verdicts
-        )
-
-    @property
-    def idle_limits(self) -> idleness.Limits:
-        """Ranks often come to rest after an error, which is no news. `max_idle` still holds."""
-        failed = any(verdict.diagnosis.severity == "error" for verdict in self.verdicts)
-        ended = any(not error.recoverable for error in self.errors)
-        over = ended if self.stops else "job-stalled" in self.reported
-        return idleness.Limits(
-            self.wants("job-stalled") and not failed, 0 if over else self.max_idle
-        )
-
-    def diagnose(self, assessment: Assessment) -> Diagnosis | None:
-        """The last two rules need the settings, so only a live job gets them."""
-        if found := assessment.diagnosis(self.reported):
-            return found
-        job = assessment.job
-        found = idleness.job_stalled(job, self.idle_limits)
-        if found is None and self.wants("straggler"):
-            found = stragglers.straggler(job, self.warn_after)
-        return found and with_circumstances(found, job.ranks)
-
-    def assess(self, snapshots: list[Snapshot]) -> Assessment:
-        errors = self.errors
-        return Assessment((scope.still_open(s, errors) for s in snapshots), self.conditions)
 
 
 def _cycle(assessment: Assessment) -> Hashable:

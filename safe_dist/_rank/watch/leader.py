@@ -6,6 +6,7 @@ a suspicion, it asks the panel's ranks for their details.
 
 from collections.abc import Mapping
 
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._diagnose.job import SILENT_AFTER
 from safe_dist._model import codec
 from safe_dist._model.protocol import BEAT, beat_for, block_of, blocks, ranks_in, verdict_within
@@ -15,7 +16,7 @@ from safe_dist._model.verdict import Verdict
 from safe_dist._rank.watch.census import Census, report
 from safe_dist._rank.watch.choice import choose
 from safe_dist._rank.watch.heard import Heard
-from safe_dist._rank.watch.investigator import Ask, Inquiry, Investigator
+from safe_dist._rank.watch.investigator import Ask, Investigator
 from safe_dist._rank.watch.looks import Looks
 from safe_dist._rank.watch.outbox import Outbox
 from safe_dist._rank.watch.panel import Panel

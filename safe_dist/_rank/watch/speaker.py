@@ -7,6 +7,7 @@ census, and claims the lead when a local rank has a suspicion.
 import math
 from collections.abc import Mapping
 
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._model.protocol import (
     BEAT,
     CONTROL,
@@ -19,7 +20,7 @@ from safe_dist._model.protocol import (
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._rank.watch.census import report
-from safe_dist._rank.watch.investigator import Inquiry, Investigator
+from safe_dist._rank.watch.investigator import Investigator
 from safe_dist._rank.watch.leader import Leader
 from safe_dist._rank.watch.lease import Lease
 from safe_dist._rank.watch.machine import Machine

@@ -6,6 +6,7 @@ import time
 
 from safe_dist import _log
 from safe_dist._diagnose import Conditions, scope
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._faults import tolerate
 from safe_dist._journal.layout import SLOT_SIZE
 from safe_dist._journal.local_ranks import LocalRanks
@@ -25,7 +26,6 @@ from safe_dist._rank.watch.bell import Bell
 from safe_dist._rank.watch.comparison import Comparison
 from safe_dist._rank.watch.exchange import STAND_DOWN, Exchange, history_for
 from safe_dist._rank.watch.exit_handshake import LINGER, ExitHandshake
-from safe_dist._rank.watch.investigator import Inquiry
 from safe_dist._rank.watch.leader import GOODBYE
 from safe_dist._rank.watch.machine import FROZEN_AFTER, Machine
 from safe_dist._rank.watch.notes import ALARMED, CALM, UNEASY, Note, long_wait
@@ -67,9 +67,10 @@ class Watchdog:
         self._bell = Bell(me.run, me.rank)
         machine = Machine(self._local_ranks, recorder.journal, self._bell)
         self._exchange = Exchange(me, machine, _log.say)
-        self._slowness = Slowness(recorder, snapshots, self._exchange.beat)
-        self._answers = Answers(self._exchange, snapshots, self._local_ranks, self._slowness)
-        self._local = LocalInvestigation(snapshots, self._local_ranks, self._slowness)
+        self._slowness = Slowness(self._exchange.beat)
+        self._suspicions: set[str] = set()
+        self._answers = Answers(self._exchange, snapshots, self._local_ranks)
+        self._local = LocalInvestigation(snapshots, self._local_ranks)
         self._openings = Openings(self._exchange.beat, self._bell.ring)
         self._store = StoreThread(client)
         self._exit = ExitHandshake(self._exchange, self._store, client, stopper)
@@ -163,7 +164,7 @@ class Watchdog:
         self._backstop.push()
         now = self._snapshots.now
         self._listen(now)
-        published = self._slowness.stamp(self._snapshots.heartbeat())
+        published = self._snapshots.heartbeat()
         published = published._replace(disagrees=self._comparison.disagrees)
         heartbeat = scope.still_open(published, [error.verdict for error in stopper.errors])
         note = self._note(heartbeat)
@@ -179,10 +180,15 @@ class Watchdog:
         cut_off = self._store.lost or exchange.unanswered(now) > _STORE_SILENCE + exchange.beat
         if cut_off:
             peers = self._work_without_store(published, suspicious=note.concern != CALM)
+        inquiry = self._inquiry(cut_off=cut_off)
+        self._suspicions = inquiry.suspicions(heartbeat, list(filter(None, peers.values())))
+        if "straggler" in self._suspicions:
+            self._slowness.suspect(inquiry.warn_after, now)
         if not stopper.fatal and (stopper.stops or "collective-mismatch" not in stopper.reported):
-            self._comparison.compare(peers.values(), stopper.reported, now)
+            self._comparison.compare(peers.values(), self._suspicions, now)
         self._act(cut_off)
-        self._slowness.review(heartbeat, peers.values(), self._inquiry(cut_off=cut_off))
+        for code in stopper.reported:
+            self._recorder.checks.stop(code)
         self._follow_up(heartbeat)
         if self._comparison.disagrees and not heartbeat.disagrees:
             self._bell.ring()
@@ -231,7 +237,7 @@ class Watchdog:
         return heartbeat.non_finite is not None and "non-finite" not in self._stopper.reported
 
     def _note(self, heartbeat: Snapshot) -> Note:
-        slow = self._slowness.lags
+        slow = self._slowness.lags(self._snapshots.now) and "straggler" in self._suspicions
         alarmed = (
             heartbeat.disagrees
             or (heartbeat.gone and not self._stopper.fatal)
@@ -240,7 +246,7 @@ class Watchdog:
             or slow
         )
         waited = max((wait.age for wait in heartbeat.waits if not wait.excused), default=0.0)
-        uneasy = waited >= long_wait(heartbeat.world) or self._slowness.all_at_rest
+        uneasy = waited >= long_wait(heartbeat.world) or "job-stalled" in self._suspicions
         concern = ALARMED if alarmed else UNEASY if uneasy else CALM
         return Note(concern, waited, slow, leaving=self._is_about_to_go(heartbeat))
 

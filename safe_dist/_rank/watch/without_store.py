@@ -1,14 +1,14 @@
 """When the store is gone or frozen, a rank diagnoses from this machine's journals and its clock."""
 
 from safe_dist import _log
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model.protocol import BEAT, beat_for
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.verdict import Verdict
 from safe_dist._rank.evidence.snapshots import SnapshotBuilder
 from safe_dist._rank.stop.other_processes import with_stacks
-from safe_dist._rank.watch.investigator import Inquiry, Investigator
-from safe_dist._rank.watch.slowness import Slowness
+from safe_dist._rank.watch.investigator import Investigator
 
 _HISTORY = 128
 _ONE_MORE_BEAT = 0.3
@@ -17,10 +17,7 @@ _ONE_MORE_BEAT = 0.3
 class LocalInvestigation:
     """Only the watchdog's thread uses this."""
 
-    def __init__(
-        self, snapshots: SnapshotBuilder, local_ranks: LocalRanks, slowness: Slowness
-    ) -> None:
-        self._slowness = slowness
+    def __init__(self, snapshots: SnapshotBuilder, local_ranks: LocalRanks) -> None:
         self._snapshots = snapshots
         self._local_ranks = local_ranks
         self._investigator = Investigator("local", self._notify)
@@ -79,5 +76,5 @@ class LocalInvestigation:
             return with_stacks(self._local_ranks, details) if stuck else details
 
         details = [in_detail(other) if other.rank in local else other for other in others]
-        details.append(self._slowness.stamp(self._snapshots.details(_HISTORY, focus)))
+        details.append(self._snapshots.details(_HISTORY, focus))
         return investigator.conclude(details, inquiry, now)

@@ -10,11 +10,11 @@ from programs import FAULTS, correct, faulty
 from simulation import TIMEOUT, Simulation
 
 from safe_dist._diagnose import scope
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._model.calls import Record
 from safe_dist._model.pace import Spread
 from safe_dist._model.replicas import Check, Replica, Samples
 from safe_dist._rank.watch import choice
-from safe_dist._rank.watch.investigator import Inquiry
 
 SEEDS = 5
 SHAPES = [(96,), (8, 20), (2, 24, 3), (4, 4, 8), (20, 18)]
