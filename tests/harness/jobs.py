@@ -32,6 +32,8 @@ WARM = ("pytest", "torch._dynamo", "torch.distributed.fsdp")
 NOT_THE_SCRIPTS = re.compile(
     r"body|job\.json|(log|pid|ready|result)-\d+|(tmp|safe_dist_reports)/.*"
 )
+GLOO_CONNECTED = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. .*\n")
+"""torch 2.9 prints this for each group that it makes."""
 
 _port_numbers = itertools.count(secrets.randbelow(1000))
 
@@ -203,7 +205,8 @@ class Processes:
 
     @property
     def output(self):
-        return "".join(log.read_text(errors="replace") for log in self.logs if log.exists())
+        text = "".join(log.read_text(errors="replace") for log in self.logs if log.exists())
+        return GLOO_CONNECTED.sub("", text)
 
     @property
     def statuses(self):

@@ -17,6 +17,16 @@ from pathlib import Path
 import keeper
 
 
+def wait_for_store():
+    """Wait until rank 0 listens. torch retries only a second later, which a short timeout ends."""
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    while True:
+        with socket.socket() as probe:
+            if probe.connect_ex(address) == 0:
+                return
+        time.sleep(0.005)
+
+
 def run_rank(folder):
     import torch.distributed as dist
 
@@ -34,6 +44,8 @@ def run_rank(folder):
         safe_dist.init("gloo", **spec["settings"])
     elif spec["start"] == "stock":
         timeout = spec["settings"].get("timeout")
+        if timeout and rank:
+            wait_for_store()
         dist.init_process_group(
             "gloo", timeout=timeout and safe_dist.Settings(timeout=timeout).timeout
         )

@@ -11,7 +11,10 @@ import socket, sys, torch.distributed as dist
 ours = socket.create_server(("127.0.0.1", 0))
 port = ours.getsockname()[1]
 options = {"wait_for_workers": False, "master_listen_fd": ours.detach()}
-store = dist.TCPStore("127.0.0.1", port, None, True, **options)
+try:
+    store = dist.TCPStore("127.0.0.1", port, None, True, **options)
+except NotImplementedError:  # torch 2.4's libuv server cannot take a socket.
+    store = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
 print(store.port, flush=True)
 sys.stdin.read()
 """

@@ -1,6 +1,7 @@
 """An aborted call never looks finished, and the evidence outlasts the abort."""
 
 import ctypes
+import importlib.util
 import io
 import pickle
 import subprocess
@@ -250,6 +251,8 @@ def test_torchfrtrace_reads_the_dump_beside_the_finding(setup):
     dumps = finding.with_name("flight_recorder")
     last = pickle.loads((dumps / "rank_0").read_bytes())["entries"][-1]
     assert last["profiling_name"].endswith(":all_reduce") and last["state"] == "scheduled"
+    if not importlib.util.find_spec("torch.distributed.flight_recorder"):
+        pytest.skip("this torch's wheel lacks the code of torchfrtrace")
     command = [sys.executable, "-m", "torch.distributed.flight_recorder.fr_trace", dumps, "-j"]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=90, check=True)
     assert "broadcast" in shown.stdout + shown.stderr

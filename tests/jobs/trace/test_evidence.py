@@ -292,6 +292,8 @@ def test_a_pipeline_names_its_stage_and_micro_batch():
 
     if torch.__version__ < "2.6":
         pytest.skip("this torch's stages take other arguments")
+    if torch.__version__.startswith("2.9."):
+        pytest.skip("this torch's stages send an int64 to a float32 buffer, so gloo aborts")
     outcome = run(body, timeout=3, grace=0.5)
     outcome.stopped("rank-stalled", [0], "pipeline stage 1, micro-batch 2, forward")
 
