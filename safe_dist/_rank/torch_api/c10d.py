@@ -89,6 +89,20 @@ def splits_world(backend: object, options: object) -> bool:
     return module._get_split_source(*arguments) is not None
 
 
+def is_numbered_split(group: Any) -> bool:
+    """Return whether a group was split from another, and has a number that its siblings share.
+
+    Before torch 2.10 `split_group` numbers its groups as `new_group` does, and up to 2.8 a rank
+    that it leaves out skips the count.
+    """
+    if RELEASE >= (2, 10) or group is dist.group.WORLD or not group_name(group).isdecimal():
+        return False
+    options = None
+    with tolerate("reading a backend's options", RuntimeError):
+        options = getattr(backend_of(group, "cuda"), "options", None)
+    return getattr(options, "split_from", None) is not None
+
+
 def device_backends(backend: object) -> dict[str, str]:
     """This names each type of device's backend, for what `init_process_group` was given."""
     config = module.BackendConfig(module.Backend(backend or "undefined"))

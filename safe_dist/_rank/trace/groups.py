@@ -11,7 +11,7 @@ import torch.distributed as dist
 from safe_dist import _log
 from safe_dist._journal.layout import RECORDS
 from safe_dist._model.calls import Site
-from safe_dist._model.digest import MARK_EVERY
+from safe_dist._model.digest import MARK_EVERY, fingerprint
 from safe_dist._model.ranks import pack
 from safe_dist._model.snapshot import GroupState
 from safe_dist._rank.backends import by_device, default_timeout
@@ -225,6 +225,12 @@ class GroupTraces:
         name = c10d.group_name(group)
         # torch names a split after the members' places in their parent, as it does its cousins.
         name = f"{self.parents.pop(name)}/{name}" if name in self.parents else name
+        if c10d.is_numbered_split(group):
+            # `open` counts splits of the same members, so every rank must open them in one order.
+            groups = c10d.all_groups()
+            for earlier in groups[: groups.index(group)]:
+                self.adopt(earlier)
+            name = f"split-{fingerprint(members):x}"
         trace = self.open(name, members, next(iter(backends.values())))
         trace.label = "default" if group is dist.group.WORLD else c10d.group_label(group)
         usual = default_timeout(dist.get_backend(group))

@@ -152,6 +152,20 @@ def test_cousins_from_nested_splits_are_told_apart(setup):
     assert setup.run(body, 4).healthy().results == [4] * 4
 
 
+@on(BOUND)
+def test_the_halves_of_a_split_train_different_models(setup):
+    def body(rank):
+        start(rank, strict=True)
+        half = dist.split_group(split_ranks=[[0, 1], [2, 3]])
+        layer = torch.nn.Linear(2, 1 + rank // 2)
+        model = torch.nn.parallel.DistributedDataParallel(layer, process_group=half)
+        model(torch.full((2,), float(rank))).sum().backward()
+        work(2 * (rank % 2))  # The wait makes safe_dist compare the groups.
+        return total(half), total()
+
+    assert setup.run(body, 4).healthy().results == [[2, 4]] * 4
+
+
 @needs_shrink_group
 @on(BOUND)
 def test_a_shrunk_group_is_watched_under_its_real_timeout(setup):
