@@ -193,6 +193,23 @@ def test_values_that_differ():
     run(body, 3).stopped("value-mismatch", [1], "batches is 99 on rank 1", *marked_lines(body))
 
 
+def test_a_value_that_differs_is_read_once():
+    def body(rank):
+        reads = []
+
+        class Counted:
+            def __repr__(self):
+                reads.append(self)
+                return str(rank)
+
+        safe_dist.check_same({"options": [Counted()]})
+        return len(reads)
+
+    outcome = run(body, on_error="warn")
+    outcome.finding("value-mismatch", None, "options differs")
+    assert outcome.results == [1, 1]
+
+
 @pytest.mark.parametrize("holder", ["namespace", "partial"])
 def test_a_large_tensor_that_differs_inside_another_value(holder):
     def body(rank, holder):
