@@ -67,14 +67,14 @@ class TrainingLog:
         """This is the one whose forward pass came last."""
         self._buffers_at_wrap: weakref.WeakKeyDictionary[Any, dict[str, str]]
         self._buffers_at_wrap = weakref.WeakKeyDictionary()
-        self._reducer_names: weakref.WeakKeyDictionary[Any, dict[int, str]]
-        self._reducer_names = weakref.WeakKeyDictionary()
+        self._reducer_ids: weakref.WeakKeyDictionary[Any, list[int]]
+        self._reducer_ids = weakref.WeakKeyDictionary()
         self._changed_buffers: tuple[tuple[str, str], ...] = ()
 
     def wrapped(self, wrapper: Any) -> None:
         with tolerate("reading DDP's arguments", AttributeError):
             self._arguments = ddp.arguments(wrapper)
-            self._reducer_names[wrapper] = ddp.reducer_names(wrapper)
+            self._reducer_ids[wrapper] = ddp.reducer_ids(wrapper)
         self._buffers_at_wrap[wrapper] = _buffers(wrapper)
         self.unusual = True
 
@@ -134,7 +134,7 @@ class TrainingLog:
         for key, (ref, _) in list(self._unfinished.items()):
             names: tuple[str, ...] = ()
             if (wrapper := ref()) is not None:
-                known = self._reducer_names.get(wrapper, {})
+                known = self._reducer_ids.get(wrapper, [])
                 names = ddp.parameters_without_gradient(wrapper, known)
             if names:
                 self._unfinished[key] = ref, names

@@ -49,15 +49,29 @@ def will_sync_gradients(wrapper: Any) -> bool:
     return bool(wrapper.require_backward_grad_sync)
 
 
-def reducer_names(wrapper: Any) -> dict[int, str]:
-    """Return the parameters' names by the reducer's indices. Freezing one later shifts them."""
-    parameters, _ = wrapper._build_params_for_reducer()
-    names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
-    return {index: names[id(one)] for index, one in enumerate(parameters) if id(one) in names}
+def reducer_ids(wrapper: Any) -> list[int]:
+    """Return the ids of a new wrapper's parameters, in the order of its reducer's indices.
+
+    This cannot wait until the names are needed: freezing a parameter would shift the indices.
+    """
+    parameters = wrapper._module_parameters
+    overridden = type(wrapper.module).named_parameters is not torch.nn.Module.named_parameters
+    if overridden or wrapper.parameters_to_ignore:  # Only then do DDP's two lists differ.
+        parameters, _ = wrapper._build_params_for_reducer()
+    return [id(parameter) for parameter in parameters if parameter.requires_grad]
 
 
-def parameters_without_gradient(wrapper: Any, names: dict[int, str]) -> tuple[str, ...]:
-    """Return the parameters that hold up a gradient sync. Only the reducer's error lists them."""
+def _reducer_names(wrapper: Any, ids: list[int]) -> dict[int, str]:
+    named = torch.nn.Module.named_parameters(wrapper.module)
+    names = {id(parameter): name for name, parameter in named}
+    return {index: names[key] for index, key in enumerate(ids) if key in names}
+
+
+def parameters_without_gradient(wrapper: Any, ids: list[int]) -> tuple[str, ...]:
+    """Return the names of the parameters that hold up a gradient sync, given `reducer_ids`.
+
+    Only the reducer's error lists them.
+    """
     try:
         wrapper.reducer._check_reducer_finalized()
     except AttributeError:
@@ -68,6 +82,7 @@ def parameters_without_gradient(wrapper: Any, names: dict[int, str]) -> tuple[st
             return tuple(named[1].split(", "))[:8]
         listed = re.search(r"indices which did not receive grad[^:]*:([ \d]*)", str(error))
         indices = sorted(map(int, listed[1].split()))[:8] if listed else []
+        names = _reducer_names(wrapper, ids) if indices else {}
         return tuple(names.get(i, f"parameter {i}") for i in indices)
     return ()
 
