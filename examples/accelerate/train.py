@@ -30,6 +30,8 @@ if "--mistake" in sys.argv and accelerator.is_main_process:
     model = accelerator.prepare(accelerator.unwrap_model(model))
 
 losses = accelerator.gather(loss.detach())
-weights = [parameter.item() for parameter in model.parameters()]
-accelerator.print(f"{len(losses)} processes, loss {losses.mean():.3f}, weights {weights}")
+state = accelerator.get_state_dict(model)  # Under FSDP, this gathers the shards on rank 0.
+if accelerator.is_main_process:
+    weights = [tensor.item() for tensor in state.values()]
+    print(f"{len(losses)} processes, loss {losses.mean():.3f}, weights {weights}")
 accelerator.end_training()

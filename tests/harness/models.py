@@ -47,3 +47,12 @@ class SlowSamples(Dataset):
         while index == self.stuck_at:
             time.sleep(60)  # a decoder that never returns
         return torch.ones(5)
+
+
+def uneven_losses(self, x, mode):
+    """An MMEngine model's forward pass, in which only rank 0's samples reach the extra head."""
+    output = self.layers(x)
+    losses = {"loss_main": output.square().mean()}
+    if torch.distributed.get_rank() == 0:
+        losses["loss_extra"] = self.extra(output[:, :2]).square().mean()
+    return losses

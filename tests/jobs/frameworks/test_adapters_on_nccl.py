@@ -1,7 +1,9 @@
 """MMEngine and Accelerate on NCCL, where each framework chooses the device and makes the group."""
 
 import importlib.util
+import runpy
 import time
+from pathlib import Path
 
 import models
 import pytest
@@ -56,7 +58,7 @@ def assert_same(stock, watched):
 
 
 def run_mmengine(body, *args):
-    preload = ["frameworks.mmengine_preload"]
+    preload = ["mmengine_preload"]
     return NCCL.run(body, 2, *args, env=QUICK_END, preload=preload, limit=90)
 
 
@@ -68,17 +70,8 @@ def build(rank, kind, options, forward=None):
     return parts.build(rank, parts.ON_GPUS + RUNNERS[kind], options)
 
 
-def forward(self, x, mode):
-    """Only rank 0's samples have something for the extra head."""
-    output = self.layers(x)
-    losses = {"loss_main": output.square().mean()}
-    if torch.distributed.get_rank() == 0:
-        losses["loss_extra"] = self.extra(output[:, :2]).square().mean()
-    return losses
-
-
 def train_extra_head(rank, kind, options):
-    runner = build(rank, kind, EXTRA_HEAD | options, forward)
+    runner = build(rank, kind, EXTRA_HEAD | options, models.uneven_losses)
     runner.train()
     return models.digest(runner.model)
 
@@ -187,6 +180,15 @@ def prepare():
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
     loader = DataLoader(torch.cat([models.inputs(0, step) for step in range(4)])[:15], 2)
     return accelerator, *accelerator.prepare(model, optimizer, loader)
+
+
+@needs("accelerate")
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_the_accelerate_example_runs(kind):
+    def body(rank):
+        runpy.run_path(str(Path(__file__).parents[3] / "examples" / "accelerate" / "train.py"))
+
+    assert "2 processes, loss" in run_accelerate(body, kind).healthy().output
 
 
 @needs("accelerate")

@@ -37,15 +37,6 @@ def train(rank, forward=None, after_train_iter=None, options=None):
     in_step(runner.model)
 
 
-def losses(self, x, mode):
-    """Rank 1's samples have nothing for the extra head."""
-    output = self.layers(x)
-    found = {"loss_main": output.square().mean()}
-    if torch.distributed.get_rank() == 0:
-        found["loss_extra"] = self.extra(output[:, :2]).square().mean()
-    return found
-
-
 @MMENGINE.of(fixes.ALONE, fixes.EVALUATE, fixes.SIZES, fixes.BARRIER)
 def communicate_outside_master_only(rank):
     from mmengine.dist import all_gather, all_gather_object, barrier, is_main_process, master_only
@@ -86,7 +77,7 @@ def return_the_same_loss_keys(rank):
 
     def forward(self, x, mode):
         output = self.extra(torch.ones(2))
-        return {"loss_extra": 0 * output.sum()} | losses(self, x, mode)
+        return {"loss_extra": 0 * output.sum()} | models.uneven_losses(self, x, mode)
 
     def after_train_iter(self, runner, outputs, **_):
         all_reduce_dict({key: value.detach() for key, value in outputs.items()})
@@ -99,11 +90,15 @@ def find_the_unused(rank):
     from mmengine.model import MMDistributedDataParallel
     from mmengine.runner import runner
 
-    train(rank, losses, options={"model_wrapper_cfg.find_unused_parameters": True})
+    train(rank, models.uneven_losses, options={"model_wrapper_cfg.find_unused_parameters": True})
     # test_adapters_on_nccl.py sets it in FlexibleRunner's strategy.model_wrapper.
     # With no model_wrapper_cfg, the runner names a GPU.
     runner.MMDistributedDataParallel = lambda device_ids, **rest: MMDistributedDataParallel(**rest)
-    train(rank, losses, options={"model_wrapper_cfg": None, "find_unused_parameters": True})
+    train(
+        rank,
+        models.uneven_losses,
+        options={"model_wrapper_cfg": None, "find_unused_parameters": True},
+    )
 
 
 @MMENGINE.of(fixes.EXCEPTION)
@@ -139,7 +134,7 @@ def test_a_collective_under_master_only():
 
 def test_a_loss_key_on_one_rank():
     def body(rank):
-        train(rank, losses)
+        train(rank, models.uneven_losses)
 
     gives(run(body), MMENGINE.fixes[fixes.UNUSED], "extra.weight")
 
@@ -151,6 +146,11 @@ def test_unequal_loss_keys_are_reduced():
         def after_train_iter(self, runner, outputs, **_):
             all_reduce_dict({key: value.detach() for key, value in outputs.items()})
 
-        train(rank, losses, after_train_iter, {"model_wrapper_cfg.find_unused_parameters": True})
+        train(
+            rank,
+            models.uneven_losses,
+            after_train_iter,
+            {"model_wrapper_cfg.find_unused_parameters": True},
+        )
 
     gives(run(body), MMENGINE.fixes[fixes.METRICS], "loss_extra")
