@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from safe_dist._cli import piped_dump, selection
+from safe_dist._cli import selection
 from safe_dist._cli.terminal import CANNOT_TELL, FAULT, OK, InputError, answer
 from safe_dist._diagnose.job import Job
 from safe_dist._explain.dumps import dump_search
 from safe_dist._explain.dumps.dumped_run import DumpedRun
 from safe_dist._explain.runs import search
-from safe_dist._explain.runs.account import account_of, as_report
+from safe_dist._explain.runs.account import account_of
 from safe_dist._explain.runs.loading import Run
 from safe_dist._model.codes import CODES, JOB_CODES, Code
 from safe_dist._model.finding import Finding
@@ -58,15 +58,9 @@ def _read_logs(logs: list[str]) -> _Answer:
     from safe_dist._explain.logs import LogError, read_logs
 
     try:
-        reading = read_logs(logs, piped_dump.screen)
+        reading = read_logs(logs)
     except LogError as error:
         raise InputError(str(error)) from None
-    except piped_dump.PipedDumpError as piped:
-        if len(logs) > 1:
-            raise InputError("a piped dump has no rank; name the dumps' files or folder") from None
-        report = as_report(piped_dump.diagnose(piped.content))
-        data = {"found": False, **_lead(report), "run": "", "missing": [], "findings": []}
-        return _Answer(report.text, data, CANNOT_TELL)
     return _Answer(reading.text(), reading.as_json(), FAULT if reading.found else OK)
 
 

@@ -9,7 +9,6 @@ from safe_dist._diagnose.wording.phrases import plural
 from safe_dist._explain.dumps import dump_search
 from safe_dist._explain.dumps.dump_loading import load_dumps
 from safe_dist._explain.runs import search
-from safe_dist._explain.runs.helper_runs import job_helped_by
 from safe_dist._explain.runs.loading import Run, load_run
 from safe_dist._explain.trust import is_planted, temporary_folder
 
@@ -95,13 +94,8 @@ def choose_run(arguments: Sequence[str], wanted: str | None) -> tuple[Run, list[
     if names[-1] in dumped:
         run = load_dumps(names[-1], dumped[names[-1]])
     else:
-        paths = {
-            n: search.distinct([*local.get(n, ()), *watched[n]]) for n in names if n in watched
-        }
-        run = load_run(*paths.popitem())
-        if job := job_helped_by(run, paths):
-            notes.append(f"the later run {run.name} is likely that of a helper process of this job")
-            run = job
+        name = names[-1]
+        run = load_run(name, search.distinct([*local.get(name, ()), *watched[name]]))
     if not arguments and run.name in watched:
         notes += _found_below(watched[run.name])
     if others := [other for other in runs if other != run.name]:

@@ -6,7 +6,7 @@ a reading (`rules`).
 
 from collections.abc import Sequence
 
-from .decode import LogError, Screen, Source
+from .decode import LogError, Source
 from .evidence import Evidence
 from .lines import lines_of_interest
 from .reading import Reading
@@ -16,7 +16,7 @@ from .scan import CUES, Scanner
 __all__ = ["LogError", "Reading", "read_logs"]
 
 
-def read_logs(sources: Sequence[str], screen: Screen | None = None) -> Reading:
+def read_logs(sources: Sequence[str]) -> Reading:
     """This reads the logs of one job, given as paths or "-" for standard input.
 
     It raises LogError if one is unreadable or binary, or if all are empty. One empty file among
@@ -28,7 +28,7 @@ def read_logs(sources: Sequence[str], screen: Screen | None = None) -> Reading:
     logs = [Source(path) for path in dict.fromkeys(sources)]
     for index, log in enumerate(logs):
         scanner = Scanner(evidence, index)
-        for number, text in lines_of_interest(log.blocks(screen), CUES, log.note_skip):
+        for number, text in lines_of_interest(log.blocks(), CUES, log.note_skip):
             scanner.feed(number, text)
         if log.skipped:
             evidence.caveats.append(

@@ -8,11 +8,13 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import cast
 
 import charset_normalizer
 from xopen import xopen
+
+from safe_dist._explain.dumps.dump_search import looks_like_a_dump
 
 from .phrases import printable
 
@@ -35,9 +37,6 @@ _MISTAKEN_FOR_LOGS = {
     b"%PDF-": "a PDF",
     **{bytes([0x80, n]): "a pickle" for n in range(2, 6)},
 }
-
-Screen = Callable[[bytes, Iterator[bytes]], None]
-"""This is given a source's first bytes and the rest, and raises if they are for another reader."""
 
 
 class LogError(ValueError):
@@ -65,13 +64,16 @@ class Source:
     def note_skip(self) -> None:
         self.skipped = True
 
-    def blocks(self, screen: Screen | None = None) -> Iterator[str]:
+    def blocks(self) -> Iterator[str]:
         with contextlib.closing(self._chunks()) as chunks:
             head = b""
             while len(head) < _SAMPLE_BYTES and (chunk := next(chunks, b"")):
                 head += chunk
-            if screen:
-                screen(head, chunks)
+            if looks_like_a_dump(head):
+                raise LogError(
+                    f"{self.name} holds a Flight Recorder dump, and only a dump's file name tells "
+                    "its rank; copy the dumps into a folder, keep their names, and give that folder"
+                )
             sample = head[:_SAMPLE_BYTES]
             match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS).best()
             encoding = match.encoding if match else "utf_8"

@@ -97,7 +97,7 @@ def local_files(pattern: str, shared: Path) -> list[Path]:
     return sorted(filter(trust.is_own, found))
 
 
-def head_of(path: Path) -> Snapshot | None:
+def _latest_snapshot(path: Path) -> Snapshot | None:
     """This reads the rank's last state from a trace or a journal, without its calls."""
     with contextlib.suppress(OSError, UnreadableError):
         trust.require_file(path)
@@ -111,7 +111,7 @@ def head_of(path: Path) -> Snapshot | None:
 
 
 def _stated_run(path: Path) -> str:
-    if head := head_of(path):
+    if head := _latest_snapshot(path):
         return head.run
     if path.match(FINDING):
         with contextlib.suppress(OSError, UnreadableError):

@@ -5,16 +5,15 @@ import os
 from pathlib import Path
 
 import pytest
-from cli_runs import RUN, mismatched, rank_of, saved, site, stalled
+from cli_runs import RUN, mismatched, rank_of, saved, stalled
 
 from safe_dist._explain.runs import search
-from safe_dist._model.snapshot import EXITED, Training
+from safe_dist._model.snapshot import EXITED
 
 LATER = "20260102-030409-012345"
 SAMPLES = Path(__file__).parents[2] / "formats" / "1"
 SAMPLE_RUN = "20261225-140252-08a927"
 STRANGER = 54321
-SPAWNED = site(1, "", "<string>")
 
 
 def healthy(**fields):
@@ -162,22 +161,9 @@ def test_a_data_set_does_not_use_up_the_search(cli, monkeypatch):
     assert cli("explain").status == 1
 
 
-@pytest.mark.parametrize(
-    ("job", "later", "chosen"),
-    [
-        (stalled(2, 1), healthy(where=SPAWNED, skew=5), RUN),
-        (healthy(lasts=60), healthy(where=SPAWNED, skew=5), RUN),
-        (stalled(2, 1, training=Training(steps=9)), healthy(skew=5), RUN),
-        (stalled(2, 1), healthy(where=SPAWNED, skew=500), LATER),
-        (stalled(2, 1), healthy(where=SPAWNED, skew=5, host="far"), LATER),
-        (stalled(2, 1), healthy(skew=5), LATER),
-        (healthy(lasts=60, training=Training(steps=9)), mismatched(2, 1, skew=5), LATER),
-    ],
-    ids=["helper", "healthy-job", "untrained", "afterwards", "elsewhere", "peer", "has-the-fault"],
-)
-def test_the_jobs_run_is_preferred_to_its_helpers(cli, job, later, chosen):
-    saved([*job, *(snapshot._replace(run=LATER) for snapshot in later)], Path("runs"))
+def test_the_latest_run_is_chosen_and_the_others_are_named(cli):
+    later = (snapshot._replace(run=LATER) for snapshot in healthy(skew=5))
+    saved([*stalled(2, 1), *later], Path("runs"))
     answer = cli("explain", "runs", "--json").json
-    assert answer["run"] == chosen
-    assert ("likely that of a helper" in answer["text"]) == (chosen == RUN)
-    assert cli("explain", "runs", "--json", "--run", LATER).json["run"] == LATER
+    assert answer["run"] == LATER and f"other runs, for --run: {RUN}" in answer["text"]
+    assert cli("explain", "runs", "--json", "--run", RUN).json["culprits"] == [1]

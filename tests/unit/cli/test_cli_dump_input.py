@@ -149,17 +149,14 @@ def test_a_packed_dump_is_held_to_the_limit_and_may_be_cut(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("protocol", [2, None])
-def test_a_piped_dump_is_read_alone_and_no_rank_is_named(cli, monkeypatch, protocol):
-    def piped(content):
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
-        return cli("explain", "--json", "-")
-
-    keys = cli("explain", "--json", written(absent(3, 1), protocol=protocol)).json.keys()
-    for rank, words in enumerate(["had not finished", "last called", "had not finished"]):
-        answer = piped(gzip.compress(Path(f"dumps/nccl_trace_rank_{rank}").read_bytes()))
-        assert (answer.status, answer.json["code"], answer.json.keys()) == (3, "unknown", keys)
-        assert f"{words} all_reduce" in answer.json["summary"] and "rank 0" not in answer.out
-    assert "more than plain data" in piped(pickle.dumps({"pg_config": MakesAFolder()})).err
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_piped_dump_is_refused_with_the_way_to_read_it(cli, monkeypatch, protocol, pack):
+    written(absent(3, 1), protocol=protocol)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(pack(FIRST.read_bytes()))))
+    answer = cli("explain", "-")
+    assert (answer.status, answer.out) == (2, "")
+    assert "standard input holds a Flight Recorder dump" in answer.err
+    assert "give that folder" in answer.err
 
 
 def test_a_log_points_to_the_dumps_beside_it(cli):
