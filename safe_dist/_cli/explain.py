@@ -43,8 +43,9 @@ class _Answer(NamedTuple):
 
 
 def _explain_code(code: Code, options: Namespace) -> int:
-    data = {"code": code.name, "severity": code.severity, "summary": code.summary}
-    answer(manual.as_text(code), {**data, "retry": code.retry}, as_json=options.json)
+    summary = manual.PAGES[code.name].summary
+    data = {"code": code.name, "severity": code.severity, "summary": summary, "retry": code.retry}
+    answer(manual.as_text(code), data, as_json=options.json)
     return OK
 
 

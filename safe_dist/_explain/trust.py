@@ -36,11 +36,16 @@ def is_planted(path: Path) -> bool:
     return folder.st_mode & _SHARED == _SHARED or path.parent.samefile(temporary_folder())
 
 
-def require_file(path: Path, most_bytes: int = _LARGEST_FILE_BYTES) -> None:
+def require_file(path: Path, max_bytes: int = _LARGEST_FILE_BYTES) -> None:
     """Refuse a file that is too large to load, or a FIFO, whose opening would block for good."""
     found = path.stat()
     if not stat.S_ISREG(found.st_mode):
         reason = "it is not a regular file" if os.access(path, os.R_OK) else "permission denied"
         raise UnreadableError(reason)
-    if found.st_size > most_bytes:
-        raise UnreadableError(f"it is over {most_bytes >> 20} MiB, which is past the limit")
+    require_size(found.st_size, max_bytes)
+
+
+def require_size(size_bytes: int, max_bytes: int) -> None:
+    """Raise `UnreadableError` if a file, or its unpacked content, is too large to load."""
+    if size_bytes > max_bytes:
+        raise UnreadableError(f"it is over {max_bytes >> 20} MiB, which is past the limit")

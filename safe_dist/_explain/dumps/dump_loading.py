@@ -11,11 +11,11 @@ from safe_dist._explain.dumps import assembly
 from safe_dist._explain.dumps.dump import LARGEST_WORLD, Dump, read_dump
 from safe_dist._explain.dumps.dump_search import split_name, unpacked
 from safe_dist._explain.dumps.dumped_run import DumpedRun
-from safe_dist._explain.dumps.plain import MOST_BYTES
 from safe_dist._explain.runs.loading import Run, cannot_read
-from safe_dist._explain.trust import require_file
+from safe_dist._explain.trust import require_file, require_size
 from safe_dist._model.codec import UnreadableError
 
+MAX_DUMP_BYTES = 128 << 20
 _CALLS_IN_ALL = 500_000
 _FEWEST_CALLS = 256
 _WORTH_A_POOL = 16
@@ -27,12 +27,14 @@ _NO_CALLS = (
 
 
 def _read(path: Path, finished_calls: int) -> Dump:
-    require_file(path, MOST_BYTES)
+    require_file(path, MAX_DUMP_BYTES)
     if not split_name(path)[1]:
         raise UnreadableError(
             "a dump's name must end in its rank, as in trace_rank_3 or rank3.json"
         )
-    dump = read_dump(unpacked(path, MOST_BYTES + 1), path.stat().st_mtime)
+    content = unpacked(path, MAX_DUMP_BYTES + 1)
+    require_size(len(content), MAX_DUMP_BYTES)
+    dump = read_dump(content, path.stat().st_mtime)
     older = [call for call in dump.calls if call.ended][:-finished_calls]
     if not older:
         return dump

@@ -12,7 +12,6 @@ from typing import Any
 
 from safe_dist._model.codec import UnreadableError, parse
 
-MOST_BYTES = 128 << 20
 MOST_CONTAINERS = 4_000_000
 _MOST_STEPS = 8 * MOST_CONTAINERS
 PICKLE = b"\x80"
@@ -31,7 +30,6 @@ _ARGUMENTS = {
 _OPCODES = [(name := _NAMES.get(code, ""), _ARGUMENTS.get(name)) for code in range(256)]
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
-_TOO_LARGE = f"it is over {MOST_BYTES >> 20} MiB, which is past the limit"
 _TOO_MANY = f"it has over {MOST_CONTAINERS:,} lists and dictionaries, which is past the limit"
 
 
@@ -109,8 +107,6 @@ def _unpickle(data: bytes) -> Any:
 def load(data: bytes) -> Any:
     if not data:
         raise UnreadableError("it is empty; likely the rank was killed as it began to write")
-    if len(data) > MOST_BYTES:
-        raise UnreadableError(_TOO_LARGE)
     if not data.startswith(PICKLE):
         if data.count(b"[") + data.count(b"{") > MOST_CONTAINERS:
             raise UnreadableError(_TOO_MANY)

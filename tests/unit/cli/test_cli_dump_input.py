@@ -71,7 +71,7 @@ def test_the_limits_on_size(cli, monkeypatch):
     assert "past the limit" in cli("explain", "dumps").err
     written(absent(1, 0), protocol=None)
     assert "past the limit" in cli("explain", "dumps").err
-    os.truncate(FIRST, plain.MOST_BYTES + 1)
+    os.truncate(FIRST, dump_loading.MAX_DUMP_BYTES + 1)
     assert "over 128 MiB" in cli("explain", "dumps").err
 
 
@@ -139,8 +139,7 @@ def test_a_packed_dump_is_held_to_the_limit_and_may_be_cut(cli, monkeypatch):
     packed = gzip.compress(FIRST.read_bytes())
     FIRST.write_bytes(packed[:-30])
     assert "cannot be unpacked" in cli("explain", "dumps").err
-    for module in (plain, dump_loading):
-        monkeypatch.setattr(module, "MOST_BYTES", len(packed))
+    monkeypatch.setattr(dump_loading, "MAX_DUMP_BYTES", len(packed))
     FIRST.write_bytes(packed)
     assert "past the limit" in cli("explain", "dumps").err
     with tarfile.open("all.tgz", "w:gz") as archive:

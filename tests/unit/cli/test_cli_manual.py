@@ -3,6 +3,8 @@
 import ast
 import importlib
 import re
+import subprocess
+import sys
 from operator import attrgetter
 from pathlib import Path
 
@@ -59,7 +61,7 @@ def test_the_table_has_exactly_the_codes_that_can_be_printed():
     given = set()
     folders = ("_diagnose", "_checks", "_explain")
     paths = (p for folder in folders for p in ROOT.glob(f"safe_dist/{folder}/**/*.py"))
-    for path in (p for p in paths if re.search(r"Diagnosis|Reading|\.code\b", p.read_text())):
+    for path in (p for p in paths if re.search(r"Diagnosis|Reading", p.read_text())):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         for node in code_expressions(ast.parse(path.read_text())):
             given |= possible_values(node, module)
@@ -67,10 +69,17 @@ def test_the_table_has_exactly_the_codes_that_can_be_printed():
 
 
 def test_every_code_has_its_entry(cli):
-    for name, code in CODES.items():
+    assert manual.PAGES.keys() == CODES.keys()
+    for name, page in manual.PAGES.items():
         answer = cli("explain", name)
-        assert answer.status == 0 and code.meaning in answer.words and code.fix in answer.words
+        assert answer.status == 0 and page.meaning in answer.words and page.fix in answer.words
     assert cli("--json", "explain", "non-finite").json["severity"] == "warning"
+
+
+def test_settings_and_findings_load_none_of_the_manuals_text():
+    program = "import sys, safe_dist._settings, safe_dist._report.text; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=30).split()
+    assert "safe_dist._model.codes" in loaded and manual.__name__ not in loaded
 
 
 def test_a_log_named_like_a_code_is_still_read(cli):

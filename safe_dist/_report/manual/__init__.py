@@ -4,10 +4,15 @@ import json
 import textwrap
 
 from safe_dist._model.codes import CODES, EXPLAIN_CODES, JOB_CODES, Code
+from safe_dist._report.manual.explain_pages import EXPLAIN_PAGES
+from safe_dist._report.manual.job_pages import JOB_PAGES
+from safe_dist._report.manual.page import Page
+
+PAGES = {page.code: page for page in (*JOB_PAGES, *EXPLAIN_PAGES)}
 
 _WIDTH = 100
 _INTRODUCTION = """\
-<!-- Made from safe_dist/_model/codes.py by `python tests/unit/cli/test_cli_manual.py`. -->
+<!-- Made from safe_dist/_report/manual by `python tests/unit/cli/test_cli_manual.py`. -->
 
 # Findings
 
@@ -32,25 +37,27 @@ def _wrap(text: str, first: str = "", rest: str = "") -> str:
     )
 
 
-def _body(code: Code, indent: str, emphasis: str) -> str:
-    causes = (_wrap(cause, f"{indent}- ", f"{indent}  ") for cause in code.causes)
+def _body(page: Page, indent: str, emphasis: str) -> str:
+    causes = (_wrap(cause, f"{indent}- ", f"{indent}  ") for cause in page.causes)
     return "\n\n".join(
         [
-            _wrap(code.meaning, indent, indent),
+            _wrap(page.meaning, indent, indent),
             f"{indent}{emphasis}Usual causes:{emphasis}",
             "\n".join(causes),
-            _wrap(f"{emphasis}Fix:{emphasis} {code.fix}", indent, indent),
+            _wrap(f"{emphasis}Fix:{emphasis} {page.fix}", indent, indent),
         ]
     )
 
 
 def as_text(code: Code) -> str:
-    return f"{code.severity}[{code.name}]: {code.summary}\n\n{_body(code, '  ', '')}"
+    page = PAGES[code.name]
+    return f"{code.severity}[{code.name}]: {page.summary}\n\n{_body(page, '  ', '')}"
 
 
 def _index(codes: tuple[Code, ...]) -> str:
     rows = (
-        f"| [`{c.name}`](#{c.name}) | {c.severity} | {json.dumps(c.retry)} | {c.summary} |"
+        f"| [`{c.name}`](#{c.name}) | {c.severity} | {json.dumps(c.retry)} "
+        f"| {PAGES[c.name].summary} |"
         for c in codes
     )
     return "\n".join(["| Code | Severity | `retry` | Means |", "|---|---|---|---|", *rows])
@@ -58,5 +65,5 @@ def _index(codes: tuple[Code, ...]) -> str:
 
 def as_markdown() -> str:
     indexes = _index(JOB_CODES), _EXPLAIN_ONLY, _index(EXPLAIN_CODES)
-    sections = (f"## {name}\n\n{_body(code, '', '**')}\n" for name, code in CODES.items())
+    sections = (f"## {name}\n\n{_body(PAGES[name], '', '**')}\n" for name in CODES)
     return "\n".join([_INTRODUCTION, *indexes, "", *sections])

@@ -1,9 +1,10 @@
-"""These codes, part of the table in `codes`, are given only to the log of an unwatched job."""
+"""The manual's pages for the codes that only `safe-dist explain` gives."""
 
-from safe_dist._model.code_entry import Code
+from safe_dist._model.codes import NO_FAULT, UNKNOWN
+from safe_dist._report.manual.page import Page
 
-LOG_CODES = (
-    Code(
+EXPLAIN_PAGES = (
+    Page(
         "timeout",
         "a log shows a wait that ran out, and not its cause",
         "A call or a wait on the store reached torch's limit, or torch's NCCL watchdog was itself "
@@ -16,7 +17,7 @@ LOG_CODES = (
         "Pass the logs of all machines together. If they do not tell, rerun with `SAFE_DIST=1`, "
         "which names the awaited rank and its line.",
     ),
-    Code(
+    Page(
         "out-of-step",
         "a log shows ranks that timed out at different call numbers",
         "Ranks of one group gave up at different positions, so the trouble began no later than "
@@ -28,7 +29,7 @@ LOG_CODES = (
         "Look at what the smaller side did and the rest did not. A rerun with `SAFE_DIST=1` stops "
         "at the first unequal call and shows each rank's line.",
     ),
-    Code(
+    Page(
         "ddp-gradients",
         "a log shows that DDP could not sync a step's gradients",
         "DDP expects one gradient for each parameter in each step. Either a step began while the "
@@ -39,9 +40,8 @@ LOG_CODES = (
         ),
         "Freeze the unused parameters or pass `find_unused_parameters=True`. For a gradient that "
         "comes twice, checkpoint with `use_reentrant=False` or pass `static_graph=True`.",
-        retry=False,
     ),
-    Code(
+    Page(
         "gpu-out-of-memory",
         "a log shows that a rank ran out of GPU memory",
         "An allocation on the GPU failed, in torch or in NCCL. Where the message has figures, the "
@@ -53,7 +53,7 @@ LOG_CODES = (
         "See in `nvidia-smi` who holds the memory. If it is this job, lower the batch size or the "
         "longest input.",
     ),
-    Code(
+    Page(
         "host-out-of-memory",
         "a log shows that a machine or container ran out of RAM",
         "The kernel, a scheduler or Ray reported an out-of-memory kill, or an allocation on the "
@@ -64,7 +64,7 @@ LOG_CODES = (
         ),
         "Ask for more host memory, or use fewer DataLoader workers and smaller caches.",
     ),
-    Code(
+    Page(
         "hardware-error",
         "a log shows that a GPU or its link failed",
         "CUDA reported an uncorrectable error, or the driver logged an Xid that stands for a fault "
@@ -75,9 +75,8 @@ LOG_CODES = (
         ),
         "Restart without that machine. Find the GPU with `dmesg -T | grep Xid`, and have it reset "
         "or replaced.",
-        retry=True,
     ),
-    Code(
+    Page(
         "rank-killed",
         "a log shows that a signal ended a rank",
         "The launcher saw a process end by SIGKILL, SIGSEGV, SIGBUS or the like before any "
@@ -89,9 +88,8 @@ LOG_CODES = (
         ),
         "After SIGKILL, read `dmesg -T` on that machine. After a native crash, rerun with "
         "`PYTHONFAULTHANDLER=1` to get the Python line.",
-        retry=True,
     ),
-    Code(
+    Page(
         "stopped-from-outside",
         "a log shows that the job was cancelled or interrupted",
         "The job was told to stop, and no rank is seen to fail before that. The log does not show "
@@ -103,7 +101,7 @@ LOG_CODES = (
         "Read the scheduler's record of the job, and resume from a checkpoint. If it had stopped "
         "making progress, rerun with `SAFE_DIST=1`.",
     ),
-    Code(
+    Page(
         "address-in-use",
         "a log shows that the job's store could not listen on its port",
         "Rank 0 or its launcher serves the store on `MASTER_PORT`, and that port was taken.",
@@ -113,9 +111,8 @@ LOG_CODES = (
         ),
         "Find the holder with `ss -ltnp`, or choose another `--master-port`. On one machine, "
         "`torchrun --standalone` picks a free one.",
-        retry=True,
     ),
-    Code(
+    Page(
         "connection-lost",
         "a log shows ranks that lost a peer or the store, and not why",
         "A connection closed, or a communicator had been aborted. The ranks that say so only "
@@ -127,9 +124,8 @@ LOG_CODES = (
         ),
         "Pass the logs of all machines together, and look for an out-of-memory kill in their "
         "`dmesg`.",
-        retry=True,
     ),
-    Code(
+    Page(
         "nccl-error",
         "a log shows an error from NCCL, with no earlier cause",
         "NCCL has a few error names for many faults. Where the log also holds a `NCCL WARN` or "
@@ -142,7 +138,7 @@ LOG_CODES = (
         "Follow the reading's `next` line. If it names no cause, rerun with `NCCL_DEBUG=INFO` and "
         "read the first `NCCL WARN` line.",
     ),
-    Code(
+    Page(
         "already-diagnosed",
         "a log holds an error that safe_dist itself reported",
         "The job ran with safe_dist, whose report knows more than torch's messages do. The reading "
@@ -150,5 +146,30 @@ LOG_CODES = (
         ("Those of the code in the quoted headline.",),
         "Search the log for `safe-dist: error[` and read the lines under it, or run "
         "`safe-dist explain` on the report folder.",
+    ),
+    Page(
+        UNKNOWN,
+        "a saved run's files cannot tell what happened",
+        "There was a long wait, a failed call or an old difference between the ranks, and the "
+        "files at hand do not show its cause; or some files cannot be read, and the rest show no "
+        "fault. No rank is blamed, and the exit status is 3.",
+        (
+            "The files of the awaited ranks are on another machine, cut short or out of date.",
+            "The ranks first differed further back than the records go.",
+        ),
+        "Gather every machine's journals and reports after the job has ended, and explain them "
+        "together.",
+    ),
+    Page(
+        NO_FAULT,
+        "a log or a saved run shows no fault",
+        "The log holds no failure that the reader knows, or the saved calls match and no wait "
+        "counts as a stall. That is no proof of health: a hang prints nothing until its timeout.",
+        (
+            "The job was healthy, or slow but working, when it ended.",
+            "The log is only stdout, or is not from the machine that failed.",
+        ),
+        "Pass stderr from all machines. If the job hangs in silence, run it with `SAFE_DIST=1` "
+        "and look at it with `safe-dist status`.",
     ),
 )
