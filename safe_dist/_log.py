@@ -50,13 +50,17 @@ def write(text: str) -> None:
             raise
 
 
-def forward(text: str, level: int) -> None:
+def forward(text: str, level: int, event: str = "") -> None:
     handled = any(not isinstance(h, logging.NullHandler) for h in _logger.handlers)
     if not (_logger.isEnabledFor(level) and (handled or _logger.propagate)):
         return
     # A handler can block, or raise, and neither may befall the thread that has something to say.
     thread = threading.Thread(
-        target=_logger.log, args=(level, "%s", printable(text)), name="safe_dist-log", daemon=True
+        target=_logger.log,
+        args=(level, "%s", printable(text)),
+        kwargs={"extra": {"safe_dist_event": event}},
+        name="safe_dist-log",
+        daemon=True,
     )
     try:
         thread.start()
@@ -67,9 +71,10 @@ def forward(text: str, level: int) -> None:
     thread.join(_PATIENCE)
 
 
-def say(text: str, level: int = logging.WARNING) -> None:
+def say(text: str, level: int = logging.WARNING, event: str = "") -> None:
+    """Print and log a line. Adapters find `event` as the log record's `safe_dist_event`."""
     write(f"safe-dist: {text}")
-    forward(f"safe-dist: {text}", level)
+    forward(f"safe-dist: {text}", level, event)
 
 
 def is_debugging() -> bool:

@@ -59,9 +59,9 @@ class _Relay(logging.Handler):
         self.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage()
-        self.attachments += text.startswith("safe-dist: attached")
-        self._held.append(_Line(record.levelno, text))
+        if getattr(record, "safe_dist_event", "") == "attached":
+            self.attachments += 1
+        self._held.append(_Line(record.levelno, record.getMessage()))
         self.flush()
 
     def flush(self) -> None:

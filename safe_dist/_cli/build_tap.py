@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from safe_dist._cli.terminal import OK, InputError, answer
+from safe_dist._cli.terminal import BAD_INPUT, OK, InputError, answer
 from safe_dist._compiled_tap.builder import build
 from safe_dist._compiled_tap.cache import BuildError
 from safe_dist._log import printable
@@ -57,7 +57,8 @@ def build_tap(options: argparse.Namespace) -> int:
     try:
         turned_off = wants_python_tap(os.environ)
     except ValueError as error:
-        raise InputError(str(error).removeprefix("safe-dist: ")) from None
+        print(printable(str(error)), file=sys.stderr)
+        return BAD_INPUT
     try:
         with _termination_as_interrupt():
             path, is_new = build(_step)

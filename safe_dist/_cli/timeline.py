@@ -17,6 +17,7 @@ from safe_dist._explain.trust import is_planted
 from safe_dist._log import printable
 from safe_dist._model.codec import dumps
 from safe_dist._report.calls import one_line
+from safe_dist._report.text import headline
 
 DEFAULT_PAGE = "safe_dist_timeline.html"
 
@@ -50,7 +51,7 @@ def timeline(options: Namespace) -> int:
     else:
         content = _page(
             {
-                "headline": one_line(account.reports[0].text.partition("\n")[0]),
+                "headline": one_line(headline(account.reports[0])),
                 "report": printable("\n\n".join(report.text for report in account.reports)),
                 "notes": list(map(one_line, notes)),
                 "marks": [one_line(f"#{m.position} of {m.group}: {m.kind}") for m in marks[:3]],

@@ -23,8 +23,6 @@ JUMPS = ("continue", "break", "return")
 FSDP_MODULE = "FSDP module"
 METRIC = "metric"
 CHECKPOINT = "checkpoint"
-ALSO_SPELLED = " = "
-"""Joins a checkpoint's folder as given and as resolved."""
 
 
 class Branch(NamedTuple):
@@ -60,6 +58,21 @@ class Frame(NamedTuple):
     """The outermost comes first."""
 
 
+class FrameworkFunction(NamedTuple):
+    """A framework's function. A `Site` stores it as one string, such as `Trainer's train`."""
+
+    framework: str
+    function: str = ""
+
+    def encode(self) -> str:
+        return f"{self.framework}'s {self.function}" if self.function else self.framework
+
+    @staticmethod
+    def decode(stored: str) -> "FrameworkFunction":
+        framework, _, function = stored.partition("'s ")
+        return FrameworkFunction(framework, function)
+
+
 class Site(NamedTuple):
     frames: tuple[Frame, ...] = ()
     """These are the user's frames, innermost first."""
@@ -77,6 +90,16 @@ class Site(NamedTuple):
     """These frameworks are on the stack, innermost first."""
     thread: str = ""
     """This names the thread that made the call, unless that is the main one or autograd's."""
+
+    @property
+    def entry_point(self) -> FrameworkFunction:
+        """`called`, decoded."""
+        return FrameworkFunction.decode(self.called)
+
+    @property
+    def issuer(self) -> FrameworkFunction:
+        """`framework`, decoded."""
+        return FrameworkFunction.decode(self.framework)
 
 
 class Operation(NamedTuple):
@@ -147,3 +170,9 @@ class Record(NamedTuple):
 def channel(direction: str, peer: int, tag: int) -> str:
     """A channel is a stream of messages that are matched in order."""
     return f"{direction}:{peer}:{tag}"
+
+
+def wildcard_tag(key: str) -> str | None:
+    """Return a channel's tag if the channel receives from any rank."""
+    stream, _, tag = key.rpartition(":")
+    return tag if stream == f"recv:{NONE}" else None

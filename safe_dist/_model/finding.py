@@ -56,9 +56,21 @@ class Diagnosis(NamedTuple):
         return usual_retry(self.code) if self.retry_override is None else self.retry_override
 
 
+class Advice(NamedTuple):
+    """The end of a report, for messages that repeat it without the evidence."""
+
+    lines: tuple[str, ...]
+    """The `why`, `fix` and `saved` lines, as printed."""
+    fix: str
+
+
 @dataclass(frozen=True)
 class Finding:
-    """A finding is something that safe_dist found wrong with a job."""
+    """Something that safe_dist found wrong with a job."""
+
+    # `_advice` holds the `Advice` of a finding that this process rendered. As a slot it stays out
+    # of `vars()`, the JSON and pickles.
+    __slots__ = ("__dict__", "__weakref__", "_advice")
 
     code: str
     """The code is stable, such as `deadlock`; `safe-dist explain CODE` prints its manual entry."""
@@ -78,6 +90,9 @@ class Finding:
     """So many optimizer steps had been made. It is None if none was seen."""
     retry: bool | None = None
     """True means that a restart may help, False that the fault will recur, and None either."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle lacks the later fields, and the class has no `hosts`."""

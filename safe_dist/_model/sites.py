@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from safe_dist._model.calls import Frame, Site
+from safe_dist._model.calls import Frame, FrameworkFunction, Site
 from safe_dist._model.origins import OURS, PYTHON, TORCH, USER, installed_package, origin
 
 USER_FRAMES = 6
@@ -94,7 +94,7 @@ def _entry(run: list[Raw]) -> str:
     name = origin(run[-1].file)
     own = (raw.function for raw in reversed(run) if origin(raw.file) == name)
     public = (f for f in own if not f.startswith(("_", "<", "wrap", "inner", "decorate")))
-    return f"{name}'s {function}" if (function := next(public, "")) else name
+    return FrameworkFunction(name, next(public, "")).encode()
 
 
 def describe_site(

@@ -6,7 +6,7 @@ Ages are seconds on the rank's own clock, so the ranks' clocks need not agree.
 
 from typing import NamedTuple
 
-from safe_dist._model.calls import NONE, Frame, Record, Site
+from safe_dist._model.calls import NONE, Frame, Record, Site, wildcard_tag
 from safe_dist._model.pace import Pace
 from safe_dist._model.replicas import Replica, Samples
 
@@ -84,6 +84,11 @@ class GroupState(NamedTuple):
     gpu_host: str = ""
     """The backend knows the machine of `gpu` by this name."""
 
+    @property
+    def wildcard_tags(self) -> set[str]:
+        """The tags on which the rank has received from any rank."""
+        return {tag for key, _ in self.messages if (tag := wildcard_tag(key)) is not None}
+
 
 class Forward(NamedTuple):
     """This records a DDP forward pass that a report may need."""
@@ -94,11 +99,20 @@ class Forward(NamedTuple):
     steps: int = 0
 
 
+ELIDED = "..."
+
+
 class Handled(NamedTuple):
     """This records an exception, and where it was raised."""
 
     text: str
     site: Site
+
+    @property
+    def headline(self) -> str:
+        """The line that names the error: the last one if `text` quotes an elided traceback."""
+        lines = self.text.splitlines() or [""]
+        return f"{lines[-1] if ELIDED in lines else lines[0]:.200}"
 
 
 class Caught(NamedTuple):
@@ -138,6 +152,8 @@ class Value(NamedTuple):
     text: str
     digest: str = ""
     """Shows whether two ranks that answered one request hold the same text."""
+    digest_of: str = ""
+    """What `digest` covers: `text` or `keys`."""
 
 
 class Training(NamedTuple):
@@ -163,6 +179,10 @@ class Training(NamedTuple):
     """Each pair holds a buffer that has changed since the wrap, and its dtype and shape."""
 
 
+LOADER_WORKER = "DataLoader worker"
+NATIVE_THREAD = "native thread"
+
+
 class Stack(NamedTuple):
     owner: str
     frames: tuple[Frame, ...]
@@ -170,6 +190,15 @@ class Stack(NamedTuple):
     """The innermost user frame is in this library function."""
     loading: str = ""
     """A DataLoader has it loading this, such as `sample 12`."""
+
+    @property
+    def is_loader_worker(self) -> bool:
+        return self.owner.startswith(LOADER_WORKER)
+
+    @property
+    def is_native_thread(self) -> bool:
+        """Whether Python did not start the thread. `threading` calls such a thread `Dummy-N`."""
+        return self.owner.startswith((f"thread '{NATIVE_THREAD}", "thread 'Dummy-"))
 
 
 class Snapshot(NamedTuple):

@@ -136,7 +136,10 @@ def _announce(installation: _Installation, passed: timedelta | None, late: bool)
             job += ", compiled tap"
         elif built.problem():
             job += f", Python tap ({built.problem()}; run `safe-dist build-tap`)"
-        _log.say(f"{'attached to' if late else 'watching'} this job: {job}", logging.INFO)
+        if late:
+            _log.say(f"attached to this job: {job}", logging.INFO, event="attached")
+        else:
+            _log.say(f"watching this job: {job}", logging.INFO)
     for warning in _settings.unknown_variables(os.environ):
         _log.say(warning)
     if problem := publisher.unwritable(settings.report_dir):

@@ -1,12 +1,12 @@
 """This module lays out a diagnosis as the user reads it."""
 
-import re
 import textwrap
 from datetime import datetime, timezone
 
 from safe_dist._log import printable
 from safe_dist._model.calls import Frame
-from safe_dist._model.finding import Diagnosis, Finding
+from safe_dist._model.codes import NO_FAULT, UNKNOWN
+from safe_dist._model.finding import Advice, Diagnosis, Finding
 from safe_dist._model.places import place
 
 _WIDTH = 110
@@ -39,9 +39,19 @@ def _iso(when: float) -> str:
         return ""
 
 
+def _headline(code: str, severity: str, summary: str) -> str:
+    label = "" if code in (NO_FAULT, UNKNOWN) else f"{severity}[{code}]: "
+    return f"safe-dist: {label}{summary}"
+
+
+def headline(finding: Finding) -> str:
+    """Return the report's first line."""
+    return _headline(finding.code, finding.severity, finding.summary)
+
+
 def render(diagnosis: Diagnosis, saved: str = "", when: float = 0.0) -> Finding:
     summary = printable(diagnosis.summary.replace("\n", " "))
-    lines = [f"safe-dist: {diagnosis.severity}[{diagnosis.code}]: {summary}"]
+    lines = [_headline(diagnosis.code, diagnosis.severity, summary)]
     if diagnosis.context:
         lines.append(f"  {diagnosis.context}")
     if diagnosis.entries:
@@ -51,11 +61,11 @@ def render(diagnosis: Diagnosis, saved: str = "", when: float = 0.0) -> Finding:
         lines.append("  " + entry.heading.replace("\n", "\n      "))
         lines += [f"    {line}" for line in entry.lines]
         lines += frame_lines(entry.frames[:shown])
-    lines += ["", *_labelled("why", diagnosis.why), *_labelled("fix", diagnosis.fix)]
+    advice = [*_labelled("why", diagnosis.why), *_labelled("fix", diagnosis.fix)]
     if saved:
-        lines.append(f"  saved: {saved}")
-    text = printable("\n".join(lines))
-    return Finding(
+        advice.append(f"  saved: {saved}")
+    text = printable("\n".join([*lines, "", *advice]))
+    finding = Finding(
         code=diagnosis.code,
         severity=diagnosis.severity,
         culprits=list(diagnosis.culprits),
@@ -66,15 +76,22 @@ def render(diagnosis: Diagnosis, saved: str = "", when: float = 0.0) -> Finding:
         step=diagnosis.step,
         retry=diagnosis.retry,
     )
+    fix = printable(" ".join(diagnosis.fix.split()))
+    object.__setattr__(finding, "_advice", Advice(tuple(map(printable, advice)), fix))
+    return finding
+
+
+def _advice_of(finding: Finding) -> Advice | None:
+    return getattr(finding, "_advice", None)
 
 
 def gist(finding: Finding) -> str:
-    """This is the report without its evidence."""
-    headline, _, rest = finding.text.partition("\n")
-    return headline + "\n" + rest.rpartition("\n\n")[2].strip("\n")
+    """Return the report without its evidence, or all of it for a loaded or unpickled finding."""
+    advice = _advice_of(finding)
+    return finding.text if advice is None else "\n".join([headline(finding), *advice.lines])
 
 
 def fix_line(finding: Finding) -> str:
-    """This is the report's fix on one whole line, or nothing if it has none."""
-    fix = re.search(r"^  fix: (.*(\n {9}.*)*)", gist(finding), re.MULTILINE)
-    return f"  fix: {' '.join(fix[1].split())}\n" if fix else ""
+    """Return the fix as one unwrapped line, or "" if there is none or the finding was loaded."""
+    advice = _advice_of(finding)
+    return f"  fix: {advice.fix}\n" if advice and advice.fix else ""

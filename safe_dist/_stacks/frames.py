@@ -10,7 +10,7 @@ from safe_dist._model import sites
 from safe_dist._model.calls import Branch, Frame, Site
 from safe_dist._model.origins import OURS, PYTHON, TORCH, USER, is_a_frameworks, origin
 from safe_dist._model.sites import Raw
-from safe_dist._model.snapshot import Handled, Stack
+from safe_dist._model.snapshot import ELIDED, Handled, Stack
 from safe_dist._stacks import branches, source
 
 
@@ -115,6 +115,6 @@ def describe_exception(error: BaseException, text: str = "") -> Handled:
     lines = [line[:600] for line in text.splitlines() if line.strip(" ^~")]
     if len(lines) > 6 and "Traceback (most recent call last)" in text:
         # A loader worker's or a subprocess's error comes inside the message, and ends it.
-        lines[1:-3] = ["..."]
+        lines[1:-3] = [ELIDED]
     site = describe_site(walk_traceback(error.__traceback__))
     return Handled("\n".join(lines[:6])[:900], site)

@@ -6,6 +6,7 @@ from safe_dist._diagnose.wording import fixes
 from safe_dist._model.calls import FSDP_MODULE, METRIC, Record
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
+from safe_dist._model.serves import kind_of
 from safe_dist._model.vote import first, minority, sides
 
 
@@ -28,7 +29,7 @@ def threads_share_the_group(conflict: Conflict) -> Clue | None:
 
 def _served_apart(conflict: Conflict, kind: str) -> list[dict[int, Record]]:
     calls = conflict.first
-    alike = all(call.serves.startswith(kind) for call in calls.values())
+    alike = all(kind_of(call.serves) == kind for call in calls.values())
     parties = sides(calls.items(), lambda call: call.serves) if alike else []
     return parties if len(parties) > 1 else []
 
@@ -58,7 +59,9 @@ def metrics_differ(conflict: Conflict) -> Clue | None:
     if not (parties := _served_apart(conflict, METRIC)):
         return None
     odd, usual = parties[0], parties[-1]
-    computed = all(first(side).site.called.startswith("TorchMetrics") for side in (odd, usual))
+    computed = all(
+        first(side).site.entry_point.framework == "TorchMetrics" for side in (odd, usual)
+    )
     return Clue(
         f"{name_ranks(odd)} reduced {first(odd).serves} where {name_ranks(usual)} reduced "
         f"{first(usual).serves}",

@@ -8,7 +8,7 @@ from safe_dist._diagnose.causes import paths
 from safe_dist._diagnose.causes.conflict import GUESS, SEEN, SUGGESTIVE, Clue, Conflict, Skip
 from safe_dist._diagnose.rules.call_sites import identity
 from safe_dist._diagnose.wording import fixes
-from safe_dist._diagnose.wording.phrases import VIA, call_name, have, plural
+from safe_dist._diagnose.wording.phrases import VIA, call_name, have, is_ddp_model_check, plural
 from safe_dist._model.calls import JUMPS, LOOPS, Branch, Frame, Record, Site
 from safe_dist._model.conditions import holds_on_the_rest, singles_out_a_rank
 from safe_dist._model.places import at, place
@@ -219,7 +219,7 @@ def called(call: Record) -> str:
     name = call_name(call)
     if site.called and site.frames:
         name = f"{name} in {site.called}"
-    elif site.via in VIA and not name.endswith("()"):
+    elif site.via in VIA and not is_ddp_model_check(call):
         name = f"{name} ({VIA[site.via]})"
     return f"the {name}{f' for {call.serves}' * bool(call.serves)}{at(site)}"
 

@@ -53,7 +53,7 @@ Finder = Callable[["Conflict"], Clue | None]
 
 
 def in_a_frameworks_loop(call: Record) -> bool:
-    return call.site.called.endswith((" fit", " train"))
+    return call.site.entry_point.function in ("fit", "train")
 
 
 def _progress(call: Record) -> tuple[int, int, bool]:
@@ -147,7 +147,7 @@ class Conflict:
         if mine is None or theirs is None:
             return None
         if mine.text == theirs.text and mine.digest != theirs.digest:
-            return mine.text, f"different {theirs.text.split()[-1]}"
+            return mine.text, f"different {theirs.digest_of or 'values'}"
         return mine.text, theirs.text
 
     def _a_round_ahead(self, maker: int, skipper: int) -> bool | None:

@@ -13,11 +13,6 @@ from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import Caught
 
 
-def _headline(error: str) -> str:
-    lines = error.splitlines() or [""]
-    return f"{lines[-1] if '...' in lines else lines[0]:.200}"
-
-
 def _cuts_short(raised: paths.Frames, forward: paths.Frames) -> bool:
     """The exception came through the forward pass, or its handler leaves the step out."""
     here, there, _ = paths.fork(raised, forward)
@@ -67,7 +62,7 @@ def caught_exception(conflict: Conflict) -> Clue | None:
         if (skipped := _skipped_by(conflict, odd[0], own)) is not None:
             text, site = own.error
             return Clue(
-                f"{name_ranks(odd)} caught {_headline(text)} (raised{at(site)}) {skipped}",
+                f"{name_ranks(odd)} caught {own.error.headline} (raised{at(site)}) {skipped}",
                 strength=SEEN + 2,
                 ranks=odd,
                 remedy=fixes.EXCEPTION,
@@ -82,7 +77,7 @@ def exception_in_flight(conflict: Conflict) -> Clue | None:
         return None
     return Clue(
         f"{name_ranks(odd)} made its call from an except or finally block, after "
-        f"{_headline(handled.text)}, and {name_ranks(conflict.without(odd))} had no exception",
+        f"{handled.headline}, and {name_ranks(conflict.without(odd))} had no exception",
         strength=SEEN + 2,
         ranks=odd,
         remedy=fixes.HANDLER,

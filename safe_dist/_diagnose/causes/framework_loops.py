@@ -12,10 +12,11 @@ from safe_dist._diagnose.wording import fixes
 from safe_dist._diagnose.wording.phrases import plural
 from safe_dist._model.calls import METRIC, Record
 from safe_dist._model.ranks import name_ranks
+from safe_dist._model.serves import kind_of
 
 _RESUMED = "or the ranks resumed from different steps"
 _Side = tuple[int, ...]
-_LIGHTNINGS_LOOPS = ("Lightning's fit", "Lightning's validate", "Lightning's test")
+_LIGHTNINGS_LOOPS = [("Lightning", function) for function in ("fit", "validate", "test")]
 # Trainer comes to each of these functions only when such a flag of its control is set.
 _FLAGS = {
     "evaluation_loop": "should_evaluate",
@@ -35,7 +36,7 @@ def _after_one_step(conflict: Conflict) -> Iterator[tuple[_Side, Record, _Side, 
 
 
 def _flagged(call: Record | None) -> str:
-    inner = call.site.inner if call and call.site.called == "Trainer's train" else ()
+    inner = call.site.inner if call and call.site.entry_point == ("Trainer", "train") else ()
     return next((frame.function for frame in inner if frame.function in _FLAGS), "")
 
 
@@ -73,8 +74,8 @@ def _both_finished_the_pass(conflict: Conflict, rank: int, other: int) -> bool:
 
 def metric_logged_on_some(conflict: Conflict) -> Clue | None:
     for side, call, rest, theirs in _after_one_step(conflict):
-        only_there = call.serves.startswith(METRIC) and not theirs.serves.startswith(METRIC)
-        at_the_end = call.site.called in _LIGHTNINGS_LOOPS
+        only_there = kind_of(call.serves) == METRIC and kind_of(theirs.serves) != METRIC
+        at_the_end = call.site.entry_point in _LIGHTNINGS_LOOPS
         if only_there and at_the_end and _both_finished_the_pass(conflict, side[0], rest[0]):
             return Clue(
                 f"only {name_ranks(side)} logged {call.serves} in this epoch: Lightning reduced it "
@@ -114,9 +115,10 @@ def framework_loop_left(conflict: Conflict) -> Clue | None:
 
 def epoch_ended_on_some(conflict: Conflict) -> Clue | None:
     for side, call, _, theirs in _after_one_step(conflict):
-        only_there = call.serves.startswith(METRIC) and not theirs.serves.startswith(METRIC)
+        only_there = kind_of(call.serves) == METRIC and kind_of(theirs.serves) != METRIC
         for last in conflict.training(side[0]).passes[-1:]:
-            if only_there and call.site.called == "Lightning's fit" and last.given < last.length:
+            in_fit = call.site.entry_point == ("Lightning", "fit")
+            if only_there and in_fit and last.given < last.length:
                 return Clue(
                     f"a hook or callback ended the epoch on {name_ranks(side)} alone: Lightning "
                     f"reduced the epoch's {call.serves} there after {last.given:,} of "

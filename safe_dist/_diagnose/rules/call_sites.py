@@ -8,12 +8,13 @@ from safe_dist._diagnose.causes import paths
 from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.wording import fixes
 from safe_dist._diagnose.wording.phrases import call_entries, lines_of
-from safe_dist._model.calls import ALSO_SPELLED, CHECKPOINT, JUMPS, METRIC, Record
+from safe_dist._model.calls import CHECKPOINT, JUMPS, METRIC, Record
 from safe_dist._model.codes import WARNING
 from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
+from safe_dist._model.serves import aliases_of, kind_of
 from safe_dist._model.vote import first, minority, sides
 
 
@@ -66,10 +67,8 @@ def identity(record: Record) -> Hashable:
 
 
 def _served_apart(one: Record, other: Record) -> bool:
-    mine, theirs = (
-        r.serves.removeprefix(f"{CHECKPOINT} ").split(ALSO_SPELLED) for r in (one, other)
-    )
-    return bool(one.serves and other.serves) and set(mine).isdisjoint(theirs)
+    disjoint = aliases_of(one.serves).isdisjoint(aliases_of(other.serves))
+    return bool(one.serves and other.serves) and disjoint
 
 
 def _for_one_rank(record: Record, other: Record) -> bool:
@@ -132,9 +131,7 @@ def call_site_mismatch(job: Job) -> Iterator[Diagnosis]:
             theirs = calls[other]
             both = sorted(mine.keys() & theirs.keys())
             by_name = {
-                mine[p].serves.split()[0]: p
-                for p in both[::-1]
-                if _served_apart(mine[p], theirs[p])
+                kind_of(mine[p].serves): p for p in both[::-1] if _served_apart(mine[p], theirs[p])
             }
             for position in by_name.values():
                 yield _report_names(job, group, _at(calls, position))
@@ -167,7 +164,7 @@ def _report_names(job: Job, group: Group, records: dict[int, Record]) -> Diagnos
         context=_context(group, records),
         entries=call_entries(job, records),
     )
-    if one.serves.startswith(CHECKPOINT):
+    if kind_of(one.serves) == CHECKPOINT:
         return diagnosis._replace(
             code="value-mismatch",
             level=WARNING,
@@ -178,7 +175,7 @@ def _report_names(job: Job, group: Group, records: dict[int, Record]) -> Diagnos
             fix="choose the folder on rank 0 and send it with dist.broadcast_object_list(); to "
             "rescue this checkpoint, move all its .distcp files beside its .metadata",
         )
-    if one.serves.startswith(METRIC):
+    if kind_of(one.serves) == METRIC:
         why = "the backend pairs calls by their order, so the two were mixed and both are wrong"
         return diagnosis._replace(why=why, fix=fixes.fix(fixes.METRICS, job, records))
     why = "each rank holds a shard of every module, so the ranks have mixed shards of two modules"

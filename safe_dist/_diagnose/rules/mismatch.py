@@ -249,9 +249,7 @@ def _message_mismatch(job: Job) -> Diagnosis | None:
         if recv.operation.name != "recv" or not need.certain:
             continue
         send = sends.get(((recv.group, source, target, recv.operation.tag), recv.position))
-        if send is None or any(
-            c.startswith("recv:-") for c, _ in need.group.states[target].messages
-        ):
+        if send is None or need.group.states[target].wildcard_tags:
             continue
         spare = recv.operation.nbytes - send.operation.nbytes
         if spare < 0 or (spare and wait.on_device):

@@ -107,9 +107,9 @@ def _stall_cause(job: Job, roots: list[int], chain: list[Waiter]) -> Cause:
             "fix the call shown; if it is only slow, put it in "
             "`with safe_dist.section(name, timeout=...)`",
         )
-    if loaders := [s for s in snapshot.stacks if s.loading or "DataLoader worker" in s.owner]:
+    if loaders := [s for s in snapshot.stacks if s.loading or s.is_loader_worker]:
         samples = " and ".join([stack.loading for stack in loaders if stack.loading][:3])
-        in_a_worker = "worker" in loaders[0].owner
+        in_a_worker = loaders[0].is_loader_worker
         loader = "DataLoader worker" if in_a_worker else "DataLoader"
         return Cause(
             f"the rank is waiting for a batch, and its {loader} is stuck "
@@ -172,7 +172,7 @@ def _transport_stalled(job: Job, timing: Timing, chain: list[Waiter], context: s
         Entry(f"rank {rank} has a callback running on one of the backend's threads:", stack.frames)
         for rank in dict.fromkeys(waiter.rank for waiter in chain)
         for stack in job.ranks[rank].stacks
-        if "native" in stack.owner or "Dummy" in stack.owner
+        if stack.is_native_thread
     ]
     return Diagnosis(
         "transport-stalled",

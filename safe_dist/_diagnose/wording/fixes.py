@@ -287,7 +287,7 @@ _OF_ONE_CALL = (ALONE, EVALUATE, SHARDED, STATE_DICT, WRAP)
 
 
 def for_function(call: Record) -> str | None:
-    name, _, function = call.site.called.partition("'s ")
+    name, function = call.site.entry_point
     return FRAMEWORKS[name].functions.get(function) if name in FRAMEWORKS else None
 
 

@@ -79,10 +79,14 @@ def arguments(operation: Operation) -> str:
     return " ".join(filter(None, words))
 
 
+def is_ddp_model_check(record: Record) -> bool:
+    return record.operation.name == "check_model" and record.site.via == "ddp-init"
+
+
 def call_name(record: Record) -> str:
     """The user knows the call by this name."""
     api = record.site.api
-    if record.operation.name == "check_model" and record.site.via == "ddp-init":
+    if is_ddp_model_check(record):
         return "DistributedDataParallel()"
     return api if api and not record.site.via else record.operation.name
 
@@ -97,7 +101,7 @@ def describe(record: Record) -> str:
     if record.serves:
         words.append(f"for {record.serves}")
     if site.framework:
-        same = site.called.partition("'")[0] == site.framework.partition("'")[0]
+        same = site.entry_point.framework == site.issuer.framework
         words.append(f"in {site.called if same else site.framework}")
     if site.thread:
         words.append(f"on thread {site.thread!r}")

@@ -7,6 +7,7 @@ from .phrases import printable
 
 DDP_CONSTRUCTOR = "in DDP's constructor"
 INIT = "in init_process_group"
+MONITORED_BARRIER = "in monitored_barrier"
 
 _LIBRARY = re.compile(r"(?:site|dist)-packages/|/lib/python\d|/Lib/|/torch/|^<")
 _BUFFER_SYNCS = ("_sync_buffers", "_sync_module_buffers", "_sync_params")

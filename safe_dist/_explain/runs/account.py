@@ -43,15 +43,8 @@ class Account(NamedTuple):
 
 def _render(diagnosis: Diagnosis, saved: SavedRun) -> Finding:
     last_moment = max(map(last_seen_at, saved.snapshots.values()))
-    return as_report(with_circumstances(diagnosis, saved.snapshots), last_moment)
-
-
-def as_report(diagnosis: Diagnosis, when: float = 0.0) -> Finding:
-    report = render(diagnosis, when=when)
-    if diagnosis.code not in (NO_FAULT, UNKNOWN):
-        return dataclasses.replace(report, text=report.text.rstrip())
-    body = report.text.partition("\n")[2]
-    return dataclasses.replace(report, text=f"safe-dist: {report.summary}\n{body}".rstrip())
+    report = render(with_circumstances(diagnosis, saved.snapshots), when=last_moment)
+    return dataclasses.replace(report, text=report.text.rstrip())
 
 
 def _reports(run: Run) -> list[Finding]:

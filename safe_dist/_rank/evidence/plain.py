@@ -50,6 +50,7 @@ class Description(NamedTuple):
     """A number, a boolean, an enum's name or a length."""
     private: str = ""
     """Text that may be compared with another rank's, and never copied."""
+    private_kind: str = "text"
 
 
 def describe(value: Any) -> Description | None:
@@ -69,7 +70,8 @@ def describe(value: Any) -> Description | None:
     if issubclass(kind, dict):
         count = dict.__len__(value)
         keys = list(dict.keys(value)) if count <= _KEYS_COMPARED else []
-        return Description(f"{count:,} keys", repr([key for key in keys if type(key) is str]))
+        names = repr([key for key in keys if type(key) is str])
+        return Description(f"{count:,} keys", names, "keys")
     return Description(f"{len(value):,} items") if kind in (list, tuple, set, range) else None
 
 

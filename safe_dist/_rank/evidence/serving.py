@@ -8,7 +8,8 @@ from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any
 
-from safe_dist._model.calls import ALSO_SPELLED, CHECKPOINT
+from safe_dist._model import serves
+from safe_dist._model.calls import CHECKPOINT
 from safe_dist._rank.patches.patching import Function, LatePatches
 from safe_dist._rank.torch_api import callers
 from safe_dist._rank.torch_api.callers import CALLERS, Caller
@@ -36,15 +37,15 @@ def _name(value: Any) -> str:
     return "" if value is None else type(value).__name__
 
 
-def _folder(path: str) -> str:
+def _folder(path: str) -> list[str]:
     """Return a folder as given and as resolved. Ranks that share either spelling agree."""
     # Ray Train has each rank save to a temporary folder of its own, and merges them.
     if _MADE_BY_MKDTEMP.search(path) or "ray" in sys.modules:
-        return ""
+        return []
     if "://" in (path := path.removeprefix("file://")):
-        return _URL_SECRETS.sub("", path).rstrip("/")[-_MAX_PATH_CHARS:]
+        return [_URL_SECRETS.sub("", path).rstrip("/")[-_MAX_PATH_CHARS:]]
     spellings = dict.fromkeys((path, os.path.realpath(path)))
-    return ALSO_SPELLED.join(spelling[-_MAX_PATH_CHARS:] for spelling in spellings)
+    return [spelling[-_MAX_PATH_CHARS:] for spelling in spellings]
 
 
 def served(frame: FrameType, caller: Caller) -> str:
@@ -53,10 +54,10 @@ def served(frame: FrameType, caller: Caller) -> str:
     for name in path:
         value = getattr(value, name, None)
     if caller.kind == CHECKPOINT:
-        name = _folder(str(value)) if isinstance(value, str | PurePath) else ""
+        aliases = _folder(str(value)) if isinstance(value, str | PurePath) else []
     else:
-        name = _name(value)[:160]
-    return f"{caller.kind} {name}" if name else ""
+        aliases = [_name(value)[:160]]
+    return serves.encode(caller.kind, aliases)
 
 
 class MicroBatches:
@@ -82,7 +83,7 @@ class MicroBatches:
             if len(self.by_tensor) > _MESSAGES_KEPT:
                 self.by_tensor.clear()
             number = next(iter((*args, *kwargs.values())))
-            name = f"pipeline stage {stage.stage_index}, micro-batch {number}, {direction}"
+            name = serves.encode_pipeline_message(stage.stage_index, number, direction)
             self.by_tensor.update({id(operation.tensor): name for operation in operations})
             return operations
 

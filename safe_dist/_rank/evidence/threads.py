@@ -8,7 +8,7 @@ from safe_dist._errors import DistributedError
 from safe_dist._faults import note_handlers, tolerate
 from safe_dist._model.origins import OURS, PYTHON, TORCH, USER, origin
 from safe_dist._model.sites import Raw
-from safe_dist._model.snapshot import Handled, Stack, Value
+from safe_dist._model.snapshot import NATIVE_THREAD, Handled, Stack, Value
 from safe_dist._process import thread_cpu_time
 from safe_dist._rank.evidence import plain, values
 from safe_dist._rank.evidence.interpreter import current_frames, handled_by
@@ -37,7 +37,7 @@ class Threads:
         return list(frames.walk(self._frames.get(ident or 0)))
 
     def _name(self, ident: int) -> str:
-        return self._threads[ident].name if ident in self._threads else f"native thread {ident}"
+        return self._threads[ident].name if ident in self._threads else f"{NATIVE_THREAD} {ident}"
 
     def is_daemon(self, ident: int) -> bool:
         return self._started_here(ident) and self._threads[ident].daemon

@@ -25,7 +25,8 @@ def _in_frame(frame: FrameType, key: str) -> Iterator[Value]:
     roots = plain.names_in(frame, {path[0] for path in paths}) if paths else {}
     for name, (root, *rest) in zip(names, paths, strict=True):
         if found := plain.describe(plain.attribute(roots.get(root, plain.UNREADABLE), *rest)):
-            yield Value(code.co_name, name, found.public, _digest(found.private, key))
+            digest = _digest(found.private, key)
+            yield Value(code.co_name, name, found.public, digest, digest and found.private_kind)
 
 
 def on_stack(frame: FrameType | None, key: str) -> tuple[Value, ...]:

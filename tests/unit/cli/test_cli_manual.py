@@ -61,7 +61,9 @@ def test_the_table_has_exactly_the_codes_that_can_be_printed():
     given = set()
     folders = ("_diagnose", "_checks", "_explain")
     paths = (p for folder in folders for p in ROOT.glob(f"safe_dist/{folder}/**/*.py"))
-    for path in (p for p in paths if re.search(r"Diagnosis|Reading", p.read_text())):
+    for path in (
+        p for p in paths if re.search(r"Diagnosis|import Reading|\.code\b", p.read_text())
+    ):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         for node in code_expressions(ast.parse(path.read_text())):
             given |= possible_values(node, module)

@@ -3,7 +3,7 @@
 from safe_dist._model.durations import spell
 from safe_dist._model.ranks import list_ranks, name_ranks
 
-from ..evidence import Event, Evidence
+from ..evidence import Event, Evidence, Place
 from ..exits import own_exits
 from ..reading import Reading
 from ..waits import describe, nccl_waits
@@ -31,9 +31,14 @@ def ranks_of(events: list[Event]) -> set[int]:
     return {event.process for event in events if event.process is not None}
 
 
+def first_place(events: list[Event]) -> Place | None:
+    """Return the first place that the events' tracebacks show."""
+    return next((event.place for event in events if event.place and str(event.place)), None)
+
+
 def where(events: list[Event]) -> str:
     """This words the first known place so that it can follow a clause."""
-    return next((f" {event.place}" for event in events if event.place and str(event.place)), "")
+    return f" {place}" if (place := first_place(events)) else ""
 
 
 def hosts_of(events: list[Event]) -> set[str]:

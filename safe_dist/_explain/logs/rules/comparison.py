@@ -96,10 +96,11 @@ def _out_of_step(waits: list[Wait]) -> Reading | None:
     ahead = [wait for same in positions if same is not behind for wait in same]
     last = max(wait.seq or 0 for wait in ahead)
     reach = f"#{last}" if len(positions) == 2 else f"calls up to #{last}"
+    subject = "the ranks are"
+    state = "out of step"
     reading = Reading(
         "out-of-step",
-        f"the ranks are out of step: {who(behind)} timed out at call #{behind[0].seq}, "
-        f"{who(ahead)} at {reach}",
+        "",
         likely=[
             (
                 f"the trouble began by #{behind[0].seq}, which {who(behind)} never finished: "
@@ -112,15 +113,19 @@ def _out_of_step(waits: list[Wait]) -> Reading | None:
     if 2 * len(positions[-1]) > len(waits):
         odd = who([wait for same in positions[:-1] for wait in same])
         verb = "is" if len(waits) - len(positions[-1]) == 1 else "are"
-        reading.summary = reading.summary.replace("the ranks are", f"{odd} {verb}")
+        subject = f"{odd} {verb}"
         reading.next_steps.insert(0, f"look first at what {odd} did and the majority did not")
         if positions[-1] is behind:
             reading.likely.append(
                 f"{odd} got past #{behind[0].seq} alone, as a rank does that passes fewer elements"
             )
     if not all(wait.group_is_certain for wait in waits):
-        reading.summary = reading.summary.replace(" out of step", " likely out of step")
+        state = "likely out of step"
         reading.unknown.append("whether the calls were in one group; each group counts its own")
+    reading.summary = (
+        f"{subject} {state}: {who(behind)} timed out at call #{behind[0].seq}, "
+        f"{who(ahead)} at {reach}"
+    )
     return reading
 
 

@@ -122,6 +122,8 @@ def _reading(case: Case, crashes: list[Event], certain: bool) -> Reading:
 
     out_of_memory = _OUT_OF_MEMORY.search(first["text"])
     what = "ran out of GPU memory" if out_of_memory else f"raised {shorten(first['text'], 90)}"
+    if out_of_host_memory := _NO_HOST_MEMORY.search(first["text"]):
+        what = "could not allocate host memory"
     quote = first["text"].partition(". Tried to allocate")[0]
     reading = Reading(
         "gpu-out-of-memory" if out_of_memory else "rank-crashed",
@@ -129,9 +131,8 @@ def _reading(case: Case, crashes: list[Event], certain: bool) -> Reading:
         proven=[f"{name_processes(same)} failed{where(same)} with {quote}"],
         culprits=culprits,
     )
-    if _NO_HOST_MEMORY.search(first["text"]):
+    if out_of_host_memory:
         reading.code = "host-out-of-memory"
-        reading.summary = reading.summary.replace(what, "could not allocate host memory")
     if others:
         reading.proven.append(
             f"{name_processes([e for e in others if _gist(e) == _gist(others[0])])} also raised "

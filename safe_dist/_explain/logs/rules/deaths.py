@@ -97,9 +97,10 @@ def ray_worker_died(case: Case) -> Reading | None:
     deaths = case.causes("ray-death")
     if not deaths:
         return None
+    ending = f"a Ray worker{on_hosts(deaths)} ended abruptly"
     reading = Reading(
         "rank-killed",
-        f"a Ray worker{on_hosts(deaths)} ended abruptly, and Ray does not know why",
+        f"{ending}, and Ray does not know why",
         proven=["Ray lost its connection to a worker"],
         likely=["the kernel's OOM killer, a crash in native code, or `ray stop`"],
         next_steps=[
@@ -107,15 +108,15 @@ def ray_worker_died(case: Case) -> Reading | None:
         ],
         hosts=hosts_of(deaths),
     )
-    _add_native_exception(reading, case)
+    _add_native_exception(reading, case, ending)
     return case.add_victims(reading)
 
 
-def _add_native_exception(reading: Reading, case: Case) -> None:
+def _add_native_exception(reading: Reading, case: Case, ending: str) -> None:
     """A C++ exception that nothing catches aborts its process, and names no rank."""
     if thrown := case.evidence.first("native-exception"):
         text = shorten(thrown["text"], 70)
-        reading.summary = f'{reading.summary.partition(", and ")[0]}, likely after "{text}"'
+        reading.summary = f'{ending}, likely after "{text}"'
         reading.proven.append(f'native code threw "{shorten(thrown["text"], 200)}"')
         reading.likely = ["nothing caught that exception, so it aborted the process"]
         reading.unknown = ["which process threw it: the line carries no rank"]
@@ -209,7 +210,7 @@ def unexplained_exit(case: Case) -> Reading | None:
         reading.likely.append("something outside the process stopped it: a launcher or scheduler")
     elif case.exits[0].signal:
         reading.next_steps.append(_NATIVE_ADVICE)
-        _add_native_exception(reading, case)
+        _add_native_exception(reading, case, f"{case.exits[0].who()} {case.exits[0].how()}")
     if crashes := case.evidence.of("crash"):
         reading.proven.append(f"the last exception in the log is {crashes[-1].quote}")
     if case.evidence.first("root-cause"):

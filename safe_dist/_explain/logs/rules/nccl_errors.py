@@ -43,7 +43,7 @@ def nccl_error(case: Case) -> Reading | None:
     reading = Reading("nccl-error", f"{_got(errors)}; the log does not name the cause")
     reading.proven.append(_got(errors) + where(errors))
     reading.proven += [f'NCCL said "{shorten(event["text"], 160)}"' for event in details[:1]]
-    if "remote" in _got(errors).lower():
+    if errors[0]["what"] == "remote process exited" or errors[0]["code"] == "RemoteError":
         reading.likely.append(PEER_GONE)
         reading.next_steps.append(ALL_LOGS)
         reading.retry = True

@@ -5,7 +5,7 @@ from safe_dist._model.ranks import name_ranks
 from ..frames import INIT
 from ..phrases import operation
 from ..reading import Reading
-from .case import ALL_LOGS, RERUN, Case, name_processes, ranks_of, where
+from .case import ALL_LOGS, RERUN, Case, first_place, name_processes, ranks_of, where
 from .nccl_faults import named_fault
 
 _ONE_GPU_EACH = [
@@ -183,7 +183,8 @@ def rendezvous(case: Case) -> Reading | None:
         reading.next_steps.append(_GLOO_INTERFACE)
     elif events := evidence.of("store-timeout"):
         who = name_processes(events)
-        at_start = INIT in where(events) or "Rendezvous" in events[0].quote
+        place = first_place(events)
+        at_start = (place and place.activity == INIT) or "Rendezvous" in events[0].quote
         reading.code = reading.code if at_start else "timeout"
         awaited = "the others to join the job" if at_start else "a peer's key in the store"
         reading.summary = f"{who} timed out waiting for {awaited}"

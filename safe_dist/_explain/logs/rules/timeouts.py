@@ -4,7 +4,7 @@ from safe_dist._model.durations import spell
 from safe_dist._model.ranks import name_ranks
 
 from ..evidence import Event
-from ..frames import DDP_CONSTRUCTOR
+from ..frames import DDP_CONSTRUCTOR, MONITORED_BARRIER
 from ..phrases import first_few, shorten
 from ..reading import Reading
 from ..waits import describe, describe_counters
@@ -157,10 +157,13 @@ def monitored_barrier(case: Case) -> Reading | None:
     # Rank 0 of the group does the counting, so any other writer reveals a subgroup.
     in_subgroup = event.rank not in (None, 0)
     who = ("group " if in_subgroup else "") + name_ranks(absent)
+    place = where([event])
+    if event.place and event.place.activity == MONITORED_BARRIER:
+        place = event.place.frame and f" at {event.place.frame}"
     reading = Reading(
         "rank-stalled",
         f"{who} did not reach a monitored barrier within {limit}",
-        proven=[f"the barrier{where([event]).replace(' in monitored_barrier', '')} missed {who}"],
+        proven=[f"the barrier{place} missed {who}"],
         likely=[f"{who} was slow, stuck, dead or in another call"],
         unknown=[
             "which of these; and later ranks may be missing too, unless wait_all_ranks is set"
