@@ -1,4 +1,4 @@
-"""`safe_dist.pth` runs this in every interpreter. It notes which imports to act on, and no more.
+"""Register the import hooks that start safe_dist. `safe_dist.pth` runs this in every Python.
 
 Every Python program pays for this file, so it imports only what the interpreter has already loaded.
 """
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 _C10D = "torch.distributed.distributed_c10d"
 
 
-class _Loader:
-    """This loader stands in for a module's own loader until the module has run."""
+class _PostImportLoader:
+    """Wraps a module's loader, to run an action once the module has been executed."""
 
     def __init__(self, spec: "ModuleSpec", action: "Action") -> None:
         self._spec = spec
@@ -32,6 +32,7 @@ class _Loader:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def exec_module(self, module: "ModuleType") -> None:
+        """Restore the module's own loader, execute the module, and run the action."""
         self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
         try:
@@ -41,14 +42,15 @@ class _Loader:
             debug(f"{module.__name__} was left as it is", error)
 
 
-class _AfterImport:
-    """This finder finds nothing of its own. It runs an action after each module that it knows."""
+class _PostImportFinder:
+    """A meta path finder that runs an action after each of the given modules is imported."""
 
     def __init__(self, actions: "dict[str, Action]") -> None:
         self._actions = actions
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        """Return the other finders' spec for a watched module, with its loader wrapped."""
         # Other libraries' finders delegate in the same way, and would come back here for ever.
         if name not in self._actions or name in self._finding:
             return None
@@ -58,7 +60,7 @@ class _AfterImport:
                 spec: Any = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
                 if spec:
                     if hasattr(spec.loader, "exec_module"):
-                        spec.loader = _Loader(spec, self._actions[name])
+                        spec.loader = _PostImportLoader(spec, self._actions[name])
                     return spec
             return None
         finally:
@@ -66,7 +68,10 @@ class _AfterImport:
 
 
 def _before_first_group(c10d: "Any", action: "Callable[[], None]") -> None:
-    """Launchers import torch too, but make no group, and so never get to the action."""
+    """Patch `init_process_group` to run `action` before its first call.
+
+    Launchers import torch too, but make no group, and so never run the action.
+    """
     import functools
 
     original = c10d.init_process_group
@@ -74,6 +79,7 @@ def _before_first_group(c10d: "Any", action: "Callable[[], None]") -> None:
 
     @functools.wraps(original)
     def init_process_group(*args: "Any", **kwargs: "Any") -> "Any":
+        """Run `action` on the first call, and then torch's function."""
         nonlocal due
         if due:
             action()
@@ -84,6 +90,7 @@ def _before_first_group(c10d: "Any", action: "Callable[[], None]") -> None:
 
 
 def _install() -> None:
+    """Call `safe_dist.install()`, or print a notice if safe_dist cannot be imported."""
     try:
         from safe_dist import install
     except Exception as error:
@@ -94,40 +101,45 @@ def _install() -> None:
         install()  # It patches torch's function in place, so the call under way is covered.
 
 
-def _complain_of_the_switch(c10d: "Any") -> None:
+def _warn_of_invalid_switch(c10d: "Any") -> None:
+    """Arrange for the first `init_process_group` to warn of an invalid `SAFE_DIST`."""
     import inspect
 
     function = inspect.unwrap(c10d.init_process_group)
     unpatched = function.__code__
 
-    def complain() -> None:
-        # Where the script has started safe_dist, that gives the notice itself.
+    def warn() -> None:
+        """Print the notice, unless the script has started safe_dist, which then prints it."""
         if function.__code__ is unpatched and (complaint := switch_complaint()):
             debug("standing down: SAFE_DIST is not a switch")
             say_on_first_rank(complaint)
 
-    _before_first_group(c10d, complain)
+    _before_first_group(c10d, warn)
 
 
 def _adapt_accelerate_config(config_args: "Any") -> None:
+    """Let Accelerate's config file hold a `safe_dist` block."""
     from safe_dist_accelerate._config_file import adapt
 
     adapt(config_args)
 
 
 def _adapt_accelerate_state(state: "Any") -> None:
+    """Run Accelerate's main-process work in sections."""
     from safe_dist_accelerate._state import adapt
 
     adapt(state.PartialState)
 
 
 def _adapt_mmengine_runner(runner_class: "Any") -> None:
+    """Make an MMEngine runner class act on the config's `safe_dist` key."""
     from _safe_dist_mmengine_key import adapt
 
     adapt(runner_class)
 
 
 def _is_accelerates_command() -> bool:
+    """Return whether this process is Accelerate's command-line tool."""
     if sys.argv[0] == "-m":
         return sys.orig_argv[-len(sys.argv)].removeprefix("-m").startswith("accelerate.commands.")
     program = os.path.basename(sys.argv[0]).removesuffix(".exe")
@@ -135,8 +147,9 @@ def _is_accelerates_command() -> bool:
 
 
 def start() -> None:
+    """Install the import hooks that `SAFE_DIST` and the running program call for."""
     # In a virtual environment Python can read a .pth file twice.
-    if any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
+    if any(isinstance(finder, _PostImportFinder) for finder in sys.meta_path):
         return
     wanted = switch()
     accelerates_command = _is_accelerates_command()
@@ -153,5 +166,5 @@ def start() -> None:
         actions[_C10D] = lambda c10d: _before_first_group(c10d, _install)
         actions["accelerate.state"] = _adapt_accelerate_state
     elif switch_complaint():
-        actions[_C10D] = _complain_of_the_switch
-    sys.meta_path.insert(0, _AfterImport(actions))
+        actions[_C10D] = _warn_of_invalid_switch
+    sys.meta_path.insert(0, _PostImportFinder(actions))

@@ -1,6 +1,6 @@
-"""This module lets an MMEngine config's top-level `safe_dist` key bring in the adapter.
+"""Load the MMEngine adapter when a config has a top-level `safe_dist` key.
 
-Every program that imports MMEngine's runners runs it, so it loads safe_dist only for one that asks.
+Every program that imports MMEngine's runners runs this, so safe_dist is imported only on demand.
 """
 
 import functools
@@ -16,7 +16,8 @@ _MERGING_KEYS = ("_delete_", "_scope_")
 """MMEngine leaves these in a dict that had nothing to be merged with."""
 
 
-def _notice_misspellings(cfg: Any) -> None:
+def _warn_of_misspelled_key(cfg: Any) -> None:
+    """Print a notice for a config key that looks like a misspelling of `safe_dist`."""
     for key in cfg:
         letters = str(key).lower().replace("-", "").replace("_", "")
         if letters == "safedist" and isinstance(cfg[key], Mapping):
@@ -24,9 +25,9 @@ def _notice_misspellings(cfg: Any) -> None:
 
 
 def _settings_in(cfg: Any) -> dict[str, Any] | None:
-    """The result is None for a config that does not turn safe_dist on."""
+    """Return the settings in a config, or None if it does not turn safe_dist on."""
     if _KEY not in cfg:
-        _notice_misspellings(cfg)
+        _warn_of_misspelled_key(cfg)
         return None
     value = cfg[_KEY]
     if isinstance(value, Mapping):
@@ -49,11 +50,15 @@ def _settings_in(cfg: Any) -> dict[str, Any] | None:
 
 @functools.cache
 def adapt(runner_class: Any) -> None:
-    """This wraps `__init__`, since projects' own runners often have their own `from_cfg`."""
+    """Patch a runner class's `__init__` to act on the config's `safe_dist` key.
+
+    `from_cfg` would not do, since projects' own runners often override it.
+    """
     original = runner_class.__init__
 
     @functools.wraps(original)
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Run the runner's `__init__`, through the adapter if the config or script asks."""
         cfg = kwargs.get("cfg")
         is_config = isinstance(cfg, dict | sys.modules["mmengine.config"].Config)
         settings = _settings_in(cfg) if is_config else None

@@ -1,4 +1,4 @@
-"""The start-up line and the adapters share this module: the switch, and their lines of output.
+"""The `SAFE_DIST` switch and the output functions that the start-up hook and adapters share.
 
 Every Python program pays for it, so it imports only what the interpreter has already loaded.
 """
@@ -13,17 +13,17 @@ _SWITCH_WORDS = {
 
 
 def parse_switch(value: object) -> "bool | None":
-    """The result is None for anything that is not a switch."""
+    """Return True or False for a word such as `on` or `0`, and None for anything else."""
     return _SWITCH_WORDS.get(str(value).strip().lower())
 
 
 def switch() -> "bool | None":
-    """The result is what `SAFE_DIST` says, or None if it says neither yes nor no."""
+    """Return whether `SAFE_DIST` is on, or None if it is unset or invalid."""
     return parse_switch(os.environ.get("SAFE_DIST", ""))
 
 
 def switch_complaint() -> "str | None":
-    """The result is the notice for a `SAFE_DIST` that is set to something other than a switch."""
+    """Return the notice for an invalid `SAFE_DIST`, or None if it is valid or unset."""
     word = os.environ.get("SAFE_DIST", "")
     if word.strip() and switch() is None:
         return f"ignoring SAFE_DIST={word!r}, which is not a switch; set it to 1 or 0"
@@ -31,6 +31,7 @@ def switch_complaint() -> "str | None":
 
 
 def say(text: str) -> None:
+    """Print a line to stderr with the `safe-dist:` prefix. A closed stderr is tolerated."""
     try:
         sys.stderr.write(f"safe-dist: {text}\n")
     except (AttributeError, OSError, ValueError) as error:  # The script may have closed stderr.
@@ -38,19 +39,20 @@ def say(text: str) -> None:
 
 
 def say_on_first_rank(text: str) -> None:
-    """Before there is a group, only the launcher's variables tell which rank this is."""
+    """Print a line only on a machine's first rank, going by the launcher's variables."""
     if os.environ.get("LOCAL_RANK", os.environ.get("RANK", "0")) == "0":
         say(text)
 
 
 def debug(text: str, error: "Exception | None" = None) -> None:
-    """The line goes to the `safe_dist` logger at DEBUG, and to stderr under `SAFE_DIST_DEBUG=1`."""
+    """Log a line to the `safe_dist` logger at DEBUG, and to stderr under `SAFE_DIST_DEBUG=1`."""
     _log(text, error)
     if parse_switch(os.environ.get("SAFE_DIST_DEBUG")):
         say(f"debug: {text}" + (f": {error!r}" if error else ""))
 
 
 def _log(text: str, error: "Exception | None") -> None:
+    """Log a line at DEBUG, if the program has imported `logging`."""
     # A program that has not imported logging has no handler, and should not pay for the import.
     if logging := sys.modules.get("logging"):
         logging.getLogger("safe_dist").debug("safe-dist: debug: %s", text, exc_info=error)

@@ -1,4 +1,4 @@
-"""This package adapts safe_dist to Accelerate, through its config file or a call of `install`."""
+"""Adapt safe_dist to Accelerate, through its config file or a call of `install`."""
 
 from typing import Any as _Any
 
@@ -9,7 +9,7 @@ __all__ = ["install"]
 
 
 def install(**settings: _Any) -> None:
-    """This does what `safe_dist.install` does, and makes Accelerate's main-process work sections.
+    """Call `safe_dist.install`, and run Accelerate's main-process work in sections.
 
     Call it before `Accelerator()` or `notebook_launcher`. Called later, it attaches to the group.
     """

@@ -1,4 +1,4 @@
-"""This module lets Accelerate's config file hold a `safe_dist` block, which it would refuse."""
+"""Let Accelerate's config file hold a `safe_dist` block, which Accelerate would refuse."""
 
 import functools
 import json
@@ -11,18 +11,20 @@ _ATTRIBUTE = "_safe_dist_block"
 
 
 class _Block(NamedTuple):
-    """The block is wrapped, since `accelerate launch` copies a dict's keys into its arguments."""
+    """Wraps the block, since `accelerate launch` copies a dict's keys into its arguments."""
 
     value: object
 
 
 def _parse_yaml(data: bytes) -> Any:
+    """Parse YAML, keeping numbers such as `0600` and `1:30:00` as the text that was typed."""
     import yaml
 
     class Loader(yaml.SafeLoader):
         pass
 
     def integer(loader: Any, node: Any) -> Any:
+        """Construct a YAML int, unless it has a colon or a leading zero."""
         # YAML reads 0600 as octal, and `accelerate config update` would save 1:30:00 as 5400.
         as_typed = ":" in node.value or (node.value.startswith("0") and node.value != "0")
         return node.value if as_typed else loader.construct_yaml_int(node)
@@ -32,13 +34,17 @@ def _parse_yaml(data: bytes) -> Any:
 
 
 def _block_in(values: dict[str, Any]) -> _Block | None:
+    """Return a config's `safe_dist` block, if it has one. An empty block means on."""
     if _KEY not in values:
         return None
     return _Block(True if values[_KEY] is None else values[_KEY])
 
 
-def _build(config_args: Any, values: dict[str, Any], file: str) -> Any:
-    """Accelerate's own JSON reader refuses the byte-order mark that Windows editors write."""
+def _build_config(config_args: Any, values: dict[str, Any], file: str) -> Any:
+    """Build Accelerate's config object from parsed JSON.
+
+    Accelerate's own JSON reader refuses the byte-order mark that Windows editors write.
+    """
     local = values.get("compute_environment", "LOCAL_MACHINE") == "LOCAL_MACHINE"
     kind = config_args.ClusterConfig if local else config_args.SageMakerConfig
     fields = kind.process_config(dict(values))
@@ -48,13 +54,14 @@ def _build(config_args: Any, values: dict[str, Any], file: str) -> Any:
 
 
 def _prepare_launch(launcher: dict[str, Any], block: _Block | None, file: str) -> None:
+    """Export the block to the workers, and wrap the launchers in the launch module's globals."""
     # Not at the top: a program that only imports Accelerate should not load safe_dist.
     from safe_dist_accelerate._deepspeed_env import clearing_stale_variables
-    from safe_dist_accelerate._launch import hand_to_workers, noticing_a_lone_process
+    from safe_dist_accelerate._launch import export_settings, warning_of_single_process
 
-    wrappers: dict[str, Any] = {"simple_launcher": noticing_a_lone_process}
+    wrappers: dict[str, Any] = {"simple_launcher": warning_of_single_process}
     if block:
-        hand_to_workers(block.value, file)
+        export_settings(block.value, file)
         wrappers["deepspeed_launcher"] = clearing_stale_variables
     for name, wrap in wrappers.items():
         if (original := launcher.get(name)) and not hasattr(original, "__wrapped__"):
@@ -62,7 +69,10 @@ def _prepare_launch(launcher: dict[str, Any], block: _Block | None, file: str) -
 
 
 def adapt(config_args: Any) -> None:
-    """This must run before any other module imports `load_config_from_file` by name."""
+    """Patch Accelerate's `config_args` module to load, keep and save the block.
+
+    This must run before any other module imports `load_config_from_file` by name.
+    """
     load = config_args.load_config_from_file
     base = config_args.BaseConfig
     process = base.process_config
@@ -82,10 +92,11 @@ def adapt(config_args: Any) -> None:
 
     @functools.wraps(load)
     def load_with_block(config_file: str | None) -> Any:
+        """Load a config with its block, and export the block if `accelerate launch` asks."""
         file = config_args.default_config_file if config_file is None else config_file
         if file.endswith(".json") and Path(file).is_file():
             values = json.loads(Path(file).read_bytes())
-            config = _build(config_args, values, file)
+            config = _build_config(config_args, values, file)
         else:
             config = load(config_file)
             values = _parse_yaml(Path(file).read_bytes())

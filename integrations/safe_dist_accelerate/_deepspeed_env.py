@@ -1,4 +1,4 @@
-"""This module keeps an earlier launch's variables from reaching the workers through DeepSpeed.
+"""Keep an earlier launch's variables from reaching the workers through DeepSpeed.
 
 Accelerate appends its whole environment to `.deepspeed_env` at each launch on several machines.
 DeepSpeed exports the last value of each name in that file, so a variable outlives its launch.
@@ -14,6 +14,7 @@ from _safe_dist_shared import say
 
 
 def _read(file: Path) -> str:
+    """Return a file's text, or "" if there is no such file."""
     return file.read_text(errors="replace") if file.is_file() else ""
 
 

@@ -1,4 +1,4 @@
-"""In `accelerate launch`, this module checks the block and hands it to the workers as variables."""
+"""In `accelerate launch`, validate the block and pass it to the workers as variables."""
 
 import functools
 import os
@@ -13,12 +13,13 @@ _SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_W
 
 
 def processes_launched() -> int:
+    """Return the world size that a launcher's variables give, or 1."""
     sizes = (os.environ.get(name, "").strip() for name in _SIZE_VARIABLES)
     return max((int(size) for size in sizes if size.isdecimal()), default=1)
 
 
-def _keys(block: object) -> dict[str, object] | None:
-    """The result is None for a block that says no."""
+def _settings_in(block: object) -> dict[str, object] | None:
+    """Return a block's settings, or None if it turns safe_dist off."""
     if isinstance(block, dict):
         return {str(name): value for name, value in block.items()}
     wanted = parse_switch(block)
@@ -31,21 +32,23 @@ def _keys(block: object) -> dict[str, object] | None:
 
 
 def _variables(keys: dict[str, object]) -> dict[str, str]:
+    """Validate the settings, and return each given one as text for its variable."""
     settings = safe_dist.Settings(**keys)
     given = (name for name, value in keys.items() if value is not None)
     return {name: _as_text(getattr(settings, name)) for name in given}
 
 
 def _as_text(value: object) -> str:
-    """DeepSpeed's launcher forwards no value that has a space in it."""
+    """Format a setting without spaces, since DeepSpeed's launcher drops such values."""
     if isinstance(value, timedelta):
         return f"{value.total_seconds():.15g}"
     return ",".join(sorted(value)) if isinstance(value, frozenset) else str(value)
 
 
-def hand_to_workers(block: object, file: str) -> None:
+def export_settings(block: object, file: str) -> None:
+    """Set the `SAFE_DIST*` variables from a block, or exit if the block is invalid."""
     try:
-        keys = _keys(block)
+        keys = _settings_in(block)
         variables = _variables(keys or {})
     except ValueError as error:
         raise SystemExit(f"{error}\n  in the safe_dist block of {file}") from None
@@ -66,7 +69,9 @@ def hand_to_workers(block: object, file: str) -> None:
         os.environ[variable] = value
 
 
-def noticing_a_lone_process(simple_launcher: Callable[[Any], None]) -> Callable[[Any], None]:
+def warning_of_single_process(simple_launcher: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap `simple_launcher` to warn when it starts one process where more were asked for."""
+
     @functools.wraps(simple_launcher)
     def launch(args: Any) -> None:
         asked = int(args.num_processes or 1)

@@ -1,4 +1,4 @@
-"""This package adapts safe_dist to MMEngine. A config needs one line, which loads it:
+"""Adapt safe_dist to MMEngine. A config needs one line, which loads it:
 
 safe_dist = dict(timeout="10m")
 """

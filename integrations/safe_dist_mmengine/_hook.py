@@ -1,4 +1,4 @@
-"""The hook holds the settings, and tells safe_dist where the runner is."""
+"""The MMEngine hook that holds safe_dist's settings and reports the runner's progress."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from safe_dist_mmengine._start import notice, start
 
 
 class SafeDistHook(Hook):
-    """This hook watches the runner's job. Its keywords are safe_dist's settings, like `timeout`."""
+    """Watches the runner's job. The keywords are safe_dist's settings, such as `timeout`."""
 
     priority = "HIGHEST"  # So that a report is up to date when another hook is the one that hangs.
 
@@ -23,40 +23,51 @@ class SafeDistHook(Hook):
         self._late = start(settings)
 
     def before_run(self, runner: Any) -> None:
+        """Start safe_dist if need be, copy its lines to the runner's log, and cover checkpoints."""
         relay.follow(runner)
         if start(self._settings, runner.work_dir) or self._late:
             self._late = False
-            _say_what_was_missed(runner)
+            _warn_of_late_start(runner)
         cover_checkpoints(runner)
 
     def after_run(self, runner: Any) -> None:
+        """Clear the progress note."""
         safe_dist.progress("")
 
     def before_val(self, runner: Any) -> None:
+        """Run the validation metrics' computation in sections."""
         cover_metrics(runner.val_loop)
 
     def before_test(self, runner: Any) -> None:
+        """Run the test metrics' computation in sections."""
         cover_metrics(runner.test_loop)
 
     def _before_epoch(self, runner: Any, mode: str = "train") -> None:
+        """Report progress, with the phase and the epoch as its note."""
         safe_dist.progress(_phase(runner, mode))
 
     def _before_iter(
         self, runner: Any, batch_idx: int, data_batch: Any = None, mode: str = "train"
     ) -> None:
+        """Report progress, with the phase, the epoch and the iteration as its note."""
         safe_dist.progress(f"{_phase(runner, mode)}, iteration {batch_idx + 1}")
 
     def _after_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+        """Report progress."""
         safe_dist.progress()
 
 
 def _phase(runner: Any, mode: str) -> str:
-    """Epochs count as in MMEngine's log, where an evaluation belongs to the one that it follows."""
-    epoch = runner.epoch + (mode == "train")
+    """Return a note such as `train, epoch 3`.
+
+    As in MMEngine's log, an evaluation belongs to the epoch that it follows.
+    """
+    epoch = runner.epoch + 1 if mode == "train" else runner.epoch
     return f"{mode}, epoch {epoch}" if epoch else mode
 
 
-def _say_what_was_missed(runner: Any) -> None:
+def _warn_of_late_start(runner: Any) -> None:
+    """Warn that the hook was loaded too late for the launch checks."""
     flexible = isinstance(runner, FlexibleRunner)
     missed = "the launch checks" + ("" if flexible else " and the model check before DDP")
     notice(

@@ -1,4 +1,4 @@
-"""The relay copies safe_dist's notices and findings into the runner's log."""
+"""Copy safe_dist's notices and findings into the runner's log."""
 
 import logging
 import sys
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from _safe_dist_shared import debug
 
-_FOR_A_BUSY_HANDLER = 0.5
+_HANDLER_LOCK_TIMEOUT_S = 0.5
 
 
 class _Line(NamedTuple):
@@ -17,11 +17,13 @@ class _Line(NamedTuple):
 
 
 def _is_console(handler: logging.Handler) -> bool:
+    """Return whether a handler writes to stdout or stderr."""
     consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     return isinstance(handler, logging.StreamHandler) and handler.stream in consoles
 
 
 def _deliver(logger: logging.Logger, line: _Line) -> None:
+    """Pass a line to a logger's handlers, except those that print to the console or stay busy."""
     # The text is the message, with no arguments: MMEngine drops a warning whose message repeats.
     record = logger.makeRecord(
         logger.name, line.level, "safe_dist", 0, line.text, (), None, "report"
@@ -33,7 +35,7 @@ def _deliver(logger: logging.Logger, line: _Line) -> None:
         lock: Any = handler.lock
         if lock is None:
             handler.handle(record)
-        elif lock.acquire(timeout=_FOR_A_BUSY_HANDLER):
+        elif lock.acquire(timeout=_HANDLER_LOCK_TIMEOUT_S):
             try:
                 handler.handle(record)
             finally:
@@ -43,29 +45,34 @@ def _deliver(logger: logging.Logger, line: _Line) -> None:
 
 
 class _Relay(logging.Handler):
-    """Any thread may log, so the handler's own lock guards the lines that are held."""
+    """A handler on safe_dist's logger that forwards its lines to the runner's logger.
+
+    Any thread may log, so the handler's own lock guards the lines that are held.
+    """
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)  # The debug log is not for the runner's.
         self.attachments = 0
-        """This counts how often safe_dist has said that it joined an existing group."""
+        """The number of times that safe_dist has attached to an existing group."""
         self._runner: weakref.ref[Any] | None = None
         self._logger: logging.Logger | None = None
         self._held: deque[_Line] = deque(maxlen=100)
 
     def follow(self, runner: Any) -> None:
+        """Forward lines to this runner's logger from now on."""
         self._runner = weakref.ref(runner)
         self._logger = None
         self.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Queue one of safe_dist's lines, and deliver it if the runner has a logger."""
         if getattr(record, "safe_dist_event", "") == "attached":
             self.attachments += 1
         self._held.append(_Line(record.levelno, record.getMessage()))
         self.flush()
 
     def flush(self) -> None:
-        """A runner makes its logger only after the group, so the first lines have to wait."""
+        """Deliver the held lines, if the runner has a logger yet. It makes one after the group."""
         self.acquire()
         try:
             if self._logger is None and self._runner:

@@ -1,4 +1,4 @@
-"""A runner builds its hooks only after the group, so this module reads their settings first."""
+"""Start safe_dist before a runner makes its group. The runner builds its hooks only later."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -13,21 +13,24 @@ from _safe_dist_shared import debug
 from safe_dist_mmengine._hook import SafeDistHook
 from safe_dist_mmengine._relay import relay
 from safe_dist_mmengine._start import notice, start
-from safe_dist_mmengine._strategy import check_model_in_time
+from safe_dist_mmengine._strategy import arrange_model_check
 
-_MMENGINES_KEYS = ("type", "priority", "_scope_")
+_MMENGINE_HOOK_KEYS = ("type", "priority", "_scope_")
 
 
 class SafeDistRunner(Runner):
-    """This `runner_type` adds the hook if the config has none, and needs no start-up line."""
+    """A `runner_type` that adds the hook if the config has none, and needs no start-up hook."""
 
 
 class SafeDistFlexibleRunner(FlexibleRunner):
-    """This is `SafeDistRunner` for a config that is written for `FlexibleRunner`."""
+    """`SafeDistRunner` for a config that is written for `FlexibleRunner`."""
 
 
 def _class_of(hook: object) -> object:
-    """This imports nothing, so that other hooks' modules are loaded when they always were."""
+    """Return the class of a hook or of its config, or None if that is not registered yet.
+
+    Nothing is imported, so that other hooks' modules are loaded when they always were.
+    """
     if not isinstance(hook, dict):
         return type(hook)
     kind = dict.get(hook, "type")  # A ConfigDict's own `get` resolves lazy imports.
@@ -35,24 +38,30 @@ def _class_of(hook: object) -> object:
 
 
 def _is_ours(hook: object) -> bool:
+    """Return whether a hook or its config is a `SafeDistHook`."""
     return isinstance(kind := _class_of(hook), type) and issubclass(kind, SafeDistHook)
 
 
 def _our_hooks(arguments: Mapping[str, Any]) -> list[Any]:
+    """Return each `SafeDistHook`, built or as a config, in a runner's arguments."""
     defaults = arguments.get("default_hooks") or {}
     return list(filter(_is_ours, (*defaults.values(), *(arguments.get("custom_hooks") or ()))))
 
 
 def _settings_of(hook: Any) -> dict[str, Any]:
+    """Return the safe_dist settings of a `SafeDistHook` or of its config."""
     if isinstance(hook, SafeDistHook):
         return hook._settings
     if _class_of(hook) is not SafeDistHook:
         return {}  # A subclass has keywords of its own, and passes on the settings when built.
-    return {key: hook[key] for key in hook if key not in _MMENGINES_KEYS}
+    return {key: hook[key] for key in hook if key not in _MMENGINE_HOOK_KEYS}
 
 
-def _give_to_hook(arguments: dict[str, Any], settings: dict[str, Any]) -> None:
-    """A new hook goes to the runner and not into its config, which is dumped as it was written."""
+def _apply_settings(arguments: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Apply the settings to each `SafeDistHook` in a runner's arguments, or add one.
+
+    A new hook stays out of the config, which is dumped as it was written.
+    """
     safe_dist.Settings(**settings)  # Else `type` would be taken for the hook's.
     hooks = _our_hooks(arguments)
     for hook in hooks:
@@ -70,11 +79,14 @@ def initialise_watched(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """This runs a runner's own `__init__`. The settings are those of the config's key, if any."""
+    """Start safe_dist, and run a runner's `original` `__init__`.
+
+    `settings` are those of the config's `safe_dist` key, if any.
+    """
     call = inspect.signature(original).bind(runner, *args, **kwargs)
     call.apply_defaults()
     if settings is not None or isinstance(runner, SafeDistRunner | SafeDistFlexibleRunner):
-        _give_to_hook(call.arguments, settings or {})
+        _apply_settings(call.arguments, settings or {})
     hooks = _our_hooks(call.arguments)
     if not hooks:
         debug("standing down: the runner has no SafeDistHook")
@@ -87,7 +99,7 @@ def initialise_watched(
             )
     original(*call.args, **call.kwargs)
     if hooks:
-        check_model_in_time(runner)
+        arrange_model_check(runner)
 
 
 adapt(Runner)

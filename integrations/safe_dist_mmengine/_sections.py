@@ -1,4 +1,4 @@
-"""This module makes sections of rank 0's lone work, where no hook points surround it."""
+"""Run rank 0's lone work in sections, where no hook points surround it."""
 
 import contextlib
 import functools
@@ -8,11 +8,12 @@ from typing import Any
 
 import safe_dist
 
-_SAVING = "saving a checkpoint"
+_SAVE_SECTION_NAME = "saving a checkpoint"
 _wrappers: set[Callable[..., Any]] = set()
 
 
 def _make_section(instance: object, method: str, name: str) -> None:
+    """Patch a method of the instance's class, once, to run in a section called `name`."""
     # On the class: a wrapper on the instance would stop it from being pickled for a process pool.
     original = inspect.getattr_static(type(instance), method, None)
     if inspect.isfunction(original) and original not in _wrappers:
@@ -34,7 +35,8 @@ def _make_section_after_gathering(strategy_class: Any) -> None:
         with contextlib.ExitStack() as sections:
 
             def after_gathering(checkpoint: Any) -> None:
-                sections.enter_context(safe_dist.section(_SAVING))
+                """Enter the section, and then run the caller's own callback."""
+                sections.enter_context(safe_dist.section(_SAVE_SECTION_NAME))
                 if callback is not None:
                     callback(checkpoint)
 
@@ -44,14 +46,16 @@ def _make_section_after_gathering(strategy_class: Any) -> None:
 
 
 def cover_checkpoints(runner: Any) -> None:
+    """Make a runner save its checkpoints in a section."""
     strategy_class: Any = type(getattr(runner, "strategy", None))
     if strategy_class.__name__ == "FSDPStrategy":
         _make_section_after_gathering(strategy_class)
     else:
-        _make_section(runner, "save_checkpoint", _SAVING)
+        _make_section(runner, "save_checkpoint", _SAVE_SECTION_NAME)
 
 
 def cover_metrics(loop: Any) -> None:
+    """Make each metric of a loop's evaluator run `compute_metrics` in a section."""
     # Not all of `evaluate`: a rank waiting in there would lend its allowance to a stuck peer.
     for metric in getattr(getattr(loop, "evaluator", None), "metrics", None) or ():
         _make_section(metric, "compute_metrics", "computing metrics")

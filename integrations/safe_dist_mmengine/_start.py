@@ -1,4 +1,4 @@
-"""This module starts safe_dist for a runner, and tells whether that came late."""
+"""Start safe_dist for a runner."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from safe_dist_mmengine._relay import relay
 
 
 def start(settings: Mapping[str, Any], work_dir: str | None = None) -> bool:
-    """The result is whether the start came too late for the group. Only rank 0 can tell."""
+    """Install safe_dist, and return whether the group already existed. Only rank 0 can tell."""
     logging.getLogger("safe_dist").addHandler(relay)
     chosen = settings.get("report_dir") or os.environ.get("SAFE_DIST_REPORT_DIR", "").strip()
     if work_dir is not None and not chosen:
@@ -23,5 +23,6 @@ def start(settings: Mapping[str, Any], work_dir: str | None = None) -> bool:
 
 
 def notice(text: str) -> None:
+    """Print a warning, and log it so that it reaches the runner's log."""
     say(text)
     logging.getLogger("safe_dist").warning("safe-dist: %s", text)

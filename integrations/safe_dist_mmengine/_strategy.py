@@ -1,4 +1,4 @@
-"""FlexibleRunner broadcasts the weights before it wraps the model, so the check comes earlier."""
+"""Check the model before FlexibleRunner broadcasts its weights, which precedes the wrap."""
 
 import functools
 from typing import Any
@@ -12,7 +12,10 @@ _BROADCASTING_STRATEGIES = ("DDPStrategy", "FSDPStrategy")
 
 
 class _ParametersOf(torch.nn.Module):
-    """Buffers may differ between ranks where DDP leaves them alone, so they wait for its check."""
+    """A view of a model that has its parameters and no buffers.
+
+    Buffers may differ between ranks where DDP leaves them alone, so they wait for its check.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -24,10 +27,12 @@ class _ParametersOf(torch.nn.Module):
 
 @functools.cache
 def _check_before_broadcast(strategy_class: Any) -> None:
+    """Patch a strategy's `_init_model_weights` to call `safe_dist.check_model` first."""
     original = strategy_class._init_model_weights
 
     @functools.wraps(original)
     def initialise_weights(self: Any, model: Any) -> Any:
+        """Check the model if its weights are about to be broadcast, and initialise them."""
         # Only a broadcast to all ranks proves that they are meant to have the same model.
         asked = self.dispatch_kwargs.get("init_weights_for_test_or_val", True)
         if type(self) is strategy_class and asked and hasattr(model, "init_weights"):
@@ -37,7 +42,8 @@ def _check_before_broadcast(strategy_class: Any) -> None:
     strategy_class._init_model_weights = initialise_weights
 
 
-def check_model_in_time(runner: Any) -> None:
+def arrange_model_check(runner: Any) -> None:
+    """Arrange the early model check, if the runner's strategy broadcasts the weights."""
     kind: Any = type(getattr(runner, "strategy", None))
     usual = kind.__name__ in _BROADCASTING_STRATEGIES and hasattr(kind, "_init_model_weights")
     if usual and switch() is not False:

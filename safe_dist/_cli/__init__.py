@@ -1,1 +1,1 @@
-"""This package is the `safe-dist` command. Nothing here imports torch."""
+"""The `safe-dist` command. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""`safe-dist build-tap` builds the compiled tap, and shows its steps on stderr."""
+"""`safe-dist build-tap`: build the compiled tap, and show the steps on stderr."""
 
 import argparse
 import contextlib
@@ -8,33 +8,36 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from safe_dist._cli.terminal import BAD_INPUT, OK, InputError, answer
+from safe_dist._cli.terminal import BAD_INPUT, OK, InputError, print_result
 from safe_dist._compiled_tap.builder import build
 from safe_dist._compiled_tap.cache import BuildError
 from safe_dist._log import printable
 from safe_dist._settings import TAP_VARIABLE, wants_python_tap
 
-_SECONDS_A_DOT = 2
+_DOT_INTERVAL_S = 2
 
 
 @contextlib.contextmanager
-def _step(title: str) -> Iterator[Callable[[], None]]:
-    """A line that only grows reads well on a terminal and in a log."""
+def _print_step(title: str) -> Iterator[Callable[[], None]]:
+    """Print a step's title and duration. Yield a callback that prints progress dots.
+
+    The line is only appended to, so it reads well on a terminal and in a log.
+    """
     began = time.monotonic()
     dots = 0
 
     def write(text: str) -> None:
         print(printable(text), end="", file=sys.stderr, flush=True)
 
-    def meanwhile() -> None:
+    def print_dot_if_due() -> None:
         nonlocal dots
-        if time.monotonic() - began >= dots * _SECONDS_A_DOT:
+        if time.monotonic() - began >= dots * _DOT_INTERVAL_S:
             dots += 1
             write(".")
 
     write(f"safe-dist: {title} ")
     try:
-        yield meanwhile
+        yield print_dot_if_due
     except BaseException as error:
         write(" failed\n" if isinstance(error, Exception) else " interrupted\n")
         raise
@@ -43,7 +46,10 @@ def _step(title: str) -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """Otherwise the compiler would outlive the command. `nohup` keeps its effect."""
+    """Turn SIGTERM and SIGHUP into `KeyboardInterrupt`, so that the compiler is ended too.
+
+    An ignored signal, as under `nohup`, stays ignored.
+    """
     with contextlib.ExitStack() as stack:
         for number in signal.valid_signals():
             ends = getattr(number, "name", "") in ("SIGTERM", "SIGHUP")
@@ -54,6 +60,7 @@ def _termination_as_interrupt() -> Iterator[None]:
 
 
 def build_tap(options: argparse.Namespace) -> int:
+    """Build and test the compiled tap, print its path, and return the exit status."""
     try:
         turned_off = wants_python_tap(os.environ)
     except ValueError as error:
@@ -61,7 +68,7 @@ def build_tap(options: argparse.Namespace) -> int:
         return BAD_INPUT
     try:
         with _termination_as_interrupt():
-            path, is_new = build(_step)
+            path, is_new = build(_print_step)
     except (BuildError, OSError) as error:
         raise InputError(f"no compiled tap, so jobs keep the Python tap: {error}") from None
     state = "built" if is_new else "already built"
@@ -70,5 +77,5 @@ def build_tap(options: argparse.Namespace) -> int:
         "Jobs that have this Python, torch and cache folder use it from their next start"
     )
     text += f", once {TAP_VARIABLE}=python is unset." if turned_off else "."
-    answer(text, {"path": str(path), "compiled": is_new}, as_json=options.json)
+    print_result(text, {"path": str(path), "compiled": is_new}, as_json=options.json)
     return OK

@@ -1,4 +1,4 @@
-"""This module parses the arguments of `safe-dist` and runs the chosen command."""
+"""Parse the arguments of `safe-dist`, and run the chosen command."""
 
 import argparse
 import os
@@ -8,25 +8,25 @@ from collections.abc import Sequence
 from safe_dist._cli.build_tap import build_tap
 from safe_dist._cli.explain import explain
 from safe_dist._cli.status import status
-from safe_dist._cli.terminal import BAD_INPUT, InputError, complain
+from safe_dist._cli.terminal import BAD_INPUT, InputError, print_error
 from safe_dist._cli.timeline import DEFAULT_PAGE, timeline
 from safe_dist._model.codes import CODES
 from safe_dist._version import VERSION
 
-_INTERRUPTED = 130
-_PIPE_CLOSED = 141
-_STATUSES = (
+_EXIT_INTERRUPTED = 130
+_EXIT_PIPE_CLOSED = 141
+_EXIT_STATUS_HELP = (
     "exit status: 0 done, and no fault found; 1 explain found a fault; 2 bad arguments or input, "
     "or no tap could be built; 3 the evidence cannot tell, or status saw no job"
 )
-_BY_DEFAULT = "by default the report folder and this machine's journals"
+_DEFAULT_PLACES_HELP = "by default the report folder and this machine's journals"
 
 
-def _parser() -> argparse.ArgumentParser:
+def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="safe-dist",
         description="Shows what a PyTorch distributed job is doing, or why it hung.",
-        epilog=_STATUSES,
+        epilog=_EXIT_STATUS_HELP,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"safe-dist {VERSION}")
@@ -34,8 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(name: str, about: str, json: str = "print JSON") -> argparse.ArgumentParser:
+        """Add a subcommand that takes `--json`."""
         sub = commands.add_parser(
-            name, help=about, description=about, epilog=_STATUSES, allow_abbrev=False
+            name, help=about, description=about, epilog=_EXIT_STATUS_HELP, allow_abbrev=False
         )
         # With a default it would undo a --json given before the command.
         sub.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help=json)
@@ -47,8 +48,8 @@ def _parser() -> argparse.ArgumentParser:
         "what",
         nargs="*",
         metavar="DIR|LOG|CODE",
-        help=f"folders of reports or journals ({_BY_DEFAULT}); log files, or - for standard "
-        f"input; or one of {', '.join(CODES)}",
+        help=f"folders of reports or journals ({_DEFAULT_PLACES_HELP}); log files, or - for "
+        f"standard input; or one of {', '.join(CODES)}",
     )
     explaining.add_argument(
         "--calls", action="store_true", help="also show the ranks' last calls side by side"
@@ -67,7 +68,10 @@ def _parser() -> argparse.ArgumentParser:
     drawing = command("timeline", "draw a run as an HTML page", "print a trace for Perfetto")
     drawing.set_defaults(act=timeline)
     drawing.add_argument(
-        "what", nargs="*", metavar="DIR", help=f"folders of reports or journals; {_BY_DEFAULT}"
+        "what",
+        nargs="*",
+        metavar="DIR",
+        help=f"folders of reports or journals; {_DEFAULT_PLACES_HELP}",
     )
     drawing.add_argument(
         "-o", "--output", metavar="FILE", help=f"instead of {DEFAULT_PAGE}; - for standard output"
@@ -85,18 +89,19 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    """Run the command line, and return the exit status."""
+    options = _build_parser().parse_args(arguments)
     try:
         return int(options.act(options))
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return _EXIT_INTERRUPTED
     except BrokenPipeError:
         # Python would try to flush again at exit, and print a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
+        return _EXIT_PIPE_CLOSED
     except (InputError, OSError) as error:
-        complain(str(error))
+        print_error(str(error))
         return BAD_INPUT
     except MemoryError:
-        complain("out of memory; give fewer files, or more memory")
+        print_error("out of memory; give fewer files, or more memory")
         return BAD_INPUT

@@ -1,4 +1,4 @@
-"""A machine prints each finding once, and the marker that ensures it holds the finding."""
+"""Read the findings that jobs have printed on this machine, from their marker files."""
 
 import contextlib
 import time
@@ -13,12 +13,12 @@ from safe_dist._model.codec import UnreadableError, decode_or_none
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.verdict import Verdict
 
-_KEPT_IN_VIEW = 3600.0
-"""An error ends its job within seconds, long before a collector would have come by."""
+_ENDED_RUN_RETENTION_S = 3600.0
+"""How long an ended run's findings are shown. Its job may end between two scrapes."""
 
 
 def printed_findings(folder: Path, live: Collection[str]) -> dict[str, list[Diagnosis]]:
-    """The findings come by run: all those of the live runs, and the recent ones of the rest."""
+    """Return findings by run: all those of the live runs, and the recent ones of the rest."""
     found = defaultdict(list)
     for path in search.local_files(f"{layout.PREFIX}*.printed", folder):
         name = path.name.removeprefix(layout.PREFIX)
@@ -26,7 +26,7 @@ def printed_findings(folder: Path, live: Collection[str]) -> dict[str, list[Diag
         run = max(runs, key=len, default=search.run_named_in(name) or name.partition("-")[0])
         with contextlib.suppress(OSError, UnreadableError):
             require_file(path)
-            in_view = run in live or time.time() - path.stat().st_mtime < _KEPT_IN_VIEW
+            in_view = run in live or time.time() - path.stat().st_mtime < _ENDED_RUN_RETENTION_S
             if in_view and (verdict := decode_or_none(Verdict, path.read_bytes())):
                 found[run].append(verdict.diagnosis)
     return dict(found)

@@ -1,4 +1,4 @@
-"""This module decides which run the user means."""
+"""Find the saved runs that the arguments name, and choose one."""
 
 import os
 from collections.abc import Sequence
@@ -10,17 +10,19 @@ from safe_dist._explain.dumps import dump_search
 from safe_dist._explain.dumps.dump_loading import load_dumps
 from safe_dist._explain.runs import search
 from safe_dist._explain.runs.loading import Run, load_run
-from safe_dist._explain.trust import is_planted, temporary_folder
+from safe_dist._explain.trust import is_untrusted, temporary_folder
 
-_RUNS_NAMED = 5
-
-
-def _listed(runs: Sequence[str]) -> str:
-    more = len(runs) - _RUNS_NAMED
-    return ", ".join(reversed(runs[-_RUNS_NAMED:])) + (f" and {more} older" if more > 0 else "")
+_MAX_RUNS_NAMED = 5
 
 
-def where_else() -> str:
+def _list_runs(runs: Sequence[str]) -> str:
+    """Return the names of the latest runs, newest first, with a count of the rest."""
+    more = len(runs) - _MAX_RUNS_NAMED
+    return ", ".join(reversed(runs[-_MAX_RUNS_NAMED:])) + (f" and {more} older" if more > 0 else "")
+
+
+def hint_other_places() -> str:
+    """Return a hint for an error message on where else a job's evidence may be."""
     count = len(search.local_journals())
     folder = temporary_folder()
     if not count:
@@ -34,18 +36,21 @@ def where_else() -> str:
     )
 
 
-def means_the_default(argument: str) -> bool:
-    """A job that was killed never made its report folder, and that is when it is asked for."""
+def is_default_report_dir(argument: str) -> bool:
+    """Return whether an argument is the default report folder, which need not exist.
+
+    A job that was killed never made the folder, and its journals are read instead.
+    """
     return os.path.abspath(argument) == os.path.abspath(search.default_report_dir())
 
 
-def _places(arguments: Sequence[str]) -> tuple[list[Path], list[Path], str]:
-    """This returns safe_dist's files, the dumps, and the names of the places that were searched."""
+def _find_files(arguments: Sequence[str]) -> tuple[list[Path], list[Path], str]:
+    """Return safe_dist's files, the dumps, and the names of the places that were searched."""
     default = search.default_report_dir()
-    if all(means_the_default(a) and not default.exists() for a in arguments):
+    if all(is_default_report_dir(a) and not default.exists() for a in arguments):
         below = list(search.folders_below())
         reports = [default, *(folder for folder, _ in below if search.is_run_folder(folder))]
-        searched = (folder for folder in reports if folder.is_dir() and not is_planted(folder))
+        searched = (folder for folder in reports if folder.is_dir() and not is_untrusted(folder))
         saved = [file for folder in searched for file in search.files_under(folder)]
         dumps = [dump for listing in below for dump in dump_search.named_by_torch(*listing)]
         places = f"{default}, below this folder or in {temporary_folder()}"
@@ -53,7 +58,7 @@ def _places(arguments: Sequence[str]) -> tuple[list[Path], list[Path], str]:
     paths = list(map(Path, arguments))
     for path in paths:
         if not os.path.exists(path):
-            raise InputError(f"{path} does not exist; {where_else()}")
+            raise InputError(f"{path} does not exist; {hint_other_places()}")
         if not os.access(path, os.R_OK):
             raise InputError(f"cannot read {path}: permission denied")
         if not is_evidence(path):
@@ -65,30 +70,32 @@ def _places(arguments: Sequence[str]) -> tuple[list[Path], list[Path], str]:
 
 
 def is_evidence(path: Path) -> bool:
+    """Return whether a path is a folder, a finding, a trace, a journal or a dump."""
     return path.is_dir() or (path.is_file() and (search.is_ours(path) or dump_search.is_dump(path)))
 
 
-def _found_below(files: list[Path]) -> list[str]:
+def _note_on_folder(files: list[Path]) -> list[str]:
+    """Return a note that names where files were found, if not in a default place."""
     default = search.default_report_dir()
     folders = {f.parent for f in files if not (f.is_absolute() or f.is_relative_to(default))}
     return [f"found in {folder}" for folder in sorted(folders)[:1]]
 
 
 def choose_run(arguments: Sequence[str], wanted: str | None) -> tuple[Run, list[str]]:
-    """The latest job is chosen, unless part of a name is given. The notes name the others."""
-    files, dumps, places = _places(arguments)
+    """Load the latest run, or the one whose name contains `wanted`. Return it with notes."""
+    files, dumps, places = _find_files(arguments)
     watched = search.by_run(files)
     # A watched job saves torch's dumps among its reports, which know more.
     dumped = dump_search.by_job(d for d in dumps if d.parent.parent.name not in watched)
     if not (runs := [*dumped, *watched]):
         raise InputError(
-            f"no finding, trace, journal or dump in {places}; {where_else()}. "
+            f"no finding, trace, journal or dump in {places}; {hint_other_places()}. "
             "To read logs, name the log files themselves"
         )
     names = [wanted] if wanted in runs else [n for n in runs if wanted is None or wanted in n]
     if wanted is not None and len(names) != 1:
         problem = "several runs are" if names else "no run is"
-        raise InputError(f"{problem} named like {wanted!r}; there are {_listed(names or runs)}")
+        raise InputError(f"{problem} named like {wanted!r}; there are {_list_runs(names or runs)}")
     notes = []
     local = search.by_run(search.local_journals())
     if names[-1] in dumped:
@@ -97,9 +104,9 @@ def choose_run(arguments: Sequence[str], wanted: str | None) -> tuple[Run, list[
         name = names[-1]
         run = load_run(name, search.distinct([*local.get(name, ()), *watched[name]]))
     if not arguments and run.name in watched:
-        notes += _found_below(watched[run.name])
+        notes += _note_on_folder(watched[run.name])
     if others := [other for other in runs if other != run.name]:
-        notes.append(f"other runs, for --run: {_listed(others)}")
+        notes.append(f"other runs, for --run: {_list_runs(others)}")
     if not (run.findings or run.saved.snapshots):
         raise InputError("; ".join([*run.problems[:3], *notes]))
     unlisted = local.keys() - watched.keys() if run.name in watched else ()

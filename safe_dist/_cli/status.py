@@ -1,4 +1,4 @@
-"""`safe-dist status` reads the journals of live ranks, which neither notice nor take part."""
+"""`safe-dist status`: show live ranks from their journals, without contacting them."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 from safe_dist._cli import terminal
 from safe_dist._cli.printed import printed_findings
-from safe_dist._cli.terminal import CANNOT_TELL, OK, InputError, answer
+from safe_dist._cli.terminal import CANNOT_TELL, OK, InputError, print_result
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.wording.phrases import plural
 from safe_dist._explain.runs import search
@@ -23,11 +23,13 @@ from safe_dist._report.calls import one_line
 from safe_dist._report.prometheus import metrics
 from safe_dist._report.status import RunStatus, describe_job
 
-_RECENT_CALLS = 256
-_REDRAW_EVERY = 1.0
+_MAX_CALLS_PER_GROUP = 256
+_REDRAW_INTERVAL_S = 1.0
 
 
-class _Look(NamedTuple):
+class _MachineStatus(NamedTuple):
+    """The state of this machine's live jobs at one moment."""
+
     runs: list[RunStatus]
     findings: dict[str, list[Diagnosis]]
     text: str
@@ -36,7 +38,8 @@ class _Look(NamedTuple):
         return {"runs": [run.as_json(self.findings.get(run.run, ())) for run in self.runs]}
 
 
-def _lives(path: Path) -> bool:
+def _writer_is_alive(path: Path) -> bool:
+    """Return whether the process that writes a journal is alive."""
     with (
         contextlib.suppress(OSError, UnreadableError),
         contextlib.closing(JournalFile(path)) as file,
@@ -45,15 +48,16 @@ def _lives(path: Path) -> bool:
     return False
 
 
-def _look(folder: Path) -> _Look:
+def _read_status(folder: Path) -> _MachineStatus:
+    """Read the journals in a temporary folder, and describe the jobs that are running."""
     jobs = {}
     notes = []
     ended = 0
     starting = 0
     for name, paths in search.by_run(search.local_journals(folder)).items():
-        if not (alive := sum(map(_lives, paths))):
+        if not (alive := sum(map(_writer_is_alive, paths))):
             ended += 1
-        elif (run := load_run(name, paths, _RECENT_CALLS)).saved.live:
+        elif (run := load_run(name, paths, _MAX_CALLS_PER_GROUP)).saved.live:
             jobs[name] = Job(run.saved.at_the_end())
             notes += run.problems
         else:
@@ -71,25 +75,28 @@ def _look(folder: Path) -> _Look:
         if ended:
             notes.append(f"`safe-dist explain` reads the journals of {plural(ended, 'ended run')}")
     texts.append("\n".join(f"note: {one_line(note)}" for note in notes))
-    return _Look([run for _, run in described], findings, "\n\n".join(texts))
+    return _MachineStatus([run for _, run in described], findings, "\n\n".join(texts))
 
 
 def _watch(folder: Path, as_json: bool) -> NoReturn:
-    """It outlives the job, so that it shows the next one too."""
-    in_place = terminal.obeys_escapes() and not as_json
+    """Print the status every second until interrupted, across the ends and starts of jobs."""
+    in_place = terminal.supports_ansi() and not as_json
     if in_place:
         terminal.clear()
     while True:
-        look = _look(folder)
-        frame = f"{time.strftime('%H:%M:%S')}, Ctrl-C ends\n{look.text}"
+        current = _read_status(folder)
+        frame = f"{time.strftime('%H:%M:%S')}, Ctrl-C ends\n{current.text}"
         if in_place:
             terminal.redraw(frame)
         else:
-            answer(look.text if as_json else frame + "\n", look.as_json(), as_json=as_json)
-        time.sleep(_REDRAW_EVERY)
+            print_result(
+                current.text if as_json else frame + "\n", current.as_json(), as_json=as_json
+            )
+        time.sleep(_REDRAW_INTERVAL_S)
 
 
 def status(options: Namespace) -> int:
+    """Run `safe-dist status`, and return the exit status."""
     folder = Path(options.folder) if options.folder else temporary_folder()
     if not os.path.isdir(folder):
         raise InputError(f"{folder} is not a folder; give the job's temporary folder, its TMPDIR")
@@ -99,11 +106,11 @@ def status(options: Namespace) -> int:
         )
     if options.watch:
         _watch(folder, options.json)
-    look = _look(folder)
+    current = _read_status(folder)
     if options.prometheus:
         # The format is UTF-8 under any locale, and to a collector an idle machine is no failure.
-        sys.stdout.buffer.write(metrics(look.runs, look.findings).encode())
+        sys.stdout.buffer.write(metrics(current.runs, current.findings).encode())
         sys.stdout.flush()
         return OK
-    answer(look.text, look.as_json(), as_json=options.json)
-    return OK if look.runs else CANNOT_TELL
+    print_result(current.text, current.as_json(), as_json=options.json)
+    return OK if current.runs else CANNOT_TELL

@@ -1,4 +1,4 @@
-"""`safe-dist timeline` writes one HTML page that needs nothing else, or a trace for Perfetto."""
+"""`safe-dist timeline`: write a self-contained HTML page, or a trace for Perfetto."""
 
 import base64
 import hashlib
@@ -13,7 +13,7 @@ from safe_dist._diagnose.wording.phrases import plural
 from safe_dist._explain.runs.account import account_of
 from safe_dist._explain.runs.perfetto import trace_events
 from safe_dist._explain.runs.timeline import lay_out
-from safe_dist._explain.trust import is_planted
+from safe_dist._explain.trust import is_untrusted
 from safe_dist._log import printable
 from safe_dist._model.codec import dumps
 from safe_dist._report.calls import one_line
@@ -23,6 +23,7 @@ DEFAULT_PAGE = "safe_dist_timeline.html"
 
 
 def _page(data: object) -> str:
+    """Return the HTML page with its script and `data` inlined."""
     assets = resources.files("safe_dist._cli")
     script = assets.joinpath("timeline.js").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -37,6 +38,7 @@ def _page(data: object) -> str:
 
 
 def timeline(options: Namespace) -> int:
+    """Run `safe-dist timeline`, and return the exit status."""
     run, other_runs = selection.choose_run(options.what, options.run)
     if not run.saved.snapshots:
         raise InputError("; ".join([f"run {run.name} has no trace to draw", *run.problems[:3]]))
@@ -64,7 +66,7 @@ def timeline(options: Namespace) -> int:
     if output == "-":
         print(content, flush=True)
         return OK
-    if not options.output and is_planted(Path(output)):
+    if not options.output and is_untrusted(Path(output)):
         raise InputError(f"{output} in this shared folder is not a file of yours; give -o FILE")
     try:
         Path(output).write_text(content + "\n", encoding="utf-8")

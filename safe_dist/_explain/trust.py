@@ -1,4 +1,4 @@
-"""Strangers can put anything in a shared folder. These checks look at it without opening it."""
+"""Check files in shared folders without opening them. Another user can put anything there."""
 
 import os
 import stat
@@ -8,8 +8,8 @@ from pathlib import Path
 
 from safe_dist._model.codec import UnreadableError
 
-_SHARED = stat.S_ISVTX | stat.S_IWOTH
-_LARGEST_FILE_BYTES = 16 << 20
+_SHARED_FOLDER_MODE = stat.S_ISVTX | stat.S_IWOTH
+_MAX_FILE_BYTES = 16 << 20
 """A journal has 5 MiB, and a trace holds no more calls than a journal."""
 
 
@@ -18,7 +18,7 @@ def temporary_folder() -> Path:
 
 
 def is_own(path: Path) -> bool:
-    """The path must be this user's plain file or folder, and not a link to one."""
+    """Return whether a path is this user's regular file or folder, and not a link to one."""
     try:
         found = path.lstat()
     except OSError:
@@ -28,15 +28,17 @@ def is_own(path: Path) -> bool:
     return is_plain and (sys.platform == "win32" or found.st_uid == os.geteuid())
 
 
-def is_planted(path: Path) -> bool:
-    """A stranger may have put an entry in a shared folder, unless it is the user's own."""
+def is_untrusted(path: Path) -> bool:
+    """Return whether a path lies in a shared folder and is not the user's own file or folder."""
     if not os.path.lexists(path) or is_own(path):
         return False
     folder = path.parent.stat()
-    return folder.st_mode & _SHARED == _SHARED or path.parent.samefile(temporary_folder())
+    return folder.st_mode & _SHARED_FOLDER_MODE == _SHARED_FOLDER_MODE or path.parent.samefile(
+        temporary_folder()
+    )
 
 
-def require_file(path: Path, max_bytes: int = _LARGEST_FILE_BYTES) -> None:
+def require_file(path: Path, max_bytes: int = _MAX_FILE_BYTES) -> None:
     """Refuse a file that is too large to load, or a FIFO, whose opening would block for good."""
     found = path.stat()
     if not stat.S_ISREG(found.st_mode):

@@ -1,1 +1,1 @@
-"""This package writes and reads the journals, in which the ranks keep their last calls."""
+"""Write and read the journals, in which the ranks keep their last calls."""

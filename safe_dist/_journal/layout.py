@@ -1,4 +1,4 @@
-"""A journal keeps a rank's last calls in a memory-mapped local file, which outlives a SIGKILL.
+"""The format and place of a journal: a memory-mapped file of last calls that outlives SIGKILL.
 
 The file is a header, two slots for the latest snapshot, one for the training loop's state, a ring
 of fixed-size records, and a ring of JSON descriptions that the records point into.
@@ -24,11 +24,14 @@ MAGIC = b"safedist"
 FORMAT = 1
 HEADER = struct.Struct("<8sI4xq")  # magic, format, bytes of descriptions written so far
 KERNEL = struct.Struct("40s")
-"""This follows the header. Release 0.1.0 leaves it empty."""
+"""The id of the writer's kernel, which follows the header. Release 0.1.0 leaves it empty."""
 SLOT = struct.Struct("<qII")  # sequence, length, checksum
 RECORD = struct.Struct("<qqQQddqIII4x")
-"""A record holds a serial, a position, the digests before and after, the start, the end, a
-description, a group, and the counts of steps and forward passes."""
+"""One call.
+
+Its fields are a serial, a position, the digests before and after, the start, the end, a
+description, a group, and the counts of steps and forward passes.
+"""
 LENGTH = struct.Struct("<I")
 ENDED = struct.Struct("<d")
 ENDED_AT = 40
@@ -44,14 +47,15 @@ SIZE = TEXT_AT + TEXT_SIZE
 
 PREFIX = "safe_dist-"
 FOLDER_PREFIX = "safe-dist-"
-_KEPT_FOR = 7 * 86400
+_RETENTION_S = 7 * 86400
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def folder() -> Path:
-    """Strangers share the temporary folder, so the files lie in one that only the user can write.
+    """Create and return the user's private folder for journals, or raise `PermissionError`.
 
-    It is never removed, since a stranger could then make it anew.
+    Other users share the temporary folder. The private one is never removed, since one of them
+    could then make it anew.
     """
     shared = Path(tempfile.gettempdir())
     if sys.platform == "win32":
@@ -67,24 +71,27 @@ def folder() -> Path:
 
 @functools.cache
 def kernel() -> bytes:
-    """This names the running kernel, which all containers on a machine share."""
+    """Return an id of the running kernel, which all containers on a machine share."""
     with tolerate("reading the boot id", OSError):
         return KERNEL.pack(_BOOT_ID.read_bytes())
     return KERNEL.pack(socket.gethostname().encode())
 
 
 def is_written_here(path: Path) -> bool:
-    """Never ask about your own journal. Machines can share a folder on a network file system.
+    """Return whether a journal was written on this machine.
 
-    Another machine's journal may look out of date and unlocked there while its rank is at work,
-    and a mapping of it can raise SIGBUS once the file is removed.
+    Machines can share a folder on a network file system. Another machine's journal may look out of
+    date and unlocked there while its rank is at work, and a mapping of it can raise SIGBUS once the
+    file is removed.
+
+    Never call this on the process's own journal: closing any descriptor of it drops the lock.
     """
     with path.open("rb") as file:
         return file.read(HEADER.size + KERNEL.size)[HEADER.size :] == kernel()
 
 
 def remove_old_files() -> None:
-    """Journals of killed jobs stay for `safe-dist explain`, but not for ever."""
+    """Delete the user's week-old journals and markers, unless their writers are alive."""
     with tolerate("listing old journals", OSError):
         private = folder()
         owner = private.stat().st_uid
@@ -93,18 +100,22 @@ def remove_old_files() -> None:
             with tolerate(f"removing {path.name}", OSError):
                 status = path.lstat()
                 ours = path.suffix in (".journal", ".printed") and status.st_uid == owner
-                old = stat.S_ISREG(status.st_mode) and time.time() - status.st_mtime > _KEPT_FOR
+                old = stat.S_ISREG(status.st_mode) and time.time() - status.st_mtime > _RETENTION_S
                 if ours and old and not _is_locked(path):
                     path.unlink()
 
 
 def _is_locked(path: Path) -> bool:
+    """Return whether a live process holds a file's lock."""
     with path.open("rb") as file:
         return bool(owner_lives(file.fileno()))
 
 
 def owner_lives(descriptor: int) -> bool | None:
-    """None means unknown. Never ask about your own journal: closing any copy drops the lock."""
+    """Return whether a journal's writer still holds its lock, or None if that is unknown.
+
+    Never call this on the process's own journal: closing any descriptor of it drops the lock.
+    """
     if sys.platform == "win32":
         return None
     try:

@@ -1,4 +1,4 @@
-"""This module reads a journal: this rank's own, a local rank's, or one that a dead job left."""
+"""Read a journal: the process's own, a local rank's, or one that a dead job left."""
 
 import mmap
 import os
@@ -19,6 +19,8 @@ from safe_dist._model.snapshot import GroupState, Snapshot, Training, Wait
 
 
 class _Description(NamedTuple):
+    """The parts that repeated calls share, which the journal stores once."""
+
     group: str
     members: str
     operation: Operation
@@ -27,14 +29,18 @@ class _Description(NamedTuple):
 
 
 class Selected(NamedTuple):
+    """One call that was read from a journal."""
+
     serial: int
     record: Record
     members: str
     digest: int
-    """This is the group's digest after the call."""
+    """The group's digest after the call."""
 
 
 class JournalReader:
+    """Decodes a journal's memory, which its writer may still be changing."""
+
     def __init__(self, memory: mmap.mmap | bytes) -> None:
         if len(memory) < HEADER.size or memory[:8] != layout.MAGIC:
             raise UnreadableError("not a safe_dist journal")
@@ -45,28 +51,30 @@ class JournalReader:
         self._descriptions: dict[int, _Description | None] = {}
         self._sites: dict[int, Site] = {}
 
-    def _head(self, start: int) -> tuple[int, ...]:
-        """This is a slot's sequence number, length and checksum."""
+    def _slot_header(self, start: int) -> tuple[int, ...]:
+        """Return a slot's sequence number, length and checksum."""
         cut_off = len(self._memory) < start + SLOT.size
         return (0, 0, 0) if cut_off else SLOT.unpack_from(self._memory, start)
 
-    def _slot(self, start: int) -> bytes:
-        """The text is empty unless it is whole."""
-        _, length, checksum = self._head(start)
+    def _slot_content(self, start: int) -> bytes:
+        """Return a slot's content, or nothing if its checksum fails."""
+        _, length, checksum = self._slot_header(start)
         data = self._memory[start + SLOT.size : start + SLOT.size + length]
         return data if zlib.crc32(data) == checksum else b""
 
     def published(self) -> bytes:
+        """Return the latest intact snapshot, still encoded, or raise `UnreadableError`."""
         newer = layout.SLOTS_AT
         older = newer + layout.SLOT_SIZE
-        if self._head(older) > self._head(newer):
+        if self._slot_header(older) > self._slot_header(newer):
             newer, older = older, newer
-        if not (text := self._slot(newer) or self._slot(older)):
+        if not (text := self._slot_content(newer) or self._slot_content(older)):
             raise UnreadableError("the journal holds no snapshot")
         return text
 
     def _training(self, published: Training, history: list[Record]) -> Training:
-        noted = codec.decode_or_none(Training, self._slot(layout.TRAINING_AT)) or published
+        """Return the training state, with the highest counts that any source holds."""
+        noted = codec.decode_or_none(Training, self._slot_content(layout.TRAINING_AT)) or published
         # It is noted only when something unusual happens, so the counts may have moved on.
         counted: list[Training | Record] = [published, noted, *history[-1:]]
         return noted._replace(
@@ -75,7 +83,8 @@ class JournalReader:
             forwards=max(source.forwards for source in counted),
         )
 
-    def _text(self, offset: int) -> Any:
+    def _json_at(self, offset: int) -> Any:
+        """Parse the JSON at an offset of the ring of descriptions, or raise `UnreadableError`."""
         start = layout.TEXT_AT + offset % layout.TEXT_SIZE
         length = self._memory[start : start + LENGTH.size]
         if offset < self._written - layout.TEXT_SIZE or len(length) < LENGTH.size:
@@ -83,12 +92,13 @@ class JournalReader:
         start += LENGTH.size
         return codec.parse(self._memory[start : start + LENGTH.unpack(length)[0]])
 
-    def _describe(self, offset: int) -> _Description | None:
+    def _description_at(self, offset: int) -> _Description | None:
+        """Return the description at an offset, or None if it is overwritten or damaged."""
         if offset not in self._descriptions:
             try:
-                name, members, operation, site, *serves = self._text(offset)
+                name, members, operation, site, *serves = self._json_at(offset)
                 if site not in self._sites:
-                    self._sites[site] = codec.build(Site, self._text(site))
+                    self._sites[site] = codec.build(Site, self._json_at(site))
                 unpack(str(members))
                 found = _Description(
                     str(name),
@@ -103,14 +113,17 @@ class JournalReader:
         return self._descriptions[offset]
 
     def _rows(self) -> list[tuple[Any, ...]]:
-        """The newest row comes first."""
+        """Return the unpacked records of the ring, newest first."""
         ring = self._memory[layout.RECORDS_AT : layout.TEXT_AT]
         ring = ring[: -(-len(ring.rstrip(b"\0")) // RECORD.size) * RECORD.size]
         rows = RECORD.iter_unpack(ring[: len(ring) - len(ring) % RECORD.size])
         return sorted((row for row in rows if row[0] > 0), reverse=True)
 
     def select(self, per_group: int, focus: Mapping[str, int]) -> Iterator[Selected]:
-        """This yields each group's last calls, and those up to its focus, newest first."""
+        """Yield each group's last `per_group` calls, newest first.
+
+        For a group in `focus`, also yield the calls that lead up to that position.
+        """
         taken: Counter[int] = Counter()
         names: dict[int, str] = {}
         total = 0
@@ -119,7 +132,7 @@ class JournalReader:
             wanted = taken[group] < (per_group if total < 4 * per_group else 8)
             if not wanted and focus and (end := focus.get(names[group])):
                 wanted = end - MARK_EVERY - 32 <= position <= end
-            if wanted and (description := self._describe(text)):
+            if wanted and (description := self._description_at(text)):
                 names[group], members, operation, site, serves = description
                 taken[group] += 1
                 total += 1
@@ -138,7 +151,7 @@ class JournalReader:
                 yield Selected(serial, record, members, after)
 
     def snapshot(self, per_group: int, focus: Mapping[str, int]) -> Snapshot:
-        """This brings the published snapshot up to date with the calls made since."""
+        """Return the published snapshot, brought up to date with the calls made since."""
         last = codec.decode_snapshot(self.published())
         groups = {state.name: state for state in last.groups}
         waits = {(w.record.group, w.record.started): w for w in last.waits}
@@ -167,6 +180,7 @@ class JournalReader:
 
 
 def _advance(state: GroupState, record: Record, digest: int) -> GroupState:
+    """Return a group's state with its count and digest advanced to include `record`."""
     operation = record.operation
     if not operation.is_message:
         newer = record.position > state.calls
@@ -179,7 +193,7 @@ def _advance(state: GroupState, record: Record, digest: int) -> GroupState:
 
 
 class JournalFile:
-    """Another process's journal stays readable after its owner has removed it."""
+    """A read-only mapping of another process's journal, which outlasts the file's removal."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -192,9 +206,11 @@ class JournalFile:
             raise UnreadableError("the journal is empty") from None
 
     def reader(self) -> JournalReader:
+        """Return a decoder of the journal's present content."""
         return JournalReader(self._memory)
 
     def owner_lives(self) -> bool | None:
+        """Return whether the writer is alive, or None if that is unknown."""
         return layout.owner_lives(self._descriptor)
 
     def close(self) -> None:

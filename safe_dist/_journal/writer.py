@@ -1,4 +1,4 @@
-"""This module writes this rank's journal."""
+"""Write this rank's journal."""
 
 import mmap
 import os
@@ -40,11 +40,14 @@ _ENDS_AT = RECORDS_AT + ENDED_AT
 _RECORD_SIZE = RECORD.size
 _write_end = ENDED.pack_into
 _SINK = mmap.mmap(-1, SIZE)
-"""A thread that is still in a call when its journal closes writes here."""
+"""Takes the writes of a thread that is still in a call when its journal closes."""
 
 
 class Journal:
-    """Callers write the records under the recorder's lock, and the watchdog writes the slots."""
+    """The journal that a rank writes, in a locked file where possible and otherwise in memory.
+
+    Callers write the records under the recorder's lock. One background thread writes the slots.
+    """
 
     # The compiled tap reads these in place.
     __slots__ = ("__dict__", "memory", "serial")
@@ -54,10 +57,10 @@ class Journal:
         self.problem = ""
         self.serial = 0
         self.epoch = 0
-        """This changes before old descriptions are overwritten, so caches of offsets start anew."""
+        """Changes before old descriptions are overwritten, to invalidate cached offsets."""
         self.memory = _SINK
         self.out_of_date = False
-        """The latest snapshot did not fit its slot, so readers see an earlier one."""
+        """Whether the latest snapshot did not fit its slot, so that readers see an earlier one."""
         self._descriptor = -1
         self._written = 0
         self._published = 0
@@ -72,6 +75,7 @@ class Journal:
         KERNEL.pack_into(self.memory, HEADER.size, kernel())
 
     def _map_file(self) -> mmap.mmap:
+        """Create, lock and map the file. Outside Linux, map anonymous memory."""
         if sys.platform != "linux":
             return mmap.mmap(-1, SIZE)
         self.path = folder() / f"{PREFIX}{uuid.uuid4().hex}.journal"
@@ -82,18 +86,20 @@ class Journal:
         return mmap.mmap(self._descriptor, SIZE)
 
     def rename(self, run: str, rank: int) -> None:
+        """Put the run and the rank into the file's name."""
         if self.path:
             with tolerate("naming the journal", OSError):
                 self.path = self.path.rename(self.path.with_name(f"{PREFIX}{run}-{rank}.journal"))
 
     def unlink(self) -> None:
-        """The lock stays, so the ranks that have the file open still see that this one lives."""
+        """Remove the file but keep its lock, so that open readers still see this rank alive."""
         if path := self.path:
             self.path = None
             with tolerate("removing the journal", OSError):
                 path.unlink()
 
     def close(self) -> None:
+        """Remove the file, release its lock, and send later writes to `_SINK`."""
         self.unlink()
         self.memory = _SINK
         if (descriptor := self._descriptor) >= 0:
@@ -101,7 +107,7 @@ class Journal:
             os.close(descriptor)
 
     def describe(self, value: object) -> int:
-        """This returns the offset at which the value can be read back."""
+        """Append a value to the ring of descriptions as JSON, and return its offset."""
         data = dumps(value).encode()[: TEXT_SIZE // 8]
         size = LENGTH.size + len(data)
         offset = self._written
@@ -115,24 +121,30 @@ class Journal:
         return offset
 
     def end(self, serial: int, when: float) -> None:
+        """Store a call's end time, unless its record has been overwritten."""
         if self.serial - serial < RECORDS:
             _write_end(self.memory, _ENDS_AT + serial % RECORDS * _RECORD_SIZE, when)
 
     def void(self, serial: int) -> None:
+        """Erase a call's serial, so that readers skip its record."""
         at = RECORDS_AT + serial % RECORDS * RECORD.size
         self.memory[at : at + 8] = bytes(8)
 
     def publish(self, snapshot: str) -> None:
-        """The slots alternate, so that one is whole whenever the process dies."""
+        """Store an encoded snapshot. Two slots alternate, so that one is intact after any crash."""
         sequence = self._published + 1
-        self.out_of_date = not self._fill(SLOTS_AT + sequence % 2 * SLOT_SIZE, sequence, snapshot)
+        self.out_of_date = not self._write_slot(
+            SLOTS_AT + sequence % 2 * SLOT_SIZE, sequence, snapshot
+        )
         if not self.out_of_date:
             self._published = sequence
 
     def note_training(self, training: object) -> None:
-        self._fill(TRAINING_AT, self.serial, dumps(training))
+        """Store the training loop's state in its slot."""
+        self._write_slot(TRAINING_AT, self.serial, dumps(training))
 
-    def _fill(self, start: int, sequence: int, text: str) -> bool:
+    def _write_slot(self, start: int, sequence: int, text: str) -> bool:
+        """Write `text` with its checksum to the slot at `start`. Return whether it fitted."""
         data = text.encode()
         if fits := SLOT.size + len(data) <= SLOT_SIZE:
             entry = SLOT.pack(sequence, len(data), zlib.crc32(data)) + data

@@ -1,1 +1,1 @@
-"""This package holds the plain data that all parts share. It imports only the standard library."""
+"""The plain data that all parts share. This package imports only the standard library."""

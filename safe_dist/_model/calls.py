@@ -1,4 +1,4 @@
-"""These records say what a traced call was, and where it was made.
+"""Records of what a traced call was, and where it was made.
 
 These tuples are stored by position. Add fields at the end, with a default, and remove none.
 """
@@ -7,15 +7,15 @@ import re
 from typing import NamedTuple
 
 NONE = -1
-"""This marks a count, root or peer that does not apply. As the peer of a `recv` it is any rank."""
+"""A count, root or peer that does not apply. As the peer of a `recv`, any rank."""
 
 # Different spellings of one exchange, which the backends match with each other.
 _FAMILIES = {"all_gather_into_tensor": "all_gather", "reduce_scatter_tensor": "reduce_scatter"}
-_BITS = re.compile(r"[a-z]+(\d+)")
+_DTYPE_BITS = re.compile(r"[a-z]+(\d+)")
 FROM_ROOT = ("broadcast", "scatter")
 TO_ROOT = ("reduce", "gather", "gather_into_tensor")
 NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
-"""A call of these families finishes on no rank before every member has begun it."""
+"""The families whose calls finish on no rank before every member has begun them."""
 
 
 LOOPS = ("for", "while")
@@ -26,36 +26,40 @@ CHECKPOINT = "checkpoint"
 
 
 class Branch(NamedTuple):
-    """A branch is a statement that decides whether a line runs, or how often."""
+    """A statement that decides whether a line runs, or how often."""
 
     kind: str
-    """It is `if`, `else`, `except`, `try`, `for`, `while` or `decorator` around the line, or a
-    `continue`, `break` or `return` that can jump over it."""
+    """`if`, `else`, `except`, `try`, `for`, `while` or `decorator` around the line.
+
+    Or a `continue`, `break` or `return` that can jump over the line.
+    """
     line: int
     first: int
     last: int
-    """It decides about the lines from `first` to `last`."""
+    """The statement governs the lines from `first` to `last`."""
     text: str
-    """This quotes it, as in `if loss < best`. A jump quotes the condition under which it is."""
+    """The source, such as `if loss < best`. For a jump, the condition that leads to it."""
     names: tuple[str, ...] = ()
-    """These plain names are what it tests, or loops over."""
+    """The plain names that the statement tests or loops over."""
     opaque: bool = False
-    """More than these names decides it, such as a function's result."""
+    """Whether more than `names` decides it, such as a function's result."""
     counters: tuple[str, ...] = ()
-    """These are a loop's own variables."""
+    """A loop's own variables."""
 
 
 class Frame(NamedTuple):
+    """One line of a stack, with its source text and the branches around it."""
+
     file: str
     line: int
     function: str
     text: str = ""
     arms: tuple[tuple[int, int], ...] = ()
-    """Only files of releases before 0.2.0 have this: the branches around the line, as pairs."""
+    """The branches around the line, as pairs. Only in files of releases before 0.2.0."""
     rank_test: str = ""
-    """Only the first release's files have this: an enclosing condition that singles out a rank."""
+    """An enclosing condition that singles out a rank. Only in the first release's files."""
     branches: tuple[Branch, ...] = ()
-    """The outermost comes first."""
+    """Outermost first."""
 
 
 class FrameworkFunction(NamedTuple):
@@ -65,31 +69,35 @@ class FrameworkFunction(NamedTuple):
     function: str = ""
 
     def encode(self) -> str:
+        """Return the string that a `Site` stores."""
         return f"{self.framework}'s {self.function}" if self.function else self.framework
 
     @staticmethod
     def decode(stored: str) -> "FrameworkFunction":
+        """Split the string that a `Site` stores. The function is "" if it names none."""
         framework, _, function = stored.partition("'s ")
         return FrameworkFunction(framework, function)
 
 
 class Site(NamedTuple):
+    """Where a call was made: the user's frames, and the library code in between."""
+
     frames: tuple[Frame, ...] = ()
-    """These are the user's frames, innermost first."""
+    """The user's frames, innermost first."""
     via: str = ""
-    """This part of torch made the call, such as `ddp-backward`."""
+    """The part of torch that made the call, such as `ddp-backward`."""
     api: str = ""
-    """This public function was called, such as `all_gather_object`."""
+    """The public function that was called, such as `all_gather_object`."""
     framework: str = ""
-    """This framework function made the call, such as `Accelerate's gather`."""
+    """The framework function that made the call, such as `Accelerate's gather`."""
     inner: tuple[Frame, ...] = ()
-    """These are the framework's innermost frames."""
+    """The framework's innermost frames."""
     called: str = ""
-    """The user's code called this framework function, such as `Trainer's save_model`."""
+    """The framework function that the user's code called, such as `Trainer's save_model`."""
     frameworks: tuple[str, ...] = ()
-    """These frameworks are on the stack, innermost first."""
+    """The frameworks on the stack, innermost first."""
     thread: str = ""
-    """This names the thread that made the call, unless that is the main one or autograd's."""
+    """The name of the calling thread, or "" for the main thread and autograd's."""
 
     @property
     def entry_point(self) -> FrameworkFunction:
@@ -103,6 +111,8 @@ class Site(NamedTuple):
 
 
 class Operation(NamedTuple):
+    """A collective's or message's name and arguments, without its data."""
+
     name: str
     numel: int = NONE
     dtype: str = ""
@@ -110,7 +120,7 @@ class Operation(NamedTuple):
     root: int = NONE
     reduce: str = ""
     parts: tuple[int, ...] = ()
-    """These element counts are given where they vary. Every rank must give the same list."""
+    """Element counts, where a call has several. Every rank must give the same list."""
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
     """`sends` and `receives` hold an all-to-all's element counts by group rank."""
@@ -120,16 +130,18 @@ class Operation(NamedTuple):
 
     @property
     def is_message(self) -> bool:
+        """Whether the call is a point-to-point send or receive."""
         return self.name in ("send", "recv")
 
     @property
     def family(self) -> str:
+        """The name under which backends match the call, whichever variant was used."""
         return _FAMILIES.get(self.name, self.name)
 
     @property
     def bytes_per_element(self) -> int:
         """The element size in a call that only moves data, and 0 in any other."""
-        bits = _BITS.match(self.dtype.replace("bool", "uint8"))
+        bits = _DTYPE_BITS.match(self.dtype.replace("bool", "uint8"))
         return max(int(bits[1]) // 8, 1) if bits and "reduce" not in self.name else 0
 
     def in_bytes(self, counts: tuple[int, ...]) -> tuple[int, ...]:
@@ -148,9 +160,11 @@ class Operation(NamedTuple):
 
 
 class Record(NamedTuple):
+    """One call on one rank."""
+
     group: str
     position: int
-    """It counts from 1 among a group's collectives, or messages of one direction, peer and tag.
+    """Counts from 1 among a group's collectives, or the messages of one channel.
 
     0 is the group's creation, or a message that was not counted.
     """
@@ -158,17 +172,17 @@ class Record(NamedTuple):
     site: Site
     started: float = 0.0
     ended: float = 0.0
-    """Times are seconds since the epoch on the rank's clock. This is 0 until the end is seen."""
+    """Seconds since the epoch on the rank's clock, like `started`. 0 until the end is seen."""
     before: int = 0
-    """The group had this digest before the call."""
+    """The group's digest before the call."""
     steps: int = 0
     forwards: int = 0
     serves: str = ""
-    """The call is for this, such as `FSDP module layers.1` or `pipeline stage 1, micro-batch 3`."""
+    """What the call is for, such as `FSDP module layers.1`. The `serves` module decodes it."""
 
 
 def channel(direction: str, peer: int, tag: int) -> str:
-    """A channel is a stream of messages that are matched in order."""
+    """Return the key of a stream of messages that are matched in order."""
     return f"{direction}:{peer}:{tag}"
 
 

@@ -1,4 +1,4 @@
-"""This module stores the model as JSON. It checks what it reads, since a file can hold anything."""
+"""Encode the model as JSON, and validate what is decoded, since a file can hold anything."""
 
 import contextlib
 import json
@@ -25,7 +25,9 @@ class UnreadableError(ValueError):
     """The data is not what safe_dist writes."""
 
 
-def _exactly(kind: type) -> _Reader:
+def _exact_type_reader(kind: type) -> _Reader:
+    """Return a reader that accepts only values of exactly this type."""
+
     def read(value: Any) -> Any:
         if type(value) is not kind:
             raise TypeError(f"expected {kind.__name__}")
@@ -34,14 +36,15 @@ def _exactly(kind: type) -> _Reader:
     return read
 
 
-def _number(value: Any) -> float:
+def _finite_float(value: Any) -> float:
+    """Return a finite number as a float, or raise `TypeError`."""
     if not math.isfinite(value):
         raise TypeError("expected a finite number")
     return float(value)
 
 
-def _taken_as_it_is(kind: Any) -> type | None:
-    """A value of this type is valid for a field of that kind, which spares a call of its reader."""
+def _passthrough_type(kind: Any) -> type | None:
+    """Return the type whose values are valid for a field of `kind` without conversion, if any."""
     if typing.get_origin(kind) in (types.UnionType, typing.Union):
         return types.NoneType
     return kind if kind in (int, str, bool) else None
@@ -49,11 +52,12 @@ def _taken_as_it_is(kind: Any) -> type | None:
 
 @cache
 def _reader(kind: Any) -> _Reader:
+    """Return a function that validates parsed JSON and converts it to the annotated type `kind`."""
     if kind is float:
-        return _number
+        return _finite_float
     if kind in (int, str, bool):
-        return _exactly(kind)
-    a_list = _exactly(list)
+        return _exact_type_reader(kind)
+    a_list = _exact_type_reader(list)
     arguments = typing.get_args(kind)
     if typing.get_origin(kind) in (types.UnionType, typing.Union):
         present = _reader(arguments[0])
@@ -65,10 +69,11 @@ def _reader(kind: Any) -> _Reader:
         items = [_reader(argument) for argument in arguments]
         return lambda value: tuple(read(v) for read, v in zip(items, a_list(value), strict=True))
     hints = typing.get_type_hints(kind).values()
-    plain = list(map(_taken_as_it_is, hints))
+    plain = list(map(_passthrough_type, hints))
     readers = list(map(_reader, hints))
 
     def read_fields(value: Any) -> Any:
+        """Build the NamedTuple `kind` from a list of its fields."""
         # Not strict: older data lacks the last fields, and newer data has more.
         fields = zip(a_list(value), plain, readers, strict=False)
         return kind(*[v if type(v) is valid else read(v) for v, valid, read in fields])
@@ -77,6 +82,7 @@ def _reader(kind: Any) -> _Reader:
 
 
 def build(kind: type[_T], value: object) -> _T:
+    """Convert parsed JSON to `kind`, or raise `UnreadableError`."""
     try:
         return cast(_T, _reader(cast(Any, kind))(value))
     except (TypeError, ValueError, OverflowError) as error:
@@ -84,6 +90,7 @@ def build(kind: type[_T], value: object) -> _T:
 
 
 def parse(text: str | bytes) -> Any:
+    """Parse JSON, or raise `UnreadableError`."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -91,10 +98,12 @@ def parse(text: str | bytes) -> Any:
 
 
 def decode(kind: type[_T], text: str | bytes) -> _T:
+    """Parse JSON text into `kind`, or raise `UnreadableError`."""
     return build(kind, parse(text))
 
 
 def decode_or_none(kind: type[_T], text: str | bytes | None) -> _T | None:
+    """Parse JSON text into `kind`, or return None if it is absent or invalid."""
     try:
         return decode(kind, text) if text else None
     except UnreadableError:
@@ -102,7 +111,7 @@ def decode_or_none(kind: type[_T], text: str | bytes | None) -> _T | None:
 
 
 def encode_snapshot(snapshot: Snapshot) -> str:
-    """The first line holds the rank and its tables, and each later one a call, newest first.
+    """Encode a snapshot as JSON lines: the rank's state and tables, then its calls, newest first.
 
     A file that was cut short therefore loses only its oldest calls.
     """
@@ -135,7 +144,7 @@ def encode_snapshot(snapshot: Snapshot) -> str:
 
 
 def _parse_rows(rows: Sequence[Any]) -> list[Any]:
-    """One parse for all is much quicker. Where it fails, the rows before the bad one count."""
+    """Parse JSON lines up to the first invalid one. One parse for all is tried first, for speed."""
     if not rows:
         return []
     joined = f"[{','.join(rows)}]" if isinstance(rows[0], str) else b"[%b]" % b",".join(rows)
@@ -150,6 +159,7 @@ def _parse_rows(rows: Sequence[Any]) -> list[Any]:
 
 
 def decode_snapshot(text: str | bytes) -> Snapshot:
+    """Decode what `encode_snapshot` wrote, dropping the calls from the first damaged line on."""
     first, *rows = text.splitlines() or [""]
     head = parse(first)
     if not isinstance(head, dict) or "snapshot" not in head:
@@ -170,7 +180,7 @@ def decode_snapshot(text: str | bytes) -> Snapshot:
             name, position, operation, site, started, ended, *counts = row
             before, steps, forwards = map(int, (*counts, 0, 0, 0)[:3])
             call = str(name), int(position), operations[operation], sites[site]
-            times = _number(started), _number(ended)
+            times = _finite_float(started), _finite_float(ended)
             record = Record(*call, *times, before, steps, forwards, "".join(counts[3:4]))
         except (IndexError, TypeError, ValueError, OverflowError):
             break

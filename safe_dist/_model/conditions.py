@@ -1,4 +1,4 @@
-"""This module recognises the conditions and decorators that single out a rank."""
+"""Recognise the conditions and decorators in source text that single out a rank."""
 
 import re
 
@@ -17,10 +17,11 @@ _ALL_BUT_ONE = re.compile(
 )
 
 
-def holds_on_the_rest(text: str) -> bool:
-    """Such a test of the rank is true for all but the one that it singles out."""
+def holds_on_all_but_one(text: str) -> bool:
+    """Return whether a rank test is true on all ranks but one, as `if rank != 0` is."""
     return bool(_ALL_BUT_ONE.search(text))
 
 
 def singles_out_a_rank(text: str) -> bool:
+    """Return whether source text tests the rank, as `if rank == 0` and `@master_only` do."""
     return bool(_SINGLES_OUT_A_RANK.search(text))

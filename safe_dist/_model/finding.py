@@ -1,4 +1,4 @@
-"""The ranks share a diagnosis, and the user gets it as a finding."""
+"""A fault as the rules describe it (`Diagnosis`) and as the user gets it (`Finding`)."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,20 +7,25 @@ from safe_dist._model.calls import Frame
 from safe_dist._model.codes import CODES, ERROR, WARNING
 
 WARNINGS = (*(name for name, code in CODES.items() if code.severity == WARNING), "value-mismatch")
-"""A finding with one of these codes can be a warning, which `ignore` turns off."""
+"""The codes whose findings can be warnings, which `ignore` turns off."""
 
 
 def usual_retry(code: str) -> bool | None:
+    """Return a code's default `retry` value, or None for an unknown code."""
     return CODES[code].retry if code in CODES else None
 
 
 class Entry(NamedTuple):
+    """One item of a report's evidence: a heading, with frames or lines under it."""
+
     heading: str
     frames: tuple[Frame, ...] = ()
     lines: tuple[str, ...] = ()
 
 
 class Diagnosis(NamedTuple):
+    """A rule's conclusion, before it is rendered as a `Finding`."""
+
     code: str
     culprits: tuple[int, ...]
     summary: str
@@ -29,30 +34,32 @@ class Diagnosis(NamedTuple):
     why: str = ""
     fix: str = ""
     undecided: bool = False
-    """Ranks that have not arrived yet could change who is blamed."""
+    """Whether ranks that have not arrived yet could change who is blamed."""
     groups: tuple[str, ...] = ()
-    """The ranks' own calls prove that these groups cannot go on."""
+    """The groups that the ranks' own calls prove cannot go on."""
     level: str = ""
-    """This is the severity, where it is not the usual one for the code."""
+    """The severity, where it is not the code's default."""
     hosts: tuple[str, ...] = ()
-    """These are the culprits' machines. A rule may leave this and `step` to be filled in."""
+    """The culprits' machines. A rule may leave this and `step` to be filled in."""
     step: int | None = None
     retry_override: bool | None = None
-    """The evidence shows better than the code does whether a restart may help."""
+    """Whether a restart may help, where the evidence shows it better than the code does."""
     departed: tuple[int, ...] = ()
-    """These ranks have left, whether or not the fault is theirs."""
+    """The ranks that have left, whether or not the fault is theirs."""
 
     def abridged(self) -> "Diagnosis":
-        """Its size no longer grows with the job, so that every rank can read it from the store."""
+        """Return a copy with the culprits and hosts capped, so that its size is bounded."""
         return self._replace(culprits=self.culprits[:1024], hosts=self.hosts[:128])
 
     @property
     def severity(self) -> str:
+        """`level`, or else the code's default."""
         # `status` reads what any job on the machine has printed, and a file can hold any code.
         return self.level or (CODES[self.code].severity if self.code in CODES else ERROR)
 
     @property
     def retry(self) -> bool | None:
+        """`retry_override`, or else the code's default."""
         return usual_retry(self.code) if self.retry_override is None else self.retry_override
 
 
@@ -73,27 +80,27 @@ class Finding:
     __slots__ = ("__dict__", "__weakref__", "_advice")
 
     code: str
-    """The code is stable, such as `deadlock`; `safe-dist explain CODE` prints its manual entry."""
+    """A stable name, such as `deadlock`. `safe-dist explain CODE` prints its manual page."""
     severity: str
-    """The severity is `error` or `warning`."""
+    """`error` or `warning`."""
     culprits: list[int]
-    """These are global ranks. The list is empty where the evidence singles out none."""
+    """The global ranks at fault. Empty where the evidence singles out none."""
     summary: str
-    """This is the report's headline."""
+    """The report's headline."""
     text: str
-    """This is the whole report, as printed."""
+    """The whole report, as printed."""
     hosts: list[str] = field(default_factory=list)
-    """These are the names of the culprits' machines, as far as they are known."""
+    """The names of the culprits' machines, as far as they are known."""
     time: str = ""
-    """This says when it was found, in ISO 8601 with the offset from UTC."""
+    """When the fault was found, in ISO 8601 with the offset from UTC."""
     step: int | None = None
-    """So many optimizer steps had been made. It is None if none was seen."""
+    """The number of optimizer steps made by then, or None if none was seen."""
     retry: bool | None = None
-    """True means that a restart may help, False that the fault will recur, and None either."""
+    """True if a restart may help, False if the fault will recur, and None if that is unknown."""
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An earlier release's pickle lacks the later fields, and the class has no `hosts`."""
+        """Restore a pickle. An earlier release's lacks `hosts`, which has no class default."""
         vars(self).update({"hosts": [], **state})

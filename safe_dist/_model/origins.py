@@ -1,4 +1,4 @@
-"""This module tells the user's files from torch's, Python's and the frameworks'."""
+"""Tell the user's source files from those of torch, Python and the frameworks."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _FRAMEWORKS = {
     "transformers": "Transformers",
     "trl": "TRL",
 }
-_PLUMBING = (
+_UTILITY_PACKAGES = (
     "absl",
     "click",
     "fire",
@@ -34,27 +34,30 @@ _PLUMBING = (
     "typing_extensions",
     "wrapt",
 )
-_PACKAGES = {"torch": TORCH, **dict.fromkeys(_PLUMBING, PYTHON), **_FRAMEWORKS}
+_PACKAGES = {"torch": TORCH, **dict.fromkeys(_UTILITY_PACKAGES, PYTHON), **_FRAMEWORKS}
 
-_HOME = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = re.compile(r"(?:site|dist)-packages[/\\]([^/\\]+)")
+_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STDLIB_FOLDER = sysconfig.get_path("stdlib") + os.sep
+_SITE_PACKAGE = re.compile(r"(?:site|dist)-packages[/\\]([^/\\]+)")
 _ADAPTERS = re.compile(r"/(_safe_dist_\w+|safe_dist_mmengine|safe_dist_accelerate)\b")
 # These files say more than their package. A model from Transformers says nothing about which loop
 # trains it, and TorchMetrics uses Lightning's utilities under any loop.
-_PARTS = {
+_FRAMEWORK_FILES = {
     "Trainer": re.compile(r"/transformers/train(er|ing_args)\w*\.py"),
     "Fabric": re.compile(r"[/_]fabric/(fabric|wrappers)\.py"),
     "Lightning": re.compile(r"/lightning_utilities/core/rank_zero\.py"),
 }
 _GENERATED = re.compile(r"torchinductor_|^<eval_with_key")
-_LIKE_TORCHS = re.compile(
+_TORCH_PATH = re.compile(
     r"/torch/(_|nn/|distributed/|autograd/|utils/(_|data/|checkpoint|hooks)|optim/|amp/|fut|mul)"
 )
 
 
 def _imported_package(file: str) -> str | None:
-    """A source checkout, or what `pip --target` installed, lies wherever it was imported from."""
+    """Return the known package that a file belongs to, going by where that was imported from.
+
+    This finds source checkouts, and what `pip --target` installed.
+    """
     for name in _PACKAGES:
         module = sys.modules.get(name)
         start = vars(module).get("__file__") or "" if module else ""
@@ -65,25 +68,26 @@ def _imported_package(file: str) -> str | None:
 
 
 def is_a_frameworks(file: str) -> bool:
+    """Return whether a file belongs to a framework, such as Lightning."""
     return origin(file) not in (USER, TORCH, OURS, PYTHON)
 
 
 @cache
 def installed_package(file: str) -> str:
-    """The name is empty for a file outside site-packages."""
-    return str(["", *_INSTALLED.findall(file)][-1]).removesuffix(".py")
+    """Return the name of a file's package in site-packages, or "" if it lies elsewhere."""
+    return str(["", *_SITE_PACKAGE.findall(file)][-1]).removesuffix(".py")
 
 
 @cache
 def origin(file: str) -> str:
-    """The origin is one of the constants above, or the name of a framework."""
+    """Return whose a file is: `USER`, `TORCH`, `OURS`, `PYTHON` or the name of a framework."""
     path = file.replace("\\", "/")
-    if file.startswith(_HOME) or _ADAPTERS.search(path):
+    if file.startswith(_OWN_FOLDER) or _ADAPTERS.search(path):
         return OURS
     if package := _imported_package(file) or installed_package(file):
-        parts = (name for name, files in _PARTS.items() if files.search(path))
+        parts = (name for name, files in _FRAMEWORK_FILES.items() if files.search(path))
         return next(parts, _PACKAGES[package]) if package in _PACKAGES else USER
     # Only a process without torch, which reads another's frames, has to go by the folder's name.
-    if _GENERATED.search(path) or ("torch" not in sys.modules and _LIKE_TORCHS.search(path)):
+    if _GENERATED.search(path) or ("torch" not in sys.modules and _TORCH_PATH.search(path)):
         return TORCH
-    return PYTHON if file.startswith((_STANDARD, "<frozen")) else USER
+    return PYTHON if file.startswith((_STDLIB_FOLDER, "<frozen")) else USER

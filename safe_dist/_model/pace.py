@@ -1,4 +1,4 @@
-"""A rank's pace says how it spends a typical step. All times are seconds on its own clock.
+"""How a rank spends a typical step. All times are seconds on its own clock.
 
 These tuples are stored by position. Add fields at the end, with a default, and remove none.
 """
@@ -19,7 +19,7 @@ BY_LOOP = "loop"
 
 
 class Spread(NamedTuple):
-    """The bounds enclose the true median beyond doubt, and at least the middle third of steps."""
+    """A median, with bounds that enclose the true one and at least the middle third of steps."""
 
     low: float
     median: float
@@ -27,36 +27,40 @@ class Spread(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """Only a report has a use for this part of a pace."""
+    """The details of a pace that only a report needs."""
 
     phases: tuple[tuple[str, float], ...] = ()
-    """Each pair holds a phase, such as `LOADER`, and the median of the work in it."""
+    """Pairs of a phase, such as `LOADER`, and the median time of work in it."""
     lines: tuple[tuple[Frame, int], ...] = ()
-    """The main thread was seen most often at these lines, so many times."""
+    """The lines at which the main thread was sampled most often, with their counts."""
     looks: int = 0
+    """The number of stack samples."""
     waits_in: Record | None = None
 
 
 class Pace(NamedTuple):
+    """A rank's typical time of work and of waiting in a step."""
+
     work: Spread
     wait: Spread
-    """This is the time in which the rank could do nothing until a call had finished."""
+    """The time in which the rank could do nothing until a call had finished."""
     timed: int
-    """So many steps were timed, as a random sample of those in the last `seconds`."""
+    """The number of steps timed, as a random sample of those in the last `seconds`."""
     steps: int
     seconds: float
     marked_by: str
     groups: tuple[str, ...] = ()
-    """Most steps have collectives on these groups."""
+    """The groups on which most steps have collectives."""
     peers: tuple[int, ...] = ()
-    """Most steps exchange messages with these ranks, as a pipeline's stages do."""
+    """The ranks with which most steps exchange messages, as a pipeline's stages do."""
     on_device: bool = False
     profile: Profile | None = None
     on_cpu: float = 0.0
-    """The CPU takes so long over a step, which is less than its GPU does while it runs ahead."""
+    """A step's time on the CPU, which is less than on the GPU while the CPU runs ahead."""
     backlog: float = 0.0
-    """In a typical step the GPU is at most so far behind its CPU."""
+    """The most that the GPU is behind its CPU in a typical step."""
 
     @property
     def step(self) -> float:
+        """The median time of a whole step."""
         return self.work.median + self.wait.median

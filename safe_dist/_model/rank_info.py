@@ -1,4 +1,4 @@
-"""Each process sends its rank info in the init handshake."""
+"""What each process says about itself in the init handshake."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -6,38 +6,41 @@ from typing import NamedTuple
 from safe_dist._model.ranks import unpack
 
 Presence = tuple[tuple[str, str], ...]
-"""Each pair holds a host and its packed ranks."""
+"""Pairs of a host and its packed ranks."""
 
 
 def hosts_of(ranks: Collection[int], present: Presence) -> tuple[str, ...]:
+    """Return the sorted names of the hosts on which any of `ranks` runs."""
     wanted = set(ranks)
     return tuple(sorted(host for host, there in present if not wanted.isdisjoint(unpack(there))))
 
 
 class RankInfo(NamedTuple):
+    """One process's rank, machine, backend and versions."""
+
     rank: int
     world: int
     host: str = ""
     pid: int = 0
     protocol: int = 0
     backend: str = ""
-    """This is the name as the user gave it."""
+    """The name as the user gave it."""
     backends: tuple[tuple[str, str], ...] = ()
-    """Each pair holds a type of device and its backend."""
+    """Pairs of a device type and its backend."""
     gpus: tuple[str, ...] | None = None
-    """The process can see these UUIDs. It is None if unknown, or if ranks may share a GPU."""
+    """The UUIDs of the visible GPUs. None if unknown, or if ranks may share a GPU."""
     network: str = ""
     loopback: bool = False
-    """gloo would give its peers a loopback address."""
+    """Whether gloo would give its peers a loopback address."""
     hosts_store: bool = False
     strict: bool = False
     calls_before: int = 0
-    """The default group made this many calls before safe_dist attached."""
+    """The number of calls on the default group before safe_dist attached."""
     facts: tuple[tuple[str, str], ...] = ()
-    """These versions and settings had better be the same on every rank."""
+    """Versions and settings that should be the same on every rank, as names and values."""
     gpu_host: str = ""
-    """The backend knows this machine by this name. Ranks that differ in it may share a GPU."""
+    """The backend's name for the machine. Ranks that differ in it may share a GPU."""
     bound_gpu: str = ""
-    """`device_id` names the GPU with this UUID."""
+    """The UUID of the GPU that `device_id` names."""
     version: str = ""
-    """safe_dist's own. A job is watched only if this and `protocol` agree on all ranks."""
+    """safe_dist's version. A job is watched only if all ranks agree on it and `protocol`."""

@@ -1,4 +1,4 @@
-"""These records let ranks compare their copies of a model, and the samples that they train on.
+"""Records with which ranks compare their copies of a model, and their training samples.
 
 These tuples are stored by position. Add fields at the end, with a default, and remove none.
 """
@@ -10,7 +10,7 @@ from safe_dist._model.calls import Site
 DRIFT = "replica-drift"
 REPEATS = "data-repeats"
 STEPS_COMPARED = 5
-"""Ranks train on the same data if their inputs agree for so many optimizer steps."""
+"""Ranks train on the same data if their inputs agree for this many optimizer steps."""
 
 BYPASSED = "bypassed"
 NO_SYNC = "no_sync"
@@ -18,54 +18,54 @@ UNREDUCED = "unreduced"
 
 
 class Check(NamedTuple):
-    """A check is a fingerprint of the weights. A heartbeat has only the first three fields."""
+    """A fingerprint of the weights at one moment. A heartbeat has only the first three fields."""
 
     tick: int
-    """This counts the model's synced backward passes, and the local steps since the last."""
+    """Counts the model's synced backward passes, and the local steps since the last."""
     moment: int
-    """Ranks with the same number were at the same point of the job, with the same tensors."""
+    """Equal on ranks that were at the same point of the job, with the same tensors."""
     digest: int
     steps: int = 0
-    """So many optimizer steps had changed the model."""
+    """The number of optimizer steps that had changed the model."""
     firm: bool = True
-    """A difference is a fault. It is not yet one while the script may be doing local SGD."""
+    """Whether a difference is a fault. It is not while the script may be doing local SGD."""
     rates: int = 0
-    """This is a digest of the learning rates since the last check."""
+    """A digest of the learning rates since the last check."""
     latest_rates: tuple[float, ...] = ()
     unsynced: str = ""
-    """A step since the last check used this rank's own gradients, for this reason."""
+    """Why a step since the last check used this rank's own gradients, if one did."""
     loaded: Site | None = None
-    """Weights were loaded here since the last check."""
+    """Where weights were loaded since the last check."""
 
 
 class Weights(NamedTuple):
-    """One check in full. In a very large model, an entry stands for a run of parameters."""
+    """A check's fingerprints by parameter. In a very large model, an entry covers several."""
 
     names: tuple[str, ...] = ()
     late: tuple[int, ...] = ()
-    """These entries are trained, but were frozen or missing when DDP wrapped the model."""
+    """The entries that are trained, but were frozen or missing when DDP wrapped the model."""
     total: int = 0
-    """This counts the parameters."""
+    """The number of parameters."""
     values: tuple[int, ...] = ()
 
 
 class Replica(NamedTuple):
-    """A replica is one rank's copy of parameters that a group should keep equal."""
+    """One rank's copy of parameters that a group should keep equal."""
 
     model: int
     checks: tuple[Check, ...]
-    """The oldest comes first."""
+    """Oldest first."""
     group: str = ""
     on_mesh: bool = False
-    """The parameters are DTensors that a mesh dimension replicates, and not DDP's."""
+    """Whether the parameters are DTensors that a mesh dimension replicates, and not DDP's."""
     site: Site | None = None
-    """The optimizer steps here."""
+    """Where the optimizer steps."""
     weights: Weights | None = None
-    """Only a rank that was asked for these sends them."""
+    """Sent only on request."""
 
 
 def weights_key(model: int, rank: int) -> str:
-    """A request for details asks for a rank's `Weights` by this key, with the check's moment."""
+    """Return the key under which a request for details asks for a rank's `Weights`."""
     return f"weights/{model}/{rank}"
 
 
@@ -74,15 +74,15 @@ class Samples(NamedTuple):
 
     group: str
     digest: int
-    """Covers the inputs of a few steps."""
+    """A digest of the inputs of a few steps."""
     indices: tuple[int, ...] = ()
-    """The first that its DataLoader drew, if one was in use."""
+    """The first indices that the DataLoader drew, if one was in use."""
     sampler: str = ""
     site: Site | None = None
 
 
 class Epochs(NamedTuple):
-    """A shuffling DistributedSampler gave the same order in several passes of training."""
+    """Evidence that a shuffling DistributedSampler gave the same order in several passes."""
 
     passes: int
     indices: tuple[int, ...]

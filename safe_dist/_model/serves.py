@@ -20,6 +20,7 @@ def encode(kind: str, aliases: Iterable[str]) -> str:
 
 
 def encode_pipeline_message(stage: object, micro_batch: object, direction: str) -> str:
+    """Return the field for a message of one micro-batch's forward or backward pass."""
     return f"pipeline stage {stage}, micro-batch {micro_batch}, {direction}"
 
 
@@ -34,8 +35,10 @@ def aliases_of(serves: str) -> set[str]:
 
 
 def stages_of(serves: str) -> list[int]:
+    """Return the pipeline stages that the field names."""
     return list(map(int, _STAGE.findall(serves)))
 
 
 def micro_batches_of(serves: str) -> list[int]:
+    """Return the micro-batch numbers that the field names."""
     return list(map(int, _MICRO_BATCH.findall(serves)))

@@ -1,7 +1,7 @@
-"""A snapshot is what one rank knows about itself at one moment.
+"""What one rank knows about itself at one moment.
 
-These tuples are stored by position. Add fields at the end, with a default, and remove none.
-Ages are seconds on the rank's own clock, so the ranks' clocks need not agree.
+These tuples are stored by position. Add fields at the end, with a default, and remove none. Ages
+are seconds on the rank's own clock, so the ranks' clocks need not agree.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ DESTROYED = "destroyed"
 CRASHED = "crashed"
 TERMINATED = "terminated"
 DEAD = "dead"
-"""Another rank on its machine found it dead, with no word of its own."""
+"""The process was found dead, and had recorded no exit of its own."""
 
 
 UNANSWERED_KEPT = 8
@@ -25,42 +25,44 @@ UNUSED_KEPT = 32
 
 
 class Wait(NamedTuple):
-    """A wait is a call that was issued and is not known to have succeeded."""
+    """A call that was issued and is not known to have succeeded."""
 
     record: Record
     age: float = 0.0
     blocked: bool = False
-    """A thread is seen to be stopped until the call finishes."""
+    """Whether a thread is seen to be stopped until the call finishes."""
     failed: bool = False
     limit: float = 0.0
-    """This is the call's own timeout, if it has one."""
+    """The call's own timeout in seconds, or 0."""
     excused: bool = False
-    """Its caller expects that it may fail, or nobody waits for it yet."""
+    """Whether its caller expects that it may fail, or nobody waits for it yet."""
     on_device: bool = False
     optional: bool = False
-    """The script can end without it, so it is timed, but a peer's leaving is no fault."""
+    """Whether the script can end without it. It is timed, but a peer's leaving is no fault."""
     opaque: bool = False
-    """Only a wait would show that it has finished."""
+    """Whether only `wait()` would show that it has finished."""
     serial: int = 0
-    """A call that is queued on a device has this number on its rank."""
+    """The call's number on its rank, if it is queued on a device."""
     behind: tuple[int, ...] = ()
-    """It cannot begin on the device before the calls with these serials have finished."""
+    """The serials of the calls that must finish before it can begin on the device."""
     set_up_limit: float = 0.0
-    """It is connecting its group, for which torch has no limit and the user has set none."""
+    """The limit while it connects its group, where neither torch nor the user has set one."""
     timed_for: int = NONE
-    """torch does limit the wait for this rank, which hands out the group's id."""
+    """The rank that hands out the group's id. torch does limit the wait for that rank."""
     error: str = ""
-    """The backend said this of the link that failed."""
+    """The backend's message about the link that failed."""
     lenient: bool = False
-    """A save or an exit handler made it. Those of a rank that has left may still make its side."""
+    """Whether a save or an exit handler made it. A rank that has left may still match it."""
     failed_at: float = 0.0
-    """This is on the clock of the snapshot's `taken`."""
+    """When it failed, on the clock of the snapshot's `taken`."""
 
 
 class GroupState(NamedTuple):
+    """One rank's view of a process group: its counts and digests so far."""
+
     name: str
     members: str
-    """The members are packed by `ranks.pack`."""
+    """Packed by `ranks.pack`."""
     calls: int = 0
     digest: int = 0
     timeout: float = 1800.0
@@ -68,21 +70,21 @@ class GroupState(NamedTuple):
     site_sum: int = 0
     balance: int = 0
     marks: tuple[tuple[int, int], ...] = ()
-    """Each pair holds a position and its digest."""
+    """Pairs of a position and the digest there."""
     messages: tuple[tuple[str, int], ...] = ()
-    """Each pair holds a channel and how many messages were issued on it."""
+    """Pairs of a channel and the number of messages issued on it."""
     uncounted: bool = False
-    """There are too many channels to count them all."""
+    """Whether there are too many channels to count them all."""
     created: Site | None = None
     destroyed: Site | None = None
     connected: bool = True
-    """A group that its backend sets up at the first call is not connected until then."""
+    """False until the first call, for a group that its backend sets up lazily."""
     broken: bool = False
-    """A call failed as its caller allowed it to, so positions no longer mean anything."""
+    """Whether a call failed as its caller allowed it to, so that positions mean nothing."""
     gpu: str = ""
     on_device: bool = False
     gpu_host: str = ""
-    """The backend knows the machine of `gpu` by this name."""
+    """The backend's name for the machine of `gpu`."""
 
     @property
     def wildcard_tags(self) -> set[str]:
@@ -91,10 +93,10 @@ class GroupState(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """This records a DDP forward pass that a report may need."""
+    """A DDP forward pass that a report may need."""
 
     number: int
-    """It counts the passes with gradients; one without them gets the count so far."""
+    """Counts the passes with gradients. One without them gets the count so far."""
     site: Site
     steps: int = 0
 
@@ -103,7 +105,7 @@ ELIDED = "..."
 
 
 class Handled(NamedTuple):
-    """This records an exception, and where it was raised."""
+    """An exception, and where it was raised."""
 
     text: str
     site: Site
@@ -116,37 +118,40 @@ class Handled(NamedTuple):
 
 
 class Caught(NamedTuple):
-    """The script went on from an exception. The counts are those of the latest time."""
+    """An exception that the script went on from. The counts are those of its latest occurrence."""
 
     error: Handled
     times: int
-    """It was seen in so many steps."""
+    """The number of steps in which it was seen."""
     forwards: int
     batches: int
     when: float
 
 
 class Pass(NamedTuple):
-    """This records one pass over a DataLoader."""
+    """One pass over a DataLoader."""
 
     loop: int
-    """This identifies the stack that began it."""
+    """Identifies the stack that began the pass."""
     number: int
     place: tuple[Frame, ...]
     length: int
     """The answer to `len(loader)`, or NONE if nobody has asked."""
     began: float
     given: int = 0
+    """The number of batches so far."""
     ended: bool = False
     communicates: bool = False
-    """The rank made calls between its batches."""
+    """Whether the rank made calls between the batches."""
     latest: float = 0.0
-    """It gave its last batch at this time."""
+    """The time of the last batch."""
     unused: tuple[int, ...] = ()
-    """No forward or backward pass followed these batches, of which only the latest are kept."""
+    """The latest batches that no forward or backward pass followed."""
 
 
 class Value(NamedTuple):
+    """A variable that a condition tests, described without the script's own text."""
+
     function: str
     name: str
     text: str
@@ -157,26 +162,28 @@ class Value(NamedTuple):
 
 
 class Training(NamedTuple):
+    """The counts and latest events of a rank's training loop."""
+
     steps: int = 0
     batches: int = 0
     forwards: int = 0
     wraps: int = 0
     evaluations: int = 0
-    """This counts the DDP forward passes with gradients off."""
+    """The number of DDP forward passes with gradients off."""
     last_evaluation: Forward | None = None
     unanswered: tuple[Forward, ...] = ()
-    """No backward pass followed these forward passes. Only the latest are kept."""
+    """The latest forward passes that no backward pass followed."""
     without_gradient: tuple[str, ...] = ()
     last_forward: Forward | None = None
     synced: tuple[int, ...] | None = None
-    """These are the latest forward passes outside `no_sync`, if any was inside it."""
+    """The latest forward passes outside `no_sync`, or None if none was inside it."""
     backwards: int = 0
     passes: tuple[Pass, ...] = ()
     caught: tuple[Caught, ...] = ()
     arguments: tuple[tuple[str, str], ...] = ()
-    """The latest DDP wrapper was given these."""
+    """The arguments of the latest DDP wrapper, as names and values."""
     buffers: tuple[tuple[str, str], ...] = ()
-    """Each pair holds a buffer that has changed since the wrap, and its dtype and shape."""
+    """The buffers that have changed since the wrap, each with its dtype and shape."""
 
 
 LOADER_WORKER = "DataLoader worker"
@@ -184,12 +191,14 @@ NATIVE_THREAD = "native thread"
 
 
 class Stack(NamedTuple):
+    """The user's frames of one thread or DataLoader worker, which `owner` names."""
+
     owner: str
     frames: tuple[Frame, ...]
     inside: str = ""
-    """The innermost user frame is in this library function."""
+    """The library function that the innermost user frame is calling."""
     loading: str = ""
-    """A DataLoader has it loading this, such as `sample 12`."""
+    """What a DataLoader is loading there, such as `sample 12`."""
 
     @property
     def is_loader_worker(self) -> bool:
@@ -202,6 +211,8 @@ class Stack(NamedTuple):
 
 
 class Snapshot(NamedTuple):
+    """One rank's groups, unfinished calls, progress and stacks at the time `taken`."""
+
     rank: int
     world: int
     host: str = ""
@@ -213,13 +224,13 @@ class Snapshot(NamedTuple):
     waits: tuple[Wait, ...] = ()
     groups_made: int = 0
     idle: float = 0.0
-    """This much time has passed since the last sign of progress."""
+    """Seconds since the last sign of progress."""
     note: str = ""
     section: str = ""
     allowance: float = 0.0
     paused: bool = False
     threads: tuple[str, ...] = ()
-    """These threads are not blocked in a call and might yet make one."""
+    """The threads that are not blocked in a call and might yet make one."""
     stacks: tuple[Stack, ...] = ()
     left_at: Site | None = None
     error: str = ""
@@ -227,29 +238,30 @@ class Snapshot(NamedTuple):
     history: tuple[Record, ...] = ()
     non_finite: Record | None = None
     disagrees: bool = False
-    """Its digest differs from a ring peer's."""
+    """Whether the rank's digest differs from a ring peer's."""
     answered: str = ""
-    """This is the last request for details that the rank answered."""
+    """The last request for details that the rank answered."""
     silent: float = 0.0
-    """A reader adds for how long the rank has published nothing."""
+    """Seconds for which the rank has published nothing. A reader fills this in."""
     process: str = ""
-    """A reader on the same machine adds whether a silent rank is `alive` or `stopped`."""
+    """`alive` or `stopped` for a silent rank. A reader on the same machine fills this in."""
     stack_file: int = -1
     handling: Handled | None = None
-    """The main thread is in its `except` or `finally` block."""
+    """The exception whose `except` or `finally` block the main thread is in."""
 
     handlers: tuple[str, ...] = ()
-    """These functions handle signals, which a reader of a frozen rank's stack has to know."""
+    """The names of the signal handlers, which a reader of a frozen rank's stack needs."""
     at_rest: float = 0.0
-    """This much time has passed with no progress, and no work such as a save, which shows none."""
+    """Seconds with no progress and no work, such as a save, that shows none."""
     pace: Pace | None = None
     replicas: tuple[Replica, ...] = ()
     samples: Samples | None = None
     values: tuple[Value, ...] = ()
-    """The conditions in the main thread's functions test these names."""
+    """The variables that the conditions in the main thread's functions test."""
     file_appeared: bool = False
-    """The file whose absence crashed the rank is there now."""
+    """Whether the file whose absence crashed the rank exists now."""
 
     @property
     def gone(self) -> bool:
+        """Whether the rank has left the job in any way."""
         return self.state != RUNNING

@@ -1,4 +1,4 @@
-"""This is the one vote, by which the rules and the log reader decide which ranks are odd."""
+"""The majority vote by which the rules and the log reader decide which ranks differ."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -10,7 +10,7 @@ _T = TypeVar("_T")
 
 
 def sides(items: Iterable[tuple[int, _T]], key: Callable[[_T], Hashable]) -> list[dict[int, _T]]:
-    """Ranks that agree on the key form one side. The smallest side comes first."""
+    """Group `(rank, item)` pairs into sides with an equal `key(item)`, smallest side first."""
     by_key: dict[Hashable, dict[int, _T]] = defaultdict(dict)
     for rank, item in items:
         by_key[key(item)][rank] = item
@@ -18,11 +18,12 @@ def sides(items: Iterable[tuple[int, _T]], key: Callable[[_T], Hashable]) -> lis
 
 
 def first(side: dict[int, _T]) -> _T:
+    """Return the item of a side's lowest rank."""
     return side[min(side)]
 
 
 def minority(parties: Iterable[Collection[int]]) -> tuple[int, ...]:
-    """Every rank outside the largest side is blamed. A tie for the largest blames nobody."""
+    """Return the ranks outside the largest side, or none if two sides tie for the largest."""
     *smaller, largest = sorted(parties, key=headcount)
     if smaller and headcount(smaller[-1]) == headcount(largest):
         return ()

@@ -1,1 +1,1 @@
-"""This package shows a finding as text or JSON, and a trace as a file, a table or a timeline."""
+"""Show findings, calls and live status as text, JSON or metrics."""

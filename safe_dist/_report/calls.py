@@ -1,4 +1,4 @@
-"""This module shows the ranks' last calls side by side. Ranks that agree share a column."""
+"""Show the ranks' last calls side by side. Ranks that agree share a column."""
 
 import textwrap
 from collections.abc import Sequence
@@ -13,28 +13,31 @@ from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import sides
 
-_BEFORE = 7
-_AFTER = 3
-_COLUMNS_SHOWN = _GROUPS_SHOWN = 4
-_WIDTH = 108
+_CALLS_BEFORE = 7
+_CALLS_AFTER = 3
+_MAX_COLUMNS = _MAX_GROUPS = 4
+_WIDTH_CHARS = 108
 MARK = ">"
 
 
 def one_line(text: str) -> str:
+    """Collapse whitespace, and escape control characters."""
     return printable(" ".join(text.split()))
 
 
 def _cell(record: Record) -> str:
+    """Return a table cell with a call's arguments and line."""
     unfinished = "" if record.ended else " (unfinished)"
     return one_line(arguments(record.operation) + at(record.site) + unfinished)
 
 
 def _table(labels: Sequence[str], columns: dict[int, tuple[str, ...]]) -> list[str]:
+    """Return the lines of a table with a row for each label and a column for each side."""
     parties = sides(columns.items(), tuple)
-    hidden = parties[_COLUMNS_SHOWN - 1 : -1]
-    shown = sorted([*parties[: _COLUMNS_SHOWN - 1], parties[-1]] if hidden else parties, key=min)
+    hidden = parties[_MAX_COLUMNS - 1 : -1]
+    shown = sorted([*parties[: _MAX_COLUMNS - 1], parties[-1]] if hidden else parties, key=min)
     cells = [(name_ranks(side), *side[min(side)]) for side in shown]
-    widths = [min(max(map(len, column)), _WIDTH // len(cells)) for column in cells]
+    widths = [min(max(map(len, column)), _WIDTH_CHARS // len(cells)) for column in cells]
     margin = max(map(len, labels))
     lines = []
     for label, *row in zip(("", *labels), *cells, strict=True):
@@ -50,14 +53,16 @@ def _table(labels: Sequence[str], columns: dict[int, tuple[str, ...]]) -> list[s
     return lines
 
 
-def _collectives(job: Job, group: Group, mark: Divergence | None) -> list[str]:
+def _collectives_table(job: Job, group: Group, mark: Divergence | None) -> list[str]:
+    """Return the table of a group's collectives around `mark`, or else its last ones."""
     last = max(state.calls for state in group.states.values())
     centre = mark.position if mark else last
-    positions = range(max(1, centre - _BEFORE), min(last, centre + _AFTER) + 1)
+    positions = range(max(1, centre - _CALLS_BEFORE), min(last, centre + _CALLS_AFTER) + 1)
     if not positions:
         return []
 
     def column(rank: int) -> tuple[str, ...]:
+        """Return one rank's cells."""
         # A finished call must not be hidden by its copy among the waits.
         calls = job.collectives(group, rank) | {
             call.position: call
@@ -80,10 +85,13 @@ def _collectives(job: Job, group: Group, mark: Divergence | None) -> list[str]:
     return lines
 
 
-def _messages(job: Job) -> list[str]:
+def _messages_table(job: Job) -> list[str]:
+    """Return the table of each rank's last sends and receives."""
     columns = {}
     for rank, snapshot in job.ranks.items():
-        if last := [call for call in snapshot.history if call.operation.is_message][-_BEFORE:]:
+        if last := [call for call in snapshot.history if call.operation.is_message][
+            -_CALLS_BEFORE:
+        ]:
             columns[rank] = tuple(map(_cell, last))
     if not columns:
         return []
@@ -93,15 +101,15 @@ def _messages(job: Job) -> list[str]:
 
 
 def side_by_side(job: Job, marks: Sequence[Divergence]) -> str:
-    """The groups with a difference come first, and then the busiest."""
+    """Return tables of the ranks' last calls: groups with a difference first, then the busiest."""
     chosen: dict[Group, Divergence | None] = {mark.group: mark for mark in marks}
     for group in sorted(
         job.groups.values(), key=lambda g: -max(s.calls for s in g.states.values())
     ):
         if any(state.calls for state in group.states.values()):
             chosen.setdefault(group, None)
-    tables = [_collectives(job, *item) for item in list(chosen.items())[:_GROUPS_SHOWN]]
-    if len(chosen) > _GROUPS_SHOWN:
-        tables.append([f"not shown: {len(chosen) - _GROUPS_SHOWN} more of the groups"])
-    tables.append(_messages(job))
+    tables = [_collectives_table(job, *item) for item in list(chosen.items())[:_MAX_GROUPS]]
+    if len(chosen) > _MAX_GROUPS:
+        tables.append([f"not shown: {len(chosen) - _MAX_GROUPS} more of the groups"])
+    tables.append(_messages_table(job))
     return "\n\n".join("\n".join(table) for table in tables if table) or "no call is on record"

@@ -1,4 +1,4 @@
-"""This module writes the ranks' status in Prometheus's text format."""
+"""Write the ranks' status in Prometheus's text format."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from safe_dist._report.status import STATES, RunStatus
 
 _Sample = tuple[Mapping[str, object], float]
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
-_OF_A_RANK = (
+_RANK_METRICS = (
     ("steps", "steps_total", "Optimizer steps made."),
     ("batches", "batches_total", "Batches taken from DataLoaders."),
     ("calls", "calls_total", "Collectives and messages issued."),
@@ -19,10 +19,12 @@ _OF_A_RANK = (
 
 
 def _quoted(value: object) -> str:
+    """Return a label value, quoted and escaped."""
     return f'"{printable(str(value)).translate(_ESCAPES)}"'
 
 
-def _family(name: str, about: str, samples: Iterable[_Sample]) -> Iterator[str]:
+def _metric_lines(name: str, about: str, samples: Iterable[_Sample]) -> Iterator[str]:
+    """Yield the lines of one metric: its help, its type and its samples."""
     yield f"# HELP safe_dist_{name} {about}"
     yield f"# TYPE safe_dist_{name} {'counter' if name.endswith('_total') else 'gauge'}"
     for labels, value in samples:
@@ -31,6 +33,7 @@ def _family(name: str, about: str, samples: Iterable[_Sample]) -> Iterator[str]:
 
 
 def metrics(runs: Sequence[RunStatus], findings: Mapping[str, Sequence[Diagnosis]]) -> str:
+    """Return all metrics of this machine's runs and findings."""
     ranks = [
         ({"run": run.run, "host": run.host, "rank": status.rank}, status)
         for run in runs
@@ -38,22 +41,22 @@ def metrics(runs: Sequence[RunStatus], findings: Mapping[str, Sequence[Diagnosis
     ]
     worlds = (({"run": run.run}, run.world) for run in runs)
     lines = [
-        *_family("runs", "Watched jobs with a live rank on this machine.", [({}, len(runs))]),
-        *_family("world_size", "Ranks of the job, on all machines.", worlds),
+        *_metric_lines("runs", "Watched jobs with a live rank on this machine.", [({}, len(runs))]),
+        *_metric_lines("world_size", "Ranks of the job, on all machines.", worlds),
     ]
-    for field, name, about in _OF_A_RANK:
+    for field, name, about in _RANK_METRICS:
         values = ((labels, getattr(status, field)) for labels, status in ranks)
-        lines += _family(f"rank_{name}", about, values)
+        lines += _metric_lines(f"rank_{name}", about, values)
     states = (
         ({**labels, "state": state}, int(state == status.state))
         for labels, status in ranks
         for state in dict.fromkeys((*STATES, status.state))
     )
-    lines += _family("rank_state", "1 for the state that the rank is in, and else 0.", states)
+    lines += _metric_lines("rank_state", "1 for the state that the rank is in, and else 0.", states)
     counts = Counter((run, d.code, d.severity) for run, found in findings.items() for d in found)
     by_code = (
         ({"run": run, "code": code, "severity": severity}, count)
         for (run, code, severity), count in sorted(counts.items())
     )
-    lines += _family("findings", "Findings of live runs, and of the last hour.", by_code)
+    lines += _metric_lines("findings", "Findings of live runs, and of the last hour.", by_code)
     return "\n".join(lines) + "\n"

@@ -1,4 +1,4 @@
-"""This module describes a live job for `safe-dist status`, from the ranks on one machine."""
+"""Describe a live job for `safe-dist status`, from the ranks on one machine."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,14 +18,14 @@ from safe_dist._model.snapshot import CRASHED, DEAD, DESTROYED, EXITED, RUNNING,
 from safe_dist._report.calls import one_line
 
 STATES = (RUNNING, "waiting", "paused", "silent", EXITED, DESTROYED, CRASHED, TERMINATED, DEAD)
-_WORTH_NAMING = 0.1
-"""Some rank is always last, so a delay of fewer seconds than this is not named."""
-_NOT_YET_A_WAIT = 0.25
-_ELSEWHERE = "its peers on other machines, or the link"
+_MIN_NAMED_DELAY_S = 0.1
+"""Some rank is always last, so a shorter total delay is not reported."""
+_MIN_WAIT_S = 0.25
+_REMOTE_PEERS_PHRASE = "its peers on other machines, or the link"
 
 
 class RankStatus(NamedTuple):
-    """The fields are keys of the JSON."""
+    """One rank's row in the status. The field names are the JSON's keys."""
 
     rank: int
     pid: int
@@ -41,6 +41,8 @@ class RankStatus(NamedTuple):
 
 
 class RunStatus(NamedTuple):
+    """One job's status on this machine. The field names are the JSON's keys."""
+
     run: str
     host: str
     world: int
@@ -59,11 +61,13 @@ class RunStatus(NamedTuple):
 
 
 def _longest_wait(job: Job, rank: int) -> Waiter | None:
-    waiters = (w for w in job.active_by_rank.get(rank, ()) if w.wait.age >= _NOT_YET_A_WAIT)
+    """Return a rank's longest wait, preferring one that blocks a thread. Brief ones are ignored."""
+    waiters = (w for w in job.active_by_rank.get(rank, ()) if w.wait.age >= _MIN_WAIT_S)
     return max(waiters, key=lambda waiter: (waiter.wait.blocked, waiter.wait.age), default=None)
 
 
 def _rank_status(job: Job, rank: int) -> RankStatus:
+    """Return a rank's state, place and counters."""
     snapshot = job.ranks[rank]
     waiter = _longest_wait(job, rank)
     state = snapshot.state
@@ -97,7 +101,10 @@ def _rank_status(job: Job, rank: int) -> RankStatus:
 
 
 def _most_awaited(job: Job) -> tuple[int | None, str]:
-    """The current waits decide, followed through other ranks; failing that, the recent calls."""
+    """Return the rank that holds up the most others, if one does, and a phrase that says so.
+
+    Current waits are followed through other ranks. With none, recent arrival times decide.
+    """
     waiting: dict[int, set[int]] = defaultdict(set)
     longest: dict[int, float] = defaultdict(float)
     roots: dict[Need, list[int]] = {}
@@ -116,7 +123,7 @@ def _most_awaited(job: Job) -> tuple[int | None, str]:
     if ring := {waiter.rank for waiter in cycle(job, despite_threads=True)}:
         return None, f"none; {name_ranks(ring)} wait for each other"
     late = latest_arriver(job)
-    if late is None or late.seconds < _WORTH_NAMING:
+    if late is None or late.seconds < _MIN_NAMED_DELAY_S:
         return None, "no rank on this machine stands out"
     return late.rank, (
         f"rank {late.rank}, last to arrive at {late.calls} of "
@@ -125,17 +132,23 @@ def _most_awaited(job: Job) -> tuple[int | None, str]:
 
 
 def _activity(job: Job, status: RankStatus) -> str:
+    """Return the text of a rank's `state` column."""
     if status.state != "waiting":
         return status.state if job.ranks[status.rank].gone else doing(job, status.rank)
     waiter = _longest_wait(job, status.rank)
     if status.waiting_for:
         whom = name_ranks(status.waiting_for)
     else:
-        whom = _ELSEWHERE if waiter and waiter.need.missing else "the call, which every rank made"
+        whom = (
+            _REMOTE_PEERS_PHRASE
+            if waiter and waiter.need.missing
+            else "the call, which every rank made"
+        )
     return f"waiting {spell(status.waited)} for {whom}"
 
 
 def describe_job(run: str, job: Job, findings: Sequence[Diagnosis]) -> tuple[str, RunStatus]:
+    """Return a job's status as a text table and as data."""
     example = next(iter(job.ranks.values()))
     statuses = [_rank_status(job, rank) for rank in sorted(job.ranks)]
     rows: list[tuple[str, ...]] = [("rank", "pid", "steps", "batches", "calls", "state")]
@@ -155,7 +168,9 @@ def describe_job(run: str, job: Job, findings: Sequence[Diagnosis]) -> tuple[str
     ]
     for line, status in zip(table[1:], statuses, strict=True):
         detail = one_line("; ".join(filter(None, (status.where, status.note))))
-        lines += [line, " " * (sum(widths) + 2 * len(widths) + 2) + detail][: 1 + bool(detail)]
+        lines.append(line)
+        if detail:
+            lines.append(" " * (sum(widths) + 2 * len(widths) + 2) + detail)
     rank, reason = _most_awaited(job)
     lines += ["", *(one_line(f"{d.severity}[{d.code}]: {d.summary}") for d in findings)]
     lines.append(f"most awaited: {reason}")

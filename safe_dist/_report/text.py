@@ -1,4 +1,4 @@
-"""This module lays out a diagnosis as the user reads it."""
+"""Render a diagnosis as the report that the user reads."""
 
 import textwrap
 from datetime import datetime, timezone
@@ -9,11 +9,12 @@ from safe_dist._model.codes import NO_FAULT, UNKNOWN
 from safe_dist._model.finding import Advice, Diagnosis, Finding
 from safe_dist._model.places import place
 
-_WIDTH = 110
-_FRAMES_SHOWN = 6
+_WIDTH_CHARS = 110
+_MAX_FRAMES_SHOWN = 6
 
 
 def frame_lines(frames: tuple[Frame, ...]) -> list[str]:
+    """Return one aligned line for each frame: its place, function and source."""
     places = max((len(place(frame)) for frame in frames), default=0)
     functions = max((len(frame.function) for frame in frames), default=0)
     return [
@@ -22,9 +23,10 @@ def frame_lines(frames: tuple[Frame, ...]) -> list[str]:
 
 
 def _labelled(label: str, text: str) -> list[str]:
+    """Return `text` wrapped beside a label such as `fix:`, or no line if it is empty."""
     return textwrap.wrap(
         text,
-        _WIDTH,
+        _WIDTH_CHARS,
         initial_indent=f"  {label + ':':<7}",
         subsequent_indent=" " * 9,
         break_long_words=False,
@@ -33,6 +35,7 @@ def _labelled(label: str, text: str) -> list[str]:
 
 
 def _iso(when: float) -> str:
+    """Return a timestamp in ISO 8601, or "" if it is out of range."""
     try:
         return datetime.fromtimestamp(when, timezone.utc).isoformat(timespec="seconds")
     except (OverflowError, OSError, ValueError):  # A damaged trace can hold any number.
@@ -40,6 +43,7 @@ def _iso(when: float) -> str:
 
 
 def _headline(code: str, severity: str, summary: str) -> str:
+    """Return a report's first line. A note has no severity or code in it."""
     label = "" if code in (NO_FAULT, UNKNOWN) else f"{severity}[{code}]: "
     return f"safe-dist: {label}{summary}"
 
@@ -50,13 +54,14 @@ def headline(finding: Finding) -> str:
 
 
 def render(diagnosis: Diagnosis, saved: str = "", when: float = 0.0) -> Finding:
+    """Return the `Finding` for a diagnosis. `saved` says where its file is, and `when` dates it."""
     summary = printable(diagnosis.summary.replace("\n", " "))
     lines = [_headline(diagnosis.code, diagnosis.severity, summary)]
     if diagnosis.context:
         lines.append(f"  {diagnosis.context}")
     if diagnosis.entries:
         lines.append("")
-    shown = _FRAMES_SHOWN if len(diagnosis.entries) <= 4 else _FRAMES_SHOWN // 2
+    shown = _MAX_FRAMES_SHOWN if len(diagnosis.entries) <= 4 else _MAX_FRAMES_SHOWN // 2
     for entry in diagnosis.entries:
         lines.append("  " + entry.heading.replace("\n", "\n      "))
         lines += [f"    {line}" for line in entry.lines]
@@ -82,6 +87,7 @@ def render(diagnosis: Diagnosis, saved: str = "", when: float = 0.0) -> Finding:
 
 
 def _advice_of(finding: Finding) -> Advice | None:
+    """Return what `render` attached to a finding, or None if it was made in another way."""
     return getattr(finding, "_advice", None)
 
 

@@ -1,6 +1,6 @@
-"""These clues are what the differing calls served, and which thread or pass made them."""
+"""Find clues in what the differing calls served, and in which thread or pass made them."""
 
-from safe_dist._diagnose.causes.conditions import called
+from safe_dist._diagnose.causes.conditions import call_phrase
 from safe_dist._diagnose.causes.conflict import SEEN, Clue, Conflict
 from safe_dist._diagnose.wording import fixes
 from safe_dist._model.calls import FSDP_MODULE, METRIC, Record
@@ -11,6 +11,7 @@ from safe_dist._model.vote import first, minority, sides
 
 
 def threads_share_the_group(conflict: Conflict) -> Clue | None:
+    """Return a clue if two threads use one group, and the ranks ran them in different orders."""
     parties = sides(conflict.first.items(), lambda call: bool(call.site.thread))
     if len(parties) < 2 or len({call.group for call in conflict.first.values()}) > 1:
         return None
@@ -21,13 +22,14 @@ def threads_share_the_group(conflict: Conflict) -> Clue | None:
         return None
     return Clue(
         f"two threads use one group, so the order of their calls varies: thread "
-        f"{call.site.thread!r} came first on {name_ranks(aside)}, with {called(call)}, and the "
-        f"main thread on {name_ranks(main)}",
+        f"{call.site.thread!r} came first on {name_ranks(aside)}, with {call_phrase(call)}, and "
+        f"the main thread on {name_ranks(main)}",
         remedy=fixes.ASYNC_SAVE if call.site.via == "state-dict" else fixes.THREAD,
     )
 
 
-def _served_apart(conflict: Conflict, kind: str) -> list[dict[int, Record]]:
+def _sides_by_served_object(conflict: Conflict, kind: str) -> list[dict[int, Record]]:
+    """Group the ranks by the object of this `kind` that their calls served, if those differ."""
     calls = conflict.first
     alike = all(kind_of(call.serves) == kind for call in calls.values())
     parties = sides(calls.items(), lambda call: call.serves) if alike else []
@@ -35,7 +37,8 @@ def _served_apart(conflict: Conflict, kind: str) -> list[dict[int, Record]]:
 
 
 def sharded_modules_differ(conflict: Conflict) -> Clue | None:
-    if not (parties := _served_apart(conflict, FSDP_MODULE)):
+    """Return a clue if the ranks' FSDP calls were for different modules or passes."""
+    if not (parties := _sides_by_served_object(conflict, FSDP_MODULE)):
         return None
     odd, usual = parties[0], parties[-1]
     if first(odd).site.via != first(usual).site.via:
@@ -56,7 +59,8 @@ def sharded_modules_differ(conflict: Conflict) -> Clue | None:
 
 
 def metrics_differ(conflict: Conflict) -> Clue | None:
-    if not (parties := _served_apart(conflict, METRIC)):
+    """Return a clue if the ranks reduced different metrics at one position."""
+    if not (parties := _sides_by_served_object(conflict, METRIC)):
         return None
     odd, usual = parties[0], parties[-1]
     computed = all(
@@ -72,7 +76,10 @@ def metrics_differ(conflict: Conflict) -> Clue | None:
 
 
 def backward_left_out_a_call(conflict: Conflict) -> Clue | None:
-    """A collective's gradient is a collective, which a rank makes only if its loss needs it."""
+    """Return a clue if only some ranks' backward pass reached a collective's gradient.
+
+    That gradient is itself a collective, which a rank makes only if its loss needs it.
+    """
     if not (making := conflict.calling_from("backward")):
         return None
     call = conflict.calls[making[0]]

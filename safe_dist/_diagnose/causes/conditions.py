@@ -1,4 +1,4 @@
-"""These clues are the script's own statements that let some ranks skip a call."""
+"""Find the script's branches and loops that let some ranks skip a call."""
 
 import operator
 import re
@@ -10,7 +10,7 @@ from safe_dist._diagnose.rules.call_sites import identity
 from safe_dist._diagnose.wording import fixes
 from safe_dist._diagnose.wording.phrases import VIA, call_name, have, is_ddp_model_check, plural
 from safe_dist._model.calls import JUMPS, LOOPS, Branch, Frame, Record, Site
-from safe_dist._model.conditions import holds_on_the_rest, singles_out_a_rank
+from safe_dist._model.conditions import holds_on_all_but_one, singles_out_a_rank
 from safe_dist._model.places import at, place
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import minority
@@ -19,19 +19,21 @@ _SETTING = re.compile(r"(\b|_)(args|cfg|conf|config|opts?|hparams|params|FLAGS)\
 _ONLY_THIS_RANK = re.compile(
     r"if (?:[\w.]*\.)?(?:rank|get_rank\(\)) == (\d+)(?: and (?!.* or ).*)?"
 )
-_ALTERNATIVES = 2
+_MAX_TIED_SUSPECTS = 2
 _Values = dict[str, tuple[str, str]]
-_BY_PART = {
+_REMEDY_BY_VIA = {
     "ddp-init": fixes.WRAP,
     "state-dict": fixes.STATE_DICT,
     "full-tensor": fixes.FULL_TENSOR,
     "ddp-buffers": fixes.EVALUATE,
     "ddp-forward": fixes.EVALUATE,
 }
-_STEP = ("ddp-backward", "fsdp-backward")
+_BACKWARD_VIAS = ("ddp-backward", "fsdp-backward")
 
 
 class _Suspect(NamedTuple):
+    """A branch that may have caused a skip, with the strength of the evidence for it."""
+
     strength: int
     skip: Skip
     frame: Frame
@@ -40,45 +42,57 @@ class _Suspect(NamedTuple):
 
 
 def _really_differ(mine: str, theirs: str) -> bool:
-    """A rank that went on to the next step has counted one more."""
+    """Return whether two ranks' values differ by more than a step counter that moved on by one."""
     if mine.isdigit() and theirs.isdigit() and min(int(mine), int(theirs)) > 1:
         return int(theirs) - int(mine) not in (0, 1)
     return mine != theirs
 
 
-def _earlier(conflict: Conflict, skip: Skip, rank: int) -> list[Record]:
+def _earlier_calls(conflict: Conflict, skip: Skip, rank: int) -> list[Record]:
+    """Return a rank's calls on the skipped call's group, before that call's position."""
     call = skip.call
     history = conflict.job.ranks[rank].history
     return [r for r in history if r.group == call.group and r.position < call.position]
 
 
 def _made_before(conflict: Conflict, skip: Skip, rank: int) -> bool:
-    return identity(skip.call) in map(identity, _earlier(conflict, skip, rank))
+    """Return whether a rank made the skipped call on an earlier occasion."""
+    return identity(skip.call) in map(identity, _earlier_calls(conflict, skip, rank))
 
 
 def _counterpart(conflict: Conflict, skip: Skip) -> Record | None:
-    """The skipper last met this line's call with a call from another line of its own."""
+    """Return the call from another line with which the skipper last matched this call, if any."""
     line = skip.call.site.frames[:1]
     mine = {
-        r.position for r in _earlier(conflict, skip, skip.makers[0]) if r.site.frames[:1] == line
+        r.position
+        for r in _earlier_calls(conflict, skip, skip.makers[0])
+        if r.site.frames[:1] == line
     }
-    theirs = (r for r in reversed(_earlier(conflict, skip, skip.skippers[0])) if r.position in mine)
+    theirs = (
+        r for r in reversed(_earlier_calls(conflict, skip, skip.skippers[0])) if r.position in mine
+    )
     met = next(theirs, None)
     return met if met and met.site.frames[:1] != line else None
 
 
 def _is_half_of_a_pair(conflict: Conflict, skip: Skip, branch: Branch) -> bool:
-    """All ranks but one wait at `if rank != 0: barrier()` until that one makes its own."""
+    """Return whether a call under a rank test is meant to match one from another line.
+
+    For example, all ranks but one wait at `if rank != 0: barrier()` until that one makes its own.
+    """
     waits = skip.call.operation.name == "barrier" and branch.kind == "if"
-    if waits and holds_on_the_rest(branch.text):
+    if waits and holds_on_all_but_one(branch.text):
         return True
-    earlier = _earlier(conflict, skip, skip.makers[0])
+    earlier = _earlier_calls(conflict, skip, skip.makers[0])
     held_before = any(branch in frame.branches for r in earlier for frame in r.site.frames)
     return held_before and _counterpart(conflict, skip) is not None
 
 
 def _as_many_batches(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch) -> bool:
+    """Return whether the skipper took at least as many batches in a loop as the maker did."""
+
     def given(rank: int) -> int | None:
+        """Return the number of batches in a rank's latest pass of the loop, if known."""
         passes = reversed(conflict.training(rank).passes)
         return next((p.given for p in passes if paths.line_in(p.place, frame) == loop.line), None)
 
@@ -87,27 +101,29 @@ def _as_many_batches(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch)
     return mine is not None and theirs is not None and mine <= theirs
 
 
-def _over_batches(skip: Skip, frame: Frame, loop: Branch) -> bool:
-    """This is the innermost loop around a training step."""
+def _is_batch_loop(skip: Skip, frame: Frame, loop: Branch) -> bool:
+    """Return whether `loop` is the innermost `for` around a DDP or FSDP training step."""
     site = skip.call.site
     loops = [(f, b) for f in reversed(site.frames) for b in f.branches if b.kind in LOOPS]
     in_a_step = site.via.startswith(("ddp", "fsdp")) and site.via != "ddp-init"
     return in_a_step and loop.kind == "for" and loops[-1] == (frame, loop)
 
 
-def _rounds(conflict: Conflict, skip: Skip, *, over_batches: bool) -> str:
-    """This says how often each side went round a loop, where the record shows it."""
+def _describe_iterations(conflict: Conflict, skip: Skip, *, over_batches: bool) -> str:
+    """Return a phrase on how often each side went round a loop, or "" if that is unrecorded."""
     call = skip.call
     maker = skip.makers[0]
     skipper = skip.skippers[0]
     theirs = conflict.first.get(skipper) or conflict.training(skipper)
     if call.site.via.startswith("ddp") and call.forwards > theirs.forwards:
+        prefix = "unequal numbers of batches: " if over_batches else ""
         return (
-            f"{'unequal numbers of batches: ' * over_batches}rank {maker} reached DDP forward "
+            f"{prefix}rank {maker} reached DDP forward "
             f"pass #{call.forwards}, and rank {skipper} stopped after #{theirs.forwards}"
         )
 
     def in_a_row(rank: int, end: int) -> int:
+        """Return how many times in a row a rank made the call, up to position `end`."""
         made = (r for r in conflict.job.ranks[rank].history if r.group == call.group)
         back = [identity(r) for r in made if r.position <= end][::-1]
         return next((i for i, found in enumerate(back) if found != identity(call)), len(back))
@@ -123,16 +139,19 @@ def _rounds(conflict: Conflict, skip: Skip, *, over_batches: bool) -> str:
 
 
 def _weigh_loop(conflict: Conflict, skip: Skip, frame: Frame, loop: Branch, known: _Values) -> int:
-    if _differing(frame, loop, known):
+    """Return the strength of the evidence that a loop ran more often on the makers."""
+    if _differing_names(frame, loop, known):
         return SUGGESTIVE
     counters = [known[name] for name in loop.counters if name in known]
     as_often = bool(counters) and all(mine == theirs for mine, theirs in counters)
     if (as_often and not conflict.by_chance) or _as_many_batches(conflict, skip, frame, loop):
         return 0
-    return GUESS * paths.covers(loop, paths.line_in(conflict.last_place(skip.makers[0]), frame))
+    was_inside = paths.covers(loop, paths.line_in(conflict.last_place(skip.makers[0]), frame))
+    return GUESS if was_inside else 0
 
 
-def _differing(frame: Frame, branch: Branch, known: _Values) -> list[str]:
+def _differing_names(frame: Frame, branch: Branch, known: _Values) -> list[str]:
+    """Return the names that a branch tests whose values differ, loop counters aside."""
     counters = {name for loop in frame.branches for name in loop.counters}
     differ = operator.ne if branch.kind == "for" else _really_differ
     return [n for n in branch.names if n in known and n not in counters and differ(*known[n])]
@@ -141,9 +160,11 @@ def _differing(frame: Frame, branch: Branch, known: _Values) -> list[str]:
 def _is_the_same_everywhere(
     conflict: Conflict, skip: Skip, frame: Frame, branch: Branch, known: _Values
 ) -> bool:
+    """Return whether a branch tests only values that are equal on both sides."""
     counters = {name for loop in frame.branches for name in loop.counters}
 
     def is_the_same(name: str) -> bool:
+        """Return whether one tested name has the same value on both sides."""
         mine, theirs = known.get(name, ("", ""))
         if name in counters:
             apart = mine.isdigit() and theirs.isdigit() and abs(int(mine) - int(theirs)) > 1
@@ -158,7 +179,10 @@ def _is_the_same_everywhere(
     return tests_names and all(map(is_the_same, branch.names))
 
 
-def _weigh(conflict: Conflict, skip: Skip, frame: Frame, branch: Branch, known: _Values) -> int:
+def _weigh_branch(
+    conflict: Conflict, skip: Skip, frame: Frame, branch: Branch, known: _Values
+) -> int:
+    """Return the strength of the evidence that a branch caused a skip, or 0 if it did not."""
     if _is_the_same_everywhere(conflict, skip, frame, branch, known):
         return 0
     if branch.kind in LOOPS:
@@ -168,34 +192,41 @@ def _weigh(conflict: Conflict, skip: Skip, frame: Frame, branch: Branch, known: 
             return 0 if _is_half_of_a_pair(conflict, skip, branch) else SEEN
         named = _ONLY_THIS_RANK.fullmatch(branch.text)
         return 0 if named and int(named[1]) not in skip.skippers else SEEN
-    return SUGGESTIVE if _differing(frame, branch, known) or branch.kind == "except" else GUESS
+    return (
+        SUGGESTIVE if _differing_names(frame, branch, known) or branch.kind == "except" else GUESS
+    )
 
 
 def _suspect(conflict: Conflict, skip: Skip, frame: Frame, branch: Branch) -> _Suspect:
+    """Weigh one branch as the cause of a skip, and word the evidence for it."""
     ranks = skip.makers[0], skip.skippers[0]
     names = branch.names + branch.counters
     known = {name: pair for name in names if (pair := conflict.values(ranks, frame, name))}
-    strength = _weigh(conflict, skip, frame, branch, known)
+    strength = _weigh_branch(conflict, skip, frame, branch, known)
     # In a loop, calls that one rank skipped look like extra calls of the other's.
     either_way = conflict.by_chance and (len(conflict.skips) > 1 or branch.kind == "try")
     if strength < SUGGESTIVE and (either_way or not skip.proven):
         strength = 0
     # After a `continue`, or calls that matched by chance, the rank has moved on.
     current = strength < SEEN and branch.kind != "continue" and not conflict.by_chance
-    telling = [n for n in _differing(frame, branch, known) if known[n] != tuple(map(str, ranks))]
+    telling = [
+        n for n in _differing_names(frame, branch, known) if known[n] != tuple(map(str, ranks))
+    ]
     shown = (
         f"{name} is now {known[name][0]} on rank {skip.makers[0]} and {known[name][1]} on rank "
         f"{skip.skippers[0]}"
-        for name in telling[: 2 * current]
+        for name in (telling[:2] if current else ())
     )
     rounds = ""
     if branch.kind in LOOPS:
-        rounds = _rounds(conflict, skip, over_batches=_over_batches(skip, frame, branch))
+        rounds = _describe_iterations(
+            conflict, skip, over_batches=_is_batch_loop(skip, frame, branch)
+        )
     return _Suspect(strength, skip, frame, branch, "; ".join(filter(None, (rounds, *shown))))
 
 
 def _suspects(conflict: Conflict) -> list[_Suspect]:
-    """The strongest come first. A `try` and the jump in its handler are one suspect."""
+    """Return the suspect branches, strongest first. A `try` and its handler's jump are one."""
     found = [_suspect(conflict, s, frame, b) for s in conflict.skips for frame, b in s.branches]
     if any(s.branch.kind in ("break", "return") and s.strength >= SUGGESTIVE for s in found):
         found = [suspect for suspect in found if suspect.branch.kind != "for"]
@@ -207,24 +238,27 @@ def _suspects(conflict: Conflict) -> list[_Suspect]:
 
 
 def quote(frame: Frame, branch: Branch) -> str:
+    """Return a branch's source in backticks, with its file and line."""
     where = f" at {place(frame._replace(line=branch.line))}" if branch.line else ""
     if branch.kind in JUMPS:
         return f"`{branch.text}: {branch.kind}`{where}"
     return f"`{branch.text}`{where}"
 
 
-def called(call: Record) -> str:
-    """This names a call as its user thinks of it."""
+def call_phrase(call: Record) -> str:
+    """Return a phrase that names a call as its user knows it, with its line."""
     site = call.site
     name = call_name(call)
     if site.called and site.frames:
         name = f"{name} in {site.called}"
     elif site.via in VIA and not is_ddp_model_check(call):
         name = f"{name} ({VIA[site.via]})"
-    return f"the {name}{f' for {call.serves}' * bool(call.serves)}{at(site)}"
+    purpose = f" for {call.serves}" if call.serves else ""
+    return f"the {name}{purpose}{at(site)}"
 
 
 def _sentence(suspect: _Suspect, call: str) -> str:
+    """Return the sentence that says how a suspect branch made some ranks skip `call`."""
     _, skip, frame, branch, evidence = suspect
     makers = name_ranks(skip.makers)
     skippers = name_ranks(skip.skippers)
@@ -254,10 +288,11 @@ def _inside_a_forward(suspect: _Suspect) -> bool:
 
 
 def _remedy(suspect: _Suspect) -> str:
+    """Return the key in `fixes` of the remedy for a suspect branch."""
     call = suspect.skip.call
     kind = suspect.branch.kind
     if kind in LOOPS:
-        if _over_batches(suspect.skip, suspect.frame, suspect.branch):
+        if _is_batch_loop(suspect.skip, suspect.frame, suspect.branch):
             return fixes.BATCHES
         return fixes.DECIDE if kind == "while" or call.site.via else fixes.LOOP
     if kind in ("try", "except") or suspect.branch.text.startswith("except"):
@@ -265,11 +300,12 @@ def _remedy(suspect: _Suspect) -> str:
     if suspect.strength == SEEN:
         if call.site.via == "fsdp":
             return fixes.LAYERS if _inside_a_forward(suspect) else fixes.SHARDED
-        return _BY_PART.get(call.site.via, fixes.ALONE)
-    return fixes.SKIP_BATCH if call.site.via in _STEP and kind != "break" else fixes.DECIDE
+        return _REMEDY_BY_VIA.get(call.site.via, fixes.ALONE)
+    return fixes.SKIP_BATCH if call.site.via in _BACKWARD_VIAS and kind != "break" else fixes.DECIDE
 
 
-def _singled_out(conflict: Conflict, suspect: _Suspect) -> tuple[int, ...]:
+def _ranks_to_blame(conflict: Conflict, suspect: _Suspect) -> tuple[int, ...]:
+    """Return the ranks to blame for a suspect branch: the minority, or the rank it tests for."""
     skip = suspect.skip
     branch = suspect.branch
     if outvoted := minority([skip.makers, skip.skippers]):
@@ -279,45 +315,50 @@ def _singled_out(conflict: Conflict, suspect: _Suspect) -> tuple[int, ...]:
         for other in conflict.skips
         for f, b in other.branches
     )
-    negated = holds_on_the_rest(branch.text) != (branch.kind in ("else", *JUMPS))
+    negated = holds_on_all_but_one(branch.text) != (branch.kind in ("else", *JUMPS))
     return () if both_ways > 1 else skip.skippers if negated else skip.makers
 
 
 def branch_taken_by_some(conflict: Conflict) -> Clue | None:
+    """Return a clue if one or two branches best explain why some ranks skipped a call."""
     suspects = _suspects(conflict)
     best = [s for s in suspects if s.strength == suspects[0].strength > 0]
-    if not best or (len(best) > _ALTERNATIVES and best[0].strength < SEEN):
+    if not best or (len(best) > _MAX_TIED_SUSPECTS and best[0].strength < SEEN):
         return None
     first = best[0]
     # Under two tests of the rank, either is enough.
     rivals = [s for s in best[1:] if first.strength < SEEN or s.skip is not first.skip]
     return Clue(
-        "; or else ".join(_sentence(s, called(s.skip.call)) for s in (first, *rivals[:1])),
+        "; or else ".join(_sentence(s, call_phrase(s.skip.call)) for s in (first, *rivals[:1])),
         brief="" if rivals else _sentence(first, "that call"),
         strength=min(first.strength, SUGGESTIVE) if rivals else first.strength,
-        ranks=_singled_out(conflict, first),
+        ranks=_ranks_to_blame(conflict, first),
         remedy=_remedy(first),
         call=first.skip.call,
     )
 
 
-def call_that_communicates_unseen(conflict: Conflict) -> Clue | None:
-    """Users seldom know that these calls communicate."""
+def hidden_collective_skipped(conflict: Conflict) -> Clue | None:
+    """Return a clue if some ranks skipped a call, like `state_dict()`, that hides a collective."""
     for skip in conflict.skips:
         via = skip.call.site.via
-        if skip.proven and not skip.branches and (via in _BY_PART or fixes.for_function(skip.call)):
+        if (
+            skip.proven
+            and not skip.branches
+            and (via in _REMEDY_BY_VIA or fixes.for_function(skip.call))
+        ):
             return Clue(
-                f"{called(skip.call)} needs every rank, and {name_ranks(skip.skippers)} went on "
-                "without it",
+                f"{call_phrase(skip.call)} needs every rank, and {name_ranks(skip.skippers)} "
+                "went on without it",
                 strength=GUESS,
-                remedy=_BY_PART.get(via, fixes.ALONE),
+                remedy=_REMEDY_BY_VIA.get(via, fixes.ALONE),
                 call=skip.call,
             )
     return None
 
 
 def half_of_a_pair(conflict: Conflict) -> Clue | None:
-    """The script writes one call twice, for different ranks, and one half was left out."""
+    """Return a clue if a call is written twice, for different ranks, and one half was skipped."""
     for skip in conflict.skips:
         around = ((f, b) for f, b in skip.branches if b.kind not in JUMPS)
         tests = ((f, b) for f, b in around if singles_out_a_rank(b.text))
@@ -325,8 +366,8 @@ def half_of_a_pair(conflict: Conflict) -> Clue | None:
         if not (skip.proven and test):
             continue
         text = (
-            f"{called(skip.call)} is under {quote(*test)}, and {name_ranks(skip.skippers)} went on "
-            "with no call to match it"
+            f"{call_phrase(skip.call)} is under {quote(*test)}, and "
+            f"{name_ranks(skip.skippers)} went on with no call to match it"
         )
         if met := _counterpart(conflict, skip):
             frame = met.site.frames[0]
@@ -336,12 +377,14 @@ def half_of_a_pair(conflict: Conflict) -> Clue | None:
                 continue
             jumps = [quote(frame, branch) for branch in frame.branches if branch.kind in JUMPS]
             text += f"; before, that was the one{at(met.site)}"
-            text += f", which {' or '.join(jumps[-2:])} can skip" * bool(jumps)
+            if jumps:
+                text += f", which {' or '.join(jumps[-2:])} can skip"
         return Clue(text, strength=SUGGESTIVE - 1, remedy=fixes.UNKNOWN)
     return None
 
 
 def exit_taken_by_some(conflict: Conflict) -> Clue | None:
+    """Return a clue if some ranks left the job under a condition that can vary by rank."""
     left = conflict.some(lambda rank: conflict.job.ranks[rank].gone and rank not in conflict.calls)
     if not left or conflict.by_chance:
         return None
@@ -362,8 +405,8 @@ def exit_taken_by_some(conflict: Conflict) -> Clue | None:
     )
 
 
-def enclosing(conflict: Conflict) -> str:
-    """A report that cannot tell still shows the statements that decide about the odd call."""
+def enclosing_branches_clause(conflict: Conflict) -> str:
+    """Return a clause that quotes the branches around the odd call, for a report with no cause."""
     varying = (s for s in _suspects(conflict) if s.branch.names or s.branch.opaque)
     quoted = [quote(suspect.frame, suspect.branch) for suspect in varying][:3]
     return f"; one side's call depends on {' and '.join(quoted)}" if quoted else ""

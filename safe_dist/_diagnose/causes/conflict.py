@@ -1,4 +1,4 @@
-"""A conflict holds the ranks that disagree, and works out where they parted.
+"""Work out where disagreeing ranks first diverged, and which calls some of them skipped.
 
 A hang often shows well after its fault, since calls of one kind and size match by chance.
 """
@@ -20,32 +20,32 @@ from safe_dist._model.vote import sides
 GUESS = 1
 SUGGESTIVE = 3
 SEEN = 5
-"""Evidence of this strength or more was recorded for that very cause, and may blame a rank."""
+"""Evidence of at least this strength was recorded for that very cause, and may blame a rank."""
 
 
 class Clue(NamedTuple):
-    """A clue is something that the ranks recorded, which several causes may cite."""
+    """Something that the ranks recorded, which several causes may cite."""
 
     text: str
     strength: int = SEEN
     ranks: tuple[int, ...] = ()
-    """It points at these."""
+    """The ranks that the clue points at."""
     remedy: str = ""
     call: Record | None = None
-    """The remedy is for this call."""
+    """The call that the remedy is for."""
     entries: tuple[Entry, ...] = ()
     brief: str = ""
-    """This much of it is said where it supports another clue."""
+    """The shorter text to use where the clue only supports another."""
 
 
 class Skip(NamedTuple):
-    """Some ranks made a call that others, as far as is known, went on without."""
+    """A call that the `makers` made and the `skippers`, as far as is known, went on without."""
 
     call: Record
     makers: tuple[int, ...]
     skippers: tuple[int, ...]
     proven: bool
-    """The skippers are seen to have come past it."""
+    """Whether the skippers are seen to have come past the call."""
     branches: tuple[tuple[Frame, Branch], ...]
 
 
@@ -53,16 +53,17 @@ Finder = Callable[["Conflict"], Clue | None]
 
 
 def in_a_frameworks_loop(call: Record) -> bool:
+    """Return whether a call was made inside a framework's `fit` or `train`."""
     return call.site.entry_point.function in ("fit", "train")
 
 
-def _progress(call: Record) -> tuple[int, int, bool]:
-    """This orders calls where a framework's loop hides their order from the user's frames."""
+def _time_order(call: Record) -> tuple[int, int, bool]:
+    """Return a key that orders calls in time, where a framework's loop hides the user's lines."""
     return call.forwards, call.steps, call.site.via.endswith("backward")
 
 
 class Conflict:
-    """Each rank in `calls` is in the call given, and the `others` are in none."""
+    """Ranks that disagree. Each rank in `calls` is in that call, and the `others` are in none."""
 
     def __init__(self, job: Job, calls: dict[int, Record], others: Iterable[int] = ()) -> None:
         self.job = job
@@ -71,27 +72,31 @@ class Conflict:
         self._clues: dict[Finder, Clue | None] = {}
 
     def clue(self, finder: Finder) -> Clue | None:
+        """Return `finder`'s clue for this conflict, computed once."""
         if finder not in self._clues:
             self._clues[finder] = finder(self)
         return self._clues[finder]
 
     def training(self, rank: int) -> Training:
+        """Return the state of a rank's training loop."""
         return self.job.ranks[rank].training
 
     def some(self, test: Callable[[int], object]) -> tuple[int, ...]:
-        """This returns the ranks that pass the test, or none if all do."""
+        """Return the ranks that pass `test`, or none if all do."""
         found = tuple(rank for rank in self.ranks if test(rank))
         return found if len(found) < len(self.ranks) else ()
 
     def calling_from(self, *vias: str) -> tuple[int, ...]:
+        """Return the ranks whose call came from one of these parts of torch, or none if all did."""
         return self.some(lambda rank: rank in self.calls and self.calls[rank].site.via in vias)
 
     def without(self, ranks: Iterable[int]) -> tuple[int, ...]:
+        """Return the conflict's other ranks, sorted."""
         return tuple(sorted(set(self.ranks).difference(ranks)))
 
     @cached_property
     def parties(self) -> tuple[tuple[int, ...], ...]:
-        """These are the smallest side and the largest, unless all are on one."""
+        """The ranks of the smallest side and of the largest, or nothing if all are on one side."""
         calls = [(rank, self.calls.get(rank)) for rank in self.ranks]
         # Ranks on one side may still come from different lines, as a broadcast's root does.
         found = sides(calls, lambda call: call and (call.group, call.operation.terms()))
@@ -101,7 +106,7 @@ class Conflict:
 
     @cached_property
     def by_chance(self) -> Parting | None:
-        """The ranks parted before the calls at hand."""
+        """Where the ranks diverged, if that was earlier and their calls since matched by chance."""
         rank, call = next(iter(self.calls.items()), (0, None))
         group = call and self.job.group_of(rank, call.group)
         if call is None or group is None or call.operation.is_message or not self.parties:
@@ -111,14 +116,14 @@ class Conflict:
 
     @cached_property
     def first(self) -> dict[int, Record]:
-        """These are the first calls in which the ranks differed."""
+        """Each rank's call at the position where the ranks first differed."""
         if (found := self.by_chance) is None:
             return self.calls
         made = ((r, self.job.collectives(found.group, r).get(found.position)) for r in self.ranks)
         return {rank: call for rank, call in made if call}
 
     def before(self, rank: int) -> Record | None:
-        """This is the last call that the rank made before the ranks parted."""
+        """Return the last call that a rank made before the ranks diverged."""
         call = self.first.get(rank)
         earlier = (
             record
@@ -128,9 +133,11 @@ class Conflict:
         return next(earlier, None)
 
     def last_place(self, rank: int) -> paths.Frames:
+        """Return the frames of the last call that a rank made before the ranks diverged."""
         return call.site.frames if (call := self.before(rank)) else ()
 
     def place(self, rank: int) -> paths.Frames:
+        """Return the frames of a rank's first differing call, or else of its exit or its stack."""
         if call := self.first.get(rank):
             return call.site.frames
         snapshot = self.job.ranks[rank]
@@ -150,8 +157,11 @@ class Conflict:
             return mine.text, f"different {theirs.digest_of or 'values'}"
         return mine.text, theirs.text
 
-    def _a_round_ahead(self, maker: int, skipper: int) -> bool | None:
-        """The counter of a loop that both are in can show which rank is ahead."""
+    def _skipper_is_ahead(self, maker: int, skipper: int) -> bool | None:
+        """Return whether a shared loop's counter shows the skipper one round ahead of the maker.
+
+        False means one round behind, and None that no counter tells.
+        """
         here, there, _ = paths.fork(self.place(maker), self.place(skipper))
         if here is None or there is None or self.by_chance:
             return None
@@ -161,7 +171,8 @@ class Conflict:
                 return int(theirs) > int(mine)
         return None
 
-    def _skip(self, makers: tuple[int, ...], skippers: tuple[int, ...]) -> Skip | None:
+    def _find_skip(self, makers: tuple[int, ...], skippers: tuple[int, ...]) -> Skip | None:
+        """Return the makers' call as a `Skip`, unless the skippers have yet to reach it."""
         maker = makers[0]
         skipper = skippers[0]
         call = self.first.get(maker)
@@ -178,9 +189,9 @@ class Conflict:
         elif skipper not in self.first:
             # A rank that is merely late may yet come to it.
             passed = self.job.ranks[skipper].gone or bool(passed)
-        elif (ahead := self._a_round_ahead(maker, skipper)) is not None:
+        elif (ahead := self._skipper_is_ahead(maker, skipper)) is not None:
             passed = ahead
-        elif passed is None and _progress(self.first[skipper]) > _progress(call):
+        elif passed is None and _time_order(self.first[skipper]) > _time_order(call):
             passed = True
         if passed is False:
             return None
@@ -192,10 +203,12 @@ class Conflict:
 
     @cached_property
     def skips(self) -> list[Skip]:
+        """The calls that one side made and the other may have skipped."""
         pairs = (self.parties, self.parties[::-1]) if self.parties else ()
-        return list(filter(None, (self._skip(*pair) for pair in pairs)))
+        return list(filter(None, (self._find_skip(*pair) for pair in pairs)))
 
     def parting_entries(self) -> Iterator[Entry]:
+        """Yield report entries for the first differing calls, if those matched by chance."""
         if found := self.by_chance:
             heading = f"first difference: collective #{found.position} matched only by chance;"
             for side in self.parties:
@@ -204,5 +217,6 @@ class Conflict:
                 heading = "and"
 
     def last_agreed(self) -> Iterator[Entry]:
+        """Yield a report entry for the last call before the ranks diverged."""
         if self.first and (call := self.before(min(self.first))):
             yield Entry(f"the last call before they parted: {describe(call)}", call.site.frames[:2])

@@ -1,4 +1,4 @@
-"""These clues are DDP's passes, arguments and buffers."""
+"""Find clues in DDP's passes, arguments and buffers."""
 
 from safe_dist._diagnose.causes.conflict import SEEN, Clue, Conflict
 from safe_dist._diagnose.wording import fixes
@@ -9,11 +9,12 @@ from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import DEAD, SYNCED_KEPT, UNANSWERED_KEPT
 from safe_dist._model.vote import first, minority, sides
 
-_FORWARDS_COMPARED = 4096
+_MAX_FORWARDS_COMPARED = 4096
 DDP_STEP = ("ddp-buffers", "ddp-forward", "ddp-backward")
 
 
 def parameter_without_gradient(conflict: Conflict) -> Clue | None:
+    """Return a clue if parameters got no gradient on some ranks only."""
     if not (odd := conflict.some(lambda rank: conflict.training(rank).without_gradient)):
         return None
     training = conflict.training(odd[0])
@@ -31,8 +32,11 @@ def parameter_without_gradient(conflict: Conflict) -> Clue | None:
     )
 
 
-def unanswered(conflict: Conflict, rank: int) -> set[int]:
-    """The rank's latest forward pass may yet get its backward, unless it has gone past that."""
+def forwards_lacking_backward(conflict: Conflict, rank: int) -> set[int]:
+    """Return the numbers of a rank's forward passes that got no backward pass.
+
+    The latest counts only if the rank is seen to have gone past its backward.
+    """
     training = conflict.training(rank)
     went_past = any(
         skip.proven and rank in skip.skippers and skip.call.site.via == "ddp-backward"
@@ -43,7 +47,8 @@ def unanswered(conflict: Conflict, rank: int) -> set[int]:
 
 
 def forward_without_backward(conflict: Conflict) -> Clue | None:
-    skipped = {rank: unanswered(conflict, rank) for rank in conflict.ranks}
+    """Return a clue if only some ranks skipped the backward pass after a forward pass."""
+    skipped = {rank: forwards_lacking_backward(conflict, rank) for rank in conflict.ranks}
     # Only the latest are kept, so older ones say nothing about a rank whose list has moved on.
     full = (min(found) for found in skipped.values() if len(found) >= UNANSWERED_KEPT)
     known_from = max(full, default=0)
@@ -69,6 +74,7 @@ def forward_without_backward(conflict: Conflict) -> Clue | None:
 
 
 def evaluation_on_some(conflict: Conflict) -> Clue | None:
+    """Return a clue if only some ranks ran a DDP forward pass without gradients."""
     # Only the first of several passes in a row communicates, so their number says nothing.
     latest = {r: f for r in conflict.ranks if (f := conflict.training(r).last_evaluation)}
     newest = max((found.number for found in latest.values()), default=0)
@@ -97,7 +103,7 @@ def evaluation_on_some(conflict: Conflict) -> Clue | None:
 
 
 def evaluation_yet_to_come(conflict: Conflict) -> Clue | None:
-    """A rank is held up before an evaluation that the others have begun."""
+    """Return a clue if the other ranks are only held up before the evaluation that some began."""
     found = conflict.clue(evaluation_on_some)
     held_up = found and any(
         skip.proven and set(skip.skippers) <= set(found.ranks) for skip in conflict.skips
@@ -107,6 +113,7 @@ def evaluation_yet_to_come(conflict: Conflict) -> Clue | None:
 
 
 def syncs_left_out(conflict: Conflict) -> Clue | None:
+    """Return a clue if a forward pass was under `no_sync()` on some ranks only."""
     # A dead rank's journal counts forward passes for longer than it lists them.
     if not conflict.parties or any(conflict.job.ranks[r].state == DEAD for r in conflict.ranks):
         return None
@@ -114,7 +121,7 @@ def syncs_left_out(conflict: Conflict) -> Clue | None:
     lists = [training.synced for training in both if training.synced is not None]
     last = min(training.forwards for training in both)
     start = max((known[0] for known in lists if len(known) == SYNCED_KEPT), default=1)
-    for number in range(max(start, last - _FORWARDS_COMPARED), last + 1) if lists else ():
+    for number in range(max(start, last - _MAX_FORWARDS_COMPARED), last + 1) if lists else ():
         syncs = [training.synced is None or number in training.synced for training in both]
         if syncs[0] != syncs[1]:
             inside, outside = conflict.parties[:: -1 if syncs[0] else 1]
@@ -128,6 +135,7 @@ def syncs_left_out(conflict: Conflict) -> Clue | None:
 
 
 def ddp_arguments_differ(conflict: Conflict) -> Clue | None:
+    """Return a clue if the ranks gave DDP different arguments that affect the call."""
     vias = {call.site.via for call in conflict.first.values()}
     given = {rank: dict(conflict.training(rank).arguments) for rank in conflict.ranks}
     for name in given[conflict.ranks[0]] if all(given.values()) else ():
@@ -146,6 +154,7 @@ def ddp_arguments_differ(conflict: Conflict) -> Clue | None:
 
 
 def buffers_differ(conflict: Conflict) -> Clue | None:
+    """Return a clue if a buffer's shape or dtype has come to differ between ranks."""
     if not all(call.site.via == "ddp-buffers" for call in conflict.calls.values()):
         return None
     changed = {rank: dict(conflict.training(rank).buffers) for rank in conflict.ranks}
@@ -163,6 +172,7 @@ def buffers_differ(conflict: Conflict) -> Clue | None:
 
 
 def under_join(conflict: Conflict) -> Clue | None:
+    """Return a clue if the job uses DDP's `join()`, under which uneven batches are no fault."""
     examples = (*conflict.ranks[:8], *conflict.ranks[-8:])
     joined = any(r.site.via == "ddp-join" for rank in examples for r in conflict.job.records(rank))
     return Clue("join() stands in for the ranks that have run out") if joined else None

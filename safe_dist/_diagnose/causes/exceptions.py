@@ -1,9 +1,9 @@
-"""These clues are the exceptions that some ranks met and went on from."""
+"""Find clues in the exceptions that some ranks caught or are handling."""
 
 from safe_dist._diagnose.causes import paths
-from safe_dist._diagnose.causes.conditions import called, quote
+from safe_dist._diagnose.causes.conditions import call_phrase, quote
 from safe_dist._diagnose.causes.conflict import SEEN, Clue, Conflict
-from safe_dist._diagnose.causes.ddp import unanswered
+from safe_dist._diagnose.causes.ddp import forwards_lacking_backward
 from safe_dist._diagnose.causes.loaders import batch_not_trained_on
 from safe_dist._diagnose.wording import fixes
 from safe_dist._diagnose.wording.phrases import frames_of, lines_of
@@ -13,8 +13,8 @@ from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import Caught
 
 
-def _cuts_short(raised: paths.Frames, forward: paths.Frames) -> bool:
-    """The exception came through the forward pass, or its handler leaves the step out."""
+def _interrupts_step(raised: paths.Frames, forward: paths.Frames) -> bool:
+    """Return whether an exception came through the forward pass, or its handler skips the step."""
     here, there, _ = paths.fork(raised, forward)
     if here is None or there is None:
         return True
@@ -24,11 +24,11 @@ def _cuts_short(raised: paths.Frames, forward: paths.Frames) -> bool:
 
 
 def _skipped_by(conflict: Conflict, rank: int, caught: Caught) -> str | None:
-    """This says what the exception made the rank skip, if anything that the others did."""
+    """Return a phrase for what a caught exception made a rank skip, or None."""
     raised = caught.error.site.frames
     forward = conflict.training(rank).last_forward
-    if forward and _cuts_short(raised, forward.site.frames):
-        if caught.forwards in unanswered(conflict, rank):
+    if forward and _interrupts_step(raised, forward.site.frames):
+        if caught.forwards in forwards_lacking_backward(conflict, rank):
             return "and went on with no backward pass for that step"
         if (unused := conflict.clue(batch_not_trained_on)) and rank in unused.ranks:
             return "and went on to the next batch"
@@ -37,12 +37,15 @@ def _skipped_by(conflict: Conflict, rank: int, caught: Caught) -> str | None:
             line = paths.line_in(raised, frame)
             tries = [b for f in raised if f.line == line for b in f.branches if b.kind == "try"]
             if any(b.line == branch.line for b in tries):
-                return f"with {quote(frame, tries[-1])}, and so skipped {called(skip.call)}"
+                return f"with {quote(frame, tries[-1])}, and so skipped {call_phrase(skip.call)}"
     return None
 
 
 def caught_exception(conflict: Conflict) -> Clue | None:
+    """Return a clue if some ranks caught an exception more often, and so skipped a call."""
+
     def times(rank: int, like: Caught) -> int:
+        """Return how often a rank caught an exception from the same lines as `like`."""
         lines = lines_of(like.error.site)
         same = (c.times for c in conflict.training(rank).caught if lines_of(c.error.site) == lines)
         return sum(same)
@@ -72,6 +75,7 @@ def caught_exception(conflict: Conflict) -> Clue | None:
 
 
 def exception_in_flight(conflict: Conflict) -> Clue | None:
+    """Return a clue if only some ranks made their call from an `except` or `finally` block."""
     odd = conflict.some(lambda rank: rank in conflict.calls and conflict.job.ranks[rank].handling)
     if not odd or (handled := conflict.job.ranks[odd[0]].handling) is None:
         return None

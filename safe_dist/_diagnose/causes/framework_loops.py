@@ -1,4 +1,4 @@
-"""These clues are for ranks that part inside a framework's loop, below any line of the user's.
+"""Find clues for ranks that diverge inside a framework's loop, below any line of the user's.
 
 What set them apart has returned by then, so each clue is a guess from where the loop took them.
 """
@@ -14,11 +14,11 @@ from safe_dist._model.calls import METRIC, Record
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.serves import kind_of
 
-_RESUMED = "or the ranks resumed from different steps"
+_OR_RESUMED_PHRASE = "or the ranks resumed from different steps"
 _Side = tuple[int, ...]
 _LIGHTNINGS_LOOPS = [("Lightning", function) for function in ("fit", "validate", "test")]
 # Trainer comes to each of these functions only when such a flag of its control is set.
-_FLAGS = {
+_TRAINER_FLAGS = {
     "evaluation_loop": "should_evaluate",
     "nested_gather": "should_log",
     "_nested_gather": "should_log",
@@ -26,8 +26,8 @@ _FLAGS = {
 }
 
 
-def _after_one_step(conflict: Conflict) -> Iterator[tuple[_Side, Record, _Side, Record]]:
-    """This gives each side with its call, and then the other, if they trained as far."""
+def _sides_at_same_step(conflict: Conflict) -> Iterator[tuple[_Side, Record, _Side, Record]]:
+    """Yield `(side, call, other side, its call)` both ways, if both made as many steps."""
     for side, rest in (conflict.parties, conflict.parties[::-1]) if conflict.parties else ():
         call = conflict.first.get(side[0])
         theirs = conflict.first.get(rest[0])
@@ -35,26 +35,31 @@ def _after_one_step(conflict: Conflict) -> Iterator[tuple[_Side, Record, _Side, 
             yield side, call, rest, theirs
 
 
-def _flagged(call: Record | None) -> str:
+def _flagged_function(call: Record | None) -> str:
+    """Return the function in `_TRAINER_FLAGS` through which Trainer made a call, or ""."""
     inner = call.site.inner if call and call.site.entry_point == ("Trainer", "train") else ()
-    return next((frame.function for frame in inner if frame.function in _FLAGS), "")
+    return next((frame.function for frame in inner if frame.function in _TRAINER_FLAGS), "")
 
 
 def _lengths_differ(conflict: Conflict, rank: int, other: int) -> bool:
+    """Return whether one loader has different lengths on two ranks."""
     lengths = {p.loop: p.length for p in conflict.training(rank).passes}
     return any(lengths.get(p.loop, p.length) != p.length for p in conflict.training(other).passes)
 
 
 def control_flag_on_some(conflict: Conflict) -> Clue | None:
-    for side, call, rest, theirs in _after_one_step(conflict):
-        function = _flagged(call)
-        only_there = function and not _flagged(theirs) and "Trainer" in theirs.site.frameworks
-        both_began_it = function == _flagged(conflict.before(rest[0])) == "evaluation_loop"
+    """Return a clue if Trainer evaluated, logged or saved on some ranks only."""
+    for side, call, rest, theirs in _sides_at_same_step(conflict):
+        function = _flagged_function(call)
+        only_there = (
+            function and not _flagged_function(theirs) and "Trainer" in theirs.site.frameworks
+        )
+        both_began_it = function == _flagged_function(conflict.before(rest[0])) == "evaluation_loop"
         if only_there and not both_began_it and not _lengths_differ(conflict, side[0], rest[0]):
             return Clue(
-                f"a callback set control.{_FLAGS[function]} on {name_ranks(side)} and not on "
-                f"{name_ranks(rest)}, {_RESUMED}: after optimizer step {call.steps:,}, "
-                f"Trainer's loop took only {name_ranks(side)} into {function}()",
+                f"a callback set control.{_TRAINER_FLAGS[function]} on {name_ranks(side)} and "
+                f"not on {name_ranks(rest)}, {_OR_RESUMED_PHRASE}: after optimizer step "
+                f"{call.steps:,}, Trainer's loop took only {name_ranks(side)} into {function}()",
                 strength=GUESS,
                 remedy=fixes.DECIDE,
             )
@@ -62,7 +67,10 @@ def control_flag_on_some(conflict: Conflict) -> Clue | None:
 
 
 def _both_finished_the_pass(conflict: Conflict, rank: int, other: int) -> bool:
-    """A rank that stops early also reduces its metrics while the others go on."""
+    """Return whether `other` finished the rank's last loader pass, with as many batches.
+
+    A rank that stops early also reduces its metrics while the others go on.
+    """
     theirs = conflict.training(other).passes
     return any(
         (same.loop, same.number, same.given) == (own.loop, own.number, own.given)
@@ -73,7 +81,8 @@ def _both_finished_the_pass(conflict: Conflict, rank: int, other: int) -> bool:
 
 
 def metric_logged_on_some(conflict: Conflict) -> Clue | None:
-    for side, call, rest, theirs in _after_one_step(conflict):
+    """Return a clue if Lightning reduced a metric at an epoch's end on some ranks only."""
+    for side, call, rest, theirs in _sides_at_same_step(conflict):
         only_there = kind_of(call.serves) == METRIC and kind_of(theirs.serves) != METRIC
         at_the_end = call.site.entry_point in _LIGHTNINGS_LOOPS
         if only_there and at_the_end and _both_finished_the_pass(conflict, side[0], rest[0]):
@@ -87,7 +96,10 @@ def metric_logged_on_some(conflict: Conflict) -> Clue | None:
 
 
 def framework_loop_left(conflict: Conflict) -> Clue | None:
-    """None of the user's lines decides when a framework's loop ends, evaluates or saves."""
+    """Return a clue if some ranks left a framework's training loop while others went on.
+
+    None of the user's lines decides when such a loop ends, evaluates or saves.
+    """
     for skip in conflict.skips:
         call = skip.call
         if skip.branches or not in_a_frameworks_loop(call):
@@ -96,8 +108,8 @@ def framework_loop_left(conflict: Conflict) -> Clue | None:
             steps = plural(conflict.training(skip.skippers[0]).steps, "optimizer step")
             text = (
                 f"a callback or hook ended the training on {name_ranks(skip.skippers)} alone, "
-                f"{_RESUMED}: {call.site.called} returned there after {steps}, and goes on "
-                "elsewhere"
+                f"{_OR_RESUMED_PHRASE}: {call.site.called} returned there after {steps}, and "
+                "goes on elsewhere"
             )
         elif (
             call.site.via in DDP_STEP
@@ -105,7 +117,8 @@ def framework_loop_left(conflict: Conflict) -> Clue | None:
         ):
             text = (
                 f"a callback or hook had {name_ranks(skip.skippers)} alone stop, evaluate or save, "
-                f"{_RESUMED}: {name_ranks(skip.makers)} began another step of {call.site.called}"
+                f"{_OR_RESUMED_PHRASE}: {name_ranks(skip.makers)} began another step of "
+                f"{call.site.called}"
             )
         else:
             continue
@@ -114,7 +127,8 @@ def framework_loop_left(conflict: Conflict) -> Clue | None:
 
 
 def epoch_ended_on_some(conflict: Conflict) -> Clue | None:
-    for side, call, _, theirs in _after_one_step(conflict):
+    """Return a clue if Lightning ended an epoch early on some ranks only."""
+    for side, call, _, theirs in _sides_at_same_step(conflict):
         only_there = kind_of(call.serves) == METRIC and kind_of(theirs.serves) != METRIC
         for last in conflict.training(side[0]).passes[-1:]:
             in_fit = call.site.entry_point == ("Lightning", "fit")

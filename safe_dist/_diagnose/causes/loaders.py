@@ -1,4 +1,4 @@
-"""These clues are the ranks' passes over their DataLoaders."""
+"""Find clues in the ranks' passes over their DataLoaders."""
 
 from safe_dist._diagnose.causes import paths
 from safe_dist._diagnose.causes.conditions import quote
@@ -11,18 +11,23 @@ from safe_dist._model.snapshot import UNUSED_KEPT, Pass
 from safe_dist._model.vote import minority
 
 
-def _loader(over: Pass) -> str:
+def _name_loader(over: Pass) -> str:
+    """Return a phrase such as `the loader at train.py:10`."""
     return f"the loader{''.join(f' at {place(frame)}' for frame in over.place)}"
 
 
 def _only_unused_by(own: Pass, theirs: Pass) -> bool:
-    """A loader that fetches ahead leaves batches unused for a while, but alike on all ranks."""
+    """Return whether `own` left a batch unused that the other rank's pass used.
+
+    A loader that fetches ahead leaves batches unused for a while, but alike on all ranks.
+    """
     known_from = theirs.unused[0] if len(theirs.unused) == UNUSED_KEPT else 0
     # Until the other rank asks for the next batch, it is not known whether it uses this one.
     return any(known_from <= n < theirs.given and n not in theirs.unused for n in own.unused)
 
 
 def batch_not_trained_on(conflict: Conflict) -> Clue | None:
+    """Return a clue if some ranks took a batch and did not train on it, while others did."""
     for odd, rest in (conflict.parties, conflict.parties[::-1]) if conflict.parties else ():
         training = conflict.training(odd[0])
         others = {(p.loop, p.number): p for p in conflict.training(rest[0]).passes}
@@ -35,11 +40,10 @@ def batch_not_trained_on(conflict: Conflict) -> Clue | None:
             step = training.last_forward or conflict.first.get(rest[0])
             frames = step.site.frames if step else ()
             jumps = [quote(f, b) for f in frames for b in f.branches if b.kind == "continue"]
+            guess = f"; likely {' or '.join(jumps[-2:])} skipped it" if jumps else ""
             return Clue(
-                f"{name_ranks(odd)} took a batch from {_loader(own)} and did not train on it, "
-                f"while {name_ranks(rest)} did"
-                + f"; likely {' or '.join(jumps[-2:])} skipped it"
-                * bool(jumps),
+                f"{name_ranks(odd)} took a batch from {_name_loader(own)} and did not train on it, "
+                f"while {name_ranks(rest)} did{guess}",
                 ranks=odd,
                 remedy=fixes.SKIP_BATCH,
             )
@@ -47,7 +51,7 @@ def batch_not_trained_on(conflict: Conflict) -> Clue | None:
 
 
 def _pass_just_over(conflict: Conflict, rank: int, loop: int) -> Pass | None:
-    """The rank made its odd call after this pass's last batch, and before another's first."""
+    """Return the pass of `loop` that a rank had just finished when it made its differing call."""
     call = conflict.first.get(rank)
     passes = [p for p in conflict.training(rank).passes if p.loop == loop]
     begun = [p for p in passes if call is None or p.began <= call.started]
@@ -57,6 +61,7 @@ def _pass_just_over(conflict: Conflict, rank: int, loop: int) -> Pass | None:
 
 
 def _shorter_pass(conflict: Conflict, short: int, long: int) -> tuple[Pass, Pass] | None:
+    """Return a pass of rank `short` and the same pass of rank `long`, if the first is shorter."""
     for theirs in reversed(conflict.training(long).passes):
         own = _pass_just_over(conflict, short, theirs.loop)
         if own is None or own.number != theirs.number:
@@ -77,6 +82,7 @@ def _shorter_pass(conflict: Conflict, short: int, long: int) -> tuple[Pass, Pass
 
 
 def _leaves_a_loop(conflict: Conflict, rank: int, over: Pass) -> bool:
+    """Return whether a rank skipped a call by leaving the `for` loop over this pass."""
     return any(
         branch.kind == "for" and branch.line == paths.line_in(over.place, frame)
         for skip in conflict.skips
@@ -86,11 +92,12 @@ def _leaves_a_loop(conflict: Conflict, rank: int, over: Pass) -> bool:
 
 
 def loader_is_shorter(conflict: Conflict) -> Clue | None:
+    """Return a clue if a loader gave fewer batches on some ranks."""
     for short, long in (conflict.parties, conflict.parties[::-1]) if conflict.parties else ():
         if (found := _shorter_pass(conflict, min(short), min(long))) is None:
             continue
         own, theirs = found
-        loader = _loader(own)
+        loader = _name_loader(own)
         if own.given < own.length and theirs.length == own.length:
             return Clue(
                 f"on {name_ranks(short)}, {loader} ended after {own.given:,} of its "
@@ -101,9 +108,11 @@ def loader_is_shorter(conflict: Conflict) -> Clue | None:
                 remedy=fixes.LOADER,
             )
         more = f"{max(theirs.length, theirs.given):,}"
+        if theirs.length < 0 and not theirs.ended:
+            more = f"at least {more}"
         return Clue(
             f"unequal numbers of batches: {loader} gave {plural(own.given, 'batch', 'batches')} on "
-            f"{name_ranks(short)} and has {'at least ' * (theirs.length < 0 and not theirs.ended)}"
+            f"{name_ranks(short)} and has "
             f"{more} on {name_ranks(long)}, and each step communicates",
             strength=SEEN + 1,
             ranks=minority([short, long]),

@@ -1,4 +1,4 @@
-"""This rule finds a rank that crashed on a file which another rank was to write."""
+"""Explain a rank's crash on a file that another rank was to write."""
 
 import re
 
@@ -13,29 +13,31 @@ from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import CRASHED, Snapshot
 
-_PER_RANK = re.compile(r"\{[\w.()]*(rank|process_index)[^}]*\}|(format|str)\([\w.]*rank")
-"""The file's name is that rank's own, so nothing suggests that another writes it."""
-_UNWRITTEN = re.compile(
+_PER_RANK_NAME = re.compile(r"\{[\w.()]*(rank|process_index)[^}]*\}|(format|str)\([\w.]*rank")
+"""Matches a file name that includes the rank, which no other rank would write."""
+_MISSING_FILE_ERROR = re.compile(
     r"FileNotFoundError|No such file or directory|failed finding central directory"
     r"|Ran out of input|pickle data was truncated|^EOFError"
 )
 
 
 def readers(job: Job) -> list[int]:
+    """Return the ranks that crashed on a missing or truncated file."""
     crashed = (s for s in job.ranks.values() if s.state == CRASHED)
-    return sorted(s.rank for s in crashed if _UNWRITTEN.search(s.error))
+    return sorted(s.rank for s in crashed if _MISSING_FILE_ERROR.search(s.error))
 
 
 def _place(snapshot: Snapshot) -> paths.Frames:
+    """Return the frames of a rank's first unfinished call, or else of its stack."""
     waits = (wait.record.site.frames for wait in snapshot.waits)
     return next(waits, snapshot.stacks[0].frames if snapshot.stacks else ())
 
 
 def _evidence(reader: Snapshot, other: Snapshot) -> tuple[str, bool] | None:
-    """This says what points to the other rank, and whether it is the disk that is at fault."""
+    """Return why `other` explains the reader's crash, and whether an unshared disk is at fault."""
     read = reader.left_at.frames if reader.left_at else ()
     there = _place(other)
-    if read and _PER_RANK.search(read[0].text) and not reader.file_appeared:
+    if read and _PER_RANK_NAME.search(read[0].text) and not reader.file_appeared:
         return None
     gates = (found for found in paths.deciding(there, read) if singles_out_a_rank(found[1].text))
     if not other.waits and paths.passed_over(there, read, ()) and (gate := next(gates, None)):
@@ -58,6 +60,7 @@ def _evidence(reader: Snapshot, other: Snapshot) -> tuple[str, bool] | None:
 
 
 def cause(job: Job, crashed: list[int]) -> Cause | None:
+    """Return the cause if the `crashed` ranks read a file too early, or on another disk."""
     if not set(crashed) <= set(readers(job)):
         return None
     running = [snapshot for snapshot in job.ranks.values() if not snapshot.gone]

@@ -1,4 +1,4 @@
-"""These functions compare where two ranks are in the script."""
+"""Compare where two ranks are in the script."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,33 +7,35 @@ from typing import NamedTuple
 from safe_dist._model.calls import LOOPS, Branch, Frame
 
 Frames = tuple[Frame, ...]
-"""These are the user's frames, innermost first."""
+"""The user's frames, innermost first."""
 
 
 class Fork(NamedTuple):
-    """Two stacks are alike up to here."""
+    """The point at which two stacks stop being alike."""
 
     mine: Frame | None
     theirs: Frame | None
-    """Both are given if the stacks part at two lines of one function."""
+    """Both frames are given if the stacks part at two lines of one function."""
     deeper: Frames
-    """Only my stack has these."""
+    """The frames of `mine` below that point."""
 
 
-def _function(frame: Frame) -> tuple[str, str]:
+def _function_key(frame: Frame) -> tuple[str, str]:
+    """Return a frame's file name and function, which are the same on every machine."""
     return frame.file.replace("\\", "/").rpartition("/")[2], frame.function
 
 
 def fork(mine: Frames, theirs: Frames) -> Fork:
+    """Find the outermost point at which two stacks differ."""
     # A deep stack has lost its outermost frames.
     starts = (
         (i, j)
         for i in reversed(range(len(mine)))
         for j in reversed(range(len(theirs)))
-        if _function(mine[i]) == _function(theirs[j])
+        if _function_key(mine[i]) == _function_key(theirs[j])
     )
     i, j = next(starts, (len(mine) - 1, -1))
-    while min(i, j) >= 0 and _function(mine[i]) == _function(theirs[j]):
+    while min(i, j) >= 0 and _function_key(mine[i]) == _function_key(theirs[j]):
         if mine[i].line != theirs[j].line:
             return Fork(mine[i], theirs[j], mine[:i])
         i -= 1
@@ -42,15 +44,20 @@ def fork(mine: Frames, theirs: Frames) -> Fork:
 
 
 def line_in(frames: Frames, like: Frame) -> int | None:
-    return next((f.line for f in reversed(frames) if _function(f) == _function(like)), None)
+    """Return the line at which a stack is in the same function as `like`, or None."""
+    return next((f.line for f in reversed(frames) if _function_key(f) == _function_key(like)), None)
 
 
 def covers(branch: Branch, line: int | None) -> bool:
+    """Return whether a branch governs a line."""
     return line is not None and branch.first <= line <= branch.last
 
 
 def passed_over(mine: Frames, theirs: Frames, last_shared: Frames) -> bool | None:
-    """This tells whether the other rank came past my line. Both set out from `last_shared`."""
+    """Return whether the rank at `theirs` came past the line `mine`, or None if that is unknown.
+
+    Both ranks set out from `last_shared`.
+    """
     here, there, deeper = fork(mine, theirs)
     if here is None or there is None:
         return None
@@ -72,7 +79,7 @@ def passed_over(mine: Frames, theirs: Frames, last_shared: Frames) -> bool | Non
 
 
 def deciding(mine: Frames, theirs: Frames) -> Iterator[tuple[Frame, Branch]]:
-    """These branches decide about my line and not about the other rank's, outermost first."""
+    """Yield the branches that govern the line `mine` and not `theirs`, outermost first."""
     here, there, deeper = fork(mine, theirs)
     if here and there:
         yield from ((here, b) for b in here.branches if not covers(b, there.line))
@@ -80,7 +87,7 @@ def deciding(mine: Frames, theirs: Frames) -> Iterator[tuple[Frame, Branch]]:
 
 
 def entered_once(frames: Frames) -> Iterator[Branch]:
-    """These conditions lie outside every loop, so a rank that was under them has met them."""
+    """Yield a stack's `if` and `else` branches outside every loop, which are tested only once."""
     outermost_first = (branch for frame in reversed(frames) for branch in frame.branches)
     outside = itertools.takewhile(lambda branch: branch.kind not in LOOPS, outermost_first)
     return (branch for branch in outside if branch.kind in ("if", "else"))

@@ -1,4 +1,4 @@
-"""Each cause names its evidence and what contradicts it. The best supported one is given."""
+"""Choose the best supported cause of a conflict, from a table of clues."""
 
 from typing import NamedTuple
 
@@ -9,15 +9,19 @@ from safe_dist._model.finding import Entry
 
 
 class Cause(NamedTuple):
+    """A report's `why` and `fix`, with the evidence for them."""
+
     why: str
     fix: str
     culprits: tuple[int, ...] = ()
-    """The evidence blames these ranks, whatever a vote says. A guess blames none."""
+    """The ranks that the evidence blames, whatever a vote says. A guess blames none."""
     entries: tuple[Entry, ...] = ()
     certain: bool = False
 
 
 class _Candidate(NamedTuple):
+    """A possible cause: its main clue, and the clues that support it or rule it out."""
+
     evidence: Finder
     supported_by: tuple[Finder, ...] = ()
     contradicted_by: tuple[Finder, ...] = ()
@@ -55,7 +59,7 @@ _CANDIDATES = (
         contradicted_by=(exceptions.caught_exception, loaders.loader_is_shorter),
     ),
     _Candidate(_BRANCH, contradicted_by=(calls.threads_share_the_group,)),
-    _Candidate(conditions.call_that_communicates_unseen, contradicted_by=(_BRANCH,)),
+    _Candidate(conditions.hidden_collective_skipped, contradicted_by=(_BRANCH,)),
     _Candidate(conditions.half_of_a_pair),
     _Candidate(conditions.exit_taken_by_some),
     _Candidate(framework_loops.control_flag_on_some),
@@ -66,17 +70,20 @@ _CANDIDATES = (
 
 
 def _clues(conflict: Conflict, candidate: _Candidate) -> list[Clue]:
+    """Return a candidate's main and supporting clues, or none if it is absent or ruled out."""
     main = conflict.clue(candidate.evidence)
     if main is None or any(map(conflict.clue, candidate.contradicted_by)):
         return []
     return [main, *filter(None, map(conflict.clue, candidate.supported_by))]
 
 
-def _worded(clue: Clue) -> str:
+def _hedged_text(clue: Clue) -> str:
+    """Return a clue's text, with `likely` in front if the evidence is weak."""
     return clue.text if clue.strength >= SEEN - 1 else f"likely {clue.text}"
 
 
 def best_cause(conflict: Conflict) -> Cause | None:
+    """Return the cause with the strongest clues, or None if there is no clue."""
     if len(conflict.ranks) < 2:
         return None
     cases = [_clues(conflict, candidate) for candidate in _CANDIDATES]
@@ -88,7 +95,7 @@ def best_cause(conflict: Conflict) -> Cause | None:
     cure = sure[0] if sure else main
     said = [main, *(clue._replace(text=clue.brief) for clue in clues[1:] if clue.brief)]
     return Cause(
-        why="; ".join(map(_worded, said)),
+        why="; ".join(map(_hedged_text, said)),
         fix=fixes.fix(cure.remedy, conflict.job, conflict.ranks, cure.call),
         culprits=next((clue.ranks for clue in sure if clue.ranks), ()),
         entries=main.entries or tuple(conflict.parting_entries()),
@@ -97,9 +104,9 @@ def best_cause(conflict: Conflict) -> Cause | None:
 
 
 def no_cause(conflict: Conflict, why: str, remedy: str = fixes.UNKNOWN) -> Cause:
-    """With no evidence, the report shows where the ranks parted."""
+    """Return a `Cause` that names no reason, and shows where the ranks diverged."""
     return Cause(
-        f"{why}{conditions.enclosing(conflict)}",
+        f"{why}{conditions.enclosing_branches_clause(conflict)}",
         fixes.fix(remedy, conflict.job, conflict.ranks),
         entries=tuple(conflict.parting_entries()) or tuple(conflict.last_agreed()),
     )

@@ -1,4 +1,4 @@
-"""This rule finds calls that match in every argument, yet come from different lines."""
+"""Find calls that match in every argument, yet come from different lines."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -19,10 +19,12 @@ from safe_dist._model.vote import first, minority, sides
 
 
 class Parting(NamedTuple):
+    """The position in a group at which two ranks' calls began to differ."""
+
     group: Group
     position: int
     extra: tuple[int, ...]
-    """This rank, if known, made a call there that the other one skipped."""
+    """The rank, if known, that made a call there which the other one skipped."""
 
 
 def _conditions(one: Record, other: Record) -> set[tuple[str, int]]:
@@ -32,10 +34,12 @@ def _conditions(one: Record, other: Record) -> set[tuple[str, int]]:
 
 
 def _comparable(record: Record) -> bool:
+    """Return whether a call has lines of the user's, and is not a filler from DDP's `join()`."""
     return bool(record.site.frames) and record.site.via != "ddp-join"
 
 
-def _apart(one: Record, other: Record) -> bool:
+def _from_different_lines(one: Record, other: Record) -> bool:
+    """Return whether two calls come from different lines that are not arms of one branch."""
     return (
         _comparable(one)
         and _comparable(other)
@@ -45,7 +49,7 @@ def _apart(one: Record, other: Record) -> bool:
     )
 
 
-def _stand_in(one: Record, other: Record) -> bool:
+def _may_substitute(one: Record, other: Record) -> bool:
     """Return whether one call may be made in place of the other, as by a rank with no batch.
 
     Either one line chose between two functions, or each call has a condition of its own.
@@ -55,35 +59,45 @@ def _stand_in(one: Record, other: Record) -> bool:
 
 
 def _displaced(mine: dict[int, Record], theirs: dict[int, Record]) -> list[tuple[int, int]]:
-    """Each pair holds one site's position on my rank and its other position on theirs."""
+    """Return pairs of positions, in `mine` and in `theirs`, at which one site's call was made."""
     both = sorted(mine.keys() & theirs.keys())
-    apart = [p for p in both if _apart(mine[p], theirs[p]) and not _stand_in(mine[p], theirs[p])]
+    apart = [
+        p
+        for p in both
+        if _from_different_lines(mine[p], theirs[p]) and not _may_substitute(mine[p], theirs[p])
+    ]
     elsewhere = {lines_of(theirs[p].site): p for p in reversed(apart)}
     return [(p, q) for p in apart if (q := elsewhere.get(lines_of(mine[p].site))) is not None]
 
 
 def identity(record: Record) -> Hashable:
+    """Return a key that is equal for calls from the same lines, for the same object."""
     return lines_of(record.site), record.serves, bool(record.site.thread)
 
 
-def _served_apart(one: Record, other: Record) -> bool:
+def _serve_different_objects(one: Record, other: Record) -> bool:
+    """Return whether two calls were made for different modules, metrics or checkpoints."""
     disjoint = aliases_of(one.serves).isdisjoint(aliases_of(other.serves))
     return bool(one.serves and other.serves) and disjoint
 
 
-def _for_one_rank(record: Record, other: Record) -> bool:
+def _is_under_rank_test(record: Record, other: Record) -> bool:
+    """Return whether a call, and not `other`, lies under a test of the rank."""
     own = paths.deciding(record.site.frames, other.site.frames)
     return any(branch.kind not in JUMPS and singles_out_a_rank(branch.text) for _, branch in own)
 
 
 def _delay(mine: list[Hashable], theirs: list[Hashable]) -> float:
-    """I made the other rank's first call so many positions later, and then went on as it did."""
+    """Return how many positions later `mine` makes the first call of `theirs`, or infinity."""
     delays = (d for d in range(1, len(mine)) if mine[d] == theirs[0])
     return next((d for d in delays if len({*mine[d + 1 : d + 2], *theirs[1:2]}) <= 1), math.inf)
 
 
-def _stay_apart(mine: list[Hashable], theirs: list[Hashable]) -> bool:
-    """Two calls from different lines can be meant for each other, or be swapped and no more."""
+def _stay_out_of_step(mine: list[Hashable], theirs: list[Hashable]) -> bool:
+    """Return whether two sequences of calls stay out of step after their first difference.
+
+    Two calls from different lines can also be meant for each other, or be swapped and no more.
+    """
     if mine[:3] == theirs[1::-1] + theirs[2:3] and len(mine) > 2:
         return False
     if mine[0] in theirs or theirs[0] in mine:
@@ -93,32 +107,34 @@ def _stay_apart(mine: list[Hashable], theirs: list[Hashable]) -> bool:
 
 
 def parting(job: Job, group: Group, one: int, other: int, end: int) -> Parting | None:
-    """This finds where two ranks' calls began to differ, if that was before `end`."""
+    """Find where two ranks' calls on a group began to differ, if that was before `end`."""
     calls = job.collectives(group, one), job.collectives(group, other)
     both = sorted(p for p in calls[0].keys() & calls[1].keys() if p < end)
     swapped = 0
     for position in both:
         pair = calls[0][position], calls[1][position]
         # As in `if rank != 0: barrier()`, and later `if rank == 0: barrier()`.
-        meant = _for_one_rank(*pair) and _for_one_rank(*pair[::-1])
-        by_lines = _apart(*pair) and not meant and position > swapped
-        if not (by_lines or _served_apart(*pair)):
+        meant = _is_under_rank_test(*pair) and _is_under_rank_test(*pair[::-1])
+        by_lines = _from_different_lines(*pair) and not meant and position > swapped
+        if not (by_lines or _serve_different_objects(*pair)):
             continue
         mine, theirs = ([identity(c[p]) for p in sorted(c) if p >= position] for c in calls)
-        if _served_apart(*pair) or _stay_apart(mine, theirs):
+        if _serve_different_objects(*pair) or _stay_out_of_step(mine, theirs):
             delays = {one: _delay(mine, theirs), other: _delay(theirs, mine)}
             sure = len(set(delays.values())) > 1
-            return Parting(group, position, (min(delays, key=delays.__getitem__),) * sure)
-        swapped = position + (mine[:2] == theirs[1::-1])
+            return Parting(group, position, (min(delays, key=delays.__getitem__),) if sure else ())
+        swapped = position + 1 if mine[:2] == theirs[1::-1] else position
     return None
 
 
 def _carries_user_data(record: Record) -> bool:
+    """Return whether the script itself made a call that has data and no root."""
     # The root of a call naturally has a line of its own, and roots take turns.
     return not record.site.via and record.operation.dtype != "" and record.operation.root < 0
 
 
 def call_site_mismatch(job: Job) -> Iterator[Diagnosis]:
+    """Yield warnings for calls that matched but came from other lines, or served other objects."""
     for group in job.groups.values():
         if group.broken or len({(s.calls, s.site_sum) for s in group.states.values()}) == 1:
             continue
@@ -131,26 +147,31 @@ def call_site_mismatch(job: Job) -> Iterator[Diagnosis]:
             theirs = calls[other]
             both = sorted(mine.keys() & theirs.keys())
             by_name = {
-                kind_of(mine[p].serves): p for p in both[::-1] if _served_apart(mine[p], theirs[p])
+                kind_of(mine[p].serves): p
+                for p in both[::-1]
+                if _serve_different_objects(mine[p], theirs[p])
             }
             for position in by_name.values():
-                yield _report_names(job, group, _at(calls, position))
+                yield _report_different_objects(job, group, _calls_at(calls, position))
             for here, there in () if by_name else _displaced(mine, theirs):
                 if all(_carries_user_data(c[p]) for c in (mine, theirs) for p in (here, there)):
-                    yield _report(job, group, _at(calls, min(here, there)), shared=mine[here])
+                    yield _report(job, group, _calls_at(calls, min(here, there)), shared=mine[here])
                     break
 
 
-def _at(calls: dict[int, dict[int, Record]], position: int) -> dict[int, Record]:
+def _calls_at(calls: dict[int, dict[int, Record]], position: int) -> dict[int, Record]:
+    """Return each rank's call at a position."""
     return {rank: found[position] for rank, found in calls.items() if position in found}
 
 
 def _context(group: Group, records: dict[int, Record]) -> str:
+    """Return the context line of a report on calls whose arguments match."""
     position = first(records).position
     return f"collective #{position} of {group}; the arguments match, so the job goes on"
 
 
-def _report_names(job: Job, group: Group, records: dict[int, Record]) -> Diagnosis:
+def _report_different_objects(job: Job, group: Group, records: dict[int, Record]) -> Diagnosis:
+    """Report matching calls that served different modules, metrics or checkpoint folders."""
     parties = sides(records.items(), lambda record: record.serves)
     one = first(parties[0])
     other = first(parties[-1])
@@ -183,6 +204,7 @@ def _report_names(job: Job, group: Group, records: dict[int, Record]) -> Diagnos
 
 
 def _report(job: Job, group: Group, records: dict[int, Record], shared: Record) -> Diagnosis:
+    """Report that the call `shared` was made at different positions on different ranks."""
     parties = sides(records.items(), lambda record: lines_of(record.site))
     odd = parties[0]
     usual = parties[-1]
@@ -193,6 +215,7 @@ def _report(job: Job, group: Group, records: dict[int, Record], shared: Record) 
     )
 
     def origin(record: Record) -> str:
+        """Return the place of a call's first frame that the two sides do not share."""
         return at(record.site._replace(frames=record.site.frames[depth:]))
 
     return Diagnosis(

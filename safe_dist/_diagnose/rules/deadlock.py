@@ -1,4 +1,4 @@
-"""This rule finds ranks that wait for each other."""
+"""Find ranks that wait for each other."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,11 +16,11 @@ from safe_dist._model.places import at
 from safe_dist._model.ranks import headcount, name_ranks
 from safe_dist._model.vote import first, minority
 
-_STEADY = 0.4
+_MIN_WAIT_AGE_S = 0.4
 
 
 class _Needed(NamedTuple):
-    """A call cannot finish without these ranks. Waiters that need the same ones share a key."""
+    """The ranks without which a call cannot finish. Waiters that need the same ones share a key."""
 
     key: object
     ranks: tuple[int, ...] = ()
@@ -28,7 +28,10 @@ class _Needed(NamedTuple):
 
 
 def _least_needed(waiter: Waiter) -> _Needed:
-    """A rooted call can finish on some ranks before the others have begun it."""
+    """Return the fewest ranks that a waiter certainly needs.
+
+    A rooted call can finish on some ranks before the others have begun it.
+    """
     need = waiter.need
     operation = waiter.wait.record.operation
     if not need.certain:
@@ -37,41 +40,41 @@ def _least_needed(waiter: Waiter) -> _Needed:
         absent = operation.root not in need.group.states or (
             need.group.states[operation.root].calls < waiter.wait.record.position
         )
-        return _Needed((need, "root"), (operation.root,) * absent)
+        return _Needed((need, "root"), (operation.root,) if absent else ())
     if operation.name == "broadcast":
         alone = headcount(need.missing) == headcount(need.involved) - 1
         return _Needed((need, "any"), need.missing if alone else (), any_one=True)
     return _Needed(need, need.missing, need.any_one)
 
 
-def _stuck(blocked: dict[int, list[Waiter]]) -> set[int]:
-    """A blocked rank is stuck if it stays so even when every other rank does all it should."""
+def _stuck_ranks(blocked: dict[int, list[Waiter]]) -> set[int]:
+    """Return the blocked ranks that stay blocked even if every other rank makes its calls."""
     stuck = set(blocked)
     ready: list[int] = []
-    holdouts: dict[object, int] = {}
+    blockers: dict[object, int] = {}
     waiting: dict[object, list[int]] = defaultdict(list)
     needed_by: dict[int, list[object]] = defaultdict(list)
     for rank, waiters in blocked.items():
         for waiter in waiters:
             key, ranks, any_one = _least_needed(waiter)
-            if key not in holdouts:
+            if key not in blockers:
                 among = [needed for needed in ranks if needed in blocked]
-                holdouts[key] = int(0 < len(among) == len(ranks)) if any_one else len(among)
+                blockers[key] = int(0 < len(among) == len(ranks)) if any_one else len(among)
                 for needed in among:
                     needed_by[needed].append(key)
-            (waiting[key] if holdouts[key] else ready).append(rank)
+            (waiting[key] if blockers[key] else ready).append(rank)
     while ready:
         if (rank := ready.pop()) in stuck:
             stuck.remove(rank)
             for key in needed_by[rank]:
-                holdouts[key] -= 1
-                if holdouts[key] == 0:
+                blockers[key] -= 1
+                if blockers[key] == 0:
                     ready.extend(waiting[key])
     return stuck
 
 
 def core(waiters: Iterable[Waiter]) -> list[Waiter]:
-    """The core leaves out the ranks that only queue behind a cycle."""
+    """Return the waiters that are on a cycle, without those that only queue behind it."""
     by_rank: dict[int, list[Waiter]] = defaultdict(list)
     users: dict[Need, int] = defaultdict(int)
     for waiter in waiters:
@@ -93,19 +96,26 @@ def core(waiters: Iterable[Waiter]) -> list[Waiter]:
 
 
 def cycle(job: Job, *, despite_threads: bool = False) -> list[Waiter]:
+    """Return the waiters of a wait cycle, on the CPUs or in the devices' queues, if there is one.
+
+    A rank with a thread that may still communicate is left out, unless `despite_threads`.
+    """
     blocked = {}
     for rank, waiters in job.active_by_rank.items():
         snapshot = job.ranks[rank]
         held = [waiter for waiter in waiters if waiter.wait.blocked]
         # A call that everyone has made may finish, and its callback may make another.
-        moving = any(not waiter.need.missing or waiter.wait.age < _STEADY for waiter in waiters)
+        moving = any(
+            not waiter.need.missing or waiter.wait.age < _MIN_WAIT_AGE_S for waiter in waiters
+        )
         if held and not moving and not snapshot.gone and (despite_threads or not snapshot.threads):
             blocked[rank] = held
-    on_cpus = core(waiter for rank in sorted(_stuck(blocked)) for waiter in blocked[rank])
+    on_cpus = core(waiter for rank in sorted(_stuck_ranks(blocked)) for waiter in blocked[rank])
     return on_cpus or queues.cycle(job)
 
 
 def _plain_cause(waiters: list[Waiter]) -> Cause:
+    """Return a cycle's cause, going only by the kinds of its calls."""
     names = {waiter.wait.record.operation.name for waiter in waiters}
     staged = [w.wait.record.serves for w in waiters if w.wait.record.operation.is_message]
     if names <= {"send", "recv"} and all(staged):
@@ -133,19 +143,20 @@ def _plain_cause(waiters: list[Waiter]) -> Cause:
     )
 
 
-def _certain(cause: Cause | None) -> Cause | None:
-    """The cycle itself says more than a guess."""
+def _if_certain(cause: Cause | None) -> Cause | None:
+    """Return a cause only if it is certain. The cycle itself says more than a guess."""
     return cause if cause and cause.certain else None
 
 
 def report_cycle(job: Job, waiters: list[Waiter], context: str) -> Diagnosis:
+    """Report a wait cycle as a deadlock, or as a group mismatch if a rank is in `new_group`."""
     parties = waiter_sides(waiters)
     calls = {waiter.rank: waiter.wait.record for waiter in waiters}
     creating = any(record.operation.name == "new_group" for record in calls.values())
     if creating:
         cause = Cause(CREATION_WHY, CREATION_FIX)
     else:
-        cause = _certain(best_cause(Conflict(job, calls))) or _plain_cause(waiters)
+        cause = _if_certain(best_cause(Conflict(job, calls))) or _plain_cause(waiters)
     places = [
         f"{name_ranks(side)} in {call_name(call := first(side).wait.record)}{at(call.site)}"
         for side in parties[:3]
@@ -163,6 +174,7 @@ def report_cycle(job: Job, waiters: list[Waiter], context: str) -> Diagnosis:
 
 
 def deadlock(job: Job) -> Diagnosis | None:
+    """Report a wait cycle, if there is one."""
     if waiters := cycle(job):
         diagnosis = report_cycle(job, waiters, "none of these calls can finish before another does")
         return diagnosis._replace(groups=tuple({w.need.group.name: None for w in waiters}))

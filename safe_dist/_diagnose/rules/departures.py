@@ -1,4 +1,4 @@
-"""This rule finds unfinished calls that need a rank that has left."""
+"""Find unfinished calls that need a rank that has left."""
 
 import heapq
 from collections.abc import Iterator
@@ -26,14 +26,14 @@ from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import CRASHED, DEAD, DESTROYED, EXITED, TERMINATED, Snapshot
 from safe_dist._model.vote import sides
 
-TOGETHER = 0.25
-"""Ranks that got SIGTERM within this many seconds were ended as a job, by nobody's fault."""
-_SETTLED = 0.4
-_BY_PRECEDENCE = (DEAD, CRASHED, TERMINATED, DESTROYED, EXITED)
+JOB_SIGTERM_WINDOW_S = 0.25
+"""Ranks that got SIGTERM within this time of each other were ended as a job."""
+_MIN_WAIT_AGE_S = 0.4
+_STATES_BY_PRECEDENCE = (DEAD, CRASHED, TERMINATED, DESTROYED, EXITED)
 
 
-def _state(job: Job, need: Need, rank: int) -> str | None:
-    """This says how the rank left, as far as this call is concerned."""
+def _departure_state(job: Job, need: Need, rank: int) -> str | None:
+    """Return how a rank left the job or the call's group, or None if it is still there."""
     if (snapshot := job.ranks.get(rank)) is None:
         return None
     if snapshot.gone:
@@ -43,12 +43,13 @@ def _state(job: Job, need: Need, rank: int) -> str | None:
 
 
 def _departed(job: Job, need: Need, waiters: list[Waiter]) -> Iterator[tuple[int, str]]:
-    states = {rank: state for rank in need.involved if (state := _state(job, need, rank))}
+    """Yield each departed rank that dooms a call, with how it left."""
+    states = {rank: state for rank in need.involved if (state := _departure_state(job, need, rank))}
     failed = any(waiter.wait.failed for waiter in waiters)
     if need.any_one and len(states) < len(need.involved) and not failed:
         return
     missing = set(need.missing if need.certain else ())
-    settled = any(waiter.wait.age >= _SETTLED for waiter in waiters)
+    settled = any(waiter.wait.age >= _MIN_WAIT_AGE_S for waiter in waiters)
     for rank, state in states.items():
         died_inside = state in (DEAD, TERMINATED) and any(
             wait.record.group == need.group.name for wait in job.ranks[rank].waits
@@ -58,22 +59,24 @@ def _departed(job: Job, need: Need, waiters: list[Waiter]) -> Iterator[tuple[int
 
 
 def _ended_as_a_job(ended: Snapshot, signalled: list[tuple[float, int]]) -> bool:
-    """`signalled` holds the time and the rank of the job's first two SIGTERMs.
+    """Return whether a rank left on a SIGTERM that the whole job got.
 
-    A script's own handler hides the signal, and leaves in good order.
+    `signalled` holds the time and the rank of the job's first two SIGTERMs. A script's own handler
+    hides the signal, and leaves in good order.
     """
     obeys = ended.state == TERMINATED or (ended.state in (DESTROYED, EXITED) and ended.handlers)
     others = (when for when, rank in signalled if rank != ended.rank)
-    return bool(obeys) and any(when < ended.taken + TOGETHER for when in others)
+    return bool(obeys) and any(when < ended.taken + JOB_SIGTERM_WINDOW_S for when in others)
 
 
 def _failed_of_preemption(job: Job, waiter: Waiter) -> bool:
-    """Its own SIGTERM came no later than the failure, so its peers have likely had one too."""
+    """Return whether a rank got SIGTERM by the time its call failed, as its peers likely did."""
     own = job.ranks[waiter.rank]
-    return own.state == TERMINATED and own.taken < waiter.wait.failed_at + TOGETHER
+    return own.state == TERMINATED and own.taken < waiter.wait.failed_at + JOB_SIGTERM_WINDOW_S
 
 
 def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
+    """Report the ranks whose exit, crash or death dooms an unfinished call, if any."""
     by_need: dict[Need, list[Waiter]] = {}
     for waiter in job.waiters:
         wait = waiter.wait
@@ -85,7 +88,7 @@ def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
     # A rank whose own call failed left because of somebody else.
     victims = {w.rank for waiters in by_need.values() for w in waiters if w.wait.failed}
     left: dict[str, dict[int, list[Need]]] = {}
-    echoes: dict[str, dict[int, list[Need]]] = {}
+    secondary: dict[str, dict[int, list[Need]]] = {}
     signalled = heapq.nsmallest(
         2, ((other.taken, other.rank) for other in job.ranks.values() if other.state == TERMINATED)
     )
@@ -97,25 +100,32 @@ def departure(job: Job, store_host_lost: int | None) -> Diagnosis | None:
             if rank not in victims or state == DEAD:
                 left.setdefault(state, {}).setdefault(rank, []).append(need)
             elif left_waiting:
-                echoes.setdefault(state, {}).setdefault(rank, []).append(need)
+                secondary.setdefault(state, {}).setdefault(rank, []).append(need)
 
     def affected(culprits: dict[int, list[Need]]) -> list[Waiter]:
+        """Return the waiters whose calls need the culprits."""
         needs = dict.fromkeys(need for found in culprits.values() for need in found)
         return [w for need in needs for w in by_need[need] if w.rank not in culprits]
 
     def blame(departed: dict[str, dict[int, list[Need]]]) -> Diagnosis | None:
-        for state in _BY_PRECEDENCE:
+        """Report the departed ranks of the most serious state that left others waiting."""
+        for state in _STATES_BY_PRECEDENCE:
             if state in departed and (waiters := affected(departed[state])):
                 return _report(job, state, sorted(departed[state]), waiters)
         return None
 
     failed = [w for waiters in by_need.values() for w in waiters if w.wait.failed]
     failed = [waiter for waiter in failed if not _failed_of_preemption(job, waiter)]
-    return blame(left) or _lost(job, failed, store_host_lost) or blame(echoes)
+    return blame(left) or _report_silent_ranks(job, failed, store_host_lost) or blame(secondary)
 
 
-def _lost(job: Job, failed: list[Waiter], store_host_lost: int | None) -> Diagnosis | None:
-    """The job is failing anyway, so silence, which proves nothing, may explain why."""
+def _report_silent_ranks(
+    job: Job, failed: list[Waiter], store_host_lost: int | None
+) -> Diagnosis | None:
+    """Report the silent ranks that a failed call involved, if any.
+
+    Silence alone proves nothing, but the job is failing anyway.
+    """
     needs = dict.fromkeys(waiter.need for waiter in failed)
     silent = sorted({rank for need in needs for rank in need.involved if not job.heard(rank)})
     if not silent:
@@ -169,6 +179,7 @@ _CAUSES = {
 
 
 def _cause(job: Job, state: str, left: list[int], waiters: list[Waiter]) -> Cause:
+    """Return why the ranks `left` in this `state`, and the fix."""
     example = job.ranks[left[0]]
     conflict = Conflict(job, {w.rank: w.wait.record for w in waiters}, left)
     if example.error == "KeyboardInterrupt":
@@ -182,7 +193,10 @@ def _cause(job: Job, state: str, left: list[int], waiters: list[Waiter]) -> Caus
 
 
 def early_read(job: Job) -> Diagnosis | None:
-    """Nobody waits for these ranks yet, but their launcher is about to end the one that writes."""
+    """Report ranks that crashed on a file that another rank had yet to write.
+
+    Nobody waits for them yet, but their launcher is about to end the writer.
+    """
     crashed = missing_file.readers(job)
     running = [rank for rank, snapshot in job.ranks.items() if not snapshot.gone]
     if not crashed or not running:
@@ -195,7 +209,10 @@ def early_read(job: Job) -> Diagnosis | None:
 
 
 def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) -> Diagnosis:
+    """Report that the culprits left in this `state`, and who waits for them."""
+
     def left_at(snapshot: Snapshot) -> Site | None:
+        """Return where a rank exited, or destroyed the group."""
         own = waiters[0].need.group.states.get(snapshot.rank) if waiters else None
         return snapshot.left_at if snapshot.gone or own is None else own.destroyed
 

@@ -1,4 +1,4 @@
-"""These rules find groups that the ranks did not set up alike."""
+"""Find groups that the ranks did not set up alike."""
 
 from collections import defaultdict
 
@@ -19,11 +19,12 @@ CREATION_FIX = (
 
 
 def _in_use(group: Group) -> bool:
-    """A group of one, or one that never connects, harms nobody whatever its number."""
+    """Return whether a group has several members and has connected. Any other harms nobody."""
     return len(group.members) > 1 and any(state.connected for state in group.states.values())
 
 
 def group_mismatch(job: Job) -> Diagnosis | None:
+    """Report ranks that gave one number to groups with different members, if any."""
     by_number: dict[int, list[Group]] = defaultdict(list)
     for group in job.groups.values():
         if group.name.isdecimal():
@@ -44,11 +45,13 @@ def group_mismatch(job: Job) -> Diagnosis | None:
 
 
 def _report(job: Job, number: int, versions: list[Group], elsewhere: list[int]) -> Diagnosis:
+    """Report the versions of group `number`. The ranks `elsewhere` made an unknown one."""
     made: dict[int, Group | None] = dict.fromkeys(elsewhere)
     made.update({rank: group for group in versions for rank in group.states})
     parties = sides(made.items(), id)
 
     def listed(group: Group | None) -> str:
+        """Return a phrase for a group's members."""
         return f"a group of ranks {list_ranks(group.members)}" if group else "a different group"
 
     def entry(ranks: list[int], group: Group | None) -> Entry:
@@ -71,6 +74,7 @@ def _report(job: Job, number: int, versions: list[Group], elsewhere: list[int]) 
 
 
 def gpu_conflict(job: Job) -> Diagnosis | None:
+    """Report ranks that share a GPU in a group with an unfinished call, if any."""
     for group in dict.fromkeys(waiter.need.group for waiter in job.waiters):
         states = ((rank, state) for rank, state in group.states.items() if state.gpu)
         users = sides(states, lambda state: (state.gpu_host, state.gpu))

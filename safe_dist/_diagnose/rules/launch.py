@@ -1,4 +1,4 @@
-"""These rules find launches that cannot work, from the rank info of each process."""
+"""Find launches that cannot work, from the rank info of each process."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
@@ -12,17 +12,19 @@ from safe_dist._model.vote import first, minority, sides
 
 MISMATCH = "launch-mismatch"
 INCOMPLETE = "rendezvous-incomplete"
-_HOSTS_SHOWN = 8
-_LONGEST_PACKED = 1024
+_MAX_HOSTS_SHOWN = 8
+_MAX_PACKED_CHARS = 1024
 
 
 def _sides(infos: list[RankInfo], key: Callable[[RankInfo], Hashable]) -> list[dict[int, RankInfo]]:
+    """Group the infos by `key`, smallest side first."""
     return sides(((info.rank, info) for info in infos), key)
 
 
 def _disagreement(
     infos: list[RankInfo], name: str, value: Callable[[RankInfo], str], why: str, fix: str
 ) -> Diagnosis:
+    """Report that the ranks have different values of the launch setting `name`."""
     parties = _sides(infos, value)
     odd = parties[0]
     usual = parties[-1]
@@ -40,6 +42,7 @@ def _disagreement(
 
 
 def _backends_clash(infos: list[RankInfo]) -> bool:
+    """Return whether two ranks share no device type, or use different backends for one."""
     kinds = [dict(backends) for backends in {info.backends for info in infos}]
     return any(
         not (shared := one.keys() & other.keys()) or any(one[d] != other[d] for d in shared)
@@ -50,11 +53,16 @@ def _backends_clash(infos: list[RankInfo]) -> bool:
 
 
 def conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
+    """Report a launch that cannot work, with the culprits' hosts.
+
+    The checks of GPUs and addresses run only if the infos are `complete`.
+    """
     found = _conflict(infos, complete)
     return found and found._replace(hosts=hosts_of(found.culprits, presence(infos)))
 
 
 def _conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
+    """Report the first of the launch checks that fails, if any."""
     if len({info.world for info in infos}) > 1:
         return _disagreement(
             infos,
@@ -70,7 +78,7 @@ def _conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
             culprits=tuple(sorted(twice)),
             summary=f"{len(rivals)} processes have RANK={twice[0]}",
             entries=tuple(
-                Entry(f"RANK={h.rank}: {h.host}, pid {h.pid}") for h in rivals[:_HOSTS_SHOWN]
+                Entry(f"RANK={h.rank}: {h.host}, pid {h.pid}") for h in rivals[:_MAX_HOSTS_SHOWN]
             ),
             why="likely two machines have one --node-rank, or RANK was set from LOCAL_RANK",
             fix=f"give each process its own RANK, from 0 to {infos[0].world - 1}",
@@ -92,6 +100,7 @@ def _conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
 
 
 def too_few_gpus(infos: list[RankInfo]) -> Diagnosis | None:
+    """Report a machine with more NCCL ranks than visible GPUs, if any."""
     by_host: dict[str, list[RankInfo]] = defaultdict(list)
     for info in infos:
         by_host[info.gpu_host or info.host].append(info)
@@ -125,6 +134,7 @@ def too_few_gpus(infos: list[RankInfo]) -> Diagnosis | None:
 
 
 def one_gpu(infos: list[RankInfo]) -> Diagnosis | None:
+    """Report ranks whose `device_id` names the same GPU, if any."""
     users: dict[tuple[str, str], list[RankInfo]] = defaultdict(list)
     for info in infos:
         if info.bound_gpu:
@@ -144,7 +154,11 @@ def one_gpu(infos: list[RankInfo]) -> Diagnosis | None:
 
 
 def loopback(infos: list[RankInfo], *, proven: bool) -> Diagnosis | None:
-    """One rank on loopback can still dial out; two, on different machines, never meet."""
+    """Report gloo ranks that advertise a loopback address in a job that spans machines.
+
+    One such rank can still connect outwards. Two on different machines never meet, and `proven`
+    asks for that case only.
+    """
     local = [info for info in infos if info.loopback]
     networks = {info.network for info in (local if proven else infos)}
     if not local or len(networks) < 2:
@@ -153,7 +167,7 @@ def loopback(infos: list[RankInfo], *, proven: bool) -> Diagnosis | None:
         MISMATCH,
         culprits=tuple(sorted(info.rank for info in local)),
         summary=f"gloo on {name_ranks(h.rank for h in local)} gives its peers a loopback address",
-        entries=_hosts(presence(local)),
+        entries=_host_entries(presence(local)),
         why="gloo uses the address that the machine's own name resolves to, unless "
         "GLOO_SOCKET_IFNAME names an interface",
         fix="set GLOO_SOCKET_IFNAME to the interface that reaches the other machines, such as eth0",
@@ -161,6 +175,7 @@ def loopback(infos: list[RankInfo], *, proven: bool) -> Diagnosis | None:
 
 
 def stray(info: RankInfo) -> Diagnosis:
+    """Report a process that arrived at a job which was complete without it."""
     return Diagnosis(
         MISMATCH,
         culprits=(info.rank,),
@@ -174,6 +189,7 @@ def stray(info: RankInfo) -> Diagnosis:
 
 
 def presence(infos: list[RankInfo]) -> Presence:
+    """Return each host with its packed ranks."""
     by_host: dict[str, set[int]] = defaultdict(set)
     for info in infos:
         by_host[info.host].add(info.rank)
@@ -181,32 +197,36 @@ def presence(infos: list[RankInfo]) -> Presence:
 
 
 def abridged(present: Presence) -> Presence:
-    """The hosts that a report would not show become one, whose gaps are kept while they are few."""
-    shown, rest = present[: _HOSTS_SHOWN - 1], present[_HOSTS_SHOWN - 1 :]
+    """Merge the hosts that a report would not show into one entry of bounded size."""
+    shown, rest = present[: _MAX_HOSTS_SHOWN - 1], present[_MAX_HOSTS_SHOWN - 1 :]
     ranks = sorted(rank for _, packed in rest for rank in unpack(packed))
     name = f"{len(rest)} more hosts"
-    if len(packed := pack(ranks)) > _LONGEST_PACKED:
+    if len(packed := pack(ranks)) > _MAX_PACKED_CHARS:
         name += ", or absent too (rank 0 knows which)"
         packed = f"{ranks[0]}:{ranks[-1] + 1}:1"
     return (*shown, (name, packed))
 
 
-def _hosts(present: Presence) -> tuple[Entry, ...]:
+def _host_entries(present: Presence) -> tuple[Entry, ...]:
+    """Return report entries that list each host's ranks."""
     shown = [Entry(f"{name_ranks(unpack(ranks))}: on {host}") for host, ranks in present]
-    hidden = len(shown) - _HOSTS_SHOWN
+    hidden = len(shown) - _MAX_HOSTS_SHOWN
     return (
-        (*shown[:_HOSTS_SHOWN], Entry(f"and {hidden} more hosts")) if hidden > 0 else tuple(shown)
+        (*shown[:_MAX_HOSTS_SHOWN], Entry(f"and {hidden} more hosts"))
+        if hidden > 0
+        else tuple(shown)
     )
 
 
 def absent(me: RankInfo, present: Presence) -> list[int]:
-    """Without rank 0, which keeps the list, nothing is known about the others."""
+    """Return the ranks that have not arrived. Without rank 0's list, that is only rank 0."""
     came = {rank for _, ranks in present for rank in unpack(ranks)}
     return sorted(set(range(me.world)) - came - {me.rank}) if present else [0]
 
 
 def still_waiting(me: RankInfo, present: Presence, waited: float) -> str:
-    here = "; ".join(entry.heading for entry in _hosts(present or presence([me])))
+    """Return the notice for a long wait in the rendezvous."""
+    here = "; ".join(entry.heading for entry in _host_entries(present or presence([me])))
     return (
         f"long wait: {name_ranks(absent(me, present))} not heard from in {spell(waited)}: not "
         f"started yet, or running without safe_dist. Present are {here}"
@@ -214,6 +234,7 @@ def still_waiting(me: RankInfo, present: Presence, waited: float) -> str:
 
 
 def incomplete(me: RankInfo, present: Presence, waited: float, address: str = "") -> Diagnosis:
+    """Report the ranks that never came to the rendezvous."""
     missing = absent(me, present)
     return Diagnosis(
         INCOMPLETE,
@@ -221,7 +242,10 @@ def incomplete(me: RankInfo, present: Presence, waited: float, address: str = ""
         summary=f"{name_ranks(missing)} never came; waited {spell(waited)} for "
         f"WORLD_SIZE={me.world}",
         context=address and f"nothing listens at {address}, where rank 0 should serve the store",
-        entries=(Entry(f"{name_ranks(missing)}: absent"), *_hosts(present or presence([me]))),
+        entries=(
+            Entry(f"{name_ranks(missing)}: absent"),
+            *_host_entries(present or presence([me])),
+        ),
         why="likely a process crashed before init or was never launched, WORLD_SIZE is too large, "
         "or MASTER_ADDR or MASTER_PORT differs there",
         fix="read the absent ranks' own logs, and launch exactly WORLD_SIZE processes with one "
@@ -243,6 +267,7 @@ def cannot_watch(infos: list[RankInfo]) -> str | None:
 
 
 def differences(infos: list[RankInfo]) -> list[str]:
+    """Return a notice for each version or setting that differs between ranks."""
     if len({info.facts for info in infos}) == 1:
         return []
     facts = {info.rank: dict(info.facts) for info in infos}

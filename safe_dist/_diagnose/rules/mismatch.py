@@ -1,4 +1,4 @@
-"""This rule finds incompatible calls at one position of one group."""
+"""Find incompatible calls at one position of one group."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -22,13 +22,13 @@ from safe_dist._model.ranks import headcount, name_ranks, weight
 from safe_dist._model.vote import first, minority, sides
 
 CODE = "collective-mismatch"
-_WORTH_ASKING = 0.7
-_BYTES = {"uint8", "int8"}
+_MIN_WAIT_TO_LOOK_BACK_S = 0.7
+_BYTE_DTYPES = {"uint8", "int8"}
 _Calls = dict[int, Record]
 
 
 class _Piece(NamedTuple):
-    """An all-to-all's source and target gave different counts for this piece."""
+    """An all-to-all piece for which the source and the target gave different counts."""
 
     source: int
     target: int
@@ -37,18 +37,19 @@ class _Piece(NamedTuple):
 
 
 def _in_step(group: Group) -> bool:
+    """Return whether all members have equal counts and digests, and all-to-alls balance."""
     balance = sum(state.balance * weight(rank) for rank, state in group.states.items())
     return len({(s.calls, s.digest) for s in group.states.values()}) == 1 and not balance
 
 
-def _comparable(operations: Collection[Operation]) -> Callable[[Operation], Hashable]:
+def _comparison_key(operations: Collection[Operation]) -> Callable[[Operation], Hashable]:
     """Return a key that is equal for those of the operations that may meet.
 
     A rank may be unable to read a call's reduce op, and then no rank's is compared. Data of any one
     dtype may be sent or received as bytes.
     """
     by_reduce = all(operation.reduce for operation in operations)
-    by_dtype = len({operation.dtype for operation in operations} - _BYTES) > 1
+    by_dtype = len({operation.dtype for operation in operations} - _BYTE_DTYPES) > 1
 
     def key(operation: Operation) -> Hashable:
         terms = (operation if by_reduce else operation._replace(reduce="")).terms()
@@ -58,14 +59,16 @@ def _comparable(operations: Collection[Operation]) -> Callable[[Operation], Hash
 
 
 def _parties(calls: _Calls) -> list[_Calls]:
+    """Group one position's calls into sides of compatible calls, smallest first."""
     operations = {record.operation for record in calls.values()}
     if len(operations) == 1:
         return [calls]
-    terms = _comparable(operations)
+    terms = _comparison_key(operations)
     return sides(calls.items(), lambda record: terms(record.operation))
 
 
 def _unequal_pieces(members: tuple[int, ...], operations: dict[int, Operation]) -> Iterator[_Piece]:
+    """Yield the pieces of an all-to-all that are not expected as they are sent."""
     size = len(members)
     known = [
         (index, rank, one, one.in_bytes(one.sends), one.in_bytes(one.receives))
@@ -79,13 +82,15 @@ def _unequal_pieces(members: tuple[int, ...], operations: dict[int, Operation]) 
 
 
 def compatible(members: tuple[int, ...], operations: dict[int, Operation]) -> bool:
+    """Return whether the ranks' operations can form one collective."""
     distinct = set(operations.values())
-    alike = len(distinct) <= 1 or len(set(map(_comparable(distinct), distinct))) == 1
+    alike = len(distinct) <= 1 or len(set(map(_comparison_key(distinct), distinct))) == 1
     has_pieces = any(operation.sends for operation in distinct)
     return alike and not (has_pieces and any(_unequal_pieces(members, operations)))
 
 
 def collective_mismatch(job: Job) -> Diagnosis | None:
+    """Report the earliest incompatible collectives, or else a message that does not fit."""
     found: dict[Group, _Calls] = {}
     for group in job.groups.values():
         # The digest leaves out the dtype of data that is only moved, and `site_sum` has it.
@@ -107,7 +112,7 @@ def collective_mismatch(job: Job) -> Diagnosis | None:
 
 
 def look_back(job: Job) -> dict[str, int]:
-    """Each group whose ranks differed before the calls at hand gets a position to look from."""
+    """Return, by group, a position around which older calls are needed to find a mismatch."""
     focus = {}
     for group in job.groups.values():
         if group.broken or _in_step(group):
@@ -133,12 +138,13 @@ def look_back(job: Job) -> dict[str, int]:
         uneven = wait.record.operation.sends and not need.missing
         # A rank that waits for its device with the GIL held has its last calls only in its journal.
         frozen = wait.on_device and not all(map(job.heard, need.missing))
-        if (uneven or frozen) and wait.age >= _WORTH_ASKING and not need.group.broken:
+        if (uneven or frozen) and wait.age >= _MIN_WAIT_TO_LOOK_BACK_S and not need.group.broken:
             focus.setdefault(need.group.name, wait.record.position)
     return focus
 
 
 def _context(group: Group, calls: _Calls) -> str:
+    """Return a report's context line: the position, the step, and how far the ranks agreed."""
     position = first(calls).position
     text = f"collective #{position} of {group}"
     if len(steps := {record.steps for record in calls.values()}) == 1 and (step := steps.pop()):
@@ -153,6 +159,7 @@ def _context(group: Group, calls: _Calls) -> str:
 
 
 def _plain_cause(conflict: Conflict, one: Record, other: Record) -> Cause:
+    """Return a mismatch's cause, going only by the argument that differs."""
     mine = one.operation
     theirs = other.operation
     if mine.family != theirs.family or identity(one) != identity(other) or conflict.by_chance:
@@ -183,6 +190,7 @@ def _plain_cause(conflict: Conflict, one: Record, other: Record) -> Cause:
 
 
 def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Diagnosis:
+    """Report calls at one position that differ in operation or arguments."""
     conflict = Conflict(job, calls)
     cause = best_cause(conflict)
     odd = parties[0]
@@ -219,6 +227,7 @@ def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Dia
 
 
 def _report_pieces(job: Job, group: Group, calls: _Calls) -> Diagnosis:
+    """Report an all-to-all whose splits do not agree."""
     pieces = list(_unequal_pieces(group.members, {r: c.operation for r, c in calls.items()}))
     source, target, sent, expected = pieces[0]
     in_all = set.intersection(*({piece.source, piece.target} for piece in pieces))
@@ -236,7 +245,7 @@ def _report_pieces(job: Job, group: Group, calls: _Calls) -> Diagnosis:
 
 
 def _message_mismatch(job: Job) -> Diagnosis | None:
-    """A message must fit its buffer. A shorter one is legal on gloo."""
+    """Report a send that does not fit its receive buffer, if any. gloo allows a shorter one."""
     sends = {}
     for rank in job.ranks:
         for record in job.records(rank):

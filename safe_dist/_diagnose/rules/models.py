@@ -1,4 +1,4 @@
-"""This rule compares the ranks' models the way DDP pairs their tensors: by position."""
+"""Compare the ranks' models the way DDP pairs their tensors: by position."""
 
 from typing import NamedTuple
 
@@ -9,14 +9,16 @@ from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import first, minority, sides
 
-_LINES_SHOWN = 6
+_MAX_LINES_SHOWN = 6
 
 
 class Tensor(NamedTuple):
+    """A parameter or buffer, without its values."""
+
     name: str
     kind: str
     shape: tuple[int, ...] | None
-    """The shape is None in a lazy module that has not run yet."""
+    """None in a lazy module that has not run yet."""
     dtype: str
     requires_grad: bool
 
@@ -55,11 +57,12 @@ _ADVICE = {
 
 
 def _shape(tensor: Tensor) -> str:
+    """Return a phrase such as `shape [3, 4]`."""
     return "no shape yet" if tensor.shape is None else f"shape {numbers(tensor.shape)}"
 
 
 def differences(model: Model, usual: Model) -> list[Difference]:
-    """Tensors that line up and differ only in name count as equal."""
+    """List how `model` differs from `usual`. Tensors that line up may differ in name."""
     mine, theirs = ({tensor.name: tensor for tensor in m} for m in (model, usual))
     aligned = len(model) == len(usual) and all(
         a == b._replace(name=a.name) for a, b in zip(model, usual, strict=True)
@@ -91,6 +94,10 @@ def differences(model: Model, usual: Model) -> list[Difference]:
 
 
 def model_mismatch(models: dict[int, Model], site: Site) -> Diagnosis | None:
+    """Report the ranks whose model differs from the majority's, if any.
+
+    Ranks with equal models must be given the same `Model` object.
+    """
     variants = sides(models.items(), id)
     usual = dict(variants[-1])
     parties = []
@@ -106,9 +113,11 @@ def model_mismatch(models: dict[int, Model], site: Site) -> Diagnosis | None:
 
     def entry(side: dict[int, Model]) -> Entry:
         lines = [text for _, text in found[min(side)]]
-        more = [f"and {len(lines) - _LINES_SHOWN} more"] if len(lines) > _LINES_SHOWN else []
+        more = (
+            [f"and {len(lines) - _MAX_LINES_SHOWN} more"] if len(lines) > _MAX_LINES_SHOWN else []
+        )
         heading = f"{name_ranks(side)}, against {name_ranks(usual)}:"
-        return Entry(heading, lines=(*lines[:_LINES_SHOWN], *more))
+        return Entry(heading, lines=(*lines[:_MAX_LINES_SHOWN], *more))
 
     kind, text = found[min(parties[0])][0]
     return Diagnosis(

@@ -1,4 +1,4 @@
-"""This rule finds a wait cycle in the order of the ranks' streams.
+"""Find a wait cycle in the order of the ranks' device streams.
 
 Every rank's CPU may have made every call. A call still cannot finish before it has begun on the
 ranks that it needs, and there it cannot begin before the calls ahead of it have finished.
@@ -11,26 +11,31 @@ from safe_dist._diagnose.job import Job, Need, Waiter
 from safe_dist._model.calls import FROM_ROOT, TO_ROOT
 
 _Edge = tuple[Hashable, Hashable]
-"""The first cannot happen before the second."""
+"""A pair of events, of which the first cannot happen before the second."""
 
 
-def _end(rank: int, serial: int) -> Hashable:
+def _end_node(rank: int, serial: int) -> Hashable:
+    """Return the graph's node for the end of a call."""
     return "end", rank, serial
 
 
-def _start(waiter: Waiter) -> Hashable:
+def _start_node(waiter: Waiter) -> Hashable:
+    """Return the graph's node for the start of a call on its device."""
     return "start", waiter.rank, waiter.wait.serial
 
 
 def _edges(waiters: list[Waiter]) -> Iterator[_Edge]:
-    """An edge is left out wherever NCCL might finish a call early, as it does a small send."""
+    """Yield the dependencies between the starts and ends of the queued calls.
+
+    An edge is left out wherever NCCL might finish a call early, as it does a small send.
+    """
     sides: dict[tuple[Need, int], Waiter] = {}
     sends: dict[Hashable, Waiter] = {}
     for waiter in waiters:
         rank, wait, need = waiter
-        yield from ((_start(waiter), _end(rank, serial)) for serial in wait.behind)
-        yield _end(rank, wait.serial), _start(waiter)
-        yield need, _start(waiter)
+        yield from ((_start_node(waiter), _end_node(rank, serial)) for serial in wait.behind)
+        yield _end_node(rank, wait.serial), _start_node(waiter)
+        yield need, _start_node(waiter)
         sides[need, rank] = waiter
         if wait.record.operation.name == "send":
             sends[need.group, rank, wait.record.operation.peer] = waiter
@@ -48,12 +53,12 @@ def _edges(waiters: list[Waiter]) -> Iterator[_Edge]:
         elif call.name in FROM_ROOT:
             others = [sides.get((need, call.root))]
         elif call.name != "send" and (call.name not in TO_ROOT or call.root == rank):
-            yield _end(rank, wait.serial), need
-        yield from ((_end(rank, wait.serial), _start(other)) for other in others if other)
+            yield _end_node(rank, wait.serial), need
+        yield from ((_end_node(rank, wait.serial), _start_node(other)) for other in others if other)
 
 
 def _without_dead_ends(edges: list[_Edge]) -> list[_Edge]:
-    """Each edge that is left leads to a cycle."""
+    """Return only the edges that lead to a cycle."""
     outgoing = Counter(source for source, _ in edges)
     sources = defaultdict(list)
     for source, target in edges:
@@ -68,10 +73,10 @@ def _without_dead_ends(edges: list[_Edge]) -> list[_Edge]:
 
 
 def cycle(job: Job) -> list[Waiter]:
-    """This returns the calls of a cycle, without those that only queue behind it."""
+    """Return the calls of a cycle, without those that only queue behind it."""
     waiters = [waiter for waiter in job.active if waiter.wait.serial]
     if not any(waiter.wait.behind for waiter in waiters):
         return []
     forwards = _without_dead_ends(list(_edges(waiters)))
     nodes = {node for node, _ in _without_dead_ends([edge[::-1] for edge in forwards])}
-    return [waiter for waiter in waiters if _end(waiter.rank, waiter.wait.serial) in nodes]
+    return [waiter for waiter in waiters if _end_node(waiter.rank, waiter.wait.serial) in nodes]

@@ -1,4 +1,4 @@
-"""These rules blame a wait that went on for too long on its first cause."""
+"""Trace a wait that went on for too long to its first cause."""
 
 from safe_dist._diagnose.causes.conflict import Conflict
 from safe_dist._diagnose.causes.ranking import Cause, best_cause
@@ -22,13 +22,14 @@ from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
 from safe_dist._model.ranks import headcount, name_ranks
 
-_IF_SLOW = (
+_IF_SLOW_ADVICE = (
     "if it is only slow, call safe_dist.progress() in its loop, or put the work in "
     "`with safe_dist.section(name, timeout=...)`"
 )
 
 
 def doing(job: Job, rank: int) -> str:
+    """Return a phrase for what a rank is doing, or for how long it has been silent."""
     snapshot = job.ranks.get(rank)
     if snapshot is None:
         return "nothing is known about it"
@@ -38,11 +39,13 @@ def doing(job: Job, rank: int) -> str:
     return f"silent for {spell(snapshot.silent)}{process.get(snapshot.process, '')}"
 
 
-def _telling(timing: Timing) -> tuple[bool, bool, float]:
+def _informativeness(timing: Timing) -> tuple[bool, bool, float]:
+    """Return a sort key that prefers waits with a missing rank, then blocked, then long ones."""
     return bool(timing.waiter.need.missing), timing.waiter.wait.blocked, timing.quiet
 
 
 def overdue(job: Job, timings: list[Timing], max_wait: float, cut_off: bool) -> Diagnosis | None:
+    """Report the most informative wait that is past its limit, if any."""
     expired = [timing for timing in timings if timing.expired(max_wait)]
     for timing in expired:
         if limit := timing.waiter.wait.limit:
@@ -51,16 +54,21 @@ def overdue(job: Job, timings: list[Timing], max_wait: float, cut_off: bool) -> 
                 return stall(job, timing, cut_off)
             return _wait_limit(job, timing.waiter, f"its own timeout of {spell(limit)}")
     if quiet := [timing for timing in expired if timing.quiet >= timing.limit]:
-        return stall(job, max(quiet, key=_telling), cut_off)
+        return stall(job, max(quiet, key=_informativeness), cut_off)
     return _wait_limit(job, expired[0].waiter, f"max_wait, {spell(max_wait)}") if expired else None
 
 
 def _waiting(waiter: Waiter) -> str:
+    """Return a phrase such as `ranks 0-1 in all_reduce at train.py:10`."""
     record = waiter.wait.record
     return f"{name_ranks(waiter.need.waiters)} in {call_name(record)}{at(record.site)}"
 
 
 def stall(job: Job, timing: Timing, cut_off: bool) -> Diagnosis:
+    """Report a wait without progress as a stalled or lost rank, a deadlock or a stalled link.
+
+    `cut_off` means that the store is out of reach, so that remote ranks' silence says nothing.
+    """
     waiter = timing.waiter
     chain, roots = follow(job, waiter)
     context = (
@@ -98,6 +106,7 @@ def stall(job: Job, timing: Timing, cut_off: bool) -> Diagnosis:
 
 
 def _stall_cause(job: Job, roots: list[int], chain: list[Waiter]) -> Cause:
+    """Return why the live ranks in `roots` make no progress, and the fix."""
     snapshot = job.ranks[roots[0]]
     if snapshot.process == "stopped":
         return Cause("the process was stopped by a signal", "find what sent it SIGSTOP")
@@ -111,6 +120,9 @@ def _stall_cause(job: Job, roots: list[int], chain: list[Waiter]) -> Cause:
         samples = " and ".join([stack.loading for stack in loaders if stack.loading][:3])
         in_a_worker = loaders[0].is_loader_worker
         loader = "DataLoader worker" if in_a_worker else "DataLoader"
+        fix = "fix or skip that sample"
+        if in_a_worker:
+            fix += "; DataLoader(timeout=...) turns such a stall into an error"
         return Cause(
             f"the rank is waiting for a batch, and its {loader} is stuck "
             + (
@@ -118,8 +130,7 @@ def _stall_cause(job: Job, roots: list[int], chain: list[Waiter]) -> Cause:
                 if samples
                 else "at the line shown: likely a sample that never loads"
             ),
-            "fix or skip that sample"
-            + "; DataLoader(timeout=...) turns such a stall into an error" * in_a_worker,
+            fix,
         )
     conflict = Conflict(job, {w.rank: w.wait.record for w in chain}, roots)
     cause = best_cause(conflict)
@@ -129,13 +140,14 @@ def _stall_cause(job: Job, roots: list[int], chain: list[Waiter]) -> Cause:
     return Cause(
         "the rank is alive but has not reached the call, and shows no sign of progress: likely it "
         "is stuck at the line shown",
-        f"fix what it is stuck on; {_IF_SLOW}",
+        f"fix what it is stuck on; {_IF_SLOW_ADVICE}",
     )
 
 
 def _rank_lost(
     job: Job, timing: Timing, chain: list[Waiter], lost: list[int], context: str, cut_off: bool
 ) -> Diagnosis:
+    """Report that nothing is heard from the awaited ranks."""
     why = "likely its machine or link is down, or its process is frozen or keeps the GIL"
     if cut_off:
         why = (
@@ -156,7 +168,10 @@ def _rank_lost(
 
 
 def _queued_since(job: Job, waiter: Waiter) -> list[Entry]:
-    """A rank's CPU runs ahead of its device, so the script may seem to hang at a later line."""
+    """Return a report entry for the last call that is queued behind the waiter's, if any.
+
+    A rank's CPU runs ahead of its device, so the script may seem to hang at that later line.
+    """
     stuck = waiter.wait.record
     calls = job.collectives(waiter.need.group, waiter.rank)
     last = calls[max(calls)] if calls else stuck
@@ -167,6 +182,7 @@ def _queued_since(job: Job, waiter: Waiter) -> list[Entry]:
 
 
 def _transport_stalled(job: Job, timing: Timing, chain: list[Waiter], context: str) -> Diagnosis:
+    """Report a call that every rank has made and that does not finish."""
     record = timing.waiter.wait.record
     callbacks = [
         Entry(f"rank {rank} has a callback running on one of the backend's threads:", stack.frames)
@@ -189,7 +205,7 @@ def _transport_stalled(job: Job, timing: Timing, chain: list[Waiter], context: s
 
 
 def failed_link(job: Job) -> Diagnosis | None:
-    """A device backend has noted an error, which torch raises nowhere."""
+    """Report a link error that a device backend has noted and torch does not raise, if any."""
     if not (failed := [waiter for waiter in job.waiters if waiter.wait.error]):
         return None
     _, wait, need = failed[0]
@@ -208,6 +224,7 @@ def failed_link(job: Job) -> Diagnosis | None:
 
 
 def _wait_limit(job: Job, waiter: Waiter, limit: str) -> Diagnosis:
+    """Report a wait that reached a limit on its total length, which `limit` names."""
     chain, roots = follow(job, waiter)
     record = waiter.wait.record
     awaited = roots or waiter.need.missing
@@ -224,7 +241,7 @@ def _wait_limit(job: Job, waiter: Waiter, limit: str) -> Diagnosis:
 
 
 def long_wait(job: Job, timing: Timing) -> str:
-    """This is the text of a notice, not a finding."""
+    """Return the notice for a wait that is long but still within its limit."""
     waiter = timing.waiter
     _, roots = follow(job, waiter)
     awaited = roots or list(waiter.need.missing)
@@ -244,6 +261,7 @@ def long_wait(job: Job, timing: Timing) -> str:
 
 
 def timed_locally(rank: int, record: Record, limit: float) -> Diagnosis:
+    """Report a call that timed out after safe_dist had stopped watching the other ranks."""
     return Diagnosis(
         "wait-limit",
         culprits=(),

@@ -1,4 +1,4 @@
-"""This table says how to fix each fault, in plain PyTorch and in each framework's own words."""
+"""How to fix each fault, in plain PyTorch and in each framework's own terms."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -35,9 +35,11 @@ WRAP = "wrap"
 
 
 class Framework(NamedTuple):
+    """One framework's fixes, by remedy and by the function that was called."""
+
     remedies: Mapping[str, str]
     functions: Mapping[str, str]
-    """Every rank must call these functions. Each has the fix for a call on some ranks only."""
+    """The functions that every rank must call, each with the fix for a call on only some."""
 
 
 _ACT_TOGETHER = (
@@ -282,17 +284,18 @@ FRAMEWORKS = {
     "TorchMetrics": _TORCHMETRICS,
 }
 PARTS_OF_TORCH = {"fsdp": _SHARDED, "ddp-buffers": _WITH_BUFFERS}
-"""These hold for a job that has made a call through that part, as `Site.via` names it."""
-_OF_ONE_CALL = (ALONE, EVALUATE, SHARDED, STATE_DICT, WRAP)
+"""Fixes for a job that has made a call through that part, as `Site.via` names it."""
+_CALL_SPECIFIC_REMEDIES = (ALONE, EVALUATE, SHARDED, STATE_DICT, WRAP)
 
 
 def for_function(call: Record) -> str | None:
+    """Return the fix for the framework function that made a call, if it has one of its own."""
     name, function = call.site.entry_point
     return FRAMEWORKS[name].functions.get(function) if name in FRAMEWORKS else None
 
 
-def _work(call: Record | None) -> str:
-    """The advice names the user's function if the work has one of its own."""
+def _decorate_advice(call: Record | None) -> str:
+    """Return the start of the advice to decorate the work, naming its function if it has one."""
     frames = call.site.frames if call else ()
     if len(frames) > 1 and frames[0].function not in ("main", "<module>", "forward"):
         return f"decorate {frames[0].function}()"
@@ -300,7 +303,8 @@ def _work(call: Record | None) -> str:
 
 
 def fix(remedy: str, job: Job, ranks: Iterable[int], call: Record | None = None) -> str:
-    if call and remedy in _OF_ONE_CALL and (specific := for_function(call)):
+    """Return the text of a remedy, in the terms of the framework that these ranks use."""
+    if call and remedy in _CALL_SPECIFIC_REMEDIES and (specific := for_function(call)):
         return specific
     sites = [record.site for rank in sorted(ranks)[:2] for record in job.records(rank)]
     used = {name for site in sites for name in site.frameworks}
@@ -311,4 +315,4 @@ def fix(remedy: str, job: Job, ranks: Iterable[int], call: Record | None = None)
     if remedy == EXCEPTION and "fsdp" in vias:
         framework = []  # A framework's zero loss would skip the other layers' gathering.
     text = next(table[remedy] for table in (*framework, *parts, PYTORCH) if remedy in table)
-    return text.replace("{work}", _work(call))
+    return text.replace("{work}", _decorate_advice(call))

@@ -1,4 +1,4 @@
-"""This module words the reports for what a guard refuses."""
+"""Build the reports for what a guard refuses."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import first, minority, sides
 
-_KEYS_SHOWN = 5
+_MAX_KEYS_SHOWN = 5
 
 
 class _Value(NamedTuple):
@@ -18,6 +18,7 @@ class _Value(NamedTuple):
 
 
 def violation(rank: int, guarded: str, record: Record) -> Diagnosis:
+    """Report a call made inside the function `guarded`, which one rank runs alone."""
     return Diagnosis(
         "guard-violation",
         culprits=(rank,),
@@ -33,7 +34,7 @@ def violation(rank: int, guarded: str, record: Record) -> Diagnosis:
 
 
 def refused_call(rank: int, record: Record) -> Diagnosis:
-    """`strict` raises this when the full report did not come in time."""
+    """Report a call that `strict` refused, for when the full report does not come in time."""
     return Diagnosis(
         "collective-mismatch",
         culprits=(),
@@ -47,7 +48,10 @@ def refused_call(rank: int, record: Record) -> Diagnosis:
 
 
 def value_mismatch(values: dict[int, dict[str, tuple[int, str]]], site: Site) -> Diagnosis:
-    """`values` holds each rank's values by name, each as a digest and as text."""
+    """Report the values that differ between ranks.
+
+    `values` holds each rank's values by name, each as a digest and as text.
+    """
     names = dict.fromkeys(name for known in values.values() for name in known)
     differing = {}
     for name in names:
@@ -64,7 +68,7 @@ def value_mismatch(values: dict[int, dict[str, tuple[int, str]]], site: Site) ->
         summary = f"{name} differs between {name_ranks(odd)} and {name_ranks(usual)}"
     shown = tuple(
         Entry(f"{name}:", lines=tuple(f"{name_ranks(s)}: {first(s).text}" for s in parties[-4:]))
-        for name, parties in list(differing.items())[:_KEYS_SHOWN]
+        for name, parties in list(differing.items())[:_MAX_KEYS_SHOWN]
     )
     return Diagnosis(
         "value-mismatch",

@@ -1,4 +1,4 @@
-"""This module holds the words that reports share."""
+"""Phrases and entries that reports share."""
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -14,7 +14,7 @@ from safe_dist._model.snapshot import Snapshot, Stack
 from safe_dist._model.vote import first, sides
 
 _T = TypeVar("_T")
-_SIDES_SHOWN = 4
+_MAX_SIDES_SHOWN = 4
 
 VIA = {
     "ddp-init": "building DistributedDataParallel",
@@ -35,28 +35,32 @@ _SAME_CALL = re.compile(r"i?(send|recv)$|all_gather_(single|into)|reduce_scatter
 
 
 def plural(count: int, noun: str, nouns: str = "") -> str:
+    """Return a count with its noun, such as `1 rank` or `2 ranks`."""
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
 
 
 def have(ranks: Iterable[int]) -> str:
+    """Return `has` or `have`, to agree with these ranks."""
     return "has" if headcount(ranks) == 1 else "have"
 
 
 def numbers(values: Sequence[int]) -> str:
+    """Format a list of numbers, cut after the first eight."""
     return f"[{', '.join(map(str, values[:8]))}{', ...' if len(values) > 8 else ''}]"
 
 
 def frames_of(site: Site | None) -> tuple[Frame, ...]:
-    """The user's frames come first, so that a framework's never crowd them out."""
+    """Return a site's frames to show: the user's first, and then the framework's."""
     return site.frames + site.inner if site else ()
 
 
 def lines_of(site: Site) -> tuple[tuple[str, int], ...]:
-    """These identify a site, even on machines that keep the code in different folders."""
+    """Return a site's functions and lines, which identify it whatever folder the code is in."""
     return tuple((frame.function, frame.line) for frame in site.inner + site.frames)
 
 
 def tensor(operation: Operation) -> str:
+    """Return a phrase for an operation's data, such as `float32[3, 4]`."""
     if operation.sends:
         sends = numbers(operation.sends)
         receives = numbers(operation.receives)
@@ -67,6 +71,7 @@ def tensor(operation: Operation) -> str:
 
 
 def arguments(operation: Operation) -> str:
+    """Return an operation's name with its data, reduce op, peer or root, and tag."""
     words = [operation.name, tensor(operation)]
     if operation.reduce:
         words.append(f"({operation.reduce})")
@@ -80,11 +85,12 @@ def arguments(operation: Operation) -> str:
 
 
 def is_ddp_model_check(record: Record) -> bool:
+    """Return whether a call is safe_dist's model check inside DDP's constructor."""
     return record.operation.name == "check_model" and record.site.via == "ddp-init"
 
 
 def call_name(record: Record) -> str:
-    """The user knows the call by this name."""
+    """Return the name by which the user knows a call."""
     api = record.site.api
     if is_ddp_model_check(record):
         return "DistributedDataParallel()"
@@ -92,6 +98,7 @@ def call_name(record: Record) -> str:
 
 
 def describe(record: Record) -> str:
+    """Return a call's arguments, with the library, object and thread that it was made for."""
     site = record.site
     words = [arguments(record.operation)]
     if site.via in VIA:
@@ -109,6 +116,7 @@ def describe(record: Record) -> str:
 
 
 def position_in(group: Group, record: Record) -> str:
+    """Return a phrase for a call's position, such as `collective #5 of the default group`."""
     if record.operation.is_message:
         return f"a message in {group}"
     if record.position == 0:
@@ -117,6 +125,7 @@ def position_in(group: Group, record: Record) -> str:
 
 
 def who(job: Job, ranks: Sequence[int]) -> str:
+    """Name the ranks, with a single rank's host and pid, and the first one's progress note."""
     snapshot = job.ranks.get(ranks[0])
     details = []
     if snapshot and snapshot.host and headcount(ranks) == 1:
@@ -129,9 +138,9 @@ def who(job: Job, ranks: Sequence[int]) -> str:
 def entries(
     parties: Sequence[dict[int, _T]], entry: Callable[[list[int], _T], Entry]
 ) -> tuple[Entry, ...]:
-    """The smallest sides and the largest get an entry each, so that all fit one screen."""
-    hidden = parties[_SIDES_SHOWN - 1 : -1]
-    shown = [*parties[: _SIDES_SHOWN - 1], parties[-1]] if hidden else parties
+    """Return an entry for each of the smallest sides and the largest, and name the rest."""
+    hidden = parties[_MAX_SIDES_SHOWN - 1 : -1]
+    shown = [*parties[: _MAX_SIDES_SHOWN - 1], parties[-1]] if hidden else parties
     result = [entry(sorted(side), first(side)) for side in shown]
     if hidden:
         result.append(Entry(f"not shown: {name_ranks(r for side in hidden for r in side)}"))
@@ -139,6 +148,8 @@ def entries(
 
 
 def call_entries(job: Job, records: dict[int, Record]) -> tuple[Entry, ...]:
+    """Return report entries for the ranks' calls, one for each distinct call."""
+
     def entry(ranks: list[int], record: Record) -> Entry:
         return Entry(f"{who(job, ranks)}: {describe(record)}", frames_of(record.site))
 
@@ -148,6 +159,8 @@ def call_entries(job: Job, records: dict[int, Record]) -> tuple[Entry, ...]:
 
 
 def waiter_sides(waiters: Iterable[Waiter]) -> list[dict[int, Waiter]]:
+    """Group the waiters that are in the same call from the same lines, smallest side first."""
+
     def key(waiter: Waiter) -> Hashable:
         record = waiter.wait.record
         return waiter.need, record.operation.name, lines_of(record.site)
@@ -156,6 +169,8 @@ def waiter_sides(waiters: Iterable[Waiter]) -> list[dict[int, Waiter]]:
 
 
 def waiter_entries(job: Job, waiters: Iterable[Waiter]) -> tuple[Entry, ...]:
+    """Return report entries that say in which call each side waits, and for whom."""
+
     def entry(ranks: list[int], waiter: Waiter) -> Entry:
         wait = waiter.wait
         need = waiter.need
@@ -165,20 +180,23 @@ def waiter_entries(job: Job, waiters: Iterable[Waiter]) -> tuple[Entry, ...]:
         if wait.failed:
             words.append(f"which failed ({wait.error})" if wait.error else "which failed")
         elif need.missing:
-            words.append(f"waiting for {'one of ' * need.any_one}{name_ranks(need.missing)}")
+            choice = "one of " if need.any_one else ""
+            words.append(f"waiting for {choice}{name_ranks(need.missing)}")
         return Entry(f"{who(job, ranks)}: {', '.join(words)}", frames_of(wait.record.site))
 
     return entries(waiter_sides(waiters), entry)
 
 
 def _loading(stack: Stack) -> str:
+    """Return a clause such as `, loading sample 12`, or ""."""
     return f", loading {stack.loading}" if stack.loading else ""
 
 
 def whereabouts(job: Job, ranks: Iterable[int], heading: Callable[[int], str]) -> tuple[Entry, ...]:
-    """The entries show the ranks' stacks, and those of the threads and workers they wait for."""
+    """Return report entries with the ranks' stacks, and their threads' and workers' stacks."""
 
     def stacks(rank: int) -> Hashable:
+        """Return a key that is equal for ranks at the same place."""
         found = job.ranks[rank].stacks if rank in job.ranks else ()
         return job.heard(rank), found[0].frames if found else ()
 
@@ -204,6 +222,7 @@ def whereabouts(job: Job, ranks: Iterable[int], heading: Callable[[int], str]) -
 
 
 def activity(snapshot: Snapshot) -> str:
+    """Return a phrase for a responsive rank's progress and section."""
     if snapshot.paused:
         return "in a debugger"
     working = "making progress" if snapshot.idle < 2 else f"no progress for {spell(snapshot.idle)}"
@@ -213,5 +232,6 @@ def activity(snapshot: Snapshot) -> str:
 
 
 def last_seen(snapshot: Snapshot | None) -> str:
+    """Return ` at file:line` for the top of a rank's main stack, or ""."""
     frames = snapshot.stacks[0].frames if snapshot and snapshot.stacks else ()
     return f" at {place(frames[0])}" if frames else ""

@@ -1,4 +1,4 @@
-"""This module diagnoses a run of which only torch's Flight Recorder dumps are left.
+"""Diagnose a run of which only torch's Flight Recorder dumps are left.
 
 A dump holds calls and nothing else: no progress, no stack of the moment, no exit, and not even the
 time at which it was taken. So these verdicts say who waited for whom, and never for how long.
@@ -31,17 +31,21 @@ from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import GroupState, Snapshot
 from safe_dist._model.vote import sides
 
-_NEEDS_FOLLOWED = 64
-_RERUN = "rerun as `SAFE_DIST=1 torchrun ...`"
-_GATHER = "gather the dumps of every machine, and name the job's log with them"
+_MAX_WAITS_FOLLOWED = 64
+_RERUN_ADVICE = "rerun as `SAFE_DIST=1 torchrun ...`"
+_GATHER_ADVICE = "gather the dumps of every machine, and name the job's log with them"
 
 
-def _at_the_front(snapshot: Snapshot) -> Snapshot:
-    """A rank's CPU runs ahead of its device, which has likely reached only the oldest call."""
+def _without_queued_calls(snapshot: Snapshot) -> Snapshot:
+    """Return the snapshot without the device calls that queue behind the oldest unfinished one.
+
+    A rank's CPU runs ahead of its device, which has likely reached only that call.
+    """
     oldest = min((wait.serial for wait in snapshot.waits), default=0)
     queued = [wait for wait in snapshot.waits if wait.on_device and wait.serial > oldest]
 
     def reached(state: GroupState) -> GroupState:
+        """Return the group's state with its counts wound back to before the queued calls."""
         messages = dict(state.messages)
         for record in (wait.record for wait in queued if wait.record.group == state.name):
             if (call := record.operation).is_message:
@@ -56,21 +60,26 @@ def _at_the_front(snapshot: Snapshot) -> Snapshot:
     )
 
 
-def _named(record: Record) -> str:
+def _call_at_line(record: Record) -> str:
+    """Return a call's name and line, such as `all_reduce at train.py:10`."""
     return f"{call_name(record)}{at(record.site)}"
 
 
 def _waited(waiter: Waiter) -> str:
-    return f"{name_ranks(set(waiter.need.waiters))} waited in {_named(waiter.wait.record)}"
+    """Return a phrase such as `ranks 0-1 waited in all_reduce at train.py:10`."""
+    return f"{name_ranks(set(waiter.need.waiters))} waited in {_call_at_line(waiter.wait.record)}"
 
 
 def _context(waiter: Waiter, record: Record) -> str:
+    """Return a report's context line: the call's position, and torch's timeout if known."""
     timeout = waiter.need.group.states[waiter.rank].timeout
     limit = f"; torch's timeout was {spell(timeout)}" if timeout else ""
     return position_in(waiter.need.group, record) + limit
 
 
 def _last_calls(job: Job, ranks: Iterable[int]) -> tuple[Entry, ...]:
+    """Return report entries that show each rank's last call."""
+
     def entry(members: list[int], last: tuple[Record, ...]) -> Entry:
         if not last:
             return Entry(f"{name_ranks(members)}: no call is in the dump")
@@ -83,7 +92,10 @@ def _last_calls(job: Job, ranks: Iterable[int]) -> tuple[Entry, ...]:
 
 
 def _first_not_made(job: Job, waiter: Waiter, rank: int) -> Record:
-    """A broadcast can finish without the rank, so the others may be stuck only some calls later."""
+    """Return the first of the waiter's calls that `rank` did not make.
+
+    A broadcast can finish without that rank, so the waiter may be stuck some calls later.
+    """
     group = waiter.need.group
     if waiter.wait.record.operation.is_message or rank not in group.states:
         return waiter.wait.record
@@ -91,7 +103,8 @@ def _first_not_made(job: Job, waiter: Waiter, rank: int) -> Record:
     return job.collectives(group, waiter.rank).get(following, waiter.wait.record)
 
 
-def _left_behind(job: Job, chain: list[Waiter], ranks: list[int]) -> Diagnosis:
+def _report_absent_ranks(job: Job, chain: list[Waiter], ranks: list[int]) -> Diagnosis:
+    """Diagnose a wait for `ranks`, which have no unfinished call of their own."""
     waiter = next(w for w in chain if not set(ranks).isdisjoint(w.need.missing))
     absent = min(set(ranks).intersection(waiter.need.missing))
     record = _first_not_made(job, waiter, absent)
@@ -100,10 +113,11 @@ def _left_behind(job: Job, chain: list[Waiter], ranks: list[int]) -> Diagnosis:
     if record != waiter.wait.record:
         heading = f"first difference: rank {waiter.rank} went on to {describe(record)}"
         missed = (Entry(heading, frames_of(record.site)),)
-    omission = f"had not called {_named(record)}"
+    omission = f"had not called {_call_at_line(record)}"
     if record.operation.is_message:
-        hedge = "likely " * any(state.uncounted for state in waiter.need.group.states.values())
-        omission = f"{hedge}had not made the other side of {_named(record)}"
+        uncounted = any(state.uncounted for state in waiter.need.group.states.values())
+        hedge = "likely " if uncounted else ""
+        omission = f"{hedge}had not made the other side of {_call_at_line(record)}"
     diagnosis = Diagnosis(
         "rank-stalled",
         culprits=tuple(ranks),
@@ -113,8 +127,8 @@ def _left_behind(job: Job, chain: list[Waiter], ranks: list[int]) -> Diagnosis:
         why=f"no call is unfinished on {name_ranks(ranks)}, and a dump does not show what followed "
         "the last one: slow or stuck code, another path, an exit, or a call that this recorder "
         "leaves out",
-        fix=f"read the code after that last call, and the end of rank {absent}'s log; or {_RERUN}, "
-        "which shows the line where a rank is stuck",
+        fix=f"read the code after that last call, and the end of rank {absent}'s log; or "
+        f"{_RERUN_ADVICE}, which shows the line where a rank is stuck",
     )
     cause = best_cause(Conflict(job, {w.rank: w.wait.record for w in chain}, ranks))
     return (
@@ -123,6 +137,7 @@ def _left_behind(job: Job, chain: list[Waiter], ranks: list[int]) -> Diagnosis:
 
 
 def _undecided(job: Job, waiter: Waiter, chain: list[Waiter], gap: str, why: str) -> Diagnosis:
+    """Return an `unknown` diagnosis for a wait. `gap` says what evidence is missing."""
     return Diagnosis(
         UNKNOWN,
         culprits=(),
@@ -130,11 +145,12 @@ def _undecided(job: Job, waiter: Waiter, chain: list[Waiter], gap: str, why: str
         context=_context(waiter, waiter.wait.record),
         entries=waiter_entries(job, chain),
         why=why,
-        fix=f"{_GATHER}; or {_RERUN}",
+        fix=f"{_GATHER_ADVICE}; or {_RERUN_ADVICE}",
     )
 
 
-def _all_made_it(job: Job, waiter: Waiter, chain: list[Waiter]) -> Diagnosis:
+def _report_unfinished_call(job: Job, waiter: Waiter, chain: list[Waiter]) -> Diagnosis:
+    """Diagnose an unfinished call that no known rank is missing from."""
     record = waiter.wait.record
     state = waiter.need.group.states[waiter.rank]
     if record.operation.is_message and any(s.uncounted for s in waiter.need.group.states.values()):
@@ -156,34 +172,42 @@ def _all_made_it(job: Job, waiter: Waiter, chain: list[Waiter]) -> Diagnosis:
     return Diagnosis(
         "transport-stalled",
         culprits=(),
-        summary=f"every rank made its side of {_named(record)}, and it had not finished on "
+        summary=f"every rank made its side of {_call_at_line(record)}, and it had not finished on "
         f"{name_ranks(set(waiter.need.waiters))}",
         context=_context(waiter, record),
         entries=waiter_entries(job, chain),
         why=why,
         fix="check that call's arguments, the GPUs and the network (`dmesg`, `nvidia-smi`, "
-        f"NCCL_DEBUG=INFO); or {_RERUN}, which compares every argument",
+        f"NCCL_DEBUG=INFO); or {_RERUN_ADVICE}, which compares every argument",
     )
 
 
 class DumpedRun(SavedRun):
+    """A saved run whose snapshots were built from Flight Recorder dumps."""
+
     def __init__(self, snapshots: Iterable[Snapshot], earlier: Collection[int] = ()) -> None:
-        """The `earlier` ranks have only a dump of an earlier run, which is not among these."""
+        """Take the snapshots, and the `earlier` ranks whose dumps were left out as stale."""
         self._earlier = earlier
         super().__init__(map(RankFile, snapshots))
 
     @cached_property
     def _mismatch(self) -> Diagnosis | None:
+        """The diagnosis of incompatible calls in the dumps, if there are any."""
         return mismatch.collective_mismatch(Job(self.snapshots.values()))
 
     def _outdated(self, early: set[int]) -> set[int]:
-        """After a mismatch a call can finish on data that was meant for another."""
+        """Return the ranks whose dumps lack a call that had finished elsewhere.
+
+        After a mismatch there are none, since a call can finish on data meant for another.
+        """
         return set() if self._mismatch else self._overtaken()
 
     def at_the_end(self) -> list[Snapshot]:
+        """Return every rank's snapshot as of its dump."""
         return [self._moment(rank) for rank in self.snapshots]
 
     def gaps(self) -> list[str]:
+        """Return notes on the evidence that is missing or was left out."""
         notes = []
         if absent := self.absent.difference(self._earlier):
             notes.append(f"there is no dump of {name_ranks(absent)}, which is no sign of blame")
@@ -201,17 +225,22 @@ class DumpedRun(SavedRun):
         return notes
 
     def diagnose(self) -> Diagnosis:
-        """The diagnosis can also have the code `NO_FAULT` or `UNKNOWN`."""
+        """Return the run's diagnosis, whose code may be `NO_FAULT` or `UNKNOWN`."""
         if found := self._mismatch:
             return found._replace(culprits=()) if found.undecided and self.absent else found
-        job = Job(map(_at_the_front, self.at_the_end()))
+        job = Job(map(_without_queued_calls, self.at_the_end()))
         by_need = {w.need: w for w in sorted(job.active, key=lambda w: (w.wait.age, -w.rank))}
-        oldest_first = list(reversed(by_need.values()))[:_NEEDS_FOLLOWED]
-        verdicts = [self._follow(job, waiter) for waiter in oldest_first]
+        oldest_first = list(reversed(by_need.values()))[:_MAX_WAITS_FOLLOWED]
+        verdicts = [self._diagnose_wait(job, waiter) for waiter in oldest_first]
         order = ("rank-stalled", "deadlock", UNKNOWN, "transport-stalled")
-        return min(verdicts, key=lambda v: order.index(v.code)) if verdicts else self._quiet(job)
+        return (
+            min(verdicts, key=lambda v: order.index(v.code))
+            if verdicts
+            else self._diagnose_without_waits(job)
+        )
 
-    def _follow(self, job: Job, waiter: Waiter) -> Diagnosis:
+    def _diagnose_wait(self, job: Job, waiter: Waiter) -> Diagnosis:
+        """Diagnose one wait by following it to the ranks that hold it up."""
         chain, roots = follow(job, waiter)
         if any(w.need.group.broken and not w.wait.record.operation.is_message for w in chain):
             why = (
@@ -222,7 +251,7 @@ class DumpedRun(SavedRun):
         if seen := [rank for rank in roots if rank not in self.unknown]:
             # Those that only wait for the same ranks belong in the report too.
             direct = [w for w in job.active if not set(seen).isdisjoint(w.need.missing)]
-            return _left_behind(job, list(dict.fromkeys([*chain, *direct])), seen)
+            return _report_absent_ranks(job, list(dict.fromkeys([*chain, *direct])), seen)
         if roots:
             why = (
                 "that rank may have died or frozen, or have been in this same call: torch writes "
@@ -238,9 +267,12 @@ class DumpedRun(SavedRun):
             )
             found = deadlock.report_cycle(job, ring, context)
             return found._replace(culprits=()) if self.unknown else found
-        return _all_made_it(job, next((w for w in chain if not w.need.missing), waiter), chain)
+        return _report_unfinished_call(
+            job, next((w for w in chain if not w.need.missing), waiter), chain
+        )
 
-    def _quiet(self, job: Job) -> Diagnosis:
+    def _diagnose_without_waits(self, job: Job) -> Diagnosis:
+        """Diagnose dumps that show no mismatch and no unfinished call."""
         recorded = any(state.on_device for s in job.ranks.values() for state in s.groups)
         compared = (group for group in job.groups.values() if not group.broken)
         uneven = any(len({s.calls for s in group.states.values()}) > 1 for group in compared)
@@ -261,5 +293,5 @@ class DumpedRun(SavedRun):
             summary=f"the dumps of {name_ranks(job.ranks)} show no mismatch and no unfinished call",
             entries=_last_calls(job, job.ranks),
             why=why,
-            fix=_GATHER,
+            fix=_GATHER_ADVICE,
         )

@@ -1,4 +1,4 @@
-"""This module turns the recorder's names, sizes and types into operations to compare."""
+"""Turn the recorder's names, sizes and dtypes into operations that can be compared."""
 
 import math
 import re
@@ -8,10 +8,10 @@ from typing import NamedTuple
 from safe_dist._model.calls import NONE, Operation
 
 COALESCED = "coalesced"
-_MOST_PARTS = 64
-_MESSAGE = re.compile(r"(send|recv) \d{1,9}(?:->|<-)(\d{1,9})")
+_MAX_PARTS = 64
+_MESSAGE_TITLE = re.compile(r"(send|recv) \d{1,9}(?:->|<-)(\d{1,9})")
 # The keys have no underscores, which backends and releases place differently.
-_NAMES = {
+_OPERATION_NAMES = {
     "allreduce": "all_reduce",
     "allreducebarrier": "barrier",
     "allgather": "all_gather",
@@ -28,7 +28,15 @@ _NAMES = {
     "broadcastoop": "broadcast",
     "reduceoop": "reduce",
 }
-_SIZED = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "gather", "scatter")
+_EQUAL_SIZE_FAMILIES = (
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+)
 _DTYPES = {
     "Byte": "uint8",
     "Char": "int8",
@@ -47,33 +55,38 @@ _DTYPES = {
 class Tensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
-    """The name is C++'s, such as `Float`."""
+    """The C++ name, such as `Float`."""
 
 
 def _with_size(name: str, tensor: Tensor) -> Operation:
+    """Return the operation `name` on one tensor, with torch's Python name for its dtype."""
     dtype = _DTYPES.get(tensor.dtype, tensor.dtype.lower())
     return Operation(name, math.prod(tensor.shape), dtype, tensor.shape)
 
 
-def in_parts(name: str, parts: Sequence[Operation]) -> Operation:
+def coalesced_operation(name: str, parts: Sequence[Operation]) -> Operation:
+    """Return the coalesced operation that is made of `parts`."""
     counts = tuple(part.numel for part in parts)
     name = "_".join(filter(None, (name, COALESCED)))
-    if len(counts) > _MOST_PARTS:
+    if len(counts) > _MAX_PARTS:
         return Operation(name, sum(counts), parts[0].dtype, (sum(counts),))
     return Operation(name, dtype=parts[0].dtype if parts else "", parts=counts)
 
 
 def operation(title: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Operation:
-    """A title reads like `nccl:all_reduce`. A message's peer comes out as a group rank."""
+    """Return the operation of an entry with a title such as `nccl:all_reduce`.
+
+    A message's peer is left as a group rank.
+    """
     title = title.rpartition(":")[2]
-    if message := _MESSAGE.fullmatch(title):
+    if message := _MESSAGE_TITLE.fullmatch(title):
         sized = _with_size(message[1], [*inputs, *outputs, Tensor((0,), "")][0])
         bits = re.search(r"\d+", sized.dtype)
         return sized._replace(
             peer=int(message[2]), nbytes=sized.numel * (int(bits[0]) if bits else 8) // 8
         )
     bare = title.lower().removesuffix(COALESCED).strip("_")
-    plain = Operation(_NAMES.get(bare.replace("_", ""), bare))
+    plain = Operation(_OPERATION_NAMES.get(bare.replace("_", ""), bare))
     tensors = outputs if plain.family == "reduce_scatter" else inputs
     # ProcessGroupNCCL2 files uneven pieces as one call, in which only their list is alike.
     every_ranks = {"all_gather": outputs, "reduce_scatter": inputs}.get(title, ())
@@ -85,9 +98,9 @@ def operation(title: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -
         tensors = sorted(pieces, key=lambda tensor: math.prod(tensor.shape))[:1]
     parts = [_with_size(plain.name, tensor) for tensor in tensors]
     if not parts and title.endswith(COALESCED):
-        return in_parts(plain.name, ())
+        return coalesced_operation(plain.name, ())
     if not parts or plain.name == "barrier":
         return plain
-    if plain.family not in _SIZED:
+    if plain.family not in _EQUAL_SIZE_FAMILIES:
         return parts[0]._replace(numel=NONE)
-    return parts[0] if len(parts) == 1 else in_parts(plain.family, parts)
+    return parts[0] if len(parts) == 1 else coalesced_operation(plain.family, parts)

@@ -1,4 +1,4 @@
-"""This module turns a dump's bytes into plain data.
+"""Decode a dump's bytes, pickle or JSON, into plain data.
 
 `pickle` is not safe even with imports refused: a few bytes make it allocate gigabytes for a memo
 index, or hash a nest of shared tuples for ever or until its stack overflows. Here the memo is a
@@ -12,11 +12,11 @@ from typing import Any
 
 from safe_dist._model.codec import UnreadableError, parse
 
-MOST_CONTAINERS = 4_000_000
-_MOST_STEPS = 8 * MOST_CONTAINERS
-PICKLE = b"\x80"
+MAX_CONTAINERS = 4_000_000
+_MAX_OPCODES = 8 * MAX_CONTAINERS
+PICKLE_MAGIC = b"\x80"
 
-_NAMES = {ord(opcode.code): opcode.name for opcode in pickletools.opcodes}
+_OPCODE_NAMES = {ord(opcode.code): opcode.name for opcode in pickletools.opcodes}
 _BYTE = struct.Struct("B")
 _WORD = struct.Struct("<I")
 _ARGUMENTS = {
@@ -27,13 +27,16 @@ _ARGUMENTS = {
     "BINFLOAT": struct.Struct(">d"),
     "FRAME": struct.Struct("<Q"),
 }
-_OPCODES = [(name := _NAMES.get(code, ""), _ARGUMENTS.get(name)) for code in range(256)]
+_OPCODES = [(name := _OPCODE_NAMES.get(code, ""), _ARGUMENTS.get(name)) for code in range(256)]
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
-_TOO_MANY = f"it has over {MOST_CONTAINERS:,} lists and dictionaries, which is past the limit"
+_TOO_MANY_CONTAINERS = (
+    f"it has over {MAX_CONTAINERS:,} lists and dictionaries, which is past the limit"
+)
 
 
-def _take(stack: list[Any], start: int) -> list[Any]:
+def _pop_from(stack: list[Any], start: int) -> list[Any]:
+    """Pop and return the stack's items from index `start` on."""
     if start < 0:
         raise IndexError(start)
     items = stack[start:]
@@ -42,14 +45,17 @@ def _take(stack: list[Any], start: int) -> list[Any]:
 
 
 def _unpickle(data: bytes) -> Any:
-    """The branches are in the order of their frequency in torch's pickles."""
+    """Run the pickle opcodes that build plain data, and refuse all others.
+
+    The branches are in the order of their frequency in torch's pickles.
+    """
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}
     offset = 0
     number = 0
     containers = 0
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_OPCODES):
         name, argument = _OPCODES[data[offset]]
         offset += 1
         if argument:
@@ -71,13 +77,13 @@ def _unpickle(data: bytes) -> Any:
             stack.append({} if name == "EMPTY_DICT" else [])
             containers += 1
         elif name in ("SETITEMS", "SETITEM"):
-            items = _take(stack, marks.pop() if name == "SETITEMS" else len(stack) - 2)
+            items = _pop_from(stack, marks.pop() if name == "SETITEMS" else len(stack) - 2)
             keys = items[::2]
             if set(map(type, keys)) - {str}:
                 raise UnreadableError("it has a key that is not text, which torch never writes")
             dict.update(stack[-1], zip(keys, items[1::2], strict=True))
         elif name in ("APPENDS", "APPEND"):
-            items = _take(stack, marks.pop() if name == "APPENDS" else len(stack) - 1)
+            items = _pop_from(stack, marks.pop() if name == "APPENDS" else len(stack) - 1)
             list.extend(stack[-1], items)
         elif name in ("BINUNICODE", "SHORT_BINUNICODE"):
             # Equal keys that are one object are never compared letter by letter.
@@ -90,7 +96,7 @@ def _unpickle(data: bytes) -> Any:
             stack.append(_CONSTANTS[name])
         elif name in _TUPLES or name == "TUPLE":
             stack.append(
-                _take(stack, len(stack) - _TUPLES[name] if name in _TUPLES else marks.pop())
+                _pop_from(stack, len(stack) - _TUPLES[name] if name in _TUPLES else marks.pop())
             )
             containers += 1
         elif name == "STOP":
@@ -99,17 +105,18 @@ def _unpickle(data: bytes) -> Any:
             raise ValueError(offset)
         elif name not in ("PROTO", "FRAME"):
             raise UnreadableError(f"it holds more than plain data ({name}), so it was not loaded")
-        if containers > MOST_CONTAINERS:
+        if containers > MAX_CONTAINERS:
             break
-    raise UnreadableError(_TOO_MANY)
+    raise UnreadableError(_TOO_MANY_CONTAINERS)
 
 
 def load(data: bytes) -> Any:
+    """Decode a pickle or JSON into lists, dicts and scalars, or raise `UnreadableError`."""
     if not data:
         raise UnreadableError("it is empty; likely the rank was killed as it began to write")
-    if not data.startswith(PICKLE):
-        if data.count(b"[") + data.count(b"{") > MOST_CONTAINERS:
-            raise UnreadableError(_TOO_MANY)
+    if not data.startswith(PICKLE_MAGIC):
+        if data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
+            raise UnreadableError(_TOO_MANY_CONTAINERS)
         try:
             return parse(data)
         except UnreadableError as error:

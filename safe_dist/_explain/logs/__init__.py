@@ -1,7 +1,7 @@
-"""This package reads the log of a job that ran without safe_dist. Only the command imports it.
+"""Read the log of a job that ran without safe_dist. Only the command imports this package.
 
-Data moves one way: bytes (`decode`) -> lines of interest (`lines`) -> events (`scan`) ->
-a reading (`rules`).
+Data moves one way: bytes (`decode`) -> lines of interest (`lines`) -> events (`scan`) -> a reading
+(`rules`).
 """
 
 from collections.abc import Sequence
@@ -17,10 +17,10 @@ __all__ = ["LogError", "Reading", "read_logs"]
 
 
 def read_logs(sources: Sequence[str]) -> Reading:
-    """This reads the logs of one job, given as paths or "-" for standard input.
+    """Diagnose the logs of one job, given as paths or "-" for standard input.
 
-    It raises LogError if one is unreadable or binary, or if all are empty. One empty file among
-    several is no error: most ranks print nothing.
+    Raise `LogError` if one is unreadable or binary, or if all are empty. One empty file among
+    several is no error, since most ranks print nothing.
     """
     if not sources:
         raise LogError("no log was given; pass a file, or - for standard input")

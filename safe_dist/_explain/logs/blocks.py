@@ -1,9 +1,9 @@
-"""This module reads messages that span lines: torchrun's summary, NCCL's last error, a stack."""
+"""Parse messages that span lines: torchrun's summary, NCCL's last error, a recorded stack."""
 
 import re
 
 from .evidence import Event, Evidence, Place
-from .frames import descend
+from .frames import add_frame
 from .phrases import printable
 from .prefixes import label_before, rank_before, time_before
 
@@ -19,7 +19,9 @@ _MAX_FRAMES = 64
 _MAX_SUMMARIES = 1024
 
 
-class Blocks:
+class MultilineParser:
+    """Collects the multi-line messages of one log into events."""
+
     def __init__(self, evidence: Evidence, source: int) -> None:
         self._evidence = evidence
         self._source = source
@@ -29,11 +31,13 @@ class Blocks:
         self._frames: list[tuple[str, str, str]] = []
 
     def feed(self, number: int, text: str) -> None:
-        self._summary(number, text)
-        self._last_error(number, text)
-        self._recorded_stack(number, text)
+        """Parse the line `text`, whose line number is `number`."""
+        self._parse_summary(number, text)
+        self._parse_last_error(number, text)
+        self._parse_recorded_stack(number, text)
 
-    def _summary(self, number: int, text: str) -> None:
+    def _parse_summary(self, number: int, text: str) -> None:
+        """Parse a line of torchrun's failure summary. Its exit code completes an `exit` event."""
         match = _TIME.search(text) or _HOST.search(text) or _RANK.search(text) or _EXIT.search(text)
         if match is None:
             return
@@ -53,7 +57,8 @@ class Blocks:
             entry.facts.update(code=match[1], pid=match[2], summary="yes")
             self._evidence.add(self._entries.pop(label))
 
-    def _last_error(self, number: int, text: str) -> None:
+    def _parse_last_error(self, number: int, text: str) -> None:
+        """Record the line that follows NCCL's `Last error:`."""
         if self._last_error_column is not None:
             detail = printable(text[self._last_error_column :][:300])
             # NCCL often leaves the line empty, and then the next one is something else.
@@ -62,8 +67,8 @@ class Blocks:
         is_last_error = text.rstrip().endswith("Last error:")
         self._last_error_column = text.rfind("Last error:") if is_last_error else None
 
-    def _recorded_stack(self, number: int, text: str) -> None:
-        """Flight Recorder prints the stack of the call that timed out, innermost frame first."""
+    def _parse_recorded_stack(self, number: int, text: str) -> None:
+        """Parse the Flight Recorder's stack of the call that timed out, innermost frame first."""
         start = text.find("Stack trace of the failed collective:")
         if start >= 0:
             call = Event("call-site", self._source, number, {}, rank=rank_before(text, start))
@@ -77,4 +82,4 @@ class Blocks:
             self._frames.append((frame[2], frame[3], frame[1]))
             self._call.place = Place()
             for path, line, function in reversed(self._frames):
-                descend(self._call.place, path, line, function)
+                add_frame(self._call.place, path, line, function)

@@ -1,4 +1,4 @@
-"""This module reads a file or standard input as text, whatever its compression and encoding."""
+"""Read a file or standard input as text, whatever its compression and encoding."""
 
 import codecs
 import contextlib
@@ -44,6 +44,7 @@ class LogError(ValueError):
 
 
 def _decompressed(buffered: "io.BufferedReader[io.RawIOBase]") -> io.BufferedIOBase:
+    """Return a stream of the content, decompressed if its first bytes call for that."""
     # xopen's faster gzip reader drops the last block of a cut archive, where the error is.
     if buffered.peek().startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=buffered)
@@ -51,7 +52,7 @@ def _decompressed(buffered: "io.BufferedReader[io.RawIOBase]") -> io.BufferedIOB
 
 
 class Source:
-    """A source is one log. `empty` and `cut_short` are known once `blocks` is exhausted."""
+    """One log file, or stdin. `empty` and `cut_short` are known once `blocks` is exhausted."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -59,12 +60,14 @@ class Source:
         self.empty = True
         self.cut_short = False
         self.skipped = False
-        """The middle of a very long line was not parsed."""
+        """Whether the middle of a very long line was left unparsed."""
 
     def note_skip(self) -> None:
+        """Record that part of a very long line was left unparsed."""
         self.skipped = True
 
     def blocks(self) -> Iterator[str]:
+        """Yield the log as blocks of decoded text, or raise `LogError` if it is no text log."""
         with contextlib.closing(self._chunks()) as chunks:
             head = b""
             while len(head) < _SAMPLE_BYTES and (chunk := next(chunks, b"")):
@@ -88,6 +91,7 @@ class Source:
             raise LogError(f"{self.name} is not a text log: it holds only zero bytes")
 
     def _chunks(self) -> Generator[bytes, None, None]:
+        """Yield the log's decompressed bytes, or raise `LogError` if they cannot be read."""
         produced = 0
         try:
             with contextlib.ExitStack() as stack:
@@ -122,6 +126,7 @@ class Source:
             raise LogError(f"cannot read {self.name}: {reason}") from None
 
     def _refuse_binary(self, sample: bytes, encoding: str) -> None:
+        """Raise `LogError` if the first bytes are not text."""
         for magic, kind in _MISTAKEN_FOR_LOGS.items():
             if sample.startswith(magic):
                 raise LogError(f"{self.name} is not a text log: it looks like {kind}")

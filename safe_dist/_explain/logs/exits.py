@@ -1,4 +1,4 @@
-"""This module tells how processes ended, according to their launchers."""
+"""How processes ended, according to their launchers."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ _WINDOWS_ACCESS_VIOLATION = 0xC0000005
 
 
 def signal_name(logged: str) -> str:
+    """Return a name such as `SIGKILL` for a logged signal number or srun's word for it."""
     if logged.isdecimal():
         return _SIGNALS.get(int(logged), f"signal {logged}")
     return _SRUN_WORDS.get(logged, logged)
@@ -24,10 +25,13 @@ def signal_name(logged: str) -> str:
 
 @dataclass
 class Exit:
+    """A launcher's report that a process ended."""
+
     event: Event
 
     @property
     def signal(self) -> str:
+        """The name of the signal that killed the process, or ""."""
         code = self.event.number("code") or 0
         if code == _WINDOWS_ACCESS_VIOLATION:
             return "an access violation"
@@ -37,6 +41,7 @@ class Exit:
         return signal_name(self.event["signal"])
 
     def who(self) -> str:
+        """Name the process by its rank, local rank or SLURM task."""
         event = self.event
         if event.rank is not None:
             return f"rank {event.rank}"
@@ -45,6 +50,7 @@ class Exit:
         return f"SLURM task {event['task']}" if event["task"] else "a process"
 
     def how(self) -> str:
+        """Return a phrase such as `was killed by SIGKILL` or `exited with code 1`."""
         if self.signal:
             return f"was killed by {self.signal}"
         return f"exited with code {self.event['code']}"
@@ -55,7 +61,7 @@ class Exit:
 
 
 def own_exits(evidence: Evidence) -> list[Exit]:
-    """A process that its launcher ended while cleaning up did not fail by itself."""
+    """Return the exits of processes that failed by themselves, not in a launcher's clean-up."""
     # A SLURM task is often torchrun, whose own report says more.
     events = evidence.of("exit") or evidence.of("task-exit")
     summarised = {event["pid"] for event in events if event["summary"]}

@@ -1,4 +1,4 @@
-"""This module folds a stack into a Place."""
+"""Summarize a traceback's frames as a `Place`."""
 
 import re
 
@@ -13,8 +13,8 @@ _LIBRARY = re.compile(r"(?:site|dist)-packages/|/lib/python\d|/Lib/|/torch/|^<")
 _BUFFER_SYNCS = ("_sync_buffers", "_sync_module_buffers", "_sync_params")
 
 
-def descend(place: Place, path: str, line: str, function: str) -> None:
-    """The frames must come outermost first."""
+def add_frame(place: Place, path: str, line: str, function: str) -> None:
+    """Update `place` with the next frame of a stack. Frames must come outermost first."""
     path = path.replace("\\", "/")
     if not _LIBRARY.search(path):
         place.frame = printable(f"{path.rpartition('/')[2][-60:]}:{line} in {function}")
@@ -25,6 +25,7 @@ def descend(place: Place, path: str, line: str, function: str) -> None:
 
 
 def _activity(path: str, function: str) -> str:
+    """Return a phrase such as `in backward` for one of torch's frames, or ""."""
     if path.endswith("nn/parallel/distributed.py"):
         if function == "__init__":
             return DDP_CONSTRUCTOR

@@ -1,7 +1,7 @@
-"""This module picks the few lines worth parsing out of blocks of text, in constant memory.
+"""Pick the few lines worth parsing out of blocks of text, in constant memory.
 
-Nearly all of a log is training output. Searching a whole block for each cue runs at C speed,
-so Python sees only the lines that hold a cue and the few that follow one.
+Nearly all of a log is training output. Searching a whole block for each cue runs at C speed, so
+Python sees only the lines that hold a cue and the few that follow one.
 """
 
 import itertools
@@ -13,19 +13,21 @@ from .phrases import without_escapes
 from .wrapping import rejoined
 
 # A message is assumed to lie within this many characters of its cue.
-REACH = 2048
+REACH_CHARS = 2048
 # Messages run on over lines that hold no cue: a frame's source, torchrun's summary, "Last error:".
 _FOLLOWING_LINES = 6
 # Parsing takes up to 3 s for each MB, so one line gets about this many windows.
 _MAX_WINDOWS = 512
-_NEXT_LINE = re.compile(rf"[^\r\n]{{1,{2 * REACH}}}")
+_NEXT_LINE = re.compile(rf"[^\r\n]{{1,{2 * REACH_CHARS}}}")
 _JSON_TEXT_KEYS = ("log", "message", "msg", "line", "textPayload", "MESSAGE")
 
 
 def lines_of_interest(
     blocks: Iterable[str], cues: Sequence[str], on_skip: Callable[[], None]
 ) -> Iterator[tuple[int, str]]:
-    """Each line comes with its number. A very long one comes as windows round its cues.
+    """Yield the lines with a cue, and the few after each, with their line numbers.
+
+    A very long line comes as windows around its cues.
 
     After `_MAX_WINDOWS` of a line, `on_skip` is called for each block before its last.
     """
@@ -50,7 +52,7 @@ def lines_of_interest(
                 windows += 0 if ends_a_line else 1
                 # A message near the edge of a window that cuts its line needs one of its own.
                 is_cut = block[done : done + 1] not in "\r\n"
-                covered = done - REACH if is_cut else done
+                covered = done - REACH_CHARS if is_cut else done
                 while hit is not None and hit < covered:
                     hit = next(hits, None)
             else:
@@ -58,13 +60,13 @@ def lines_of_interest(
             # At least one, so that order survives where lines end in a bare carriage return.
             number += max(1, block.count("\n", counted, start))
             counted = max(counted, start)
-            for text in _unwrapped(block[start:done]):
+            for text in _lines_from_json(block[start:done]):
                 yield number, text
         number += block.count("\n", counted)
 
 
 def _whole_lines(blocks: Iterable[str]) -> Iterator[tuple[str, int | None]]:
-    """The blocks are cut again at line ends, so that no message or escape straddles two.
+    """Yield the blocks cut again at line ends, so that no message or escape straddles two.
 
     A line too long to hold is cut with an overlap. Cues beyond the limit that comes with such a
     block are left to the next one, where their message is whole.
@@ -73,21 +75,25 @@ def _whole_lines(blocks: Iterable[str]) -> Iterator[tuple[str, int | None]]:
     for block in _with_last_line_ended(blocks):
         text = rest + block
         end = max(text.rfind("\n"), text.rfind("\r")) + 1
-        if len(text) - end > 4 * REACH:
-            rest = text[-2 * REACH :]
-            yield without_escapes(text), -REACH // 2
+        if len(text) - end > 4 * REACH_CHARS:
+            rest = text[-2 * REACH_CHARS :]
+            yield without_escapes(text), -REACH_CHARS // 2
         else:
             rest = text[end:]
             yield rejoined(without_escapes(text[:end])), None
 
 
 def _with_last_line_ended(blocks: Iterable[str]) -> Iterator[str]:
-    """A log's last line stays in the block of the line before, whose wrapped end it may be."""
+    """Yield the blocks, with a newline after the last.
+
+    That keeps the log's last line with the line before, whose wrapped end it may be.
+    """
     for block, following in itertools.pairwise(itertools.chain(filter(None, blocks), [""])):
         yield block if following else block + "\n"
 
 
 def _find_all(block: str, cues: Sequence[str], limit: int | None) -> list[int]:
+    """Return the sorted offsets of all cues in a block, up to `limit`."""
     hits = []
     for cue in cues:
         at = block.find(cue, 0, limit)
@@ -98,14 +104,15 @@ def _find_all(block: str, cues: Sequence[str], limit: int | None) -> list[int]:
 
 
 def _window(block: str, hit: int) -> tuple[int, int]:
-    floor = max(0, hit - REACH)
+    """Return the span of the line around an offset, cut to a bounded length."""
+    floor = max(0, hit - REACH_CHARS)
     start = max(floor, block.rfind("\n", floor, hit) + 1, block.rfind("\r", floor, hit) + 1)
     line = _NEXT_LINE.match(block, hit)
     return start, line.end() if line else hit
 
 
-def _unwrapped(line: str) -> list[str]:
-    """Docker and log collectors store the text inside a JSON record."""
+def _lines_from_json(line: str) -> list[str]:
+    """Return the lines inside a Docker or log collector's JSON record, or else the line itself."""
     if not line.startswith('{"'):
         return [line]
     try:

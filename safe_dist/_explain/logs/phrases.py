@@ -1,4 +1,4 @@
-"""This module makes a log's text and operation names fit to appear in a reading."""
+"""Clean up a log's text and operation names for display."""
 
 import re
 
@@ -25,6 +25,7 @@ _OPERATIONS = {
 
 
 def without_escapes(text: str) -> str:
+    """Remove ANSI escape sequences, including those spelled out as `^[` or `#033`."""
     if "\x1b" in text:
         text = _ESCAPE.sub("", text)
     if "^[[" in text or "#033[" in text:
@@ -33,7 +34,7 @@ def without_escapes(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a log must not be able to drive the terminal that shows the reading."""
+    """Strip escapes and control characters, so that a log's text cannot drive the terminal."""
     if not text.isprintable():
         spaced = without_escapes(text).replace("\t", " ").replace("\xa0", " ")
         text = "".join(char for char in spaced if char.isprintable())
@@ -41,20 +42,22 @@ def printable(text: str) -> str:
 
 
 def shorten(text: str, limit: int) -> str:
+    """Cut text to `limit` characters, ending in `...` if it was longer."""
     return text if len(text) <= limit else text[: limit - 3].rstrip() + "..."
 
 
-def amount(size: float) -> str:
-    """This words a number of bytes."""
+def format_bytes(size: float) -> str:
+    """Format a number of bytes in MiB or GiB."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
 
 
 def first_few(statements: list[str]) -> list[str]:
+    """Return the first few statements, with a count of the rest."""
     hidden = len(statements) - _MAX_LISTED
     return statements if hidden <= 1 else [*statements[:_MAX_LISTED], f"and {hidden} more"]
 
 
 def operation(logged: str) -> str:
-    """torch logs an operation under another name than the one that the user called."""
+    """Return the name that the user knows for an operation as torch logs it."""
     name = logged.lower().strip("_")
     return _OPERATIONS.get(name, name)

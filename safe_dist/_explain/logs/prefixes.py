@@ -1,4 +1,4 @@
-"""The prefixes that torch and the launchers add tell who wrote a line, and when."""
+"""Read who wrote a line, and when, from the prefixes that torch and the launchers add."""
 
 import re
 
@@ -12,7 +12,7 @@ _DAYS_BEFORE_MONTH = (0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334)
 
 
 def rank_before(text: str, position: int) -> int | None:
-    """torch prints the global rank as "[rankN]:" from 2.2 on, and the nearest one counts."""
+    """Return the global rank in the nearest `[rankN]:` before `position`, from torch 2.2 on."""
     start = text.rfind("[rank", 0, position)
     if text.startswith("[rank=", start):  # ProcessGroupNCCL2 adds the rank within the group.
         start = text.rfind("[rank", 0, start)
@@ -24,12 +24,18 @@ def rank_before(text: str, position: int) -> int | None:
 
 
 def label_before(text: str, position: int) -> str:
-    """A launcher's tag tells writers apart, but is no rank: a task may be a whole machine."""
+    """Return the launcher's tags before `position`.
+
+    They tell writers apart but are no rank, since a task may be a whole machine.
+    """
     return "".join(_LABEL.findall(text[: min(position, 300)]))
 
 
 def time_before(text: str, position: int) -> int | None:
-    """The time is in seconds into the year, by torch's stamps; log collectors use other zones."""
+    """Return the last of torch's timestamps before `position`, in seconds into the year.
+
+    Log collectors' stamps are ignored, since they may use another time zone.
+    """
     stamps = _GLOG_TIME.findall(text, max(0, position - 200), position)
     stamps = stamps or _SUMMARY_TIME.findall(text, 0, position)
     if not stamps:

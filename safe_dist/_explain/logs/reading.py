@@ -1,4 +1,4 @@
-"""A reading is the conclusion drawn from a log, as text and as JSON."""
+"""The conclusion drawn from a log, as text and as JSON."""
 
 import textwrap
 from dataclasses import dataclass, field
@@ -7,13 +7,13 @@ from types import EllipsisType
 from safe_dist._model.codes import NO_FAULT
 from safe_dist._model.finding import usual_retry
 
-_WIDTH = 100
-_LABEL_WIDTH = 14
+_WIDTH_CHARS = 100
+_LABEL_WIDTH_CHARS = 14
 
 
 @dataclass
 class Reading:
-    """`proven` holds only what the log states; every inference belongs under `likely`."""
+    """A log's diagnosis. `proven` holds only what the log states, and `likely` any inference."""
 
     code: str
     summary: str
@@ -26,15 +26,17 @@ class Reading:
     culprits: set[int] = field(default_factory=set)
     victims: set[int] = field(default_factory=set)
     hosts: set[str] = field(default_factory=set)
-    """The log names these as the culprits' machines."""
+    """The culprits' machines, as the log names them."""
     retry: bool | EllipsisType | None = ...
-    """A rule sets this where the log shows better than the code whether a restart may help."""
+    """Whether a restart may help, where the log shows that better than the code's default."""
 
     @property
     def found(self) -> bool:
+        """Whether the log shows a fault."""
         return self.code != NO_FAULT
 
     def text(self) -> str:
+        """Return the summary, followed by the statements under their labels."""
         lines = [self.summary, ""]
         for label, statements in (
             ("proven", self.proven),
@@ -48,9 +50,9 @@ class Reading:
                 lead = f"  {label}:" if index == 0 else ""
                 lines += textwrap.wrap(
                     statement,
-                    _WIDTH,
-                    initial_indent=lead.ljust(_LABEL_WIDTH),
-                    subsequent_indent=" " * (_LABEL_WIDTH + 2),
+                    _WIDTH_CHARS,
+                    initial_indent=lead.ljust(_LABEL_WIDTH_CHARS),
+                    subsequent_indent=" " * (_LABEL_WIDTH_CHARS + 2),
                     break_on_hyphens=False,
                     break_long_words=False,
                 )

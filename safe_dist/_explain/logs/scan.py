@@ -1,8 +1,8 @@
-"""A scanner turns the lines of one log into events."""
+"""Turn the lines of one log into events."""
 
 from . import blocks, tracebacks
 from .evidence import Event, Evidence
-from .patterns import ASIDES, PATTERNS, Pattern
+from .patterns import DETAIL_KINDS, PATTERNS, Pattern
 from .phrases import printable, shorten
 from .prefixes import rank_before, time_before
 
@@ -12,28 +12,34 @@ for _pattern in PATTERNS:
 
 CUES = tuple(dict.fromkeys([*_PATTERNS_BY_CUE, *tracebacks.CUES, *blocks.CUES]))
 
-_QUOTE_LENGTH = 180
+_MAX_QUOTE_CHARS = 180
 _WATCHDOG = "] Watchdog caught"
 
 
 class Scanner:
+    """Adds the events of one log, whose index is `source`, to the evidence."""
+
     def __init__(self, evidence: Evidence, source: int) -> None:
         self._evidence = evidence
         self._source = source
         self._tracebacks = tracebacks.Tracebacks(evidence, source)
-        self._blocks = blocks.Blocks(evidence, source)
+        self._blocks = blocks.MultilineParser(evidence, source)
         self._unfinished = ""
 
     def feed(self, number: int, text: str) -> None:
+        """Parse the line `text`, whose line number is `number`."""
         events = self._events_in(number, text)
-        self._tracebacks.feed(number, text, [e for e in events if e.kind not in ASIDES])
+        self._tracebacks.feed(number, text, [e for e in events if e.kind not in DETAIL_KINDS])
         self._blocks.feed(number, text)
-        for event in events + self._rejoined(number, text):
+        for event in events + self._events_in_split_message(number, text):
             kept = self._evidence.add(event)
             kept.place = kept.place or event.place
 
-    def _rejoined(self, number: int, text: str) -> list[Event]:
-        """One broken line does not show `wrapping` a terminal's width, but it shows its own cut."""
+    def _events_in_split_message(self, number: int, text: str) -> list[Event]:
+        """Return the events of a watchdog message that is split over this line and the one before.
+
+        A single broken line is too little for `wrapping` to infer a terminal's width.
+        """
         before = self._unfinished
         self._unfinished = ""
         if _WATCHDOG in text:
@@ -43,6 +49,7 @@ class Scanner:
         return []
 
     def _events_in(self, number: int, text: str) -> list[Event]:
+        """Return an event for each match of a pattern in a line."""
         events = []
         for cue, patterns in _PATTERNS_BY_CUE.items():
             if cue not in text:
@@ -52,7 +59,7 @@ class Scanner:
                     start = match.start()
                     facts = {k: printable(v) for k, v in match.groupdict().items() if v}
                     rank = int(facts["rank"]) if "rank" in facts else rank_before(text, start)
-                    quote = shorten(printable(match[0]), _QUOTE_LENGTH)
+                    quote = shorten(printable(match[0]), _MAX_QUOTE_CHARS)
                     event = Event(
                         pattern.kind, self._source, number, facts=facts, quote=quote, rank=rank
                     )

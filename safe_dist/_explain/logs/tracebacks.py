@@ -1,10 +1,10 @@
-"""This module follows Python tracebacks, several at a time, since ranks print theirs at once."""
+"""Parse Python tracebacks, several at a time, since ranks print theirs at once."""
 
 import re
 from dataclasses import dataclass, field
 
 from .evidence import Event, Evidence, Place
-from .frames import descend
+from .frames import add_frame
 from .phrases import printable, shorten
 from .prefixes import label_before, rank_before
 
@@ -35,6 +35,8 @@ _MAX_WRITERS = 8192
 
 @dataclass(slots=True)
 class _Writer:
+    """The state of the traceback that one process is printing."""
+
     last_line: int
     place: Place | None = None  # Set while a traceback is open.
     open_count: int = 0
@@ -46,6 +48,8 @@ class _Writer:
 
 
 class Tracebacks:
+    """Follows the tracebacks in one log, and records their exceptions as events."""
+
     def __init__(self, evidence: Evidence, source: int) -> None:
         self._evidence = evidence
         self._source = source
@@ -53,44 +57,46 @@ class Tracebacks:
         self._open_until = -1
 
     def feed(self, number: int, text: str, known: list[Event]) -> None:
-        """The line's `known` messages get their place, and any other exception is recorded."""
+        """Parse one line: give its `known` events their place, and record any other exception."""
         if spawned := _SPAWNED.search(text):
-            self._writer(number, text, spawned.start()).spawned = int(spawned[1])
+            self._writer_of(number, text, spawned.start()).spawned = int(spawned[1])
         elif survived := _SURVIVED.search(text):
-            self._writer(number, text, survived.start()).harmless = True
+            self._writer_of(number, text, survived.start()).harmless = True
         elif chained := _CHAINED.search(text):
-            self._writer(number, text, chained.start()).chained = True
+            self._writer_of(number, text, chained.start()).chained = True
         elif (start := text.find(_HEADER)) >= 0:
-            writer = self._writer(number, text, start)
+            writer = self._writer_of(number, text, start)
             writer.place = Place()
-            self._open_until = number + self._patience()
+            self._open_until = number + self._max_gap_lines()
             if rank_before(text, start) is None:
                 writer.open_count += text.count(_HEADER)
                 writer.is_mixed = writer.open_count > 1
         elif frames := list(_FRAME.finditer(text)):
-            self._open_until = number + self._patience()
+            self._open_until = number + self._max_gap_lines()
             for frame in frames:
-                writer = self._writer(number, text, frame.start())
+                writer = self._writer_of(number, text, frame.start())
                 writer.place = writer.place or Place()
                 writer.harmless = writer.harmless or bool(_LAUNCHER_FILES.search(frame[1]))
-                descend(writer.place, *frame.groups())
+                add_frame(writer.place, *frame.groups())
         elif number > self._open_until and not (known or "]: " in text or "of memory" in text):
             return  # The searches below are the costly ones, and could record nothing here.
         elif raised := _EXCEPTION.search(text):
-            self._close(number, text, raised, known)
+            self._end_traceback(number, text, raised, known)
         elif raised := _UNUSUAL_EXCEPTION.search(text):
             is_source_line = text[: raised.start()].endswith(("  ", "except ", "raise "))
-            if not is_source_line and self._writer(number, text, raised.start()).place:
-                self._close(number, text, raised, known)
+            if not is_source_line and self._writer_of(number, text, raised.start()).place:
+                self._end_traceback(number, text, raised, known)
 
-    def _patience(self) -> int:
+    def _max_gap_lines(self) -> int:
+        """Return how many lines of other output may separate two lines of one traceback."""
         return _MAX_GAP_LINES + 4 * len(self._writers)
 
-    def _writer(self, number: int, text: str, position: int) -> _Writer:
+    def _writer_of(self, number: int, text: str, position: int) -> _Writer:
+        """Return the state of the process that wrote a line, going by its prefix."""
         rank = rank_before(text, position)
         key = label_before(text, position) if rank is None else rank
         writer = self._writers.pop(key, None)
-        if writer is None or number - writer.last_line > self._patience():
+        if writer is None or number - writer.last_line > self._max_gap_lines():
             writer = _Writer(number)
         if len(self._writers) >= _MAX_WRITERS:
             del self._writers[next(iter(self._writers))]
@@ -98,17 +104,20 @@ class Tracebacks:
         self._writers[key] = writer
         return writer
 
-    def _close(self, number: int, text: str, raised: re.Match[str], known: list[Event]) -> None:
+    def _end_traceback(
+        self, number: int, text: str, raised: re.Match[str], known: list[Event]
+    ) -> None:
+        """End a writer's traceback at its exception line, and give the events their place."""
         # "Last error:", "Original exception:" and prose ending in such a word close nothing.
         if raised["type"] in ("Error", "Timeout", "Empty") and "." not in raised[0].split(":")[0]:
             return
-        writer = self._writer(number, text, raised.start())
+        writer = self._writer_of(number, text, raised.start())
         if writer.is_mixed:
             writer.place = Place()
         for event in known:
             event.place = event.place or writer.place
             event.spawned = writer.spawned
-        recorded = known or self._crash(number, text, raised, writer)
+        recorded = known or self._record_exception(number, text, raised, writer)
         if not writer.harmless or known:
             writer.previous = recorded
         writer.place = None
@@ -118,7 +127,10 @@ class Tracebacks:
         writer.open_count = max(0, writer.open_count - 1)
         writer.is_mixed = writer.open_count > 0
 
-    def _crash(self, number: int, text: str, raised: re.Match[str], writer: _Writer) -> list[Event]:
+    def _record_exception(
+        self, number: int, text: str, raised: re.Match[str], writer: _Writer
+    ) -> list[Event]:
+        """Record an exception that no pattern knows, unless it is harmless or relays another."""
         rank = rank_before(text, raised.start())
         # torch's excepthook adds this prefix, so it marks an exception that nothing caught.
         uncaught = text[: raised.start()].endswith(f"[rank{rank}]: ")

@@ -1,4 +1,4 @@
-"""A Wait says who timed out in which call, from the several lines that each rank prints."""
+"""Work out who timed out in which NCCL call, from the several lines that each rank prints."""
 
 from dataclasses import dataclass
 
@@ -22,6 +22,8 @@ _UNSET_SIZE = (1 << 64) - 1
 
 @dataclass(slots=True)
 class Wait:
+    """One rank's timeout in an NCCL call."""
+
     event: Event
     member: int  # The N of "[Rank N]": a rank within the group.
     group: str = ""  # Empty where the log does not name it.
@@ -33,18 +35,19 @@ class Wait:
 
     @property
     def rank(self) -> int | None:
-        """The rank is global; a bare "[Rank N]" is taken as such unless a subgroup is named."""
+        """The global rank, if known. A bare "[Rank N]" counts unless a subgroup is named."""
         if self.event.rank is not None:
             return self.event.rank
         return self.member if self.group in ("", DEFAULT_GROUP) else None
 
     @property
     def seq(self) -> int | None:
+        """The call's sequence number in its group, if logged."""
         return self.event.number("seq")
 
     @property
     def op(self) -> str:
-        """Only a batch of collectives logs sizes, its first tensor's, and they show its kind."""
+        """The logged operation. A batch of collectives is told by its first tensor's sizes."""
         logged = self.event["op"]
         size = self.event.number("size")
         size_out = self.event.number("size_out")
@@ -56,15 +59,17 @@ class Wait:
 
     @property
     def is_ordered(self) -> bool:
+        """Whether the call's number can be compared between ranks."""
         return self.op not in _UNORDERED
 
     @property
     def size(self) -> int | None:
-        """The element count is given only where all ranks have to agree on it."""
+        """The element count, if the operation needs all ranks to agree on it."""
         return self.event.number("size") if self.op in _EQUAL_SIZES else None
 
     @property
     def group_size(self) -> int | None:
+        """The group's size, where the ratio of the output to the input shows it."""
         sizes = sorted(filter(None, (self.event.number("size"), self.event.number("size_out"))))
         if self.op in _RESIZING and len(sizes) == 2:
             return sizes[1] // sizes[0]
@@ -72,9 +77,11 @@ class Wait:
 
     @property
     def in_subgroup(self) -> bool:
+        """Whether the log shows that the call was not on the default group."""
         return self.group not in ("", DEFAULT_GROUP) or self.rank != self.member
 
     def waited(self) -> str:
+        """Return a phrase such as `waited 10m`."""
         milliseconds = self.event.number("ms")
         if not milliseconds:
             return "timed out"
@@ -82,23 +89,26 @@ class Wait:
         return f"waited {spell(milliseconds // 1000 or milliseconds / 1000)}"
 
     def call(self, sized: bool = True) -> str:
+        """Return a phrase such as `all_reduce #5 (100 elements)`."""
         text = operation(self.op) + (f" #{self.seq}" if self.seq is not None else "")
         if sized and self.size is not None:
-            text += f" ({self.size:,} element{'s' * (self.size != 1)})"
+            text += f" ({self.size:,} {'element' if self.size == 1 else 'elements'})"
         return text
 
     def of_group(self) -> str:
+        """Return a clause such as ` of group 3`, or "" for the default group."""
         return f" of {self.group or 'a subgroup'}" if self.in_subgroup else ""
 
 
 def who(waits: list[Wait]) -> str:
+    """Name the waiting ranks, as group ranks if a global one is unknown."""
     if any(wait.rank is None for wait in waits):
         return "group " + name_ranks(wait.member for wait in waits)
     return name_ranks(wait.rank for wait in waits if wait.rank is not None)
 
 
 def describe(waits: list[Wait]) -> list[str]:
-    """Each distinct call gets one statement, and the most common comes first."""
+    """Return one statement for each distinct call that timed out, the most common first."""
     calls: dict[str, list[Wait]] = {}
     for wait in waits:
         calls.setdefault(f"{wait.waited()} in {wait.call()}{wait.of_group()}", []).append(wait)
@@ -112,7 +122,7 @@ def describe(waits: list[Wait]) -> list[str]:
 
 
 def describe_counters(waits: list[Wait], evidence: Evidence) -> list[str]:
-    """torch counts the calls that each rank has issued and finished in the group."""
+    """Return statements of how many calls the waiting ranks had issued and finished."""
     timed_out = {(wait.event.rank, wait.event["member"], wait.event["seq"]): wait for wait in waits}
     positions: dict[tuple[int, int], list[Wait]] = {}
     for status in evidence.of("nccl-status"):
@@ -120,10 +130,13 @@ def describe_counters(waits: list[Wait], evidence: Evidence) -> list[str]:
         if wait and wait.is_ordered and status["enqueued"]:
             position = (int(status["completed"]), int(status["enqueued"]))
             positions.setdefault(position, []).append(wait)
-    return [f"{who(same)} {counted(*position)}" for position, same in sorted(positions.items())]
+    return [
+        f"{who(same)} {describe_counts(*position)}" for position, same in sorted(positions.items())
+    ]
 
 
-def counted(completed: int, enqueued: int) -> str:
+def describe_counts(completed: int, enqueued: int) -> str:
+    """Return a phrase for torch's counts of a rank's finished and issued calls."""
     if enqueued < 1:
         return "had issued no call"
     if completed >= enqueued:
@@ -133,7 +146,7 @@ def counted(completed: int, enqueued: int) -> str:
 
 
 def group_of(status: Event) -> tuple[str, bool]:
-    """This returns a group's name, and whether that name means the same group on every rank."""
+    """Return a group's name, and whether that name means the same group on every rank."""
     number = status["guid"] or status["comm"] or status["pg"]
     if status["name"] == "default_pg" or number == "0":
         return DEFAULT_GROUP, True
@@ -142,7 +155,7 @@ def group_of(status: Event) -> tuple[str, bool]:
 
 
 def nccl_waits(evidence: Evidence) -> list[Wait]:
-    """Only a rank's first timeout in each group counts. Later ones were queued behind it."""
+    """Return each rank's first timeout in each group. Later ones were queued behind it."""
     groups = {
         (status.rank, status["member"], status["seq"]): group_of(status)
         for status in evidence.of("nccl-status")
@@ -173,7 +186,7 @@ def nccl_waits(evidence: Evidence) -> list[Wait]:
 
 
 def _first_run(waits: list[Wait]) -> list[Wait]:
-    """Timeouts hours apart belong to different runs, and comparing them would invent a mismatch."""
+    """Return the waits of the log's first run. Comparing several runs would invent a mismatch."""
     timed = [wait.event for wait in waits if wait.event.time is not None]
     if not timed:
         return waits

@@ -1,4 +1,4 @@
-"""This module rejoins lines that a terminal broke at its edge, or a viewer between words."""
+"""Rejoin lines that a terminal broke at its edge, or a viewer between words."""
 
 import itertools
 import re
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 _WIDTHS = range(60, 401)
 # Lines that were typed or pasted beside the copy may be longer.
-_MAX_LONGER = 3
+_MAX_LONGER_LINES = 3
 _SAME_DIGITS = str.maketrans("123456789", "0" * 9)
-_OF_A_MESSAGE = ("NCCL", "Error", "memory", "torch", "gloo")
+_MESSAGE_WORDS = ("NCCL", "Error", "memory", "torch", "gloo")
 _NEW_LINE = re.compile(
     r"\[rank\d+\]:|\[?[IWEF]\d{3,4} \d\d:|\[[IWEF] |Traceback \(|terminate called|Last error:"
     r"|Exception raised from|frame #|#\d+ \S+ from|  File \"|    \S|\S{1,80}:\d+:\d+ \[\d"
@@ -20,16 +20,20 @@ _MID_SENTENCE = re.compile(r"[^\sA-Z]\S{0,24}(?: |$)|[A-Z]\w{0,24}[=(]|[A-Z]+ ")
 
 
 class _Wrapping(NamedTuple):
+    """A way in which long lines were broken."""
+
     width: int
     between_words: bool
 
     def broke(self, line: str, following: str) -> bool:
+        """Return whether this wrapping could have broken `line` before `following`."""
         if self.between_words:
             return len(line) <= self.width <= len(line) + 1 + len(following.partition(" ")[0])
         # A copy loses a space that falls in the last column.
         return len(line) in (self.width - 1, self.width)
 
     def mended(self, line: str, following: str) -> str:
+        """Return `line` with the spacing that it needs for `following` to be appended."""
         if not self.between_words:
             return line.ljust(self.width)
         word = line.rpartition(" ")[2] + following.partition(" ")[0]
@@ -39,13 +43,14 @@ class _Wrapping(NamedTuple):
 
 
 def rejoined(block: str) -> str:
+    """Return a block of text with its wrapped lines joined, if it shows a wrapping."""
     if not _has_a_message(block):
         return block
     # Some terminals fill each line of a copy up to their edge.
     lines = [line.rstrip() if line.endswith("   ") else line for line in block.splitlines()]
     pairs = list(itertools.pairwise([*lines, ""]))
     open_ended = {pair for pair in pairs if not _starts_a_line(*pair)}
-    wrapping = _wrapping(lines, open_ended)
+    wrapping = _detect_wrapping(lines, open_ended)
     if wrapping is None:
         return block
     return "".join(
@@ -55,11 +60,15 @@ def rejoined(block: str) -> str:
 
 
 def _has_a_message(text: str) -> bool:
-    return any(word in text for word in _OF_A_MESSAGE)
+    """Return whether text may hold a message of torch's or NCCL's."""
+    return any(word in text for word in _MESSAGE_WORDS)
 
 
 def _starts_a_line(previous: str, text: str) -> bool:
-    """Lines that begin alike have a launcher's prefix, which a wrapped remainder lacks."""
+    """Return whether `text` is a line of its own, and not the wrapped end of `previous`.
+
+    Lines that begin alike have a launcher's prefix, which a wrapped remainder lacks.
+    """
     return (
         not text
         or text[:4] == previous[:4]
@@ -69,11 +78,15 @@ def _starts_a_line(previous: str, text: str) -> bool:
 
 
 def _broken(wrapping: _Wrapping, pairs: set[tuple[str, str]]) -> set[str]:
+    """Return the distinct lines, digits aside, that a wrapping could have broken."""
     return {pair[0].translate(_SAME_DIGITS) for pair in pairs if wrapping.broke(*pair)}
 
 
-def _wrapping(lines: list[str], open_ended: set[tuple[str, str]]) -> _Wrapping | None:
-    """Ranks repeat a message with other numbers, but different texts seldom end at one edge."""
+def _detect_wrapping(lines: list[str], open_ended: set[tuple[str, str]]) -> _Wrapping | None:
+    """Infer how the lines were wrapped, or return None if they were not.
+
+    Ranks repeat a message with other numbers, but different texts seldom end at one edge.
+    """
     in_a_sentence = {pair for pair in open_ended if _MID_SENTENCE.match(pair[1])}
     counts = Counter(map(len, lines))
     longer = 0
@@ -87,6 +100,6 @@ def _wrapping(lines: list[str], open_ended: set[tuple[str, str]]) -> _Wrapping |
             if outweighs and len(broken) > 1 and any(map(_has_a_message, broken)):
                 return _Wrapping(width, between_words)
         longer += counts[width]
-        if longer > _MAX_LONGER:
+        if longer > _MAX_LONGER_LINES:
             break
     return None

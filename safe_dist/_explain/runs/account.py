@@ -1,4 +1,4 @@
-"""An account gives one run's findings, and says how far the evidence goes."""
+"""Collect one run's reports, with notes on how complete the evidence is."""
 
 import dataclasses
 from typing import NamedTuple
@@ -18,36 +18,45 @@ from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import RUNNING, TERMINATED
 from safe_dist._report.text import render
 
-_PROBLEMS_SHOWN = 5
-_SKEW_WORTH_A_NOTE = 1.0
+_MAX_PROBLEMS_SHOWN = 5
+_MIN_NOTED_SKEW_S = 1.0
 
 
 class Account(NamedTuple):
+    """All that `explain` and `timeline` say about one run."""
+
     reports: list[Finding]
-    """The weightiest comes first. The last may have the code `NO_FAULT` or `UNKNOWN`."""
+    """The most serious first. The last may have the code `NO_FAULT` or `UNKNOWN`."""
     notes: list[str]
 
     @property
     def findings(self) -> list[Finding]:
+        """The reports that name a fault."""
         return [report for report in self.reports if report.code not in (NO_FAULT, UNKNOWN)]
 
     @property
     def shows_no_fault(self) -> bool:
+        """Whether every report says that there is no fault. `UNKNOWN` does not."""
         return all(report.code == NO_FAULT for report in self.reports)
 
     def marks(self, job: Job) -> list[Divergence]:
-        """In a healthy job some rank is always a call behind, which is no divergence."""
+        """Return the positions at which the ranks' calls first differ.
+
+        In a healthy job some rank is always a call behind, which does not count.
+        """
         found = divergences(job, code := self.reports[0].code)
         return [mark for mark in found if code != NO_FAULT or mark.kind == DIFFERENT_CALLS]
 
 
 def _render(diagnosis: Diagnosis, saved: SavedRun) -> Finding:
+    """Render a diagnosis with its hosts and step, dated at the run's last record."""
     last_moment = max(map(last_seen_at, saved.snapshots.values()))
     report = render(with_circumstances(diagnosis, saved.snapshots), when=last_moment)
     return dataclasses.replace(report, text=report.text.rstrip())
 
 
 def _reports(run: Run) -> list[Finding]:
+    """Return the saved findings, and what can be diagnosed from the snapshots."""
     # What the watchdog saved rests on more than the files do: it could ask the ranks.
     reports = sorted(run.findings, key=lambda finding: finding.severity != "error")
     if not run.saved.snapshots:
@@ -58,7 +67,7 @@ def _reports(run: Run) -> list[Finding]:
         return [_render(diagnosis if is_whole else verdicts.partly_read(diagnosis), run.saved)]
     if reports and reports[0].severity == "error":
         lost = reports[0].culprits if reports[0].code == "rank-lost" else ()
-        older = post_mortem.older_trouble(run.saved, lost)
+        older = post_mortem.earlier_fault(run.saved, lost)
         return [*reports, _render(older, run.saved)] if older else reports
     known = {finding.code for finding in reports}
     warnings = post_mortem.warnings(run.saved)
@@ -72,7 +81,8 @@ def _reports(run: Run) -> list[Finding]:
     return [*reports, verdict] if verdict.code == UNKNOWN else [verdict, *reports]
 
 
-def _ending(saved: SavedRun) -> str:
+def _note_on_ending(saved: SavedRun) -> str:
+    """Return a note on how the ranks that left journals ended."""
     if saved.live:
         return "the job is still running"
     journals = [w.snapshot for w in saved.rank_files.values() if w.is_journal]
@@ -81,7 +91,8 @@ def _ending(saved: SavedRun) -> str:
     return "; ".join(f"{name_ranks(ranks[s])} {verb}" for s, verb in verbs.items() if ranks[s])
 
 
-def _gaps(saved: SavedRun) -> list[str]:
+def _notes_on_gaps(saved: SavedRun) -> list[str]:
+    """Return notes on missing or outdated files, and on clock skew."""
     notes = []
     if saved.absent:
         notes.append(
@@ -98,12 +109,13 @@ def _gaps(saved: SavedRun) -> list[str]:
     clocks = saved.clocks.values()
     if len({clock.reference for clock in clocks}) > 1:
         notes.append("some machines share no finished collective, so their clocks may disagree")
-    if (skew := max((abs(clock.ahead) for clock in clocks), default=0)) > _SKEW_WORTH_A_NOTE:
+    if (skew := max((abs(clock.ahead) for clock in clocks), default=0)) > _MIN_NOTED_SKEW_S:
         notes.append(f"the machines' clocks differ by up to {spell(skew)}, which was corrected")
     return notes
 
 
-def _sources(run: Run) -> list[str]:
+def _notes_on_sources(run: Run) -> list[str]:
+    """Return notes on which files were read, and what they lack."""
     if isinstance(run.saved, DumpedRun):
         read = plural(len(run.saved.snapshots), "Flight Recorder dump")
         return [f"run {run.name}, read from {read}", *run.saved.gaps()]
@@ -115,11 +127,16 @@ def _sources(run: Run) -> list[str]:
         (journals, "journal"),
     )
     read = ", ".join(plural(count, noun) for count, noun in counts if count)
-    return [f"run {run.name}, read from {read}", _ending(run.saved), *_gaps(run.saved)]
+    return [
+        f"run {run.name}, read from {read}",
+        _note_on_ending(run.saved),
+        *_notes_on_gaps(run.saved),
+    ]
 
 
 def account_of(run: Run) -> Account:
-    notes = [*_sources(run), *run.problems[:_PROBLEMS_SHOWN]]
-    if len(run.problems) > _PROBLEMS_SHOWN:
-        notes.append(f"cannot read {len(run.problems) - _PROBLEMS_SHOWN} more of the files")
+    """Diagnose a loaded run, and return its reports and notes."""
+    notes = [*_notes_on_sources(run), *run.problems[:_MAX_PROBLEMS_SHOWN]]
+    if len(run.problems) > _MAX_PROBLEMS_SHOWN:
+        notes.append(f"cannot read {len(run.problems) - _MAX_PROBLEMS_SHOWN} more of the files")
     return Account(_reports(run), list(filter(None, notes)))

@@ -1,4 +1,4 @@
-"""This module reads one run's files. A file that cannot be read becomes a note, not a failure."""
+"""Load one run's files. A file that cannot be read becomes a note, not a failure."""
 
 import contextlib
 import time
@@ -11,7 +11,7 @@ from safe_dist import _process
 from safe_dist._diagnose import Assessment
 from safe_dist._diagnose.job import SILENT_AFTER
 from safe_dist._explain.runs.saved_run import RankFile, SavedRun, last_seen_at
-from safe_dist._explain.runs.search import FINDING, JOURNAL
+from safe_dist._explain.runs.search import FINDING_GLOB, JOURNAL_GLOB
 from safe_dist._explain.trust import require_file
 from safe_dist._journal import layout
 from safe_dist._journal.reader import JournalFile
@@ -22,14 +22,16 @@ from safe_dist._model.protocol import beat_for
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._report.files import load_finding
 
-_CALLS_IN_ALL = 200_000
-_FEWEST_PER_GROUP = 64
-_MOST_PER_GROUP = 2000
-_LARGEST_WORLD = 1 << 22
+_MAX_TOTAL_CALLS = 200_000
+_MIN_CALLS_PER_GROUP = 64
+_MAX_CALLS_PER_GROUP = 2000
+_MAX_WORLD_SIZE = 1 << 22
 
 
 @dataclass
 class Run:
+    """A run's saved findings and snapshots, with messages for the files that could not be read."""
+
     name: str
     findings: list[Finding]
     saved: SavedRun
@@ -37,11 +39,15 @@ class Run:
 
     @property
     def read_whole(self) -> bool:
+        """Whether every file was read to its end."""
         return not (self.problems or any(f.cut_short for f in self.saved.rank_files.values()))
 
 
-def _as_seen_now(snapshot: Snapshot, path: Path) -> Snapshot:
-    """The rank must be alive on this machine, so that its clock is this one."""
+def _with_process_state(snapshot: Snapshot, path: Path) -> Snapshot:
+    """Add to a live local rank's snapshot for how long it has been silent, and its state.
+
+    The rank must be on this machine, so that its clock can be compared with this one.
+    """
     silent = time.time() - last_seen_at(snapshot)
     if snapshot.gone or silent < SILENT_AFTER + beat_for(snapshot.world):
         return snapshot
@@ -55,13 +61,14 @@ def _as_seen_now(snapshot: Snapshot, path: Path) -> Snapshot:
 
 
 def _read_journal(path: Path, per_group: int, focus: Mapping[str, int]) -> RankFile:
+    """Read a journal's snapshot with its last `per_group` calls, and those around `focus`."""
     with contextlib.closing(JournalFile(path)) as file:
         # Asked first: a rank that ends in between must not look dead with its old state.
         lives = bool(file.owner_lives())
         cut_short = path.stat().st_size < layout.SIZE
         snapshot = file.reader().snapshot(per_group, focus)
     return RankFile(
-        _as_seen_now(snapshot, path) if lives else snapshot,
+        _with_process_state(snapshot, path) if lives else snapshot,
         is_journal=True,
         lives=lives,
         cut_short=cut_short,
@@ -69,7 +76,8 @@ def _read_journal(path: Path, per_group: int, focus: Mapping[str, int]) -> RankF
 
 
 def _read_rank(path: Path, per_group: int, focus: Mapping[str, int]) -> RankFile:
-    if path.match(JOURNAL):
+    """Read a journal or a trace, or raise `UnreadableError`."""
+    if path.match(JOURNAL_GLOB):
         rank_file = _read_journal(path, per_group, focus)
     else:
         text = path.read_bytes()
@@ -77,13 +85,13 @@ def _read_rank(path: Path, per_group: int, focus: Mapping[str, int]) -> RankFile
         # Decoding stops at the first damaged call, which loses the older ones as a cut does.
         whole = text.endswith(b"\n") and len(snapshot.history) >= len(text.strip().splitlines()) - 1
         rank_file = RankFile(snapshot, cut_short=not whole)
-    if not 0 <= rank_file.snapshot.rank < rank_file.snapshot.world <= _LARGEST_WORLD:
+    if not 0 <= rank_file.snapshot.rank < rank_file.snapshot.world <= _MAX_WORLD_SIZE:
         raise UnreadableError("its rank does not fit its number of ranks")
     return rank_file
 
 
 def _with_all_marks(snapshot: Snapshot, path: Path) -> Snapshot:
-    """A published snapshot has only the latest marks; the live watchdog would ask for all."""
+    """Return the snapshot with every digest mark in its journal, not only the latest."""
     marks: dict[str, list[tuple[int, int]]] = defaultdict(list)
     with contextlib.closing(JournalFile(path)) as file:
         for _, call, _, digest in file.reader().select(layout.RECORDS, {}):
@@ -93,8 +101,8 @@ def _with_all_marks(snapshot: Snapshot, path: Path) -> Snapshot:
     return snapshot._replace(groups=tuple(groups))
 
 
-def _look_back(rank_files: dict[Path, RankFile], per_group: int) -> None:
-    """The journals are read again if the ranks first differed before the calls at hand."""
+def _load_earlier_calls(rank_files: dict[Path, RankFile], per_group: int) -> None:
+    """Reread the journals in place if the ranks first differed before the loaded calls."""
     journals = [path for path, rank_file in rank_files.items() if rank_file.is_journal]
     snapshots = {path: rank_file.snapshot for path, rank_file in rank_files.items()}
     if not journals or not Assessment(snapshots.values()).look_back():
@@ -107,11 +115,13 @@ def _look_back(rank_files: dict[Path, RankFile], per_group: int) -> None:
 
 
 def cannot_read(path: Path, error: Exception) -> str:
+    """Return the message for a file that could not be read."""
     return f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
 
 
-def load_run(name: str, paths: list[Path], most_calls: int = _MOST_PER_GROUP) -> Run:
-    per_group = min(max(_CALLS_IN_ALL // len(paths), _FEWEST_PER_GROUP), most_calls)
+def load_run(name: str, paths: list[Path], max_calls: int = _MAX_CALLS_PER_GROUP) -> Run:
+    """Load a run's findings, traces and journals, with up to `max_calls` for each group."""
+    per_group = min(max(_MAX_TOTAL_CALLS // len(paths), _MIN_CALLS_PER_GROUP), max_calls)
     findings: dict[tuple[str, str], Finding] = {}
     rank_files: dict[Path, RankFile] = {}
     problems = []
@@ -119,7 +129,7 @@ def load_run(name: str, paths: list[Path], most_calls: int = _MOST_PER_GROUP) ->
     for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
         try:
             require_file(path)
-            if path.match(FINDING):
+            if path.match(FINDING_GLOB):
                 finding = load_finding(path)
                 # Every machine saves its own copy.
                 findings.setdefault((finding.code, finding.summary), finding)
@@ -127,5 +137,5 @@ def load_run(name: str, paths: list[Path], most_calls: int = _MOST_PER_GROUP) ->
                 rank_files[path] = _read_rank(path, per_group, {})
         except (OSError, UnreadableError) as error:
             problems.append(cannot_read(path, error))
-    _look_back(rank_files, per_group)
+    _load_earlier_calls(rank_files, per_group)
     return Run(name, list(findings.values()), SavedRun(rank_files.values()), problems)

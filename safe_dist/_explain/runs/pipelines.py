@@ -1,4 +1,4 @@
-"""This module finds what makes a pipeline readable: its stages, and each send's receive."""
+"""Find a pipeline's stages and micro-batches, and pair each send with its receive."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from safe_dist._model.snapshot import Snapshot
 
 
 class MessageKey(NamedTuple):
-    """A send and its receive have the same key."""
+    """Identifies a message. A send and its receive have the same key."""
 
     group: str
     members: str
@@ -23,7 +23,10 @@ class MessageKey(NamedTuple):
 def keyed_messages(
     snapshot: Snapshot, calls: Iterable[Record]
 ) -> Iterator[tuple[MessageKey, Record]]:
-    """A receive from any rank takes a message out of turn, so its neighbours get no key either."""
+    """Yield each send and receive that can be paired, with its key.
+
+    A receive from any rank takes a message out of turn, so no receive on its tag gets a key.
+    """
     members = {state.name: state.members for state in snapshot.groups}
     wildcards = {(state.name, tag) for state in snapshot.groups for tag in state.wildcard_tags}
     for call in calls:
@@ -40,11 +43,12 @@ def keyed_messages(
 
 
 def stages(calls: Iterable[Record]) -> str:
-    """A pipeline that is written by hand has none, and goes by its ranks."""
+    """Return a label such as `stages 0, 4` for the calls, or "" for a hand-written pipeline."""
     served = {call.serves for call in calls}
     found = {stage for serves in served for stage in stages_of(serves)}
     return f"{'stage' if len(found) == 1 else 'stages'} {list_ranks(found)}" if found else ""
 
 
 def micro_batch(call: Record) -> str:
+    """Return the numbers of the micro-batches that a call carries, as text."""
     return ", ".join(map(str, micro_batches_of(call.serves)))

@@ -1,4 +1,4 @@
-"""This module diagnoses a run afterwards, when files may be missing and no clock ran out."""
+"""Diagnose a run after its end, when files may be missing and no timeout has expired."""
 
 import math
 from collections.abc import Collection
@@ -17,42 +17,47 @@ from safe_dist._model.finding import Diagnosis
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import Snapshot
 
-_NOTICEABLE = 2.0
+_MIN_NOTABLE_WAIT_S = 2.0
 """A shorter wait, or time without progress, is what any healthy job shows when it is killed."""
-_TRANSPORT_PATIENCE = 10.0
-_LONGEST_STEP = 120.0
+_MIN_TRANSPORT_STALL_S = 10.0
+_MAX_STEP_S = 120.0
 """A rank that worked during the wait is taken to be between two steps for up to this long."""
-_TIMED = ("rank-stalled", "transport-stalled", UNKNOWN)
+_TIMING_BASED_CODES = ("rank-stalled", "transport-stalled", UNKNOWN)
 
 
 def diagnose(saved: SavedRun) -> Diagnosis:
-    """The diagnosis can also have the code `NO_FAULT` or `UNKNOWN`."""
-    late, _ = _judge(saved, saved.at_the_end())
+    """Return a saved run's diagnosis, whose code may be `NO_FAULT` or `UNKNOWN`."""
+    late, _ = _diagnose_moment(saved, saved.at_the_end())
     if not saved.quiet:
         return late
-    early, waited = _judge(saved, saved.before_losing(saved.quiet))
+    early, waited = _diagnose_moment(saved, saved.before_losing(saved.quiet))
     silence = max(saved.lead[rank] for rank in saved.quiet)
-    outweighed = early.code in _TIMED and waited < silence and late.code != NO_FAULT
+    outweighed = early.code in _TIMING_BASED_CODES and waited < silence and late.code != NO_FAULT
     return late if early.code == NO_FAULT or outweighed else early
 
 
-def older_trouble(saved: SavedRun, lost: Collection[int]) -> Diagnosis | None:
-    """A rank that is killed just before the rest is reported lost, even in a job that hung."""
+def earlier_fault(saved: SavedRun, lost: Collection[int]) -> Diagnosis | None:
+    """Return a fault that the job had before the `lost` ranks ended, if any.
+
+    A rank that is killed just before the rest is reported lost, even in a job that hung.
+    """
     if not lost or not saved.snapshots.keys() >= set(lost):
         return None
-    found, _ = _judge(saved, saved.before_losing(lost))
+    found, _ = _diagnose_moment(saved, saved.before_losing(lost))
     is_news = found.code not in (NO_FAULT, UNKNOWN, "rank-lost") and {*found.culprits} != {*lost}
     context = f"this was so before {name_ranks(lost)} ended; {found.context}"
     return found._replace(context=context) if is_news else None
 
 
 def warnings(saved: SavedRun) -> list[Diagnosis]:
+    """Return the warnings that the saved calls show. None blames a rank if files are missing."""
     job = Job(saved.snapshots.values())
     found = non_finite(job), *call_site_mismatch(job)
     return [d._replace(culprits=()) if saved.unknown else d for d in found if d]
 
 
-def _judge(saved: SavedRun, snapshots: list[Snapshot]) -> tuple[Diagnosis, float]:
+def _diagnose_moment(saved: SavedRun, snapshots: list[Snapshot]) -> tuple[Diagnosis, float]:
+    """Diagnose one moment of a run. Also return its longest wait without progress, in seconds."""
     # Cut off, the rules put a rank that is seen to be stuck before one that is not seen at all.
     assessment = Assessment(snapshots, Conditions(max_wait=math.inf, cut_off=True))
     job = assessment.job
@@ -61,13 +66,14 @@ def _judge(saved: SavedRun, snapshots: list[Snapshot]) -> tuple[Diagnosis, float
     error = assessment.error()
     if error and not _rests_on_silence(job, error):
         return _without_guesses(saved, error), waited
-    verdict = _unproven(saved, job, timings)
+    verdict = _diagnose_without_proof(saved, job, timings)
     if verdict.code == NO_FAULT:
         verdict = verdicts.differed_earlier(job, assessment.look_back()) or verdict
     return verdict, waited
 
 
 def _rests_on_silence(job: Job, error: Diagnosis) -> bool:
+    """Return whether an error calls a rank lost that was never seen to end."""
     seen_to_go = error.culprits and all(
         r in job.ranks and job.ranks[r].gone for r in error.culprits
     )
@@ -75,17 +81,18 @@ def _rests_on_silence(job: Job, error: Diagnosis) -> bool:
 
 
 def _without_guesses(saved: SavedRun, error: Diagnosis) -> Diagnosis:
-    """The ranks without a file might have outvoted the others."""
+    """Remove the culprits that a rank without a current file could change."""
     voted = error.undecided or error.code in ("deadlock", "group-mismatch")
     if voted and saved.unknown:
         return error._replace(culprits=())
     return error._replace(culprits=tuple(r for r in error.culprits if r not in saved.unknown))
 
 
-def _unproven(saved: SavedRun, job: Job, timings: list[Timing]) -> Diagnosis:
+def _diagnose_without_proof(saved: SavedRun, job: Job, timings: list[Timing]) -> Diagnosis:
+    """Diagnose a run in which no rule proves an error, from its waits and crashes."""
     by_need = {t.waiter.need: t for t in sorted(timings, key=lambda t: t.waiter.wait.age)}
     long = sorted(
-        (timing for timing in by_need.values() if timing.waiter.wait.age >= _NOTICEABLE),
+        (timing for timing in by_need.values() if timing.waiter.wait.age >= _MIN_NOTABLE_WAIT_S),
         key=lambda t: (bool(t.waiter.need.missing), t.waiter.wait.blocked, t.quiet),
         reverse=True,
     )
@@ -94,18 +101,19 @@ def _unproven(saved: SavedRun, job: Job, timings: list[Timing]) -> Diagnosis:
         if waiter.wait.failed and (lost := silent.intersection(waiter.need.involved)):
             same_call = [other for other in job.waiters if other.need is waiter.need]
             return verdicts.went_quiet(saved, job, sorted(lost), waiter, same_call)
-    waits = [_long_wait(saved, job, timing, silent) for timing in long[:64]]
+    waits = [_diagnose_long_wait(saved, job, timing, silent) for timing in long[:64]]
     waits.sort(key=lambda verdict: (verdict.code == NO_FAULT, verdict.code == UNKNOWN))
     if waits and waits[0].code != NO_FAULT:
         return waits[0]
     return (
         verdicts.crashed(job)
         or verdicts.unexplained_failure(saved)
-        or (waits[0] if waits else verdicts.nothing_amiss(saved, job, _NOTICEABLE))
+        or (waits[0] if waits else verdicts.nothing_amiss(saved, job, _MIN_NOTABLE_WAIT_S))
     )
 
 
-def _long_wait(saved: SavedRun, job: Job, timing: Timing, silent: set[int]) -> Diagnosis:
+def _diagnose_long_wait(saved: SavedRun, job: Job, timing: Timing, silent: set[int]) -> Diagnosis:
+    """Diagnose one long wait as a lost rank, a stall, a slow step or unknown."""
     waiter = timing.waiter
     chain, roots = follow(job, waiter)
     if lost := sorted(silent.intersection(roots)):
@@ -116,7 +124,7 @@ def _long_wait(saved: SavedRun, job: Job, timing: Timing, silent: set[int]) -> D
     if gone := [rank for rank in seen if job.ranks[rank].gone]:
         why = f"{name_ranks(gone)} had ended, but likely not as the first cause"
         return verdicts.undecided(job, waiter, chain, gone, why)
-    if excuse := _excuse(job, timing, seen):
+    if excuse := _why_not_a_stall(job, timing, seen):
         if not all(saved.same_clock(waiter.rank, rank) for rank in seen):
             why = "the machines' clocks cannot be compared, so it may have been working or gone"
             return verdicts.undecided(job, waiter, chain, seen, why)
@@ -128,15 +136,15 @@ def _long_wait(saved: SavedRun, job: Job, timing: Timing, silent: set[int]) -> D
     return stall._replace(context=stall.context + hedge)
 
 
-def _excuse(job: Job, timing: Timing, awaited: list[int]) -> str:
-    """An excuse says why a wait that is within its limit should not be called a stall."""
+def _why_not_a_stall(job: Job, timing: Timing, awaited: list[int]) -> str:
+    """Return why a wait that is within its limit is no stall, or "" if it may be one."""
     wait = timing.waiter.wait
     snapshots = [job.ranks[rank] for rank in awaited]
     if any(snapshot.paused for snapshot in snapshots):
         return "a debugger held the awaited rank"
     if any(snapshot.section for snapshot in snapshots):
         return "the awaited rank was in a section, and within its allowance"
-    if snapshots and timing.quiet < max(_NOTICEABLE, min(wait.age / 2, _LONGEST_STEP)):
+    if snapshots and timing.quiet < max(_MIN_NOTABLE_WAIT_S, min(wait.age / 2, _MAX_STEP_S)):
         return "there was progress during the wait, so the job was slow but working"
     lines = lines_of(wait.record.site)
     earlier = (
@@ -146,6 +154,6 @@ def _excuse(job: Job, timing: Timing, awaited: list[int]) -> str:
     )
     if 1.5 * max(earlier, default=0.0) >= timing.quiet:
         return "this call had taken about as long before, and finished"
-    if not snapshots and timing.quiet < _TRANSPORT_PATIENCE:
+    if not snapshots and timing.quiet < _MIN_TRANSPORT_STALL_S:
         return "the wait was too short to tell a slow call from a stuck one"
     return ""

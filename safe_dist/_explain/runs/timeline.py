@@ -1,4 +1,4 @@
-"""A timeline holds a run as lanes of bars on one clock, for the HTML page and for Perfetto."""
+"""Lay a run out as lanes of bars on one clock, for the HTML page and for Perfetto."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -16,32 +16,32 @@ from safe_dist._model.snapshot import RUNNING, Snapshot
 from safe_dist._report.calls import one_line
 from safe_dist._report.text import frame_lines
 
-_MOST_BARS = 200_000
-_LEAST_PER_LANE = 32
-_AROUND_A_MARK = 16
-_FRAMES_SHOWN = 6
+_MAX_BARS = 200_000
+_MIN_BARS_PER_LANE = 32
+_CALLS_AROUND_MARK = 16
+_MAX_FRAMES_SHOWN = 6
 UNFINISHED = 1
 MARKED = 2
 
 
 class Kind(NamedTuple):
-    """A kind is what repeated calls have in common."""
+    """What repeated calls have in common. Bars refer to a kind by its index."""
 
     name: str
     description: str
     group: str
     site: str
     direction: str
-    """This is `send` or `recv` for a message."""
+    """`send` or `recv` for a message, and otherwise empty."""
     micro_batch: str
 
 
 class Bar(NamedTuple):
-    """Times are microseconds since the timeline's start."""
+    """One call. Times are microseconds since the timeline's start."""
 
     start: int
     waiting: int
-    """The call waited this long until its peer, or the last rank on record, had begun it."""
+    """The time until the call's peer, or the last rank on record, had begun it."""
     length: int
     kind: int
     position: int
@@ -49,6 +49,8 @@ class Bar(NamedTuple):
 
 
 class Lane(NamedTuple):
+    """One rank's row."""
+
     rank: int
     about: str
     blamed: bool
@@ -56,11 +58,11 @@ class Lane(NamedTuple):
     bars: list[Bar]
     stages: str
     steps: list[tuple[int, int]]
-    """Each pair holds a time, and the number of optimizer steps that had just been reached."""
+    """Pairs of a time and the count of optimizer steps that had just been reached."""
 
 
 class Link(NamedTuple):
-    """A link joins a send to its receive, each given as a rank and the index of its bar."""
+    """A send and its receive, each given as a rank and the index of its bar."""
 
     source: int
     send: int
@@ -73,23 +75,26 @@ class Timeline(NamedTuple):
     lanes: list[Lane]
     links: list[Link]
     left_out: int
-    """This many older calls are not drawn."""
+    """The number of older calls that are not drawn."""
 
 
-def _about(snapshot: Snapshot) -> str:
+def _caption(snapshot: Snapshot) -> str:
+    """Return a lane's caption: the rank's host, pid and last state."""
     ending = "records end" if snapshot.state == RUNNING else snapshot.state
     parts = snapshot.host, f"pid {snapshot.pid}", ending + last_seen(snapshot), snapshot.note
     return one_line(", ".join(filter(None, parts)))
 
 
 def _calls(snapshot: Snapshot) -> list[Record]:
-    """A trace that was cut short still has its waits."""
+    """Return a rank's calls by start time, with the waits that a truncated history lacks."""
     known = {(call.group, call.started) for call in snapshot.history}
     waits = (w.record for w in snapshot.waits if (w.record.group, w.record.started) not in known)
     return sorted([*snapshot.history, *waits], key=lambda call: call.started)
 
 
 class _Builder:
+    """Chooses the calls to draw, and turns them into lanes and links."""
+
     def __init__(self, saved: SavedRun, marks: Sequence[Divergence]) -> None:
         self.saved = saved
         self.marks = marks
@@ -98,41 +103,46 @@ class _Builder:
         self.messages: dict[str, dict[MessageKey, tuple[int, int]]] = {"send": {}, "recv": {}}
         self.kept: dict[int, list[Record]] = {}
         self.left_out = 0
-        share = max(_LEAST_PER_LANE, _MOST_BARS // len(saved.snapshots))
+        share = max(_MIN_BARS_PER_LANE, _MAX_BARS // len(saved.snapshots))
         for rank, snapshot in saved.snapshots.items():
             calls = _calls(snapshot)
-            marked = self._marked(rank)
+            marked = self._marked_positions(rank)
             near = [
                 call
                 for call in calls[:-share]
-                if call.group in marked and abs(call.position - marked[call.group]) < _AROUND_A_MARK
+                if call.group in marked
+                and abs(call.position - marked[call.group]) < _CALLS_AROUND_MARK
             ]
             self.kept[rank] = near + calls[-share:]
             self.left_out += len(calls) - len(self.kept[rank])
             self._note_arrivals(rank, keyed_collectives(snapshot))
             self._note_arrivals(rank, keyed_messages(snapshot, calls))
         self.origin = min(
-            (calls[0].started if calls else saved.snapshots[rank].taken) - self._ahead(rank)
+            (calls[0].started if calls else saved.snapshots[rank].taken) - self._clock_offset(rank)
             for rank, calls in self.kept.items()
         )
 
     def _note_arrivals(
         self, rank: int, calls: Iterable[tuple[CallKey | MessageKey, Record]]
     ) -> None:
+        """Record for each call the latest time at which any rank began it."""
         for key, call in calls:
-            started = call.started - self._ahead(rank)
+            started = call.started - self._clock_offset(rank)
             self.arrived[key] = max(started, self.arrived.get(key, started))
 
-    def _ahead(self, rank: int) -> float:
+    def _clock_offset(self, rank: int) -> float:
+        """Return the seconds by which a rank's clock is ahead of the reference clock."""
         return self.saved.clocks[self.saved.snapshots[rank].host].ahead
 
-    def _marked(self, rank: int) -> dict[str, int]:
+    def _marked_positions(self, rank: int) -> dict[str, int]:
+        """Return the position of the first difference in each of a rank's groups."""
         return {mark.group.name: mark.position for mark in self.marks if rank in mark.group.states}
 
     def lane(self, rank: int, blamed: bool) -> Lane:
+        """Build one rank's lane."""
         snapshot = self.saved.snapshots[rank]
-        marked = self._marked(rank)
-        ahead = self._ahead(rank)
+        marked = self._marked_positions(rank)
+        ahead = self._clock_offset(rank)
         members = {state.name: state.members for state in snapshot.groups}
         labels = {state.name: state.label or state.name for state in snapshot.groups}
         waited = {(wait.record.group, wait.record.started) for wait in snapshot.waits}
@@ -157,13 +167,13 @@ class _Builder:
                     length=_microseconds(length),
                     kind=self.kinds.setdefault(kind, len(self.kinds)),
                     position=call.position,
-                    flags=UNFINISHED * pending | MARKED * is_marked,
+                    flags=(UNFINISHED if pending else 0) | (MARKED if is_marked else 0),
                 )
             )
         end = _microseconds(snapshot.taken - ahead - self.origin)
         return Lane(
             rank=rank,
-            about=_about(snapshot),
+            about=_caption(snapshot),
             blamed=blamed,
             end=end,
             bars=bars,
@@ -172,14 +182,17 @@ class _Builder:
         )
 
     def links(self) -> list[Link]:
-        """The lanes must have been made."""
+        """Return a link for each send whose receive is drawn. Call `lane` for every rank first."""
         receives = self.messages["recv"]
         sends = self.messages["send"].items()
         return [Link(*send, *receives[key]) for key, send in sends if key in receives]
 
 
 def _steps(snapshot: Snapshot, calls: list[Record], bars: list[Bar]) -> list[tuple[int, int]]:
-    """A step's own time is not recorded, so it is marked at the end of the last call before it."""
+    """Return the times and counts of a rank's optimizer steps.
+
+    A step's own time is not recorded, so it is marked at the end of the last call before it.
+    """
     counts = [*(call.steps for call in calls), snapshot.training.steps]
     starts = [*(bar.start for bar in bars), math.inf]
     return [
@@ -194,8 +207,9 @@ def _microseconds(seconds: float) -> int:
 
 
 def _kind(group: str, operation: Operation, site: Site, serves: str) -> Kind:
+    """Return the display texts for one kind of call."""
     call = Record(group, 0, operation, site, serves=serves)
-    frames = (line.strip() for line in frame_lines(frames_of(site)[:_FRAMES_SHOWN]))
+    frames = (line.strip() for line in frame_lines(frames_of(site)[:_MAX_FRAMES_SHOWN]))
     return Kind(
         name=one_line(call_name(call)),
         description=one_line(describe(call)),
@@ -207,6 +221,7 @@ def _kind(group: str, operation: Operation, site: Site, serves: str) -> Kind:
 
 
 def lay_out(saved: SavedRun, marks: Sequence[Divergence], culprits: Collection[int]) -> Timeline:
+    """Build a run's timeline, with the first differences and the culprits marked."""
     builder = _Builder(saved, marks)
     lanes = [builder.lane(rank, rank in culprits) for rank in saved.snapshots]
     kinds = [_kind(*kind) for kind in builder.kinds]

@@ -1,4 +1,4 @@
-"""These verdicts are given only on a saved run; the live watchdog never needs them."""
+"""Build the diagnoses that only a saved run can get."""
 
 from collections.abc import Mapping
 
@@ -28,6 +28,7 @@ from safe_dist._model.vote import sides
 
 
 def _waited(waiter: Waiter) -> str:
+    """Return a phrase such as `rank 0 waited 5s in all_reduce at train.py:10`."""
     record = waiter.wait.record
     return (
         f"{name_ranks(waiter.need.waiters)} waited {spell(waiter.wait.age)} in "
@@ -36,12 +37,14 @@ def _waited(waiter: Waiter) -> str:
 
 
 def _position(waiter: Waiter) -> str:
+    """Return a phrase for the position of the waiter's call in its group."""
     return position_in(waiter.need.group, waiter.wait.record)
 
 
 def went_quiet(
     saved: SavedRun, job: Job, lost: list[int], waiter: Waiter, chain: list[Waiter]
 ) -> Diagnosis:
+    """Report that the records of the `lost` ranks end early, while others waited for them."""
     signalled = all(saved.snapshots[rank].state == TERMINATED for rank in lost)
     what = "got SIGTERM" if signalled else "went quiet"
 
@@ -75,6 +78,7 @@ def went_quiet(
 
 
 def no_evidence(job: Job, waiter: Waiter, chain: list[Waiter], unseen: list[int]) -> Diagnosis:
+    """Report a wait for `unseen` ranks, of which no current file is at hand."""
     return Diagnosis(
         UNKNOWN,
         culprits=(),
@@ -90,6 +94,7 @@ def no_evidence(job: Job, waiter: Waiter, chain: list[Waiter], unseen: list[int]
 def undecided(
     job: Job, waiter: Waiter, chain: list[Waiter], ranks: list[int], why: str
 ) -> Diagnosis:
+    """Report a wait for `ranks` whose cause the evidence does not show."""
     return Diagnosis(
         UNKNOWN,
         culprits=(),
@@ -102,6 +107,7 @@ def undecided(
 
 
 def slow(job: Job, waiter: Waiter, chain: list[Waiter], ranks: list[int], why: str) -> Diagnosis:
+    """Report a wait that is no fault, for the reason `why`."""
     summary = f"no sign of a fault: {_waited(waiter)}"
     if ranks:
         example = min(ranks, key=lambda rank: job.ranks[rank].idle)
@@ -117,7 +123,10 @@ def slow(job: Job, waiter: Waiter, chain: list[Waiter], ranks: list[int], why: s
 
 
 def crashed(job: Job) -> Diagnosis | None:
-    """These exceptions left no call waiting. One that follows a failed call is an echo."""
+    """Report the ranks that crashed while no call waited for them, if any.
+
+    A crash that follows a failed call is only a consequence, and is left out.
+    """
     ranks = {
         rank: snapshot
         for rank, snapshot in job.ranks.items()
@@ -141,7 +150,10 @@ def crashed(job: Job) -> Diagnosis | None:
 
 
 def unexplained_failure(saved: SavedRun) -> Diagnosis | None:
-    """Killing a whole job fails calls too, so it counts only if the ranks did not end alike."""
+    """Report a failed call of unknown cause, if any.
+
+    Killing a whole job fails calls too, so one counts only if the ranks did not end alike.
+    """
     snapshots = saved.snapshots.values()
     failed = {s.rank: wait.record for s in snapshots for wait in s.waits if wait.failed}
     if not failed or not (saved.unknown or len({s.state for s in snapshots}) > 1):
@@ -162,7 +174,10 @@ def unexplained_failure(saved: SavedRun) -> Diagnosis | None:
 
 
 def differed_earlier(job: Job, focus: Mapping[str, int]) -> Diagnosis | None:
-    """Digests also differ where one rank could not read an argument, so this is no proof."""
+    """Report that the ranks' digests differ from before the recorded calls, if they do.
+
+    Digests also differ where one rank could not read an argument, so the code is `UNKNOWN`.
+    """
     for group in job.groups.values():
         if group.name in focus and len({state.digest for state in group.states.values()}) > 1:
             return Diagnosis(
@@ -176,7 +191,7 @@ def differed_earlier(job: Job, focus: Mapping[str, int]) -> Diagnosis | None:
 
 
 def partly_read(no_fault: Diagnosis) -> Diagnosis:
-    """The fault may be in the very file that could not be read."""
+    """Turn a `NO_FAULT` diagnosis into `UNKNOWN`, since an unreadable file may hold the fault."""
     return no_fault._replace(
         code=UNKNOWN,
         summary="some of this run's files cannot be read whole, so a fault cannot be ruled out",
@@ -186,6 +201,7 @@ def partly_read(no_fault: Diagnosis) -> Diagnosis:
 
 
 def nothing_amiss(saved: SavedRun, job: Job, noticeable: float) -> Diagnosis:
+    """Describe a run with no fault and no long wait: finished, progressing, idle or silent."""
     known = [rank for rank in job.ranks if rank not in saved.unknown]
     running = [rank for rank in known if not job.ranks[rank].gone]
     summary = "no sign of a fault" + (f" on {name_ranks(known)}" if saved.unknown else "")

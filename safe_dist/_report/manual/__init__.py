@@ -1,4 +1,4 @@
-"""This module lays out the manual of findings, for the terminal and as docs/findings.md."""
+"""Lay out the manual of findings, for the terminal and as docs/findings.md."""
 
 import json
 import textwrap
@@ -10,7 +10,7 @@ from safe_dist._report.manual.page import Page
 
 PAGES = {page.code: page for page in (*JOB_PAGES, *EXPLAIN_PAGES)}
 
-_WIDTH = 100
+_WIDTH_CHARS = 100
 _INTRODUCTION = """\
 <!-- Made from safe_dist/_report/manual by `python tests/unit/cli/test_cli_manual.py`. -->
 
@@ -27,9 +27,10 @@ Only `safe-dist explain` gives the following, as the `code` of its JSON, for a [
 
 
 def _wrap(text: str, first: str = "", rest: str = "") -> str:
+    """Wrap a paragraph, with the prefix `first` on its first line and `rest` on the others."""
     return textwrap.fill(
         text,
-        _WIDTH,
+        _WIDTH_CHARS,
         initial_indent=first,
         subsequent_indent=rest,
         break_long_words=False,
@@ -38,6 +39,7 @@ def _wrap(text: str, first: str = "", rest: str = "") -> str:
 
 
 def _body(page: Page, indent: str, emphasis: str) -> str:
+    """Return a page's meaning, causes and fix, with `emphasis` around the labels."""
     causes = (_wrap(cause, f"{indent}- ", f"{indent}  ") for cause in page.causes)
     return "\n\n".join(
         [
@@ -50,11 +52,13 @@ def _body(page: Page, indent: str, emphasis: str) -> str:
 
 
 def as_text(code: Code) -> str:
+    """Return a code's page for the terminal."""
     page = PAGES[code.name]
     return f"{code.severity}[{code.name}]: {page.summary}\n\n{_body(page, '  ', '')}"
 
 
 def _index(codes: tuple[Code, ...]) -> str:
+    """Return a Markdown table of the codes."""
     rows = (
         f"| [`{c.name}`](#{c.name}) | {c.severity} | {json.dumps(c.retry)} "
         f"| {PAGES[c.name].summary} |"
@@ -64,6 +68,7 @@ def _index(codes: tuple[Code, ...]) -> str:
 
 
 def as_markdown() -> str:
+    """Return the content of docs/findings.md."""
     indexes = _index(JOB_CODES), _EXPLAIN_ONLY, _index(EXPLAIN_CODES)
     sections = (f"## {name}\n\n{_body(PAGES[name], '', '**')}\n" for name in CODES)
     return "\n".join([_INTRODUCTION, *indexes, "", *sections])

@@ -179,7 +179,7 @@ def test_a_healthy_job_shows_no_fault_wherever_its_buffers_begin(cli, seed):
 
 
 def test_only_the_latest_finished_calls_of_a_large_job_are_kept(cli, monkeypatch):
-    monkeypatch.setattr(dump_loading, "_CALLS_IN_ALL", 1)
+    monkeypatch.setattr(dump_loading, "_MAX_TOTAL_CALLS", 1)
     ranks = absent(3, 2, steps=300)
     ranks[2].call(size=3).hang(times=300)
     assert verdict(cli, written(ranks)) == ("collective-mismatch", [2])

@@ -153,7 +153,7 @@ def test_a_bare_command_finds_the_latest_run_below_the_current_folder(cli):
 
 
 def test_a_data_set_does_not_use_up_the_search(cli, monkeypatch):
-    monkeypatch.setattr(search, "_FOLDERS_SEARCHED", 20)
+    monkeypatch.setattr(search, "_MAX_FOLDERS_SEARCHED", 20)
     for index in range(50):
         Path(f"data/train/{index}").mkdir(parents=True)
         Path(f"data/{index}").mkdir()

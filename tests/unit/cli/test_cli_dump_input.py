@@ -67,7 +67,7 @@ def test_a_refusal_is_clear_and_small(cli, content, reason):
 
 def test_the_limits_on_size(cli, monkeypatch):
     written(absent(1, 0))
-    monkeypatch.setattr(plain, "MOST_CONTAINERS", 20)
+    monkeypatch.setattr(plain, "MAX_CONTAINERS", 20)
     assert "past the limit" in cli("explain", "dumps").err
     written(absent(1, 0), protocol=None)
     assert "past the limit" in cli("explain", "dumps").err

@@ -9,7 +9,7 @@ from simulation import Simulation, site
 
 from safe_dist._diagnose import Assessment
 from safe_dist._model.calls import Operation
-from safe_dist._model.conditions import holds_on_the_rest, singles_out_a_rank
+from safe_dist._model.conditions import holds_on_all_but_one, singles_out_a_rank
 
 SEEDS = 60
 
@@ -59,8 +59,12 @@ def test_which_conditions_single_out_a_rank(text, singles_out):
 
 
 def test_which_tests_of_the_rank_hold_on_all_but_one():
-    assert all(map(holds_on_the_rest, ["if rank != 0", "if not state.is_main_process", "if rank"]))
-    assert not any(map(holds_on_the_rest, ["if not rank", "if 'x' not in argv or is_global_zero"]))
+    assert all(
+        map(holds_on_all_but_one, ["if rank != 0", "if not state.is_main_process", "if rank"])
+    )
+    assert not any(
+        map(holds_on_all_but_one, ["if not rank", "if 'x' not in argv or is_global_zero"])
+    )
 
 
 @pytest.mark.parametrize(("host", "unshared"), [("node-1", True), ("node-0", False)])

@@ -1,4 +1,4 @@
-"""These patterns match one-line messages, as torch 1.8 to 2.14 and its launchers word them.
+"""Patterns for one-line messages, as torch 1.8 to 2.14 and its launchers word them.
 
 Patterns are searched for, never anchored, so a prefix or a progress bar in front does no harm.
 Every repetition is bounded or confined to a token, so no line takes long.
@@ -10,10 +10,10 @@ from .machines import GPU_MEMORY, HARDWARE, HOST_MEMORY
 from .nccl import NCCL
 from .pattern import Pattern
 
-__all__ = ["ASIDES", "PATTERNS", "Pattern"]
+__all__ = ["DETAIL_KINDS", "PATTERNS", "Pattern"]
 
 PATTERNS = (*NCCL, *GLOO, *STORE, *MISMATCHES, *LAUNCHERS, *CALLS)
 PATTERNS += (*HOST_MEMORY, *GPU_MEMORY, *HARDWARE)
 
-ASIDES = frozenset({"gpu-memory", "hardware", "gloo-loopback", "native-exception"})
-"""These kinds add detail to an exception on their line, and the other kinds stand in for it."""
+DETAIL_KINDS = frozenset({"gpu-memory", "hardware", "gloo-loopback", "native-exception"})
+"""The kinds of event that add detail to an exception on their line. Others replace it."""

@@ -1,4 +1,4 @@
-"""These patterns match what gloo, the store, DDP and torch's own checks raise."""
+"""Patterns for what gloo, the store, DDP and torch's own checks raise."""
 
 from .pattern import RAISED, patterns
 

@@ -1,4 +1,4 @@
-"""These patterns match what launchers, schedulers and safe_dist itself print."""
+"""Patterns for what launchers, schedulers and safe_dist itself print."""
 
 from .pattern import patterns
 

@@ -1,4 +1,4 @@
-"""These patterns match reports about a machine: its memory and its hardware."""
+"""Patterns for reports about a machine's memory and hardware."""
 
 from .pattern import patterns
 

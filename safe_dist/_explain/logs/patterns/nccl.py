@@ -1,4 +1,4 @@
-"""These patterns match what NCCL and torch's watchdog print."""
+"""Patterns for what NCCL and torch's watchdog print."""
 
 from .pattern import patterns
 

@@ -1,4 +1,4 @@
-"""A pattern recognises one kind of message."""
+"""A regular expression that recognises one kind of message."""
 
 import re
 from typing import NamedTuple
@@ -13,5 +13,6 @@ class Pattern(NamedTuple):
 
 
 def patterns(kind: str, cue: str, *regexes: str) -> list[Pattern]:
+    """Compile the wordings of one kind of event, whose lines all contain `cue`."""
     # "#" stands for a number, short enough that int() accepts it.
     return [Pattern(kind, cue, re.compile(r.replace("#", r"\d{1,20}"), re.ASCII)) for r in regexes]

@@ -1,4 +1,4 @@
-"""These rules turn evidence into a reading. Each knows one failure; the first cause wins."""
+"""Turn a log's events into a reading. Each rule knows one failure, and the first match wins."""
 
 from safe_dist._model.codes import NO_FAULT
 from safe_dist._model.finding import usual_retry
@@ -54,16 +54,17 @@ _RULES = (
     crashes.lone_out_of_memory,
     transport.store_socket_closed,
 )
-_MAY_BE_THE_NETWORK = (NO_FAULT, "timeout", "connection-lost", "rendezvous-incomplete")
+_POSSIBLE_NETWORK_CODES = (NO_FAULT, "timeout", "connection-lost", "rendezvous-incomplete")
 
 
 def diagnose(evidence: Evidence) -> Reading:
+    """Return the reading of the first rule that matches, with caveats about the log."""
     case = Case(evidence)
     readings = (rule(case) for rule in (_own_finding, *_RULES))
     reading = next(filter(None, readings), None) or _nothing_found(evidence)
     reading.hosts |= hosts_of([e for e in evidence.of("exit") if e.rank in reading.culprits])
-    hardware.add_other_reports(case, reading)
-    if reading.code in _MAY_BE_THE_NETWORK and evidence.first("gloo-loopback"):
+    hardware.add_xid_note(case, reading)
+    if reading.code in _POSSIBLE_NETWORK_CODES and evidence.first("gloo-loopback"):
         reading.next_steps.append(
             "gloo used the loopback address: if the job spans machines, set GLOO_SOCKET_IFNAME"
         )
@@ -82,6 +83,7 @@ def diagnose(evidence: Evidence) -> Reading:
 
 
 def _own_finding(case: Case) -> Reading | None:
+    """Point to safe_dist's own error report, if the log holds one."""
     errors = [event for event in case.evidence.of("safe-dist") if event["severity"] == "error"]
     if not errors:
         return None
@@ -107,6 +109,7 @@ def _own_finding(case: Case) -> Reading | None:
 
 
 def _nothing_found(evidence: Evidence) -> Reading:
+    """Return the reading for a log in which no rule matches."""
     reading = Reading(
         NO_FAULT,
         "no known distributed failure in this log",

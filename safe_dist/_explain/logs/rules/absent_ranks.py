@@ -1,4 +1,4 @@
-"""This rule tells which ranks were in a call that timed out, and which were absent.
+"""Work out which ranks were in a call that timed out, and which were absent.
 
 Silence is weak evidence. A launcher ends every rank as soon as one aborts, so a rank that was
 waiting too may never print its timeout, and a log may cover only one machine.
@@ -9,16 +9,19 @@ from safe_dist._model.ranks import name_ranks
 from ..frames import DDP_CONSTRUCTOR
 from ..phrases import first_few
 from ..reading import Reading
-from ..waits import DEFAULT_GROUP, Wait, counted, group_of, who
+from ..waits import DEFAULT_GROUP, Wait, describe_counts, group_of, who
 from .case import ALL_LOGS, RERUN, Case
 
-_ELSEWHERE = "slow, stuck or on another path (evaluating, saving, loading data, out of batches)"
-_FIND_IT = f"{RERUN}: it names the awaited rank and its line, and lets a slow one finish"
+_ABSENCE_REASONS = (
+    "slow, stuck or on another path (evaluating, saving, loading data, out of batches)"
+)
+_RERUN_ADVICE = f"{RERUN}: it names the awaited rank and its line, and lets a slow one finish"
 # Bounds the work that one absurd rank number can cause.
 _MAX_GROUP_SIZE = 1 << 20
 
 
 def absent_ranks(case: Case) -> Reading:
+    """Diagnose NCCL timeouts in one call by which ranks logged them and which did not."""
     waits = case.waits
     first = max(waits, key=lambda wait: len(wait.event.facts))
     is_one_call = first.is_ordered or not first.op or len(waits) == 1
@@ -35,7 +38,7 @@ def absent_ranks(case: Case) -> Reading:
         joined = f"{scope}{name_ranks(also_waiting - present)} had issued it too"
         reading.proven.append(joined)
     present |= also_waiting
-    size = _least_size(case, first, present)
+    size = _min_group_size(case, first, present)
     silent = set() if "nccl-timeout" in case.evidence.overflowed else set(range(size)) - present
     silent -= finished
 
@@ -47,7 +50,7 @@ def absent_ranks(case: Case) -> Reading:
         reading.proven += first_few(dump_counters(case, never_called)) or [
             f"by torch's count, {absent} had not issued that call"
         ]
-        reading.likely.append(f"{absent}: {_ELSEWHERE}")
+        reading.likely.append(f"{absent}: {_ABSENCE_REASONS}")
         reading.unknown.append(f"where in the script that was, for {absent}")
     elif finished := finished - present:
         past = name_ranks(finished)
@@ -66,23 +69,28 @@ def absent_ranks(case: Case) -> Reading:
         reading.unknown.append("the peers; and call numbers of sends and receives do not compare")
         reading.victims = set()
     elif not silent and len(present) > 1:
-        _everybody_waited(reading, waits, first, waited=waited, count=len(present))
+        _explain_all_waited(reading, waits, first, waited=waited, count=len(present))
         return reading
     # An excerpt of a line or two lacks most ranks, so its gaps need the launcher's word.
-    elif silent and len(silent) <= len(present) and (len(present) > 2 or _is_counted(case, first)):
-        _few_are_silent(reading, waits, first, waited=waited, silent=silent)
+    elif (
+        silent and len(silent) <= len(present) and (len(present) > 2 or _size_is_known(case, first))
+    ):
+        _explain_few_silent(reading, waits, first, waited=waited, silent=silent)
     else:
-        _few_waited(reading, case, first, waited, joined=joined)
+        _explain_few_waited(reading, case, first, waited, joined=joined)
         if 0 < len(silent) < len(present) and not first.in_subgroup:
             reading.next_steps.insert(0, f"look first at {name_ranks(silent)}: no timeout there")
     if reading.victims:
         reading.bystanders.append(f"{who(waits)} only waited; a timeout names who waits, not why")
-    reading.next_steps.append(_FIND_IT)
+    reading.next_steps.append(_RERUN_ADVICE)
     return reading
 
 
 def _reported_positions(case: Case, first: Wait) -> tuple[set[int], set[int], set[int]]:
-    """Asked for a dump, every live rank prints its count of calls in the default group."""
+    """Return the ranks that had not issued the call, were waiting in it, and had finished it.
+
+    Asked for a dump, every live rank prints its count of calls in the default group.
+    """
     never_called: set[int] = set()
     also_waiting: set[int] = set()
     finished: set[int] = set()
@@ -108,20 +116,22 @@ def _reported_positions(case: Case, first: Wait) -> tuple[set[int], set[int], se
 
 
 def dump_counters(case: Case, ranks: set[int]) -> list[str]:
+    """Return statements of how many calls these ranks had issued and finished at the dump."""
     positions: dict[tuple[int, int], set[int]] = {}
     for event in case.evidence.of("dump-signal"):
         if int(event["member"]) in ranks and group_of(event)[0] == DEFAULT_GROUP:
             position = (int(event["completed"]), int(event["enqueued"]))
             positions.setdefault(position, set()).add(int(event["member"]))
-    return [f"{name_ranks(same)} {counted(*at)}" for at, same in sorted(positions.items())]
+    return [f"{name_ranks(same)} {describe_counts(*at)}" for at, same in sorted(positions.items())]
 
 
-def _is_counted(case: Case, first: Wait) -> bool:
+def _size_is_known(case: Case, first: Wait) -> bool:
+    """Return whether the log shows how many ranks there were."""
     return bool(first.group_size or case.evidence.first("terminated", "group-size"))
 
 
-def _least_size(case: Case, first: Wait, present: set[int]) -> int:
-    """The group has at least this many members."""
+def _min_group_size(case: Case, first: Wait, present: set[int]) -> int:
+    """Return a lower bound on the size of the group."""
     sizes = [max(present) + 1, first.group_size or 0]
     evidence = case.evidence
     if not first.in_subgroup and not first.group_size:
@@ -134,13 +144,13 @@ def _least_size(case: Case, first: Wait, present: set[int]) -> int:
     return min(max(sizes), _MAX_GROUP_SIZE)
 
 
-def _everybody_waited(
+def _explain_all_waited(
     reading: Reading, waits: list[Wait], first: Wait, waited: str, count: int
 ) -> None:
+    """Fill in the reading for a call in which every known rank timed out."""
     reading.victims = set()
-    reading.summary = (
-        f"{who(waits)} {'all ' * (len(waits) > 1)}{waited}, so none of them was absent"
-    )
+    subject = f"{who(waits)} all" if len(waits) > 1 else who(waits)
+    reading.summary = f"{subject} {waited}, so none of them was absent"
     reading.summary += ": a mismatch, a stuck GPU or the link" if first.size is None else ""
     if first.seq == 1:
         reading.likely.append(
@@ -156,7 +166,8 @@ def _everybody_waited(
         reading.next_steps.append("look for Xid lines in dmesg, and test the link with nccl-tests")
     else:
         reading.likely.append("unequal calls (in size or order), a stuck kernel, or the link")
-    reading.unknown.append("which of these it was" + ": no sizes are logged" * (first.size is None))
+    reason = ": no sizes are logged" if first.size is None else ""
+    reading.unknown.append(f"which of these it was{reason}")
     if first.group_size != count:
         reading.unknown.append(
             f"whether the group has more than {count} ranks; if so, suspect the rest"
@@ -167,9 +178,10 @@ def _everybody_waited(
     reading.next_steps.append(f"{RERUN}: it tells a mismatch from a stalled GPU or link")
 
 
-def _few_are_silent(
+def _explain_few_silent(
     reading: Reading, waits: list[Wait], first: Wait, waited: str, silent: set[int]
 ) -> None:
+    """Fill in the reading for a call in which all ranks but the `silent` ones timed out."""
     # A group's ranks are in ascending order, so below one that is global, all are.
     is_global = not first.in_subgroup or any(w.event.rank == w.member > max(silent) for w in waits)
     absent = ("" if is_global else "group ") + name_ranks(silent)
@@ -182,7 +194,7 @@ def _few_are_silent(
         return
     reading.code = "rank-stalled"
     reading.summary = f"{who(waits)} {waited}, likely for {absent}"
-    reading.likely.append(f"{absent} never made the call: dead, {_ELSEWHERE}")
+    reading.likely.append(f"{absent} never made the call: dead, {_ABSENCE_REASONS}")
     reading.unknown.append(
         f"what {absent} did; a waiting rank can also be stopped before it prints its timeout"
     )
@@ -190,14 +202,16 @@ def _few_are_silent(
     reading.culprits = silent if is_global else set()
 
 
-def _few_waited(reading: Reading, case: Case, first: Wait, waited: str, joined: str) -> None:
+def _explain_few_waited(
+    reading: Reading, case: Case, first: Wait, waited: str, joined: str
+) -> None:
+    """Fill in the reading for a call in which too few ranks timed out to single out the rest."""
     waiters = who(case.waits)
     reading.summary = f"{waiters} {waited}; {joined or 'no other rank logged a timeout'}"
     alive = len(case.evidence.of("terminated"))
     if alive:
-        reading.proven.append(
-            f"torchrun then stopped {alive} process{'es' * (alive > 1)}, still alive"
-        )
+        noun = "processes" if alive > 1 else "process"
+        reading.proven.append(f"torchrun then stopped {alive} {noun}, still alive")
     if first.place and first.place.activity == DDP_CONSTRUCTOR:
         reading.likely.append(
             f"only {waiters} wrapped a model in DDP at this point; the others were still "
@@ -207,7 +221,7 @@ def _few_waited(reading: Reading, case: Case, first: Wait, waited: str, joined: 
         # The wrap itself may be the mistake, so the waiter is not cleared.
         reading.victims = set()
     else:
-        reading.likely.append(f"the others had not made this call: {_ELSEWHERE}")
+        reading.likely.append(f"the others had not made this call: {_ABSENCE_REASONS}")
         if not alive and case.exits:
             reading.likely.append("or they had finished: the launcher found none left to stop")
     reading.unknown.append(

@@ -1,4 +1,4 @@
-"""A case holds what every rule needs to know: who waited, who lost a peer, and what came first."""
+"""What every log rule needs to know: who waited, who lost a peer, and what came first."""
 
 from safe_dist._model.durations import spell
 from safe_dist._model.ranks import list_ranks, name_ranks
@@ -16,10 +16,11 @@ MISMATCHES = ("fingerprint", "gloo-size", "ddp-count", "ddp-shape", "ddp-unused"
 _TIMEOUTS = ("nccl-timeout", "gloo-timeout")
 _LOSSES = ("peer-closed", "store-lost", "nccl-aborted", "no-nccl-id", "nccl-error")
 _STALLS = ("watchdog-stuck", "store-timeout", "bare-timeout")
-_FALSE_STARTS = ("store-unreachable", "too-few-joined", "no-mesh")
+_STARTUP_FAILURES = ("store-unreachable", "too-few-joined", "no-mesh")
 
 
 def name_processes(events: list[Event]) -> str:
+    """Name the events' writers by rank, or by spawn index, or as `a process`."""
     if ranks := [event.rank for event in events if event.rank is not None]:
         return name_ranks(ranks)
     if spawned := ranks_of(events):
@@ -28,6 +29,7 @@ def name_processes(events: list[Event]) -> str:
 
 
 def ranks_of(events: list[Event]) -> set[int]:
+    """Return the known ranks of the events' writers."""
     return {event.process for event in events if event.process is not None}
 
 
@@ -37,50 +39,56 @@ def first_place(events: list[Event]) -> Place | None:
 
 
 def where(events: list[Event]) -> str:
-    """This words the first known place so that it can follow a clause."""
+    """Return the events' first known place with a leading space, to follow a clause, or ""."""
     return f" {place}" if (place := first_place(events)) else ""
 
 
 def hosts_of(events: list[Event]) -> set[str]:
+    """Return the machines that the events name."""
     return {event["host"] for event in events} - {"", "localhost"}
 
 
 def on_hosts(events: list[Event]) -> str:
-    """This words the machines so that they can follow a clause."""
+    """Return a clause such as ` on node1, node2` for the events' machines, or ""."""
     hosts = sorted(hosts_of(events))
     more = f" and {len(hosts) - 2} more" if len(hosts) > 2 else ""
     return f" on {', '.join(hosts[:2])}{more}" if hosts else ""
 
 
 class Case:
+    """A log's evidence, with its timeouts, exits and lost connections sorted out."""
+
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.waits = nccl_waits(evidence)
         self.exits = own_exits(evidence)
         self.timeouts = evidence.of(*_TIMEOUTS)
         self.losses = evidence.of(*_LOSSES)
-        self.symptoms = evidence.of(*_TIMEOUTS, *_LOSSES, *_STALLS, *_FALSE_STARTS)
+        self.symptoms = evidence.of(*_TIMEOUTS, *_LOSSES, *_STALLS, *_STARTUP_FAILURES)
         self.waiters = {wait.rank for wait in self.waits if wait.rank is not None}
         self.waiters |= ranks_of(evidence.of("gloo-timeout"))
         self._first_timeouts = _first_of_each_source(self.timeouts)
 
     def after_timeout(self, event: Event) -> bool:
-        """A timeout that was already logged may have produced the event.
+        """Return whether an event follows a timeout that may have produced it.
 
-        An aborted collective leaves garbage in its output, and anything can follow from that.
-        A rank that is known not to have timed out holds no such garbage.
+        An aborted collective leaves garbage in its output, and anything can follow from that. A
+        rank that is known not to have timed out holds no such garbage.
         """
         if event.process is not None and self.waiters and event.process not in self.waiters:
             return False
         return any(timeout.precedes(event) for timeout in self._first_timeouts)
 
     def causes(self, *kinds: str) -> list[Event]:
+        """Return the events of these kinds that no earlier timeout may have produced."""
         return [event for event in self.evidence.of(*kinds) if not self.after_timeout(event)]
 
     def stopped_by_launcher(self) -> set[int]:
+        """Return the ranks that ended on SIGTERM."""
         return ranks_of([event for event in self.evidence.of("exit") if event["code"] == "-15"])
 
     def holds_several_runs(self) -> bool:
+        """Return whether the failures repeat, or lie too far apart for one run."""
         ended = [exit.event for exit in self.exits]
         ranks = [event.rank for event in ended if event["summary"] and event.rank is not None]
         times = [event.time for event in (*self.timeouts, *ended) if event.time is not None]
@@ -89,6 +97,7 @@ class Case:
         return is_spread or len(set(ranks)) < len(ranks)
 
     def explain_group_ranks(self, reading: Reading) -> None:
+        """Add a note to the reading if `[Rank N]` in the log may not be a global rank."""
         if renamed := next((w for w in self.waits if w.rank not in (None, w.member)), None):
             reading.misleading.append(
                 f'"[Rank {renamed.member}]" counts within a subgroup; that is global rank '
@@ -100,10 +109,10 @@ class Case:
             reading.unknown.append('the group: in a subgroup, "[Rank N]" is not the global rank')
 
     def add_victims(self, reading: Reading) -> Reading:
-        """Once a cause is known, timeouts and closed connections on other ranks are its echoes."""
+        """Add the other ranks' timeouts and lost connections to a reading as its consequences."""
         waits = [wait for wait in self.waits if wait.rank not in reading.culprits]
-        stalled = self._others(reading, self.evidence.of("gloo-timeout"))
-        lost = self._others(reading, self.losses)
+        stalled = self._of_non_culprits(reading, self.evidence.of("gloo-timeout"))
+        lost = self._of_non_culprits(reading, self.losses)
         reading.bystanders += describe(waits)[:2]
         if stalled:
             limit = stalled[0].number("ms")
@@ -125,7 +134,7 @@ class Case:
         return reading
 
     def doubt_root_cause(self, reading: Reading) -> None:
-        """torchrun's "Root Cause" is merely the first exit that it noticed."""
+        """Add a warning if torchrun's "Root Cause", only the first exit it saw, names a victim."""
         blamed = self.evidence.first("root-cause")
         entries = [event for event in self.evidence.of("exit") if event["summary"]]
         root = next((e for e in entries if blamed and blamed.precedes(e)), None)
@@ -135,9 +144,11 @@ class Case:
             )
 
     @staticmethod
-    def _others(reading: Reading, events: list[Event]) -> list[Event]:
+    def _of_non_culprits(reading: Reading, events: list[Event]) -> list[Event]:
+        """Return the events that no culprit wrote."""
         return [event for event in events if event.process not in reading.culprits]
 
 
 def _first_of_each_source(events: list[Event]) -> list[Event]:
+    """Return each log file's first event."""
     return list({event.source: event for event in reversed(events)}.values())

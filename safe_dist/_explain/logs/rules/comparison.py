@@ -1,4 +1,4 @@
-"""These rules compare the calls in which ranks timed out, by number, operation and size."""
+"""Compare the calls in which ranks timed out, by number, operation and size."""
 
 from collections.abc import Callable, Hashable
 from itertools import pairwise
@@ -13,7 +13,7 @@ from .mismatches import DIVERGED, SHOW_BOTH_SIDES, UNEQUAL_SIZES
 
 
 def split(waits: list[Wait], key: Callable[[Wait], Hashable]) -> list[list[Wait]]:
-    """Waits that agree on `key` form one party. The smallest party comes first."""
+    """Group the waits by `key`, smallest party first."""
     parties: dict[Hashable, list[Wait]] = {}
     for wait in waits:
         parties.setdefault(key(wait), []).append(wait)
@@ -21,7 +21,10 @@ def split(waits: list[Wait], key: Callable[[Wait], Hashable]) -> list[list[Wait]
 
 
 def by_group(waits: list[Wait]) -> list[list[Wait]]:
-    """A rank that died before naming its group joins the only group that was named, if it fits."""
+    """Split the waits by process group.
+
+    A rank that died before naming its group joins the only group that was named, if it fits.
+    """
     named = {wait.group for wait in waits if wait.group}
     offsets = {(wait.rank or 0) - wait.member for wait in waits}
     if len(named) <= 1 and len(offsets) == 1:
@@ -30,7 +33,10 @@ def by_group(waits: list[Wait]) -> list[list[Wait]]:
 
 
 def is_one_group(waits: list[Wait]) -> bool:
-    """Sibling groups (one per machine, say) share a number in old logs, and repeat their ranks."""
+    """Return whether the waits can be taken to be in the same process group.
+
+    Sibling groups (one per machine, say) share a number in old logs, and repeat their ranks.
+    """
     if all(wait.group_is_certain for wait in waits):
         return True
     if len({wait.member for wait in waits}) < len(waits):
@@ -45,6 +51,7 @@ def is_one_group(waits: list[Wait]) -> bool:
 
 
 def compare_calls(waits: list[Wait]) -> Reading | None:
+    """Diagnose timeouts in unequal calls, at different positions or in different groups."""
     groups = by_group(waits)
     comparable = [[w for w in group if w.is_ordered] for group in groups if is_one_group(group)]
     for compare in (_unequal_calls, _out_of_step):
@@ -57,6 +64,7 @@ def compare_calls(waits: list[Wait]) -> Reading | None:
 
 
 def _unequal_calls(waits: list[Wait]) -> Reading | None:
+    """Diagnose timeouts at one position that differ in operation or size, if any."""
     for peers in sorted(split(waits, lambda wait: wait.seq), key=lambda same: same[0].seq or 0):
         sides = split(peers, lambda wait: wait.op)
         same_operation = len(sides) == 1
@@ -89,6 +97,7 @@ def _unequal_calls(waits: list[Wait]) -> Reading | None:
 
 
 def _out_of_step(waits: list[Wait]) -> Reading | None:
+    """Diagnose timeouts at different positions of one group, if any."""
     positions = split([wait for wait in waits if wait.seq is not None], lambda wait: wait.seq)
     if len(positions) < 2:
         return None
@@ -130,6 +139,7 @@ def _out_of_step(waits: list[Wait]) -> Reading | None:
 
 
 def _several_groups(waits: list[Wait]) -> Reading:
+    """Diagnose timeouts in different groups, whose calls cannot be compared."""
     is_certain = all(wait.group_is_certain for wait in waits)
     groups = "different process groups" if is_certain else "what may be different process groups"
     reading = Reading(

@@ -1,4 +1,4 @@
-"""These rules find an exception on one rank, which the others then waited for or lost."""
+"""Find an exception on one rank, which the others then waited for or lost."""
 
 import re
 
@@ -52,7 +52,7 @@ _ADVICE = (
 
 
 def certain_crash(case: Case) -> Reading | None:
-    """The log shows that nothing caught the exception."""
+    """Diagnose an exception that the log shows was not caught, and that no failure preceded."""
     crashes = [e for e in case.causes("crash", "cuda-error") if e["uncaught"] or e.kind != "crash"]
     if case.evidence.first("oom-kill"):
         crashes = [crash for crash in crashes if not _CHILD_KILLED.search(crash["text"])]
@@ -69,11 +69,11 @@ def certain_crash(case: Case) -> Reading | None:
         and not any(stop.precedes(crash) for stop in stops)
         and not _TOLD_TO_STOP.search(crash["text"])
     ]
-    return _reading(case, crashes, certain=True) if crashes else None
+    return _crash_reading(case, crashes, certain=True) if crashes else None
 
 
 def probable_crash(case: Case) -> Reading | None:
-    """The exception came just before a process failed, with no sign of whether it was caught."""
+    """Diagnose an exception just before a process failed, with no sign of whether it was caught."""
     failures = [exit.event for exit in case.exits if not exit.signal]
     endings = _first_per_source([*failures, *case.symptoms])
     crashes = []
@@ -91,28 +91,30 @@ def probable_crash(case: Case) -> Reading | None:
         if is_fatal and not crash["uncaught"] and not _TOLD_TO_STOP.search(crash["text"]):
             crashes.append(crash)
     # The exception nearest the end is the one that the process did not survive.
-    return _reading(case, crashes[::-1], certain=False) if crashes else None
+    return _crash_reading(case, crashes[::-1], certain=False) if crashes else None
 
 
 def lone_out_of_memory(case: Case) -> Reading | None:
-    """An excerpt often holds the failed allocation and nothing about the job's end."""
+    """Diagnose a failed GPU allocation in an excerpt that shows nothing of the job's end."""
     crashes = [e for e in case.evidence.of("crash") if _OUT_OF_MEMORY.search(e["text"])]
-    return _reading(case, crashes[::-1], certain=False) if crashes else None
+    return _crash_reading(case, crashes[::-1], certain=False) if crashes else None
 
 
 def _first_per_source(events: list[Event]) -> dict[int, Event]:
+    """Return each log file's first event, by the file's index."""
     return {event.source: event for event in sorted(events, key=lambda event: -event.line)}
 
 
-def _gist(crash: Event) -> str:
-    """Numbers differ between ranks that fail in the same way."""
+def _crash_key(crash: Event) -> str:
+    """Return the start of an exception's text without its numbers, which differ between ranks."""
     return re.sub(r"[\d.]+", "", crash["text"])[:40]
 
 
-def _reading(case: Case, crashes: list[Event], certain: bool) -> Reading:
+def _crash_reading(case: Case, crashes: list[Event], certain: bool) -> Reading:
+    """Build the reading that blames the first of `crashes`, and those that are like it."""
     first = crashes[0]
-    same = [crash for crash in crashes if _gist(crash) == _gist(first)]
-    others = [crash for crash in crashes if _gist(crash) != _gist(first)]
+    same = [crash for crash in crashes if _crash_key(crash) == _crash_key(first)]
+    others = [crash for crash in crashes if _crash_key(crash) != _crash_key(first)]
     who = name_processes(same)
     culprits = ranks_of(same)
     failed = [exit for exit in case.exits if not exit.signal]
@@ -134,10 +136,9 @@ def _reading(case: Case, crashes: list[Event], certain: bool) -> Reading:
     if out_of_host_memory:
         reading.code = "host-out-of-memory"
     if others:
-        reading.proven.append(
-            f"{name_processes([e for e in others if _gist(e) == _gist(others[0])])} also raised "
-            + shorten(others[0]["text"], 120)
-        )
+        alike = [crash for crash in others if _crash_key(crash) == _crash_key(others[0])]
+        text = shorten(others[0]["text"], 120)
+        reading.proven.append(f"{name_processes(alike)} also raised {text}")
     if not certain:
         reading.proven += [str(exit) for exit in failed[:1]]
         reading.likely.append("that exception stopped its rank, and the job's failure followed")

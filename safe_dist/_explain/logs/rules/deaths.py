@@ -1,9 +1,9 @@
-"""These rules find processes that were killed, were cancelled, or failed out of sight."""
+"""Find processes that were killed, were cancelled, or failed with no error in the log."""
 
 from safe_dist._model.durations import spell
 
 from ..exits import Exit, signal_name
-from ..phrases import amount, first_few, shorten
+from ..phrases import first_few, format_bytes, shorten
 from ..reading import Reading
 from .case import ALL_LOGS, RERUN, Case, hosts_of, on_hosts, ranks_of, where
 
@@ -17,7 +17,10 @@ _SLURM_REASONS = {
 
 
 def node_failed(case: Case) -> Reading | None:
-    """SLURM misses a machine only after minutes, so the ranks' own errors can come first."""
+    """Diagnose a node failure that SLURM reported, even after the ranks' own errors.
+
+    SLURM notices a missing machine only after minutes.
+    """
     if not (failures := case.evidence.of("node-failure")):
         return None
     reading = Reading(
@@ -33,7 +36,10 @@ def node_failed(case: Case) -> Reading | None:
 
 
 def killed(case: Case) -> Reading | None:
-    """SIGABRT and SIGTERM are left out: they are how torch and launchers answer other failures."""
+    """Diagnose a process that the OOM killer, SIGKILL or a native crash ended.
+
+    SIGABRT and SIGTERM are left out: they are how torch and launchers answer other failures.
+    """
     outside = case.evidence.first("cancelled", "launcher-signal")
     oom = next(iter(case.causes("oom-kill")), None)
     exits = [
@@ -67,6 +73,7 @@ def killed(case: Case) -> Reading | None:
 
 
 def _add_oom_kill(reading: Reading, case: Case, who: str) -> None:
+    """Fill in the reading from the system's reports of an out-of-memory kill."""
     kills = case.causes("oom-kill")
     gauges = case.evidence.of("node-memory")
     fullest = max(kills, key=lambda event: len(event.facts))
@@ -74,7 +81,7 @@ def _add_oom_kill(reading: Reading, case: Case, who: str) -> None:
     killed = f"{who} was killed"
     if by_ray:
         workers = fullest.number("workers") or 1
-        killed = f"Ray killed {workers} worker{'s' * (workers > 1)}"
+        killed = f"Ray killed {workers} {'workers' if workers > 1 else 'worker'}"
     elif fullest["program"] and not reading.culprits:
         killed = f"the kernel killed {fullest['program']}"
     reading.code = "host-out-of-memory"
@@ -84,7 +91,7 @@ def _add_oom_kill(reading: Reading, case: Case, who: str) -> None:
     reading.proven.append(f'the system reported "{report}"; this is RAM, not GPU memory')
     reading.proven += [f"{e['used']} of {e['total']} were in use" for e in gauges[:1]]
     if kilobytes := fullest.number("kilobytes"):
-        reading.proven.append(f"that process held {amount(1024 * kilobytes)}")
+        reading.proven.append(f"that process held {format_bytes(1024 * kilobytes)}")
     if fullest["cgroup"]:
         reading.proven.append("the limit was the container's or the job's, not the machine's")
     reading.next_steps.append(MEMORY_ADVICE)
@@ -94,6 +101,7 @@ def _add_oom_kill(reading: Reading, case: Case, who: str) -> None:
 
 
 def ray_worker_died(case: Case) -> Reading | None:
+    """Diagnose a Ray worker that ended for a reason unknown to Ray."""
     deaths = case.causes("ray-death")
     if not deaths:
         return None
@@ -113,7 +121,7 @@ def ray_worker_died(case: Case) -> Reading | None:
 
 
 def _add_native_exception(reading: Reading, case: Case, ending: str) -> None:
-    """A C++ exception that nothing catches aborts its process, and names no rank."""
+    """Blame the `ending` of a process on an uncaught C++ exception, if the log has one."""
     if thrown := case.evidence.first("native-exception"):
         text = shorten(thrown["text"], 70)
         reading.summary = f'{ending}, likely after "{text}"'
@@ -125,13 +133,14 @@ def _add_native_exception(reading: Reading, case: Case, ending: str) -> None:
 
 
 def _came_first(case: Case, exit: Exit) -> bool:
-    """A death after a timeout is the clean-up, whichever rank it hits."""
+    """Return whether an exit preceded every timeout. A later one is part of the clean-up."""
     if case.after_timeout(exit.event):
         return False
     return not any(timeout.precedes(exit.event) for timeout in case.timeouts[:1])
 
 
 def stopped_from_outside(case: Case) -> Reading | None:
+    """Diagnose a job that a scheduler, a signal or Ctrl-C stopped before anything failed."""
     stops = case.evidence.of("cancelled", "launcher-signal", "interrupt")
     if not stops:
         return None
@@ -171,7 +180,7 @@ def stopped_from_outside(case: Case) -> Reading | None:
 
 
 def failed_first(case: Case) -> Reading | None:
-    """A rank failed with no error of its own in the log, before the others noticed."""
+    """Diagnose a rank that ended with no error of its own, before the others' errors."""
     if not case.symptoms:
         return None
     hurt = case.waiters | ranks_of(case.symptoms)
@@ -202,6 +211,7 @@ def failed_first(case: Case) -> Reading | None:
 
 
 def unexplained_exit(case: Case) -> Reading | None:
+    """Diagnose a failed process for which the log shows no reason."""
     if not case.exits:
         return None
     reading = _exit_reading(case.exits)
@@ -219,6 +229,7 @@ def unexplained_exit(case: Case) -> Reading | None:
 
 
 def _exit_reading(exits: list[Exit]) -> Reading:
+    """Build the reading for processes that ended with no error of their own."""
     first = exits[0]
     machine = first.event["host"] or "its machine"
     return Reading(

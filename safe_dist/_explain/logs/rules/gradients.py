@@ -1,4 +1,4 @@
-"""This rule reads the errors of DDP's reducer."""
+"""Diagnose the errors of DDP's reducer."""
 
 from safe_dist._model.ranks import name_ranks
 
@@ -7,20 +7,26 @@ from ..phrases import shorten
 from ..reading import Reading
 from .case import Case, name_processes, ranks_of, where
 
-_NAME_THEM = "TORCH_DISTRIBUTED_DEBUG=INFO makes torch print the parameters' names"
+_DEBUG_ADVICE = "TORCH_DISTRIBUTED_DEBUG=INFO makes torch print the parameters' names"
 
 
 def ddp_gradients(case: Case) -> Reading | None:
+    """Diagnose parameters that got no gradient, or got one twice, under DDP."""
     events = case.causes("ddp-unused", "ddp-twice")
     if not events:
         return None
     events = [event for event in events if event.kind == events[0].kind]
-    reading = _unused(case, events) if events[0].kind == "ddp-unused" else _twice(case, events)
+    reading = (
+        _unused_reading(case, events)
+        if events[0].kind == "ddp-unused"
+        else _ready_twice_reading(case, events)
+    )
     reading.culprits = ranks_of(events)
     return case.add_victims(reading) if reading.culprits else reading
 
 
-def _unused(case: Case, events: list[Event]) -> Reading:
+def _unused_reading(case: Case, events: list[Event]) -> Reading:
+    """Build the reading for parameters that got no gradient."""
     lists = sorted(case.evidence.of("ddp-unused-list"), key=lambda event: bool(event["indices"]))
     who = name_processes(events)
     if lists and not ranks_of(events):
@@ -49,11 +55,12 @@ def _unused(case: Case, events: list[Event]) -> Reading:
         which = ("indices " if lists[0]["indices"] else "") + shorten(lists[0]["which"], 160)
         reading.proven.append(f"without a gradient on rank {lists[0]['member']}: {which}")
     if not lists or lists[0]["indices"]:
-        reading.next_steps.append(_NAME_THEM)
+        reading.next_steps.append(_DEBUG_ADVICE)
     return reading
 
 
-def _twice(case: Case, events: list[Event]) -> Reading:
+def _ready_twice_reading(case: Case, events: list[Event]) -> Reading:
+    """Build the reading for a parameter that was marked ready twice."""
     who = name_processes(events)
     marked = case.evidence.first("ddp-twice-which")
     which = (marked["name"] or f"parameter {marked['index']}") if marked else "one parameter"
@@ -63,5 +70,5 @@ def _twice(case: Case, events: list[Event]) -> Reading:
         proven=[f"{who} failed{where(events)}: {which} was marked ready twice"],
         likely=["reentrant checkpointing, a parameter used outside forward(), or two backward()s"],
         next_steps=["checkpoint with use_reentrant=False, or set static_graph=True"]
-        + ([] if marked and marked["name"] else [_NAME_THEM]),
+        + ([] if marked and marked["name"] else [_DEBUG_ADVICE]),
     )

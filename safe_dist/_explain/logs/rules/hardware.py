@@ -1,4 +1,4 @@
-"""These rules read hardware errors, from CUDA and from the NVIDIA driver's Xid lines."""
+"""Diagnose hardware errors, from CUDA's messages and the NVIDIA driver's Xid lines."""
 
 import re
 
@@ -24,10 +24,12 @@ _FROM_THE_GPU = re.compile(r"(?i)cuda|cublas|cudnn|nccl|nvml|gpu")
 
 
 def _fatal_xids(case: Case) -> list[Event]:
+    """Return the Xid events that mean a hardware fault."""
     return [event for event in case.evidence.of("xid") if event.number("xid") in _FATAL_XIDS]
 
 
 def hardware_error(case: Case) -> Reading | None:
+    """Diagnose a GPU, NVLink or NVSwitch fault, unless the job's log shows an unrelated cause."""
     xids = _fatal_xids(case)
     errors = case.evidence.of("hardware")
     if not xids and not errors:
@@ -57,8 +59,8 @@ def hardware_error(case: Case) -> Reading | None:
     return case.add_victims(reading)
 
 
-def add_other_reports(case: Case, reading: Reading) -> None:
-    """An Xid that is not the reading's cause is still worth a line."""
+def add_xid_note(case: Case, reading: Reading) -> None:
+    """Add a line on any Xid to a reading that has another cause."""
     if reading.code == "hardware-error":
         return
     xids = case.evidence.of("xid")

@@ -1,4 +1,4 @@
-"""These rules read disagreements between ranks that torch or gloo noticed themselves."""
+"""Diagnose disagreements between ranks that torch or gloo noticed themselves."""
 
 from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import minority
@@ -18,16 +18,18 @@ UNEQUAL_SIZES = (
 )
 SHOW_BOTH_SIDES = f"{RERUN}: it stops at the first unequal call and shows each rank's line"
 # No model has this many parameter tensors, so such a count is another collective's data.
-_ABSURD_COUNT = 1_000_000
+_IMPLAUSIBLE_PARAMETER_COUNT = 1_000_000
 
 
 def _call(event: Event) -> str:
+    """Return a phrase for the call in a fingerprint message."""
     tensor = f"{event['dtype'].lower()}{event['shape']}"
     number = f" #{event['seq']}" if event["seq"] else ""
     return operation(event["op"]) + number + (f" on {tensor}" if tensor else "")
 
 
 def fingerprints(case: Case) -> Reading | None:
+    """Diagnose the unequal calls that `TORCH_DISTRIBUTED_DEBUG=DETAIL` reported."""
     events = case.causes("fingerprint")
     own = {event["member"]: event for event in events if not event["peer"]}
     if not own:
@@ -66,6 +68,7 @@ def fingerprints(case: Case) -> Reading | None:
 
 
 def gloo_sizes(case: Case) -> Reading | None:
+    """Diagnose a gloo call that received more data than it had room for."""
     events = case.causes("gloo-size")
     if not events:
         return None
@@ -87,6 +90,7 @@ def gloo_sizes(case: Case) -> Reading | None:
 
 
 def ddp_models(case: Case) -> Reading | None:
+    """Diagnose a failure of DDP's check of parameter counts or shapes."""
     events = case.causes("ddp-count", "ddp-shape")
     if not events:
         return None
@@ -115,7 +119,7 @@ def ddp_models(case: Case) -> Reading | None:
     if confirmed:
         reading.summary = f"the models differ: {own} parameters on {rank}, {theirs} on {other}"
         reading.proven.append(f"{other} reports the same count for itself")
-    elif not 0 < theirs < _ABSURD_COUNT:
+    elif not 0 < theirs < _IMPLAUSIBLE_PARAMETER_COUNT:
         reading.code = "collective-mismatch"
         reading.summary = f"{rank} was building DDP, likely while {other} was not"
         reading.likely.append(f"{other} was in another call or had failed, or the transfer broke")

@@ -1,4 +1,4 @@
-"""These rules read NCCL's errors, and its warnings, which often come with no error from torch."""
+"""Diagnose NCCL's errors, and its warnings, which often come with no error from torch."""
 
 import re
 
@@ -11,11 +11,11 @@ from .case import ALL_LOGS, PEER_GONE, Case, hosts_of, name_processes, on_hosts,
 from .nccl_faults import OUT_OF_GPU_MEMORY, PEER_CLOSED, Fault, named_fault
 
 _NCCL_DEBUG = "rerun with NCCL_DEBUG=INFO and read the first NCCL WARN line"
-_ECHO = re.compile(PEER_CLOSED.pattern + "|Socket recv failed")
+_PEER_CLOSED_MESSAGE = re.compile(PEER_CLOSED.pattern + "|Socket recv failed")
 
 
 def own_fault(case: Case) -> Reading | None:
-    """NCCL names a fault of the machine that warns, which the other ranks' errors follow."""
+    """Diagnose a fault that NCCL reports on the very machine that warns of it."""
     named = named_fault(case.causes("nccl-detail"))
     if named is None or not named[0].is_local:
         return None
@@ -26,7 +26,7 @@ def own_fault(case: Case) -> Reading | None:
 
 
 def nccl_error_first(case: Case) -> Reading | None:
-    """An error that NCCL raised before anybody timed out explains the timeouts."""
+    """Diagnose an NCCL error that preceded the timeouts, and so explains them."""
     errors = case.causes("nccl-error")
     if errors and case.timeouts and errors[0].precedes(case.timeouts[0]):
         return nccl_error(case)
@@ -34,14 +34,15 @@ def nccl_error_first(case: Case) -> Reading | None:
 
 
 def nccl_error(case: Case) -> Reading | None:
+    """Diagnose any NCCL error or warning of a known fault."""
     details = case.evidence.of("nccl-detail")
     if named := named_fault(details):
         return _fault_reading(case, *named)
     errors = case.evidence.of("nccl-error")
     if not errors:
         return None
-    reading = Reading("nccl-error", f"{_got(errors)}; the log does not name the cause")
-    reading.proven.append(_got(errors) + where(errors))
+    reading = Reading("nccl-error", f"{_error_phrase(errors)}; the log does not name the cause")
+    reading.proven.append(_error_phrase(errors) + where(errors))
     reading.proven += [f'NCCL said "{shorten(event["text"], 160)}"' for event in details[:1]]
     if errors[0]["what"] == "remote process exited" or errors[0]["code"] == "RemoteError":
         reading.likely.append(PEER_GONE)
@@ -52,14 +53,16 @@ def nccl_error(case: Case) -> Reading | None:
     return _add_timeouts(case, reading)
 
 
-def _got(errors: list[Event]) -> str:
+def _error_phrase(errors: list[Event]) -> str:
+    """Return a phrase such as `rank 0 got "internal error" from NCCL`."""
     what = errors[0]["what"] or f"nccl{errors[0]['code']}"
     return f'{name_processes(errors)} got "{what}" from NCCL'
 
 
 def _fault_reading(case: Case, fault: Fault, lines: list[Event]) -> Reading:
+    """Build the reading for a known NCCL fault, which `lines` show."""
     errors = case.evidence.of("nccl-error")
-    subject = _got(errors) if errors else f"NCCL failed{on_hosts(lines)}"
+    subject = _error_phrase(errors) if errors else f"NCCL failed{on_hosts(lines)}"
     reading = Reading(
         "nccl-error",
         f"{subject}: {'' if fault.is_stated else 'likely '}{fault.cause}",
@@ -69,7 +72,7 @@ def _fault_reading(case: Case, fault: Fault, lines: list[Event]) -> Reading:
         retry=fault.retry,
     )
     if errors:
-        reading.proven.insert(0, _got(errors) + where(errors))
+        reading.proven.insert(0, _error_phrase(errors) + where(errors))
     if not fault.is_stated:
         reading.likely.append(PEER_GONE if fault is PEER_CLOSED else fault.cause)
     if not fault.is_local:
@@ -81,19 +84,25 @@ def _fault_reading(case: Case, fault: Fault, lines: list[Event]) -> Reading:
         ran_out = "ran out" if is_stated else "likely ran out"
         reading.code = "gpu-out-of-memory"
         reading.summary = f"{gpu} {ran_out} of memory when NCCL allocated its buffers"
-    if fault.is_local and any(_ECHO.search(e["text"]) for e in case.evidence.of("nccl-detail")):
+    if fault.is_local and any(
+        _PEER_CLOSED_MESSAGE.search(e["text"]) for e in case.evidence.of("nccl-detail")
+    ):
         reading.misleading.append("the closed connections are likely echoes, not a network fault")
     return _add_timeouts(case, reading)
 
 
 def _add_timeouts(case: Case, reading: Reading) -> Reading:
+    """Add the ranks that timed out afterwards to a reading, and return it."""
     if case.waiters:
         reading.proven.append(f"{name_ranks(case.waiters)} timed out afterwards")
     return reading
 
 
 def add_network_warning(case: Case, reading: Reading) -> None:
-    """NCCL may only warn of a failed transfer, and then hang until torch's timeout."""
+    """Add NCCL's warning of a failed transfer, if any, to the reading of a timeout.
+
+    NCCL may only warn, and then hang until torch's timeout.
+    """
     details = case.causes("nccl-detail")
     named = named_fault(details)
     lines = named[1] if named else [e for e in details if re.search("async event", e["text"])]

@@ -1,4 +1,4 @@
-"""This table says what NCCL's `WARN` and "Last error" lines point to, and the usual cure."""
+"""The faults that NCCL's `WARN` and "Last error" lines point to, and their usual cures."""
 
 import re
 from typing import NamedTuple
@@ -11,14 +11,16 @@ _WITHOUT_IB = "NCCL_IB_DISABLE=1 avoids InfiniBand, at a cost in speed"
 
 
 class Fault(NamedTuple):
+    """A known NCCL fault, with the pattern of its message."""
+
     pattern: str
     cause: str
     cure: str
     retry: bool | None = False
     is_local: bool = True
-    """The machine that warns has the fault. Otherwise the line may be the echo of a peer's end."""
+    """Whether the machine that warns has the fault. If not, a peer may have ended first."""
     is_stated: bool = False
-    """The line states the cause, so the headline needs no "likely"."""
+    """Whether the line states the cause, so that the headline needs no "likely"."""
 
 
 OUT_OF_GPU_MEMORY = Fault(
@@ -196,7 +198,7 @@ _FAULTS = (
 
 
 def named_fault(details: list[Event]) -> tuple[Fault, list[Event]] | None:
-    """This returns the likeliest first cause among NCCL's lines, and the lines that show it."""
+    """Return the likeliest first cause among NCCL's lines, and the lines that show it."""
     for fault in _FAULTS:
         search = re.compile(fault.pattern).search
         if lines := [detail for detail in details if search(detail["text"])]:

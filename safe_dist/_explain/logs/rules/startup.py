@@ -1,4 +1,4 @@
-"""These rules read failures to form the job: devices, ports and the rendezvous."""
+"""Diagnose failures to form the job: devices, ports and the rendezvous."""
 
 from safe_dist._model.ranks import name_ranks
 
@@ -17,6 +17,7 @@ _GLOO_INTERFACE = "set GLOO_SOCKET_IFNAME to the interface that joins the machin
 
 
 def gpu_conflict(case: Case) -> Reading | None:
+    """Diagnose ranks that share a GPU, or ask for one that does not exist."""
     reading = Reading("gpu-conflict", "", likely=[_SHARED_GPU], next_steps=list(_ONE_GPU_EACH))
     errors = case.causes("nccl-error")
     misuse = [e for e in errors if e["what"] == "invalid usage" or e["code"] == "InvalidUsage"]
@@ -56,6 +57,7 @@ def gpu_conflict(case: Case) -> Reading | None:
 
 
 def address_in_use(case: Case) -> Reading | None:
+    """Diagnose a store that could not listen on its port."""
     events = case.causes("address-in-use")
     if not events:
         return None
@@ -77,7 +79,10 @@ def address_in_use(case: Case) -> Reading | None:
 
 
 def gloo_on_loopback(case: Case) -> Reading | None:
-    """Loopback is right for a job on one machine, so it counts only where connecting failed."""
+    """Diagnose gloo failing to connect after it chose a loopback address.
+
+    Loopback is right for a job on one machine, so it counts only where connecting failed.
+    """
     signs = case.evidence.of("gloo-loopback")
     failures = case.causes("no-mesh")
     if not signs or not failures:
@@ -96,7 +101,7 @@ def gloo_on_loopback(case: Case) -> Reading | None:
 
 
 def no_id_at_init(case: Case) -> Reading | None:
-    """ProcessGroupNCCL2 waits in `init_process_group` for an id that rank 0 hands out."""
+    """Diagnose ProcessGroupNCCL2's timeout in `init_process_group`, waiting for rank 0's id."""
     if not (events := case.evidence.of("no-id-at-init")):
         return None
     return Reading(
@@ -112,6 +117,7 @@ def no_id_at_init(case: Case) -> Reading | None:
 
 
 def no_nccl_id(case: Case) -> Reading | None:
+    """Diagnose ranks that never got the `ncclUniqueId` at a group's first call."""
     events = case.evidence.of("no-nccl-id")
     if not events:
         return None
@@ -144,6 +150,7 @@ def no_nccl_id(case: Case) -> Reading | None:
 
 
 def rendezvous(case: Case) -> Reading | None:
+    """Diagnose failures to join the job or reach its store, and torchrun's exit barrier."""
     evidence = case.evidence
     reading = Reading("rendezvous-incomplete", "")
     if event := evidence.first("exit-barrier"):

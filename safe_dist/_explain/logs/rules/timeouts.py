@@ -1,4 +1,4 @@
-"""These rules read timeouts that have no earlier cause in the log."""
+"""Diagnose timeouts that have no earlier cause in the log."""
 
 from safe_dist._model.durations import spell
 from safe_dist._model.ranks import name_ranks
@@ -21,6 +21,7 @@ _READ_THE_DUMPS = (
 
 
 def nccl_timeout(case: Case) -> Reading | None:
+    """Diagnose the NCCL watchdog's timeouts, by comparing the ranks' calls."""
     waits = case.waits
     if not waits:
         return None
@@ -38,12 +39,15 @@ def nccl_timeout(case: Case) -> Reading | None:
     case.explain_group_ranks(reading)
     if reading.code != "collective-mismatch":
         add_network_warning(case, reading)
-    _add_echoes(case, reading)
+    _add_secondary_errors(case, reading)
     return reading
 
 
 def timeout_elsewhere(case: Case) -> Reading | None:
-    """A rank that times out asks all the others for a dump, so other machines' logs show it."""
+    """Diagnose a timeout whose own message is in another machine's log.
+
+    A rank that times out asks all the others for a dump, so their logs show that request.
+    """
     signals = case.evidence.of("dump-signal")
     statuses = case.evidence.of("nccl-status")
     if not signals and not statuses:
@@ -65,6 +69,7 @@ def timeout_elsewhere(case: Case) -> Reading | None:
 
 
 def stuck_watchdog(case: Case) -> Reading | None:
+    """Diagnose a report that torch's NCCL watchdog thread was itself stuck."""
     events = case.evidence.of("watchdog-stuck")
     if not events:
         return None
@@ -87,6 +92,7 @@ def stuck_watchdog(case: Case) -> Reading | None:
 
 
 def gloo_timeout(case: Case) -> Reading | None:
+    """Diagnose timeouts in gloo's sends and receives."""
     events = case.evidence.of("gloo-timeout")
     if not events:
         return None
@@ -127,12 +133,12 @@ def gloo_timeout(case: Case) -> Reading | None:
         reading.unknown = [f"whether {name_ranks(alive)} held the job up, or waited as well"]
     if case.losses:
         reading.misleading.append("the connection errors follow from the timeout")
-    _add_echoes(case, reading)
+    _add_secondary_errors(case, reading)
     return reading
 
 
 def bare_timeout(case: Case) -> Reading | None:
-    """The message of this timeout names no rank or call."""
+    """Diagnose a timeout whose message names no rank or call."""
     events = case.evidence.of("bare-timeout")
     if not events:
         return None
@@ -149,6 +155,7 @@ def bare_timeout(case: Case) -> Reading | None:
 
 
 def monitored_barrier(case: Case) -> Reading | None:
+    """Diagnose ranks that `monitored_barrier` reported absent."""
     event = case.evidence.first("barrier-absent")
     if event is None:
         return None
@@ -177,7 +184,8 @@ def monitored_barrier(case: Case) -> Reading | None:
     return reading
 
 
-def _add_echoes(case: Case, reading: Reading) -> None:
+def _add_secondary_errors(case: Case, reading: Reading) -> None:
+    """Add notes to a timeout's reading on the other errors, most of which only follow from it."""
     evidence = case.evidence
     if count := evidence.first("ddp-count"):
         reading.misleading.append(

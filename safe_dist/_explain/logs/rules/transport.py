@@ -1,4 +1,4 @@
-"""These rules read closed connections that have no cause in sight."""
+"""Diagnose closed connections that have no cause in the log."""
 
 from ..reading import Reading
 from ..waits import describe
@@ -6,7 +6,7 @@ from .case import ALL_LOGS, PEER_GONE, RERUN, Case, name_processes, ranks_of, wh
 
 
 def store_lost_first(case: Case) -> Reading | None:
-    """The store went before anything else failed, so the errors and timeouts follow from that."""
+    """Diagnose a store that was lost before anything else failed."""
     first = case.evidence.first("store-lost")
     others = [event for event in case.symptoms if event.kind != "store-lost"]
     if first is None or not all(first.precedes(event) for event in others):
@@ -15,6 +15,7 @@ def store_lost_first(case: Case) -> Reading | None:
 
 
 def _lost_store(case: Case) -> Reading:
+    """Build the reading for a closed connection to the store."""
     sockets = case.evidence.of("store-socket")
     events = case.evidence.of("store-lost") or sockets
     who = name_processes(events)
@@ -42,11 +43,15 @@ def _lost_store(case: Case) -> Reading:
 
 
 def store_socket_closed(case: Case) -> Reading | None:
-    """A client that is still connecting warns like this and tries again, so it counts last."""
+    """Diagnose a warning of a closed store socket.
+
+    A client that is still connecting also warns like this and tries again, so this rule comes last.
+    """
     return _lost_store(case) if case.evidence.first("store-socket") else None
 
 
 def lost_peer(case: Case) -> Reading | None:
+    """Diagnose a closed connection to a peer, or an aborted communicator."""
     if not case.losses:
         return None
     kind = case.losses[0].kind
