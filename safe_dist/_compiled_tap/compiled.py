@@ -21,7 +21,7 @@ from safe_dist._rank.patches.patching import Function, replace
 from safe_dist._rank.torch_api import dispatcher, targets
 from safe_dist._rank.torch_api.dynamo import uncompiled
 from safe_dist._rank.trace import tap
-from safe_dist._rank.trace.activity import activity, this_thread
+from safe_dist._rank.trace.activity import this_thread
 from safe_dist._rank.trace.groups import GroupTrace, Head
 from safe_dist._rank.trace.operations import KINDS
 from safe_dist._rank.trace.pending import Call, Description
@@ -73,7 +73,6 @@ def _prepare(module: ModuleType) -> tuple[Any, dict[str, Function], list[tuple[s
         Call=Call,
         blank_ticket=Ticket(0, None, messages=False),
         Head=Head,
-        activity=activity,
         this_thread=this_thread,
         recover=tap.recover,
         wait_failed=_wait_failed,

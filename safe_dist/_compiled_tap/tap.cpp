@@ -81,7 +81,7 @@ enum HeadField : uint8_t { CALLS, DIGEST, SITE_SUM, BALANCE, HEAD_FIELDS };
 
 // The references are never given back, since a thread may outlive Python.
 struct {
-  handle Current, Head, Call, blank_ticket, activity, this_thread;
+  handle Current, Head, Call, blank_ticket, this_thread;
   handle recover, wait_failed, blocked_in;
 } python;
 uint64_t hits = 0;
@@ -235,7 +235,11 @@ Record& place_of(const Entry& entry) {
   return ledger->ring[entry.record.serial % RECORDS];
 }
 
-void tick() { SET(python.activity, ticks, from(number(GET(python.activity, ticks)) + 1)); }
+// Count the start or the end of a call as progress of the thread that made it.
+void tick(const Entry& entry) {
+  const handle progress = GET(entry.shortcut->what, progress);
+  SET(progress, ticks, from(number(GET(progress, ticks)) + 1));
+}
 
 uint64_t last_serial(handle recorder) {
   const Entries& begun = ledger->begun;
@@ -247,7 +251,7 @@ void close(std::shared_ptr<Entry> entry) {
   if (entry->call || std::exchange(entry->closed, true)) return;
   if (!entry->on_device()) {
     if (Record& place = place_of(*entry); place.serial == entry->record.serial) place.ended = now();
-    tick();
+    tick(*entry);
   }
   if (entry->work) ledger->spent.push_back(std::move(entry->work));
   std::erase(ledger->open, entry);
@@ -535,16 +539,14 @@ std::shared_ptr<const Shortcut> look_up(handle recorder, uint64_t key, handle fr
 
 bool is_usual(handle recorder) {
   const object state = ATTRIBUTE(python.this_thread, __dict__);
-  bool communicates = false;
   PyObject* name = nullptr;
   PyObject* value = nullptr;
   for (Py_ssize_t place = 0; PyDict_Next(state.ptr(), &place, &name, &value) != 0;) {
-    communicates |= name == NAME(communicates);
-    if (name != NAME(communicates) && name != NAME(last_call) && PyObject_IsTrue(value) != 0)
-      return false;
+    const bool matters = name == NAME(limit) || name == NAME(guard) || name == NAME(simulating);
+    if (matters && PyObject_IsTrue(value) != 0) return false;
   }
   const handle training = GET(recorder, training);
-  return communicates && !(is_true(GET(recorder, stopping)) || is_true(GET(recorder, numbering)) ||
+  return !(is_true(GET(recorder, stopping)) || is_true(GET(recorder, numbering)) ||
                            is_true(GET(training, unusual)) || is_true(GET(training, in_forward)));
 }
 
@@ -578,7 +580,7 @@ std::shared_ptr<Entry> begin(handle recorder, std::shared_ptr<const Shortcut> sh
   ledger->begun.push_back(entry);
   ledger->open.push_back(entry);
   place_of(*entry) = entry->record;
-  tick();
+  tick(*entry);
   ++hits;
   return entry;
 }
@@ -876,7 +878,7 @@ PYBIND11_MODULE(_safe_dist_tap, module) {
   module.def("prepare", [](const py::kwargs& given) {
     const auto kept = [&](const char* name) { return object(given[name]).release(); };
     python = {kept("Current"),      kept("Head"),        kept("Call"),
-              kept("blank_ticket"), kept("activity"),    kept("this_thread"),
+              kept("blank_ticket"), kept("this_thread"),
               kept("recover"),      kept("wait_failed"), kept("blocked_in")};
     // A child must not touch its parent's calls, whose locks another thread may have held.
     pthread_atfork(nullptr, nullptr, [] { ledger = new Ledger; });

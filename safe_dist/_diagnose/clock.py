@@ -1,10 +1,12 @@
 """This module times how long each call has waited without progress by the ranks that it needs."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from safe_dist._diagnose.job import Job, Need, Waiter
+from safe_dist._model.snapshot import Snapshot
 
 
 class Timing(NamedTuple):
@@ -12,12 +14,19 @@ class Timing(NamedTuple):
     quiet: float
     """No rank that the call needs, directly or through other calls, has progressed for so long."""
     limit: float
+    looping: float = 0.0
+    """Like `quiet`, but passes that repeat or have no end do not count as progress."""
+    loop_limit: float = math.inf
 
     def left(self, max_wait: float) -> float:
         wait = self.waiter.wait
         if wait.limit:
             return wait.limit - wait.age
-        return min(self.limit - self.quiet, max(max_wait, self.limit) - wait.age)
+        return min(
+            self.limit - self.quiet,
+            max(self.loop_limit, self.limit) - self.looping,
+            max(max_wait, self.limit) - wait.age,
+        )
 
     def expired(self, max_wait: float) -> bool:
         return self.left(max_wait) <= 0
@@ -43,14 +52,39 @@ def _inherit(job: Job, ranked: Iterable[tuple[float, int]]) -> dict[Need, float]
     return values
 
 
+def _idle_times(job: Job, idle_of: Callable[[Snapshot], float]) -> dict[Need, float]:
+    """Return the seconds since the last progress of any thread that each need leads to."""
+    snapshots = job.ranks.values()
+    ranked = sorted((0 if s.paused else idle_of(s) + s.silent, s.rank) for s in snapshots)
+    # A rank that left without making its side shows no more progress, though its snapshot stays.
+    gone = {snapshot.rank for snapshot in snapshots if snapshot.gone}
+    return {
+        need: min(idle, _background_idle(job, need))
+        for need, idle in _inherit(job, ranked).items()
+        if not (need.missing and gone >= {*need.missing})
+    }
+
+
+def _background_idle(job: Job, need: Need) -> float:
+    """Return the seconds since the last progress of a background thread that owes the call."""
+    states = ((rank, need.group.states.get(rank)) for rank in need.ranks)
+    return min(
+        (
+            state.background_idle + job.ranks[rank].silent
+            for rank, state in states
+            if state and state.background_idle is not None
+        ),
+        default=math.inf,
+    )
+
+
 def timings(job: Job) -> list[Timing]:
     if not job.active:
         return []
     snapshots = job.ranks.values()
-    idle = _inherit(job, sorted((0 if s.paused else s.idle + s.silent, s.rank) for s in snapshots))
-    # A rank that left without making its side shows no more progress, though its snapshot stays.
-    gone = {snapshot.rank for snapshot in snapshots if snapshot.gone}
-    idle = {need: t for need, t in idle.items() if not (need.missing and gone >= {*need.missing})}
+    idle = _idle_times(job, lambda s: s.idle)
+    loop_limit = max(s.loop_limit for s in snapshots)
+    looping = _idle_times(job, lambda s: max(s.idle, s.looping)) if loop_limit else {}
     allowed = _inherit(job, sorted(((s.allowance, s.rank) for s in snapshots), reverse=True))
     return [
         Timing(
@@ -62,6 +96,8 @@ def timings(job: Job) -> list[Timing]:
                 job.ranks[waiter.rank].allowance,
                 0 if waiter.wait.timed_for in waiter.need.missing else waiter.wait.set_up_limit,
             ),
+            min(waiter.wait.age, looping.get(waiter.need, 0)),
+            loop_limit or math.inf,
         )
         for waiter in job.active
     ]

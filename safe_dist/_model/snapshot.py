@@ -85,6 +85,8 @@ class GroupState(NamedTuple):
     on_device: bool = False
     gpu_host: str = ""
     """The backend's name for the machine of `gpu`."""
+    background_idle: float | None = None
+    """Seconds since the last progress of a background thread that calls on this group."""
 
     @property
     def wildcard_tags(self) -> set[str]:
@@ -260,6 +262,10 @@ class Snapshot(NamedTuple):
     """The variables that the conditions in the main thread's functions test."""
     file_appeared: bool = False
     """Whether the file whose absence crashed the rank exists now."""
+    looping: float = 0.0
+    """For so many seconds, the only progress has been passes that repeat or have no end."""
+    loop_limit: float = 0.0
+    """Such passes count as progress for so many seconds. Set only while the rank is `looping`."""
 
     @property
     def gone(self) -> bool:

@@ -55,6 +55,12 @@ def overdue(job: Job, timings: list[Timing], max_wait: float, cut_off: bool) -> 
             return _wait_limit(job, timing.waiter, f"its own timeout of {spell(limit)}")
     if quiet := [timing for timing in expired if timing.quiet >= timing.limit]:
         return stall(job, max(quiet, key=_informativeness), cut_off)
+    if looped := [timing for timing in expired if timing.looping >= timing.loop_limit]:
+        limit_text = f"section_timeout, {spell(looped[0].loop_limit)}"
+        return _wait_limit(job, looped[0].waiter, limit_text)._replace(
+            why="the only progress was a loader or bar that began again or has no known end",
+            fix="end that loop; if it is real work, call safe_dist.progress() in it",
+        )
     return _wait_limit(job, expired[0].waiter, f"max_wait, {spell(max_wait)}") if expired else None
 
 

@@ -15,14 +15,16 @@ from safe_dist._model.snapshot import (
     DESTROYED,
     EXITED,
     RUNNING,
+    GroupState,
     Handled,
     Snapshot,
     Stack,
     Training,
     Wait,
 )
+from safe_dist._rank.evidence.progress_clock import ProgressClock
 from safe_dist._rank.evidence.threads import Threads, handled_exception
-from safe_dist._rank.trace.activity import activity
+from safe_dist._rank.trace.activity import Progress, activity
 from safe_dist._rank.trace.device_queue import first_joins
 from safe_dist._rank.trace.groups import GroupTrace, Head
 from safe_dist._rank.trace.pending import Call
@@ -65,8 +67,9 @@ class SnapshotBuilder:
         self.now = 0.0
         """This counts the seconds in which the process ran: a suspension adds none."""
         self._last_tick = time.monotonic()
-        self._ticks = activity.ticks
         self.progressed = 0.0
+        self._progress = ProgressClock(activity, self.now)
+        self._background: dict[Progress, ProgressClock] = {}
         self._paused = False
         self._rest = RestClock()
         self._at_rest = 0.0
@@ -79,12 +82,20 @@ class SnapshotBuilder:
         self._last_tick = monotonic
         if self._recorder.pending or self._recorder.shelf.stocked:
             self._review(step)
-        if activity.ticks != self._ticks or self._paused:
-            self._ticks = activity.ticks
-            self.progressed = self.now
+        self._tick_progress()
         section_timeout = self._recorder.settings.section_timeout.total_seconds()
         self._at_rest = self._rest.read(self.now, self.progressed, section_timeout)
         self._recorder.checks.tick()
+
+    def _tick_progress(self) -> None:
+        self._background = {
+            progress: self._background.get(progress) or ProgressClock(progress, self.now)
+            for trace in self._recorder.traces.all
+            for progress in trace.background
+        }
+        for clock in (self._progress, *self._background.values()):
+            clock.tick(self.now, paused=self._paused)
+        self.progressed = self._progress.progressed
 
     def _review(self, step: float) -> None:
         recorder = self._recorder
@@ -116,6 +127,17 @@ class SnapshotBuilder:
     def _age(self, call: Call) -> float:
         return 0.0 if call.since is None else self.now - call.since
 
+    def _group_state(self, trace: GroupTrace, marks: int, head: Head) -> GroupState:
+        state = trace.state(self._recorder.traces.timeout(trace), marks, head)
+        if not trace.background:
+            return state
+        loop_limit = self._recorder.settings.section_timeout.total_seconds()
+        idle = (
+            looping if (looping := clock.looping(self.now)) > loop_limit else self.now - clock.progressed
+            for clock in filter(None, map(self._background.get, trace.background))
+        )
+        return state._replace(background_idle=round(min(idle, default=0.0), 3))
+
     def heartbeat(self, marks: int = 1) -> Snapshot:
         """A heartbeat has everything but the history and the other threads' stacks."""
         recorder = self._recorder
@@ -146,18 +168,19 @@ class SnapshotBuilder:
             self._paused = threads.in_debugger()
             handling = handled_exception()
             stacks = (threads.main_stack(),) if not blocked or free else ()
-        section = activity.section(recorder.settings.section_timeout.total_seconds())
+        section_timeout = recorder.settings.section_timeout.total_seconds()
+        section = activity.section(section_timeout)
+        looping = round(self._progress.looping(self.now), 3)
         training = recorder.training.state()
         return self.identity._replace(
             taken=self.leaving.when or taken,
             state=self.leaving.state,
-            groups=tuple(
-                trace.state(recorder.traces.timeout(trace), marks, head)
-                for trace, head in heads.items()
-            ),
+            groups=tuple(self._group_state(trace, marks, head) for trace, head in heads.items()),
             waits=tuple(waits),
             groups_made=made,
             idle=round(idle, 3),
+            looping=looping,
+            loop_limit=section_timeout if looping else 0.0,
             note=activity.note,
             section=section.name,
             allowance=section.limit,

@@ -19,9 +19,25 @@ from safe_dist._rank.trace.pending import Call, is_link_failure
 from safe_dist._stacks import branches, frames
 from safe_dist._stacks.sample_marks import marks
 
-_DEBUGGERS = ("/bdb.py", "/pdb.py", "/remote_pdb.py")
+_DEBUGGER_FILES = ("/bdb.py", "/pdb.py", "/remote_pdb.py")
+_PROMPT_FUNCTIONS = {"interaction", "_cmdloop", "cmdloop"}
 _HARMLESS = ("/tqdm/", "/multiprocessing/queues.py", "/multiprocessing/resource_sharer.py")
 _STILL = 0.002
+
+
+def _is_attended_debugger(stack: list[Raw]) -> bool:
+    """Return whether a stack is at a debugger's prompt, with a terminal or a client.
+
+    In a batch job, a forgotten `breakpoint()` waits for input that never comes.
+    """
+    functions = {raw.function for raw in stack}
+    if "do_wait_suspend" in functions:  # debugpy suspends a thread only for a client.
+        return True
+    if not any(r.file.endswith(_DEBUGGER_FILES) and r.function in _PROMPT_FUNCTIONS for r in stack):
+        return False
+    # A remote pdb reads its client's socket, and Jupyter's asks the notebook.
+    has_client = stack[0].file.endswith("/socket.py") or "_input_request" in functions
+    return has_client or os.isatty(0)
 
 
 class Threads:
@@ -98,12 +114,8 @@ class Threads:
         return tuple(self._name(ident) for ident in others if not self._is_bystander(ident))[:8]
 
     def in_debugger(self) -> bool:
-        return any(
-            (file.endswith(_DEBUGGERS) and function in ("interaction", "_cmdloop", "cmdloop"))
-            or function == "do_wait_suspend"
-            for ident in self._frames
-            for file, _, function in self._stack(ident)
-        )
+        """Return whether a thread is stopped in a debugger that somebody can type into."""
+        return any(_is_attended_debugger(self._stack(ident)) for ident in self._frames)
 
     def main_stack(self) -> Stack:
         stack = frames.describe_stack("main thread", self._stack(self._main.ident))

@@ -29,7 +29,7 @@ from safe_dist._rank.patches.patching import Function, Undo, WarningsPastWrapper
 from safe_dist._rank.torch_api import ddp, dispatcher, targets
 from safe_dist._rank.torch_api.dispatcher import in_backward
 from safe_dist._rank.torch_api.dynamo import transparent, uncompiled
-from safe_dist._rank.trace import tap
+from safe_dist._rank.trace import pass_progress, tap
 from safe_dist._rank.trace.activity import activity, this_thread
 from safe_dist._rank.trace.recorder import Current
 from safe_dist._stacks import frames, stack_dump
@@ -166,7 +166,7 @@ def _next_batch(original: Function) -> Function:
             activity.loading = None
             _enter(REST)
         _asked_for_a_batch(self, gave=True)
-        activity.note_work()
+        pass_progress.note_batch(self)
         activity.batches += 1
         return batch
 
@@ -243,7 +243,7 @@ def _scale_loss(original: Function) -> Function:
 @uncompiled
 def _after_step(optimizer: Any, *_: Any) -> None:
     if not is_compiling():
-        activity.note_work()
+        activity.note_step()
         if (recorder := Current.recorder) and not this_thread.guard:
             recorder.training.stepped(optimizer)
             silent_patches.after_step(recorder, optimizer)
@@ -266,7 +266,7 @@ def _bar_update(original: Function) -> Function:
     @transparent
     def update(self: Any, n: Any = 1) -> Any:
         if n and not is_compiling():
-            activity.note_work()
+            pass_progress.note_bar_update(self, n)
         return original(self, n)
 
     return update
@@ -277,10 +277,11 @@ def _bar_iterate(original: Function) -> Function:
 
     @transparent
     def __iter__(self: Any) -> Iterator[Any]:
+        counted = None
         with contextlib.closing(original(self)) as items:
             for item in items:
                 if not is_compiling():
-                    activity.note_work()
+                    counted = pass_progress.note_bar_item(self, counted)
                 yield item
 
     return __iter__

@@ -2,11 +2,21 @@
 
 from typing import Any
 
-from torch.utils.data import Subset
+from torch.utils.data import BatchSampler, IterableDataset, Subset
 
 
 def given(batches: Any) -> int:
     return int(getattr(batches, "_num_yielded", 0))
+
+
+def has_length(batches: Any) -> bool:
+    """Return whether a pass has a length. Asking for the number would run the script's code."""
+    sized = getattr(batches, "_dataset", None)
+    if not issubclass(type(sized), IterableDataset):
+        sized = getattr(batches, "_index_sampler", None)
+    if type(sized) is BatchSampler:
+        sized = sized.sampler
+    return hasattr(type(sized), "__len__")
 
 
 def source(loader_or_batches: Any) -> int:

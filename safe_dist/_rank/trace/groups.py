@@ -17,10 +17,12 @@ from safe_dist._model.snapshot import GroupState
 from safe_dist._rank.backends import by_device, default_timeout
 from safe_dist._rank.backends.generic import Backend
 from safe_dist._rank.torch_api import c10d
+from safe_dist._rank.trace.activity import Progress
 
 RECENT = 256
 CHANNELS = 128
 _DESTROYED_KEPT = 16
+_MAX_BACKGROUND_THREADS = 16
 BACKSTOP = timedelta(days=20)
 """The backend gets this limit once the watchdog keeps the real one. It fits 32 bits of ms."""
 
@@ -93,6 +95,8 @@ class GroupTrace:
         """The backend lacks one of these abilities, for good."""
         self.links: set[int] = set()
         """A device backend has connected to these peers, or for NONE to the whole group."""
+        self.background: tuple[Progress, ...] = ()
+        """The counters of the latest background threads to call on this group."""
         self.splits: GroupTrace | None = None
         """Each split is a meeting of all members, in no order with the group's other calls."""
 
@@ -104,6 +108,11 @@ class GroupTrace:
             group = "the default group" if self.label == "default" else f"group {self.name}"
             rank = self.members[self.index]
             _log.say(f"rank {rank} no longer compares calls on {group}: {reason}; they are timed")
+
+    def add_background(self, progress: Progress) -> None:
+        """Let a background thread's progress count for the calls of this group."""
+        if progress not in self.background:
+            self.background = (*self.background, progress)[-_MAX_BACKGROUND_THREADS:]
 
     def digest_at(self, position: int) -> int | None:
         if (head := self.recent[position % RECENT]).calls == position:

@@ -13,6 +13,7 @@ from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.digest import balance, fingerprint
 from safe_dist._model.origins import OURS, TORCH, origin
 from safe_dist._rank.backends.generic import Ticket
+from safe_dist._rank.trace.activity import Progress, activity
 from safe_dist._rank.trace.groups import GroupTrace, Head
 
 _RAISE = opcode.opmap["RAISE_VARARGS"]
@@ -68,6 +69,7 @@ class Description:
         "opaque",
         "operation",
         "posted",
+        "progress",
         "rows",
         "serves",
         "site",
@@ -97,6 +99,8 @@ class Description:
         self.functional, self.synchronous, self.timeout = Manner()
         self.known_site: Any = None
         self.epoch = 0
+        self.progress: Progress = activity
+        """The counters of the thread that makes these calls. Each thread has its own sites."""
         self.opaque = not (self.is_message or trace.backend.shows_completion(operation.name))
         self.posted: bytes | None = None
         self.rows = bytearray()

@@ -131,6 +131,10 @@ class Recorder:
             description = Description(trace, operation, site.site, offset, serves)
             if manner:
                 description.functional, description.synchronous, description.timeout = manner
+            trains = trace.label == "default" or dispatcher.in_backward()
+            description.progress = activity.register_caller(trains=trains)
+            if description.progress is not activity:
+                trace.add_background(description.progress)
             description.known_site = site
             description.epoch = self.epoch
             self.descriptions[key] = description
@@ -189,8 +193,7 @@ class Recorder:
             )
             training.volume += what.volume
             self.numbering = False
-        activity.ticks += 1
-        this_thread.communicates = True
+        what.progress.ticks += 1
         return call
 
     @staticmethod
@@ -425,7 +428,7 @@ class Recorder:
     def _ended(self, what: Description, call: Call | Row) -> None:
         self.journal.end(call.serial, _now())
         self.latest_success = call.started
-        activity.ticks += 1
+        what.progress.ticks += 1
         if what.needs_all and call.position > what.trace.all_reached:
             what.trace.all_reached = call.position
 

@@ -1,6 +1,7 @@
 """A job in which every rank is at rest, with no call pending, is told so, and may be ended."""
 
 import importlib
+import os
 import pdb
 import signal
 import sys
@@ -79,6 +80,7 @@ def at_work(rank, kind):
             time.sleep(0.2)
             safe_dist.progress()
     elif kind == "debugger":
+        os.dup2(os.openpty()[1], 0)
         pdb.Pdb(stdin=SlowKeyboard(), stdout=sys.stdout, nosigint=True).set_trace()
     elif kind == "import":
         Path("slow-packages").mkdir()

@@ -259,7 +259,8 @@ def test_a_rank_in_a_debugger_adds_no_time():
         import pdb
 
         if rank:
-            keyboard, typist = os.pipe()
+            typist, keyboard = os.openpty()
+            os.dup2(keyboard, 0)
             threading.Timer(4, os.write, (typist, b"continue\n")).start()
             pdb.Pdb(stdin=os.fdopen(keyboard), stdout=sys.stdout, nosigint=True).set_trace()
         dist.barrier()
