@@ -24,6 +24,7 @@ from safe_dist._model.snapshot import (
 )
 from safe_dist._rank.evidence.progress_clock import ProgressClock
 from safe_dist._rank.evidence.threads import Threads, handled_exception
+from safe_dist._rank.trace import cost_notice
 from safe_dist._rank.trace.activity import Progress, activity
 from safe_dist._rank.trace.device_queue import first_joins
 from safe_dist._rank.trace.groups import GroupTrace, Head
@@ -83,6 +84,10 @@ class SnapshotBuilder:
         if self._recorder.pending or self._recorder.shelf.stocked:
             self._review(step)
         self._tick_progress()
+        settings = self._recorder.settings
+        # The compiled tap leaves every call to Python under these two settings.
+        if self._recorder.rank == 0 and not (settings.strict or settings.check_finite):
+            cost_notice.check(self._recorder.cacheable_calls, self.now)
         section_timeout = self._recorder.settings.section_timeout.total_seconds()
         self._at_rest = self._rest.read(self.now, self.progressed, section_timeout)
         self._recorder.checks.tick()

@@ -86,6 +86,8 @@ class Recorder:
         self.descriptions: dict[Hashable, Description] = {}
         self.shortcuts: object = None
         """The compiled tap keeps its way to the descriptions here."""
+        self.cacheable_calls = 0
+        """Repeated calls that the Python tap took, and a compiled tap would have."""
         self.epoch = 0
         """The descriptions were written in this epoch of the journal's."""
         self.numbering = False

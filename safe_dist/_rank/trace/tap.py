@@ -46,6 +46,7 @@ def _kernel(
     numbers_at = min(map(operator.index, _NUMBERS))
     name = kind.name
     is_message = name in ("send", "recv")
+    cacheable = kind.has_shortcut and remember is None
     read = kind.read
     results = operator.results
 
@@ -89,6 +90,8 @@ def _kernel(
                 numbers,
             )
             if (known := recorder.descriptions.get(key)) is not None:
+                if cacheable:
+                    recorder.cacheable_calls += 1
                 return known
             # A barrier's tensor is a dummy, which need not be on the device that NCCL uses.
             if trace.gpu is None and name != "barrier":
