@@ -1,4 +1,4 @@
-"""A build is compiled and tested in a temporary folder, and only then put where jobs look."""
+"""Compile and test a build in a temporary folder, and only then put it where jobs look."""
 
 import os
 import sys
@@ -14,12 +14,12 @@ from safe_dist._compiled_tap.cache import BuildError
 from safe_dist._faults import swallow
 
 Step = Callable[[str], AbstractContextManager[Callable[[], None]]]
-"""This shows a step's title, and yields what to call now and then while the step lasts."""
+"""Show a step's title, and yield a function to call now and then while the step lasts."""
 
-_COMPILER_LIMIT = 3600.0
-_PYTHON_LIMIT = 600.0
+_COMPILER_TIMEOUT_S = 3600.0
+_PYTHON_TIMEOUT_S = 600.0
 """Importing torch from a cluster's file system can take minutes."""
-_OF_A_JOB = ("SAFE_DIST", "TORCH_DIST", "TORCHELASTIC_", "GLOO_", "LOCAL_")
+_JOB_VARIABLE_PREFIXES = ("SAFE_DIST", "TORCH_DIST", "TORCHELASTIC_", "GLOO_", "LOCAL_")
 
 
 class Build(NamedTuple):
@@ -28,8 +28,12 @@ class Build(NamedTuple):
 
 
 def _python_environment() -> dict[str, str]:
-    """The child imports what this process would, and is no part of a job that it is started in."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_JOB)}
+    """Return an environment with this process's imports, and no variable of an enclosing job."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_JOB_VARIABLE_PREFIXES)
+    }
     return kept | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "GLOO_SOCKET_IFNAME": "lo",
@@ -62,11 +66,12 @@ class _Builder:
                 scratch=self._scratch,
                 working_folder=self._scratch,
                 environment=_python_environment() | {"XDG_CACHE_HOME": str(self._scratch)},
-                limit=_PYTHON_LIMIT,
+                limit=_PYTHON_TIMEOUT_S,
                 meanwhile=meanwhile,
             )
 
     def compile(self) -> bytes:
+        """Return the compiled library."""
         output = self._scratch / "tap.so"
         flags = self._scratch / "flags"
         command = compiler.command(output)
@@ -79,7 +84,7 @@ class _Builder:
                 scratch=self._scratch,
                 working_folder=None,  # CXX and CXXFLAGS may hold relative paths.
                 environment=os.environ,
-                limit=_COMPILER_LIMIT,
+                limit=_COMPILER_TIMEOUT_S,
                 meanwhile=meanwhile,
             )
         if not output.is_file():
@@ -87,7 +92,7 @@ class _Builder:
         return output.read_bytes()
 
     def test(self, title: str, name: str, library: bytes) -> None:
-        """The ranks find it in a cache folder of their own, by the route that a job takes."""
+        """Run a job of two ranks that loads `library` from a cache folder, as a real job would."""
         cache.write(self._scratch / cache.FOLDER_NAME / name, library)
         meeting = Path(tempfile.mkdtemp(dir=self._scratch), "store")
         ranks = [children.python("safe_dist._compiled_tap.trial", rank, meeting) for rank in (0, 1)]
@@ -95,7 +100,7 @@ class _Builder:
 
 
 def build(step: Step) -> Build:
-    """A build that is already there is kept if it passes the test."""
+    """Return a tested build. One that is already in the cache is kept if it passes."""
     if sys.platform != "linux":
         raise BuildError("the compiled tap is for Linux only")
     if sysconfig.get_config_var("Py_GIL_DISABLED"):

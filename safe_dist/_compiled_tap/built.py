@@ -1,4 +1,4 @@
-"""A job loads the compiled tap that `safe-dist build-tap` left for it, and never compiles one.
+"""Load the compiled tap that `safe-dist build-tap` has built. A job never compiles one.
 
 Only the thread that makes the default group uses this module.
 """
@@ -24,7 +24,7 @@ _problem = ""
 
 
 def _import(library: bytes) -> ModuleType:
-    """It runs from a copy in memory, which holds exactly the bytes that were checked.
+    """Import the library from a copy in memory, which holds exactly the checked bytes.
 
     A mapped file would kill the job with SIGBUS once somebody cleared the cache on a shared home.
     """
@@ -44,7 +44,7 @@ def _import(library: bytes) -> ModuleType:
 
 
 def load() -> ModuleType | None:
-    """None means that the Python tap works alone."""
+    """Return the compiled tap, or None if the Python tap is to work alone."""
     global _module, _in_use, _problem
     _in_use = False
     _problem = ""
@@ -63,10 +63,10 @@ def load() -> ModuleType | None:
 
 
 def in_use() -> bool:
-    """This tells whether the last `load` returned the compiled tap."""
+    """Return whether the last `load` returned the compiled tap."""
     return _in_use
 
 
 def problem() -> str:
-    """This says why the last `load` returned nothing, if the user has built a tap and wants it."""
+    """Return why the last `load` failed, if the user has built a tap and wants it."""
     return _problem

@@ -1,4 +1,4 @@
-"""Each build is one file in the user's cache folder, named after all that it depends on.
+"""Keep each build as one file in the user's cache folder, named after all that it depends on.
 
 The file is the shared library and then a checksum, so one rename puts both in place.
 """
@@ -21,17 +21,17 @@ _PACKAGE = Path(__file__).parents[1]
 SOURCE = _PACKAGE / "_compiled_tap" / "tap.cpp"
 # The C++ reads and writes the objects of these folders, so any change to them outdates a build.
 _FOLDERS_RELIED_ON = ("_compiled_tap", "_rank", "_checks", "_journal")
-_CHECKSUM_SIZE = hashlib.sha256().digest_size
-_LIBRARY_HEAD = 4096
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_LIBRARY_HEAD_BYTES = 4096
 """A library's first bytes hold the sizes of its segments, and the linker's build id."""
 
 
 class BuildError(Exception):
-    """The message is meant for the user."""
+    """A build cannot be made or used. The message is meant for the user."""
 
 
 def folder() -> Path:
-    """As the XDG specification asks, a relative path counts as none."""
+    """Return the cache folder. As XDG specifies, a relative XDG_CACHE_HOME counts as unset."""
     home = os.environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(home):
         home = os.path.expanduser("~/.cache")
@@ -48,14 +48,14 @@ def torch_folder() -> Path:
 
 
 def _dependencies() -> Iterator[bytes]:
-    """No path or time counts, so nodes with their own copies of one environment share a build."""
+    """Yield all that a build depends on. No path or time counts, so nodes can share a build."""
     suffix = importlib.machinery.EXTENSION_SUFFIXES[0]
     yield repr((sys.version, suffix, platform.machine(), platform.libc_ver())).encode()
     torch = torch_folder()
     yield (torch / "version.py").read_bytes()
     for name in TORCH_LIBRARIES:
         with (torch / "lib" / f"lib{name}.so").open("rb") as library:
-            yield library.read(_LIBRARY_HEAD)
+            yield library.read(_LIBRARY_HEAD_BYTES)
             yield b"%d" % os.fstat(library.fileno()).st_size
     for name in _FOLDERS_RELIED_ON:
         for source in sorted((_PACKAGE / name).rglob("*")):
@@ -64,7 +64,7 @@ def _dependencies() -> Iterator[bytes]:
 
 
 def file_name() -> str:
-    """This names the only build that suits this machine type, Python, torch and safe_dist."""
+    """Return the name of the build that suits this machine type, Python, torch and safe_dist."""
     digest = hashlib.sha256()
     for part in _dependencies():
         digest.update(hashlib.sha256(part).digest())
@@ -79,12 +79,12 @@ def has_builds() -> bool:
 
 
 def _checksum(path: Path, library: bytes) -> bytes:
-    """It covers the name, so a build that was renamed does not pass for another."""
+    """Return a checksum that covers the name too, so a renamed build does not pass for another."""
     return hashlib.sha256(path.name.encode() + library).digest()
 
 
 def read(path: Path) -> bytes:
-    """This returns the library, if it is whole and nobody else can have written it."""
+    """Return the library, or raise if it is damaged or another user could have written it."""
     try:
         # Opening a FIFO would block for good.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -102,14 +102,14 @@ def read(path: Path) -> bytes:
             data = file.read()
     finally:
         os.close(descriptor)
-    library = data[:-_CHECKSUM_SIZE]
-    if data[-_CHECKSUM_SIZE:] != _checksum(path, library):
+    library = data[:-_CHECKSUM_BYTES]
+    if data[-_CHECKSUM_BYTES:] != _checksum(path, library):
         raise BuildError(f"{path} is damaged")
     return library
 
 
 def write(path: Path, library: bytes) -> None:
-    """A reader sees the old file or the new one, however many write at once."""
+    """Store a library atomically: a reader sees the old file or the new, however many write."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as private:
         partial = Path(private, path.name)

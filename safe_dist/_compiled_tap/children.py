@@ -1,4 +1,4 @@
-"""The steps of a build run in child processes, so that a crash in one is only a failed step."""
+"""Run the steps of a build in child processes, so that a crash is only a failed step."""
 
 import contextlib
 import os
@@ -11,8 +11,8 @@ from pathlib import Path
 
 from safe_dist._compiled_tap.cache import BuildError
 
-_LINES_SHOWN = 30
-_LOOK_EVERY = 0.05
+_MAX_LOG_LINES = 30
+_POLL_INTERVAL_S = 0.05
 
 
 def python(module: str, *arguments: object) -> list[str]:
@@ -26,15 +26,15 @@ def _ending(status: int) -> str:
 
 
 def _excerpt(log: Path) -> str:
-    """A compiler's first error is at the top, and Python's at the bottom."""
+    """Return a log's first and last lines, where a compiler's error and Python's are."""
     lines = log.read_text(errors="replace").splitlines()
-    if len(lines) > _LINES_SHOWN:
-        lines[_LINES_SHOWN // 2 : -_LINES_SHOWN // 2] = ["..."]
+    if len(lines) > _MAX_LOG_LINES:
+        lines[_MAX_LOG_LINES // 2 : -_MAX_LOG_LINES // 2] = ["..."]
     return "".join(f"\n  {line[:300]}" for line in lines)
 
 
-def _end(child: subprocess.Popen[bytes]) -> None:
-    """A compiler's driver leaves the work to children of its own."""
+def _kill(child: subprocess.Popen[bytes]) -> None:
+    """Kill a child's process group, since a compiler's driver has children of its own."""
     if child.returncode is None:  # Once it is reaped, its number may be anybody's.
         os.killpg(child.pid, signal.SIGKILL)
         child.wait()
@@ -50,7 +50,7 @@ def run(
     limit: float,
     meanwhile: Callable[[], None],
 ) -> None:
-    """This runs the commands side by side, and raises as soon as one fails."""
+    """Run the commands side by side, and raise as soon as one fails or `limit` seconds pass."""
     log = scratch / "log"
     deadline = time.monotonic() + limit
     with log.open("wb") as output, contextlib.ExitStack() as stack:
@@ -65,7 +65,7 @@ def run(
                 env={**environment, "TMPDIR": str(scratch)},
                 start_new_session=True,
             )
-            stack.callback(_end, child)
+            stack.callback(_kill, child)
             children.append(child)
         while (statuses := {child.poll() for child in children}) != {0}:
             if failed := next(filter(None, statuses), None):
@@ -73,4 +73,4 @@ def run(
             if time.monotonic() > deadline:
                 raise BuildError(f"{what} did not finish in {limit:.0f} s{_excerpt(log)}")
             meanwhile()
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_INTERVAL_S)

@@ -1,9 +1,9 @@
-"""This module puts the compiled tap in front of the Python tap, and fills its cache.
+"""Put the compiled tap in front of the Python tap, and fill its cache.
 
-The compiled tap hashes a call's arguments and stack. If a shortcut has that key, and nothing
-unusual is going on, it records the call itself. Otherwise the Python kernel gets the call, through
-a twin of the operator, and leaves a shortcut for the next time. A call that is unfinished when
-Python looks at the recorder becomes a `Call`, and Python follows it from then on.
+The compiled tap hashes a call's arguments and stack. If its cache has that key, and nothing unusual
+is going on, it records the call itself. Otherwise the Python kernel gets the call, through a twin
+of the operator, and adds a cache entry for the next time. A call that is unfinished when Python
+reads the recorder becomes a `Call`, and Python follows it from then on.
 """
 
 import contextlib
@@ -36,13 +36,14 @@ _IN_THE_LEDGER = {
     Shelf: ("_pending", "stocked"),
     TrainingLog: ("volume",),
 }
-"""The compiled tap changes these fields only when somebody is about to use one."""
+"""The compiled tap defers its writes to these fields, and flushes them before any access."""
 
 
 @uncompiled
 def _remember(
     module: ModuleType, recorder: Recorder, trace: GroupTrace, what: Description | None
 ) -> None:
+    """Add the call that Python has just recorded to the compiled tap's cache, if it may take it."""
     settings = recorder.settings
     if settings.strict or settings.check_finite or (what and what.epoch != recorder.epoch):
         return
@@ -53,18 +54,19 @@ def _remember(
 
 @uncompiled
 def _wait_failed(work: Any, raise_again: Function) -> None:
+    """Handle an error from the compiled `Work.wait`, as the Python patch would."""
     waits.for_work(raise_again)(work)
 
 
 def _wait(module: ModuleType, original: Function) -> Any:
-    """The compiled method goes straight to C++, which would pass over another library's patch."""
+    """Return the patch for `Work.wait`. The compiled one would skip another library's patch."""
     compiled = module.wait(in_python := waits.for_work(original))
     return compiled if type(original) is type(compiled) else in_python
 
 
 @functools.cache
 def _prepare(module: ModuleType) -> tuple[Any, dict[str, Function], list[tuple[str, str]]]:
-    """This gives the twins' library, the kernels that have no twin, and the operators that do.
+    """Return the twins' library, the kernels that have no twin, and the operators that do.
 
     The twins stay for good, since a thread may be on its way to one when the tap is taken out.
     """
@@ -92,6 +94,7 @@ def _prepare(module: ModuleType) -> tuple[Any, dict[str, Function], list[tuple[s
 
 
 def install(module: ModuleType, undo: contextlib.ExitStack) -> None:
+    """Register the compiled tap's kernels and `Work.wait`, and add their removal to `undo`."""
     _, alone, twinned = _prepare(module)
     undo.callback(dispatcher.register(alone))
     undo.callback(module.remove_kernels)

@@ -1,4 +1,4 @@
-"""This module words the one compiler call that makes the tap."""
+"""Put together the compiler command that builds the tap."""
 
 import os
 import shlex
@@ -21,6 +21,7 @@ def _words(variable: str) -> list[str]:
 
 
 def find() -> list[str]:
+    """Return the compiler's command: CXX, or else the first one on PATH."""
     if chosen := _words("CXX"):
         if not shutil.which(chosen[0]):
             raise BuildError(f"CXX names {chosen[0]!r}, which is not a program that can be run")
@@ -34,7 +35,7 @@ def find() -> list[str]:
 
 
 def torch_headers(package: Path) -> Path:
-    """conda keeps them in the environment's `include`, and links the package to its libraries."""
+    """Return the folder of torch's headers, which conda keeps in the environment's `include`."""
     for home in (package, (package / "lib" / "libc10.so").resolve().parents[1]):
         if (home / "include" / "torch" / "library.h").is_file():
             return home / "include"
@@ -42,7 +43,7 @@ def torch_headers(package: Path) -> Path:
 
 
 def header_flags() -> list[str]:
-    """Debian's own scheme would point into /usr/local, where its Python has no headers."""
+    """Return the include flags. Debian's own scheme for Python's would point into /usr/local."""
     python = Path(sysconfig.get_path("include", "posix_prefix"))
     if not (python / "Python.h").is_file():
         version = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -56,7 +57,7 @@ def header_flags() -> list[str]:
 
 
 def command(output: Path) -> list[str]:
-    """The flags that `torch_abi` prints belong after it.
+    """Return the compiler command, to be followed by the flags from `torch_abi`.
 
     It gives no run path, since the process that loads the tap has loaded torch's libraries.
     """

@@ -1,4 +1,4 @@
-"""As a program, this writes the compiler flags that torch's build demands to the named file.
+"""Write the compiler flags that torch's build demands to the file named on the command line.
 
 Without them an extension has a pybind11 of its own, which knows none of torch's classes.
 """

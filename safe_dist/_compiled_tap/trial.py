@@ -1,4 +1,4 @@
-"""`safe-dist build-tap` runs this program as both ranks of a job, to test a build.
+"""Test a build. `safe-dist build-tap` runs this program as both ranks of a job.
 
 Rank 0 has the compiled tap and rank 1 the Python tap, and they must record the same calls.
 """
@@ -24,7 +24,7 @@ def _require(holds: object, otherwise: str) -> None:
 
 
 def _communicate(rank: int, size: int) -> None:
-    """It repeats, since the compiled tap leaves the first call of each kind to Python."""
+    """Make one round of calls. The compiled tap takes only the rounds after the first."""
     total = torch.full((size,), rank + 1.0)
     dist.all_reduce(total)
     most = torch.tensor([rank])

@@ -1,4 +1,4 @@
-"""These functions look into the interpreter's other threads, and raise in them."""
+"""Read the frames and exceptions of other threads, and raise an exception in one."""
 
 import ctypes
 import gc
@@ -11,10 +11,11 @@ from typing import Any, cast
 
 
 def _without_collector(look: Callable[[], dict[int, Any]]) -> dict[int, Any]:
-    """Before 3.12, a collection inside these looks can freeze the process (CPython gh-106883).
+    """Call `look` with the garbage collector off.
 
-    The steps run with no Python code between them, so no other thread can see the collector off,
-    or turn it off and have it turned on again.
+    Before 3.12, a collection inside `sys._current_frames` can freeze the process (CPython
+    gh-106883). The steps run with no Python code between them, so no other thread can see the
+    collector off, or turn it off and have it turned on again.
     """
     results: list[Any] = []
     if_it_was_on = itertools.compress([gc.enable], results)
@@ -29,13 +30,13 @@ def current_frames() -> dict[int, FrameType]:
 
 
 def handled_by(thread: int) -> BaseException | None:
-    """This returns the exception whose `except` or `finally` block the thread is in."""
+    """Return the exception whose `except` or `finally` block the thread is in."""
     handled = _without_collector(sys._current_exceptions).get(thread)
     error = handled[1] if isinstance(handled, tuple) else handled
     return error if isinstance(error, BaseException) else None
 
 
 def raise_in(thread: int, kind: type[BaseException] | None) -> None:
-    """None takes back an exception that the thread has not met yet."""
+    """Raise `kind` in a thread at its next bytecode. None cancels an exception not yet raised."""
     exception = kind and ctypes.py_object(kind)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), exception)

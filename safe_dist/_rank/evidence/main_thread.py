@@ -1,4 +1,4 @@
-"""The watchdog takes these quick looks at the main thread's stack, and keeps no frame."""
+"""Inspect the main thread's stack from another thread, keeping no frame."""
 
 import itertools
 import threading
@@ -9,7 +9,11 @@ from safe_dist._model.sites import Raw
 from safe_dist._rank.evidence.interpreter import current_frames
 from safe_dist._stacks.frames import walk
 
-_PREPARING = ("<frozen importlib._bootstrap>", "/torch/_dynamo/convert_frame.py", "/compile_fx.py")
+_IMPORT_AND_COMPILE_FILES = (
+    "<frozen importlib._bootstrap>",
+    "/torch/_dynamo/convert_frame.py",
+    "/compile_fx.py",
+)
 
 
 def _top() -> FrameType | None:
@@ -17,7 +21,7 @@ def _top() -> FrameType | None:
 
 
 def line() -> Raw | None:
-    """This is the innermost line of the user's."""
+    """Return the innermost line of the user's code."""
     frame = _top()
     while frame and origin(frame.f_code.co_filename) != USER:
         frame = frame.f_back
@@ -30,8 +34,11 @@ def starts_the_group() -> bool:
 
 
 def imports_or_compiles() -> bool:
-    """Only libraries' frames count, since a script can train while it is itself being imported."""
+    """Return whether the main thread is importing a library or in `torch.compile`.
+
+    Only libraries' frames count, since a script can train while it is itself being imported.
+    """
     inner = itertools.takewhile(
         lambda raw: origin(raw.file) != USER or "-packages" in raw.file, walk(_top())
     )
-    return any(raw.file.replace("\\", "/").endswith(_PREPARING) for raw in inner)
+    return any(raw.file.replace("\\", "/").endswith(_IMPORT_AND_COMPILE_FILES) for raw in inner)

@@ -13,8 +13,8 @@ from safe_dist._faults import tolerate
 
 UNREADABLE = object()
 SCALARS = (bool, int, float, str, type(None))
-_SEEING_LOCALS = {"locals", "vars", "eval", "exec"}
-_KEYS_COMPARED = 64
+_FUNCTIONS_USING_LOCALS = {"locals", "vars", "eval", "exec"}
+_MAX_COMPARED_KEYS = 64
 
 
 def names_in(frame: types.FrameType, names: Iterable[str]) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def names_in(frame: types.FrameType, names: Iterable[str]) -> dict[str, Any]:
     """
     code = frame.f_code
     copied = sys.version_info < (3, 13) and bool(code.co_flags & inspect.CO_OPTIMIZED)
-    if copied and (frame.f_trace or _SEEING_LOCALS.intersection(code.co_names)):
+    if copied and (frame.f_trace or _FUNCTIONS_USING_LOCALS.intersection(code.co_names)):
         return {}
     own = frame.f_locals
     return {name: own.get(name, frame.f_globals.get(name, UNREADABLE)) for name in names}
@@ -69,7 +69,7 @@ def describe(value: Any) -> Description | None:
         return Description(f"{value:.6g}" if kind is float else f"{value!r:.60}")
     if issubclass(kind, dict):
         count = dict.__len__(value)
-        keys = list(dict.keys(value)) if count <= _KEYS_COMPARED else []
+        keys = list(dict.keys(value)) if count <= _MAX_COMPARED_KEYS else []
         names = repr([key for key in keys if type(key) is str])
         return Description(f"{count:,} keys", names, "keys")
     return Description(f"{len(value):,} items") if kind in (list, tuple, set, range) else None

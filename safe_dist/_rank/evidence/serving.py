@@ -1,4 +1,4 @@
-"""This module names what a call serves: an FSDP module, a metric, a checkpoint, a micro-batch."""
+"""Name what a call serves: an FSDP module, a metric, a checkpoint, a micro-batch."""
 
 import os
 import re
@@ -18,10 +18,11 @@ from safe_dist._rank.torch_api.dynamo import uncompiled
 _MADE_BY_MKDTEMP = re.compile(r"\btmp[a-z0-9_]{8}$")
 _URL_SECRETS = re.compile(r"(?<=://)[^/]*@|\?.*")
 _MAX_PATH_CHARS = 512
-_MESSAGES_KEPT = 4096
+_MAX_MESSAGES = 4096
 
 
 def caller_of(code: CodeType) -> Caller | None:
+    """Return the known library function that has this code, if any."""
     caller = CALLERS.get(code.co_name)
     return caller if caller and code.co_filename.replace("\\", "/").endswith(caller.file) else None
 
@@ -49,6 +50,7 @@ def _folder(path: str) -> list[str]:
 
 
 def served(frame: FrameType, caller: Caller) -> str:
+    """Return the name of what a known library function is working on, from its variables."""
     root, *path = caller.path
     value = frame.f_locals.get(root)
     for name in path:
@@ -61,7 +63,7 @@ def served(frame: FrameType, caller: Caller) -> str:
 
 
 class MicroBatches:
-    """The script's threads use this. It knows a pipeline's message by its tensor."""
+    """The names of a pipeline's messages, by tensor. Only the script's threads use this."""
 
     def __init__(self) -> None:
         self.by_tensor: dict[int, str] = {}
@@ -73,14 +75,14 @@ class MicroBatches:
         )
 
     def watch(self) -> None:
-        """A script may import torch's pipelines after `init`, and before its first message."""
+        """Patch torch's pipelines if they are imported by now, which may be after `init`."""
         self._patches.apply()
 
     def _noting(self, original: Function, direction: str) -> Function:
         @uncompiled
         def get_ops(stage: Any, *args: Any, **kwargs: Any) -> Any:
             operations = original(stage, *args, **kwargs)
-            if len(self.by_tensor) > _MESSAGES_KEPT:
+            if len(self.by_tensor) > _MAX_MESSAGES:
                 self.by_tensor.clear()
             number = next(iter((*args, *kwargs.values())))
             name = serves.encode_pipeline_message(stage.stage_index, number, direction)

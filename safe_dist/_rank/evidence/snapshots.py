@@ -1,4 +1,4 @@
-"""The snapshot builder turns the recorder's state into snapshots."""
+"""Turn the recorder's state into heartbeats and detailed snapshots."""
 
 import os
 import re
@@ -32,16 +32,18 @@ from safe_dist._rank.trace.pending import Call
 from safe_dist._rank.trace.recorder import Recorder
 from safe_dist._stacks import frames
 
-_TENTATIVE = 0.3
-"""For so long, the backend may yet refuse a call that is still inside it."""
-_WORTH_A_LOOK = 0.1
-_STACK_AFTER = 1.0
-_FAILURE_KEPT = 10.0
-_WAITS_SHOWN = 32
+_REFUSAL_WINDOW_S = 0.3
+"""For so long after its start, the backend may yet refuse a call that is still inside it."""
+_MIN_REPORTED_WAIT_S = 0.1
+_STACK_AFTER_IDLE_S = 1.0
+_FAILURE_KEPT_S = 10.0
+_MAX_WAITS = 32
 _MISSING_FILE = re.compile(r"No such file or directory: '(.*?)'")
 
 
 class Leaving(NamedTuple):
+    """How, where and when the rank is leaving the job, if it is."""
+
     state: str = RUNNING
     site: Site | None = None
     error: str = ""
@@ -57,7 +59,7 @@ def _torchs_expired_limit(call: Call) -> float:
 
 
 class SnapshotBuilder:
-    """The watchdog runs the clock. Other threads only ask for details, and set `leaving`."""
+    """The rank's clock and snapshots. Threads other than the agent only ask and set `leaving`."""
 
     def __init__(self, recorder: Recorder, world: int) -> None:
         self._recorder = recorder
@@ -66,7 +68,7 @@ class SnapshotBuilder:
         )
         self.leaving = Leaving()
         self.now = 0.0
-        """This counts the seconds in which the process ran: a suspension adds none."""
+        """The seconds in which the process has run. A suspension adds none."""
         self._last_tick = time.monotonic()
         self.progressed = 0.0
         self._progress = ProgressClock(activity, self.now)
@@ -76,13 +78,13 @@ class SnapshotBuilder:
         self._at_rest = 0.0
 
     def tick(self, longest_step: float) -> None:
-        """This advances the clock and lets go of finished calls."""
+        """Advance the clock by at most `longest_step` seconds, and finish the completed calls."""
         monotonic = time.monotonic()
         step = min(monotonic - self._last_tick, longest_step)
         self.now += step
         self._last_tick = monotonic
         if self._recorder.pending or self._recorder.shelf.stocked:
-            self._review(step)
+            self._poll_calls(step)
         self._tick_progress()
         settings = self._recorder.settings
         # The compiled tap leaves every call to Python under these two settings.
@@ -102,7 +104,8 @@ class SnapshotBuilder:
             clock.tick(self.now, paused=self._paused)
         self.progressed = self._progress.progressed
 
-    def _review(self, step: float) -> None:
+    def _poll_calls(self, step: float) -> None:
+        """Poll each unfinished call, and start, hold or restart its timer."""
         recorder = self._recorder
         wall = time.time()
         moved = recorder.poll_devices()
@@ -119,13 +122,16 @@ class SnapshotBuilder:
             elif self._paused:
                 call.since += step
             elif is_message and not call.entering:
-                if self.now - call.since > _WORTH_A_LOOK or wall - call.started > _TENTATIVE:
+                if (
+                    self.now - call.since > _MIN_REPORTED_WAIT_S
+                    or wall - call.started > _REFUSAL_WINDOW_S
+                ):
                     recorder.loosen(call)
                 if not call.waiter and not call.failed:
                     call.since = self.now  # gloo times a message only while it is waited for.
             if call.failed and call.failed_since is None:
                 call.failed_since = self.now
-            elif call.failed_since is not None and self.now - call.failed_since > _FAILURE_KEPT:
+            elif call.failed_since is not None and self.now - call.failed_since > _FAILURE_KEPT_S:
                 call.description.trace.stop_comparing("a call failed, and no rank is at fault")
                 recorder.finish(call)
 
@@ -138,13 +144,15 @@ class SnapshotBuilder:
             return state
         loop_limit = self._recorder.settings.section_timeout.total_seconds()
         idle = (
-            looping if (looping := clock.looping(self.now)) > loop_limit else self.now - clock.progressed
+            looping
+            if (looping := clock.looping(self.now)) > loop_limit
+            else self.now - clock.progressed
             for clock in filter(None, map(self._background.get, trace.background))
         )
         return state._replace(background_idle=round(min(idle, default=0.0), 3))
 
     def heartbeat(self, marks: int = 1) -> Snapshot:
-        """A heartbeat has everything but the history and the other threads' stacks."""
+        """Return a snapshot without the history and the other threads' stacks."""
         recorder = self._recorder
         made = recorder.traces.made
         taken = time.time()
@@ -152,7 +160,7 @@ class SnapshotBuilder:
         calls = []
         for call in recorder.unfinished():
             trace = call.description.trace
-            if not call.entering or self._age(call) >= _TENTATIVE:
+            if not call.entering or self._age(call) >= _REFUSAL_WINDOW_S:
                 calls.append(call)
             elif trace in heads and call.before.calls < heads[trace].calls:
                 heads[trace] = call.before
@@ -164,8 +172,9 @@ class SnapshotBuilder:
         self._paused = False
         # A rank that is leaving must not take a young call on its device for a finished one.
         leaving = self.leaving.state != RUNNING
-        if idle >= _STACK_AFTER or any(
-            c.failed or self._age(c) >= _WORTH_A_LOOK or (leaving and c.ticket) for c in calls
+        if idle >= _STACK_AFTER_IDLE_S or any(
+            c.failed or self._age(c) >= _MIN_REPORTED_WAIT_S or (leaving and c.ticket)
+            for c in calls
         ):
             threads = Threads()
             waits, blocked = self._waits(calls, threads)
@@ -206,7 +215,7 @@ class SnapshotBuilder:
         )
 
     def _waits(self, calls: list[Call], threads: Threads) -> tuple[list[Wait], set[int]]:
-        """This returns the oldest call of each kind, and the threads that are blocked."""
+        """Return the oldest call of each kind as a `Wait`, and the threads that are blocked."""
         kinds: dict[Hashable, list[Call]] = {}
         waits: list[Wait] = []
         blocked: set[int] = set()
@@ -230,7 +239,7 @@ class SnapshotBuilder:
             kind = trace, link, excused, thread, bool(call.limit)
             if kind in kinds:
                 kinds[kind].append(call)
-            elif len(waits) < _WAITS_SHOWN:
+            elif len(waits) < _MAX_WAITS:
                 kinds[kind] = [call]
                 if not call.connects:  # Such a call may have been lent torch's own timeout.
                     self._recorder.traces.notice_new_timeout(trace)
@@ -255,7 +264,10 @@ class SnapshotBuilder:
         return [self._on_device(wait, call, queues) for wait, (call, _) in pairs], blocked
 
     def _on_device(self, wait: Wait, call: Call, queues: list[tuple[Call, dict[int, int]]]) -> Wait:
-        """Calls of one kind finish in order, so whatever is behind any is behind the oldest."""
+        """Add to a wait what it is queued behind, or its limit for connecting.
+
+        Calls of one kind finish in order, so whatever is behind any of them is behind the oldest.
+        """
         recorder = self._recorder
         trace = call.description.trace
         if call.ticket:
@@ -281,7 +293,9 @@ class SnapshotBuilder:
         rows = list(JournalReader(recorder.journal.memory).select(per_group, focus))
         # This is read after the rows: a refused call is void before it stops being pending.
         unsure = {
-            c.serial for c in recorder.unfinished() if c.entering and self._age(c) < _TENTATIVE
+            c.serial
+            for c in recorder.unfinished()
+            if c.entering and self._age(c) < _REFUSAL_WINDOW_S
         }
         unsure.update(recorder.voided.copy())
         history = tuple(row.record for row in reversed(rows) if row.serial not in unsure)

@@ -1,4 +1,4 @@
-"""The watchdog sees here what this process's threads are doing."""
+"""Inspect what this process's threads are doing."""
 
 import os
 import threading
@@ -21,8 +21,12 @@ from safe_dist._stacks.sample_marks import marks
 
 _DEBUGGER_FILES = ("/bdb.py", "/pdb.py", "/remote_pdb.py")
 _PROMPT_FUNCTIONS = {"interaction", "_cmdloop", "cmdloop"}
-_HARMLESS = ("/tqdm/", "/multiprocessing/queues.py", "/multiprocessing/resource_sharer.py")
-_STILL = 0.002
+_HELPER_THREAD_FILES = (
+    "/tqdm/",
+    "/multiprocessing/queues.py",
+    "/multiprocessing/resource_sharer.py",
+)
+_MAX_BLOCKED_CPU_S = 0.002
 
 
 def _is_attended_debugger(stack: list[Raw]) -> bool:
@@ -41,7 +45,7 @@ def _is_attended_debugger(stack: list[Raw]) -> bool:
 
 
 class Threads:
-    """This is one look. It holds frames, and so their tensors: drop it at once."""
+    """The threads' stacks at one moment. It holds frames, and so their tensors: drop it at once."""
 
     def __init__(self) -> None:
         self._frames: dict[int, FrameType] = current_frames()
@@ -56,17 +60,18 @@ class Threads:
         return self._threads[ident].name if ident in self._threads else f"{NATIVE_THREAD} {ident}"
 
     def is_daemon(self, ident: int) -> bool:
-        return self._started_here(ident) and self._threads[ident].daemon
+        return self._started_by_python(ident) and self._threads[ident].daemon
 
-    def _started_here(self, ident: int) -> bool:
-        """A thread that Python did not start is autograd's or a callback's, at the user's work."""
+    def _started_by_python(self, ident: int) -> bool:
+        """Return whether Python started the thread. Autograd's and a callback's it did not."""
         return not isinstance(self._threads.get(ident), threading._DummyThread | None)
 
     def saves_or_exits(self, ident: int) -> bool:
+        """Return whether the thread is in a known save function, or the script has ended."""
         return not self._main.is_alive() or frames.is_saving(self._stack(ident))
 
     def _handler_interrupts(self, call: Call) -> bool:
-        """A signal that comes during a wait has its handler run as the wait returns."""
+        """Return whether the call's waiter is in a signal handler, which runs as a wait returns."""
         handlers = note_handlers()
         frame = self._frames.get(call.waiter) if call.wait_frame else None
         while frame is not None and id(frame) != call.wait_frame:
@@ -76,7 +81,7 @@ class Threads:
         return False
 
     def blocked_thread(self, call: Call) -> int:
-        """This returns the thread that cannot go on until the call finishes, or 0."""
+        """Return the thread that cannot go on until the call finishes, or 0."""
         if call.waiter and self._handler_interrupts(call):
             return 0
         if call.waiter or call.entering:
@@ -92,10 +97,10 @@ class Threads:
         native_id = os.getpid() if thread is self._main else thread and thread.native_id
         before = call.cpu_time
         call.cpu_time = now = thread_cpu_time(native_id) if native_id else None
-        return call.thread if now and before and now - before < _STILL else 0
+        return call.thread if now and before and now - before < _MAX_BLOCKED_CPU_S else 0
 
     def _is_bystander(self, ident: int) -> bool:
-        """torch's, tqdm's and safe_dist's own threads never make a call for the user."""
+        """Return whether the thread never makes a call, like torch's, tqdm's and safe_dist's."""
         stack = [raw for raw in self._stack(ident) if not raw.file.endswith("threading.py")]
         if ident == self._main.ident:
             return not self._main.is_alive()
@@ -104,12 +109,12 @@ class Threads:
         if any(origin(file) == USER for file, *_ in stack):
             return False
         entry = stack[-1].file.replace("\\", "/")
-        return self._started_here(ident) and (
-            origin(entry) in (TORCH, OURS) or any(part in entry for part in _HARMLESS)
+        return self._started_by_python(ident) and (
+            origin(entry) in (TORCH, OURS) or any(part in entry for part in _HELPER_THREAD_FILES)
         )
 
     def free(self, blocked: set[int]) -> tuple[str, ...]:
-        """This names the threads that might yet make a call."""
+        """Return the names of the threads that might yet make a call."""
         others = (ident for ident in self._frames if ident not in blocked)
         return tuple(self._name(ident) for ident in others if not self._is_bystander(ident))[:8]
 
@@ -122,11 +127,13 @@ class Threads:
         return stack._replace(loading=marks.loading(os.getpid()))
 
     def tested_values(self, key: str) -> tuple[Value, ...]:
+        """Return the values that the main thread's conditions test, with text hashed by `key`."""
         with tolerate("reading the script's values", Exception):
             return values.on_stack(self._frames.get(self._main.ident or 0), key)
         return ()
 
     def other_stacks(self) -> list[Stack]:
+        """Return the stacks of a few threads, other than the main one, that might make a call."""
         idents = [i for i in self._frames if i != self._main.ident and not self._is_bystander(i)]
         stacks = (
             frames.describe_stack(f"thread {self._name(i)!r}", self._stack(i)) for i in idents
@@ -135,11 +142,12 @@ class Threads:
 
 
 def main_exception() -> BaseException | None:
+    """Return the exception that the main thread is handling, if any."""
     return handled_by(threading.main_thread().ident or 0)
 
 
 def scripts_own(error: BaseException | None) -> BaseException | None:
-    """This looks past the errors that only echo a failed call."""
+    """Return the first exception in the chain that is not merely the echo of a failed call."""
     for _ in range(8):
         if error is None or not (is_link_failure(error) or isinstance(error, DistributedError)):
             return error
@@ -162,11 +170,12 @@ def describe_in_flight(error: BaseException) -> Handled:
 
 
 def handled_exception() -> Handled | None:
+    """Describe the script's own exception that the main thread is handling, if any."""
     error = scripts_own(main_exception())
     return describe_in_flight(error) if isinstance(error, Exception) else None
 
 
 def awaited_workers() -> list[int]:
-    """This returns the worker processes of the DataLoader that this rank is waiting for."""
+    """Return the worker processes of the DataLoader that this rank is waiting for."""
     loading = activity.loading
     return targets.worker_pids(loading() if loading else None)

@@ -1,4 +1,4 @@
-"""What the training loop has done is the evidence for a report's reasons."""
+"""Log what the training loop has done, as evidence for a report's reasons."""
 
 import weakref
 from collections import deque
@@ -17,7 +17,7 @@ from safe_dist._rank.torch_api.dynamo import uncompiled
 from safe_dist._rank.trace.activity import activity
 from safe_dist._rank.trace.sites import Sites
 
-_OPTIMIZERS_KEPT = 4096
+_MAX_OPTIMIZERS = 4096
 
 
 class _Awaiting(NamedTuple):
@@ -35,7 +35,7 @@ def _buffers(wrapper: Any) -> dict[str, str]:
 
 
 class TrainingLog:
-    """The script's threads write this, and the watchdog reads copies through `state`."""
+    """Steps, passes and DDP's state. The script's threads write it, and the agent calls `state`."""
 
     # The compiled tap reads these in place.
     __slots__ = ("__dict__", "forwards", "in_forward", "steps", "unusual", "volume")
@@ -50,7 +50,7 @@ class TrainingLog:
         self.unusual = self.in_forward = False
         """Either asks for a note in the journal before the next call, which may abort the rank."""
         self.volume = 0
-        """This counts the elements in all calls so far."""
+        """The number of elements in all calls so far."""
         self._batches_before = activity.batches
         self._noted_unfinished = False
         self._last_forward: Forward | None = None
@@ -64,7 +64,7 @@ class TrainingLog:
         self._ever_unsynced = False
         self._arguments: tuple[tuple[str, str], ...] = ()
         self._wrapper: Callable[[], Any] = lambda: None
-        """This is the one whose forward pass came last."""
+        """The DDP wrapper whose forward pass came last."""
         self._buffers_at_wrap: weakref.WeakKeyDictionary[Any, dict[str, str]]
         self._buffers_at_wrap = weakref.WeakKeyDictionary()
         self._reducer_ids: weakref.WeakKeyDictionary[Any, list[int]]
@@ -72,6 +72,7 @@ class TrainingLog:
         self._changed_buffers: tuple[tuple[str, str], ...] = ()
 
     def wrapped(self, wrapper: Any) -> None:
+        """Note a new DDP wrapper's arguments, parameter names and buffers."""
         with tolerate("reading DDP's arguments", AttributeError):
             self._arguments = ddp.arguments(wrapper)
             self._reducer_ids[wrapper] = ddp.reducer_ids(wrapper)
@@ -80,13 +81,13 @@ class TrainingLog:
 
     def stepped(self, optimizer: Any) -> None:
         self.steps += 1
-        if id(optimizer) in self._stepped or len(self._stepped) == _OPTIMIZERS_KEPT:
+        if id(optimizer) in self._stepped or len(self._stepped) == _MAX_OPTIMIZERS:
             self.rounds += 1
             self._stepped.clear()
         self._stepped.add(id(optimizer))
 
     def compare_buffers(self) -> None:
-        """A buffer sync of a new size is about to be made, which may abort the rank."""
+        """Note which buffers changed since the wrap, before their sync can abort the rank."""
         if (wrapper := self._wrapper()) is not None and wrapper in self._buffers_at_wrap:
             before = self._buffers_at_wrap[wrapper]
             changed = (item for item in _buffers(wrapper).items() if before.get(item[0]) != item[1])
@@ -98,6 +99,7 @@ class TrainingLog:
 
     @uncompiled
     def forward(self, wrapper: Any, frame: FrameType | None) -> None:
+        """Note the start of a DDP forward pass."""
         site = self._sites.find(frame).site
         self._wrapper = weakref.ref(wrapper)
         if not torch.is_grad_enabled():
@@ -117,7 +119,7 @@ class TrainingLog:
 
     @uncompiled
     def forward_synced(self, wrapper: Any) -> None:
-        """DDP has made its own calls at the start of the pass, so a backward pass is now due."""
+        """Note that DDP has made its calls at the start of a pass, so a backward pass is due."""
         if torch.is_grad_enabled() and ddp.will_sync_gradients(wrapper) and self._last_forward:
             self._awaiting[id(wrapper)] = _Awaiting(weakref.ref(wrapper), self._last_forward)
             self.in_forward = True
@@ -131,6 +133,7 @@ class TrainingLog:
 
     @uncompiled
     def backward_ended(self) -> None:
+        """Note the parameters for which DDP still awaits a gradient."""
         for key, (ref, _) in list(self._unfinished.items()):
             names: tuple[str, ...] = ()
             if (wrapper := ref()) is not None:
@@ -144,6 +147,7 @@ class TrainingLog:
                 self.unusual |= self._noted_unfinished
 
     def note(self) -> Training:
+        """Return the state for the journal, and clear the flags that asked for it."""
         self.unusual = self.in_forward = False
         state = self.state()
         self._noted_unfinished = bool(state.without_gradient)

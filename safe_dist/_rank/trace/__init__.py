@@ -1,1 +1,1 @@
-"""This package records what this rank does: its calls, their sites, its waits and its progress."""
+"""Record what this rank does: its calls, their sites, its waits and its progress."""

@@ -1,4 +1,4 @@
-"""The device queue follows calls that returned once they were queued, until a device ends them.
+"""Follow the calls that returned once they were queued, until their device finishes them.
 
 A stream runs its work in order. A synchronous call is work of the caller's stream. An asynchronous
 one runs aside, after what that stream held, and joins a stream when the script waits for it.
@@ -21,20 +21,20 @@ class _Batches(threading.local):
 
 
 class DeviceQueue:
-    """The script's threads submit and join calls. Only the thread that times them polls."""
+    """Device calls in flight. The script's threads submit and join them, and one thread polls."""
 
     __slots__ = ("_newest_work", "_unjoined", "batches")
 
     def __init__(self) -> None:
         self.batches = _Batches()
-        """A backend holds back this thread's calls on these groups until coalescing ends."""
+        """This thread's calls that a backend holds back until coalescing ends, by group."""
         self._unjoined: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
-        """The key is the calls' `Work`, held weakly so that its tensors can be freed."""
+        """By the calls' `Work`, which is held weakly so that its tensors can be freed."""
         self._newest_work: Any = None
         """The caller gets this very object only if it is still alive when the operator returns."""
 
     def submit(self, calls: list[Call], work: Any, *, synchronous: bool) -> bool:
-        """The calls were queued as one. This returns whether their end will be seen."""
+        """Take a ticket for calls that were queued as one. Return whether their end will show."""
         last = calls[-1]
         trace = last.description.trace
         if (trace.left_to_torch and not trace.completion_known) or cuda.is_capturing():
@@ -54,7 +54,7 @@ class DeviceQueue:
 
     @staticmethod
     def join(calls: list[Call], serial: int) -> None:
-        """Whatever follows the call `serial` on this thread's stream now waits for these calls."""
+        """Note that what follows the call `serial` on this thread's stream waits for `calls`."""
         join = Join(calls[0].description.trace.backend.stream(), serial)
         for call in calls:
             call.join = call.join or join
@@ -72,7 +72,7 @@ class DeviceQueue:
         self._newest_work = None
 
     def poll(self, calls: list[Call]) -> list[Call]:
-        """This returns the calls that have finished, and marks those whose link has failed."""
+        """Return the calls that have finished, and mark those whose link has failed."""
         self.drop_work_ref()
         queued = [call for call in calls if call.ticket and not call.failed]
         by_trace: dict[GroupTrace, list[Call]] = defaultdict(list)
@@ -101,7 +101,7 @@ def _is_over(call: Call) -> bool:
 
 
 def first_joins(calls: Iterable[Call]) -> dict[int, int]:
-    """On each of these streams, a call with a higher serial waits for one of the calls."""
+    """Return for each stream the serial after which it waits for one of the calls."""
     joins: dict[int, int] = {}
     for stream, serial in filter(None, (call.join for call in calls)):
         joins[stream] = min(joins.get(stream, serial), serial)

@@ -1,4 +1,4 @@
-"""A group trace is the sequence of calls on one process group."""
+"""The sequence of calls on each process group, and the group's timeout."""
 
 import time
 import weakref
@@ -20,15 +20,15 @@ from safe_dist._rank.torch_api import c10d
 from safe_dist._rank.trace.activity import Progress
 
 RECENT = 256
-CHANNELS = 128
-_DESTROYED_KEPT = 16
+MAX_CHANNELS = 128
+_MAX_DESTROYED_GROUPS = 16
 _MAX_BACKGROUND_THREADS = 16
 BACKSTOP = timedelta(days=20)
-"""The backend gets this limit once the watchdog keeps the real one. It fits 32 bits of ms."""
+"""The backend's timeout while safe_dist keeps the real one. In ms it fits 32 bits."""
 
 
 class Head(NamedTuple):
-    """A group's counts are replaced whole, so no reader sees them torn."""
+    """A group's call count and checksums. It is replaced whole, so no reader sees it torn."""
 
     calls: int = 0
     digest: int = 0
@@ -37,9 +37,9 @@ class Head(NamedTuple):
 
 
 class GroupTrace:
-    """A group has one trace for each of its backends.
+    """The calls on one backend of one process group.
 
-    The threads that make calls write it under the recorder's lock. The watchdog reads it.
+    Calling threads write it under the recorder's lock. The agent reads it.
     """
 
     # The compiled tap reads these in place.
@@ -85,23 +85,26 @@ class GroupTrace:
         self.first_timeout: tuple[timedelta, bool] | None = None
         """The two fields above, from before the script first changed the timeout."""
         self.extended = False
-        """The backend's own timeout has given way to the watchdog's."""
+        """The backend's timeout is lengthened, and safe_dist keeps the real one."""
         self.was_extended = False
         self.completion_known = False
         """The backend has shown that the end of a call can be seen."""
-        self.extendable = False
-        """The backend has also shown that a call can be cut short."""
         self.left_to_torch = False
-        """The backend lacks one of these abilities, for good."""
+        """The backend cannot show a call's end, or cannot abort a call. This never changes back."""
         self.links: set[int] = set()
-        """A device backend has connected to these peers, or for NONE to the whole group."""
+        """The peers that a device backend has connected to. NONE stands for the whole group."""
         self.background: tuple[Progress, ...] = ()
         """The counters of the latest background threads to call on this group."""
         self.splits: GroupTrace | None = None
-        """Each split is a meeting of all members, in no order with the group's other calls."""
+        """The trace of the group's splits, which are in no order with its other calls."""
+
+    @property
+    def extendable(self) -> bool:
+        """Whether the backend has shown that a call can be both followed and cut short."""
+        return self.completion_known and not self.left_to_torch
 
     def stop_comparing(self, reason: str) -> None:
-        """Positions mean nothing from now on. The reason is empty where a finding gives it."""
+        """Stop comparing the group's calls with other ranks', and log `reason` if there is one."""
         was_compared = self.compared
         self.compared = False
         if was_compared and reason:
@@ -115,11 +118,13 @@ class GroupTrace:
             self.background = (*self.background, progress)[-_MAX_BACKGROUND_THREADS:]
 
     def digest_at(self, position: int) -> int | None:
+        """Return the digest after the call at `position`, or None if it is no longer kept."""
         if (head := self.recent[position % RECENT]).calls == position:
             return head.digest
         return dict(self.marks.copy()).get(position) if position % MARK_EVERY == 0 else None
 
     def state(self, timeout: float, marks: int, head: Head) -> GroupState:
+        """Return the group's part of a snapshot, as of `head`, with its latest `marks` digests."""
         latest = list(self.marks)[-marks:]
         return GroupState(
             name=self.name,
@@ -147,24 +152,24 @@ class GroupTrace:
 
 
 class GroupTraces:
-    """The script's threads add and close traces. `all` is replaced whole, for the watchdog."""
+    """Every group's trace. The script's threads replace `all` whole, so the agent needs no lock."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.all: tuple[GroupTrace, ...] = ()
         self.by_group: dict[int, GroupTrace | dict[str, GroupTrace]] = {}
-        """The key is a group's id. Several backends mean a trace for each type of device."""
+        """By the group's id. A group with several backends has a trace for each device type."""
         self.foreign: weakref.WeakSet[Any] = weakref.WeakSet()
-        """These groups reach into another job, where rank numbers mean something else."""
+        """Groups that reach into another job, where rank numbers mean something else."""
         self.made = 0
         self.default: GroupTrace | None = None
         self.extend = False
-        """The backends' timeouts are to give way to the watchdog's."""
+        """Whether to lengthen the backends' timeouts, where that is safe."""
         self.chosen_timeout: timedelta | None = None
         self.awaits_handshake = False
-        """The init handshake keeps the limits until the watchdog starts."""
+        """The init handshake keeps the timeouts until the agent starts."""
         self.parents: dict[str, str] = {}
-        """The key names a split whose own name may also be another group's."""
+        """The parent's name for each split, whose own name may also be another group's."""
         self._obstacles_told: set[str] = set()
         self._count = 0
         self._extra = 0.0
@@ -172,6 +177,7 @@ class GroupTraces:
         self._reused: Counter[str] = Counter()
 
     def open(self, name: str, members: tuple[int, ...], backend: Backend) -> GroupTrace:
+        """Add a trace for a group, under a name that no earlier group had."""
         if not name.isdecimal():
             # torch gives a name made from a group's ranks out again once that group is destroyed.
             self._reused[name] += 1
@@ -182,7 +188,7 @@ class GroupTraces:
         return trace
 
     def bind(self, first: GroupTrace, group: Any, backends: dict[str, Backend]) -> None:
-        """`first` is the trace of the first backend, which gets the group's plain name."""
+        """Attach a group and its backends to traces. The first backend gets `first`."""
         traces: dict[Backend, GroupTrace] = {}
         for device, backend in backends.items():
             if backend not in traces:
@@ -205,8 +211,6 @@ class GroupTraces:
         """
         backend = trace.backend
         completion = backend.sees_completion()
-        trace.completion_known = completion.confirmed
-        trace.extendable = backend.can_replace_timeout()
         if obstacle := completion.obstacle or backend.can_unblock().obstacle:
             trace.left_to_torch = True
             news = backend.handle is not None and obstacle not in self._obstacles_told
@@ -215,6 +219,8 @@ class GroupTraces:
                 _log.say(
                     f"{obstacle}, so its calls keep torch's timeout, even while a rank is working"
                 )
+        # Set last, so that the agent never sees `extendable` for a backend that cannot abort.
+        trace.completion_known = completion.confirmed
         self.apply_timeouts()
 
     def ignore(self, group: Any) -> None:
@@ -222,7 +228,7 @@ class GroupTraces:
         self.foreign.add(group)
 
     def adopt(self, group: Any) -> GroupTrace | dict[str, GroupTrace] | None:
-        """This takes on a group made before safe_dist attached, or by a route that it misses."""
+        """Return a group's traces, making them if safe_dist did not see the group's creation."""
         if id(group) in self.by_group or group in self.foreign or not c10d.is_registered(group):
             return self.by_group.get(id(group))
         members = c10d.members(group)
@@ -252,15 +258,18 @@ class GroupTraces:
         return self.by_group[id(group)]
 
     def first_of(self, group: Any) -> GroupTrace | None:
+        """Return the trace of a group's first backend, or None if the group is not watched."""
         found = self.adopt(group)
         return next(iter(found.values())) if isinstance(found, dict) else found
 
     def on_device(self, group: Any) -> GroupTrace | None:
+        """Return the trace of a group's device backend, if it has one."""
         found = self.adopt(group)
         traces = found.values() if isinstance(found, dict) else [found]
         return next((trace for trace in traces if trace and trace.on_device), None)
 
     def splits_of(self, parent: GroupTrace) -> GroupTrace:
+        """Return the trace that counts the splits of `parent`."""
         if parent.splits is None:
             unbound = Backend(parent.backend.name, serves_cpu=False)
             parent.splits = trace = self.open(f"{parent.name}/splits", parent.members, unbound)
@@ -275,6 +284,7 @@ class GroupTraces:
             self.adopt(group)
 
     def close(self, group: Any, site: Site) -> None:
+        """Mark a group's traces as destroyed at `site`, and drop the oldest destroyed traces."""
         self.adopt(group)
         self.by_group.pop(id(group), None)
         for trace in self.all:
@@ -282,11 +292,13 @@ class GroupTraces:
                 trace.destroyed = site
                 trace.group = None
                 trace.backend.release()
-        forgotten = [trace for trace in self.all if trace.destroyed is not None][:-_DESTROYED_KEPT]
+        forgotten = [trace for trace in self.all if trace.destroyed is not None][
+            :-_MAX_DESTROYED_GROUPS
+        ]
         self.all = tuple(trace for trace in self.all if trace not in forgotten)
 
     def release(self, but: set[GroupTrace]) -> None:
-        """The traces in `but` keep their backends, though not their groups."""
+        """Drop the references to every group, and to the backends of the traces not in `but`."""
         self.by_group.clear()
         for trace in self.all:
             trace.group = None
@@ -294,6 +306,7 @@ class GroupTraces:
                 trace.backend.release()
 
     def timeout(self, trace: GroupTrace) -> float:
+        """Return the seconds for which a call on the group may wait without progress."""
         limit = trace.torch_timeout
         if not trace.own_timeout:
             limit = self.chosen_timeout or max(limit, (self.default or trace).torch_timeout)
@@ -301,15 +314,18 @@ class GroupTraces:
         return usual + self._extra * (time.monotonic() < self._extra_until + usual)
 
     def has_users_timeout(self, trace: GroupTrace) -> bool:
+        """Return whether the group's timeout was set by the user, and is not torch's default."""
         inherited = self.default and not c10d.is_torchs_default(self.default.torch_timeout)
         return bool(trace.own_timeout or self.chosen_timeout or inherited)
 
     def lengthen(self, seconds: float) -> None:
+        """Add `seconds` to every timeout for a while, as Inductor asks after a cache hit."""
         now = time.monotonic()
         self._extra = max(self._extra_until - now, 0) + seconds
         self._extra_until = now + self._extra
 
     def apply_timeouts(self) -> None:
+        """Give each backend the lengthened timeout or torch's own, whichever it should have now."""
         for trace in self.all:
             wanted = self.extend and trace.extendable
             if (handle := trace.backend.handle) is not None and wanted != trace.extended:

@@ -1,4 +1,4 @@
-"""The trace calls out through these hooks, on the thread that makes the call."""
+"""The callbacks by which the tap reaches the rest of the rank, on the calling thread."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ from safe_dist._rank.trace.pending import Call, Description
 
 class Hooks(NamedTuple):
     admit: Callable[[Description], None]
-    """This raises if a call must not go ahead."""
+    """Raise if a call must not go ahead."""
     raise_if_doomed: Callable[[Call], None]
     explain: Callable[[BaseException, list[Call]], None]
-    """This raises the finding, if there is one, in place of torch's error about these calls."""
+    """Raise the finding, if there is one, in place of torch's error about these calls."""
     compare_first: Callable[[Call, bool], None]
     retract: Callable[[Call], None]
     before_wrap: Callable[[Any, bool], None]

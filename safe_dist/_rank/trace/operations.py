@@ -1,4 +1,4 @@
-"""This module reads an operator's arguments. The quick part runs for every call, the rest once."""
+"""Read an operator's arguments: a quick reader for every call, and `build` for each new kind."""
 
 import math
 from collections.abc import Callable
@@ -69,14 +69,16 @@ def _split(args: _Arguments) -> tuple[Any, Any]:
 
 
 class Kind(NamedTuple):
+    """How the tap treats one `c10d::` operator."""
+
     name: str
     read: _Read
     inputs: int = NONE
-    """This argument holds what a reduction takes in."""
+    """The index of the argument that holds a reduction's inputs."""
 
     @property
     def has_shortcut(self) -> bool:
-        """A message may be named by its very tensor, and a barrier blocks in any case."""
+        """Whether the compiled tap takes it. A message is named by its tensor; a barrier blocks."""
         return self.name not in ("send", "recv", "barrier", "monitored_barrier")
 
 
@@ -106,6 +108,7 @@ KINDS = {
 
 
 def _pieces(splits: tuple[int, ...], shape: tuple[int, ...], size: int) -> tuple[int, ...]:
+    """Return the number of elements that an all-to-all exchanges with each member."""
     if not splits:
         return (math.prod(shape) // size,) * size
     return tuple(rows * math.prod(shape[1:]) for rows in splits)
@@ -115,7 +118,7 @@ def _pieces(splits: tuple[int, ...], shape: tuple[int, ...], size: int) -> tuple
 def build(
     name: str, trace: GroupTrace, tensor: Any, extra: Any, reduce: str, other: int, tag: int
 ) -> Operation:
-    """`other` is the root's or the peer's group rank."""
+    """Return the `Operation` that ranks compare. `other` is the root's or the peer's group rank."""
     if name.endswith("barrier"):
         return Operation(name)
     shape = tuple(tensor.shape)

@@ -1,4 +1,4 @@
-"""A pending call was issued and is not known to have finished."""
+"""Calls that were issued and are not known to have finished, and their descriptions."""
 
 import opcode
 import re
@@ -16,7 +16,7 @@ from safe_dist._rank.backends.generic import Ticket
 from safe_dist._rank.trace.activity import Progress, activity
 from safe_dist._rank.trace.groups import GroupTrace, Head
 
-_RAISE = opcode.opmap["RAISE_VARARGS"]
+_RAISE_OPCODE = opcode.opmap["RAISE_VARARGS"]
 _BROKEN_LINK = re.compile(
     r"connection|socket|timed out|wait timeout|gloo.transport|broken pipe|nccl error|ncclUniqueId"
     r"|communicator was aborted|duplicate gpu|initialize nccl|pair closure",
@@ -25,35 +25,35 @@ _BROKEN_LINK = re.compile(
 
 
 def is_link_failure(error: BaseException) -> bool:
-    """Other errors, such as an unsupported dtype, are the caller's business."""
-    if not isinstance(error, RuntimeError | ConnectionError) or _is_the_scripts(error):
+    """Return whether a backend lost its peer or timed out, as opposed to refusing a call."""
+    if not isinstance(error, RuntimeError | ConnectionError) or _raised_by_the_script(error):
         return False
     return bool(_BROKEN_LINK.search(str(error))) and not is_interruption(error)
 
 
-def _is_the_scripts(error: BaseException) -> bool:
-    """A loader's timeout, or a failed download, sounds like a broken link."""
+def _raised_by_the_script(error: BaseException) -> bool:
+    """Return whether the script raised the error. A failed download sounds like a broken link."""
     where = error.__traceback__
     while where and where.tb_next:
         where = where.tb_next
     if where is None or origin(file := where.tb_frame.f_code.co_filename) == OURS:
         return False
-    by_a_statement = where.tb_frame.f_code.co_code[where.tb_lasti] == _RAISE
+    by_a_statement = where.tb_frame.f_code.co_code[where.tb_lasti] == _RAISE_OPCODE
     in_c10d = origin(file) == TORCH and "distributed" in file
     return not in_c10d and (by_a_statement or isinstance(error, ConnectionError))
 
 
 class Manner(NamedTuple):
-    """How a call was made is of no interest to the other ranks."""
+    """How a call was made on this rank. It is not compared with the other ranks."""
 
     functional: bool = False
     synchronous: bool = False
     timeout: float | None = None
-    """The call has a timeout of its own, of so many seconds."""
+    """The call's own timeout, in seconds."""
 
 
 class Description:
-    """Repeated calls have this in common, so it is worked out once."""
+    """What repeated calls have in common, worked out once."""
 
     __slots__ = (
         "balance",
@@ -104,7 +104,7 @@ class Description:
         self.opaque = not (self.is_message or trace.backend.shows_completion(operation.name))
         self.posted: bytes | None = None
         self.rows = bytearray()
-        """These are its calls on the shelf."""
+        """The packed rows of its calls in the in-flight queue."""
         self.hash = fingerprint(operation.terms())
         pieces = operation.sends, operation.receives
         self.balance = balance(trace.index, *map(operation.in_bytes, pieces))
@@ -115,14 +115,14 @@ class Description:
 
 
 class Join(NamedTuple):
-    """On this stream, every call after the one with this serial waits for a queued call."""
+    """The point after which a stream waits for a queued call: later calls than `serial` do."""
 
     stream: int
     serial: int
 
 
 class Call:
-    """The thread that makes or waits for a call moves it on, and the watchdog sees it fail.
+    """One unfinished call. The thread that makes or waits for it writes it, and so does the agent.
 
     Each transition is a few plain assignments, in an order that leaves readers a sound view.
     The defaults are the class's, so that a new call pays only for the fields that it uses.
@@ -137,13 +137,13 @@ class Call:
     steps: int = 0
     forwards: int = 0
     frame: int = 0
-    """This is the id of the caller's frame, which is not kept since its variables hold tensors."""
+    """The id of the caller's frame. Holding the frame would keep its tensors alive."""
     instruction: int = 0
 
     entering: bool = True
     """The call is still inside the backend's function, which may yet refuse it."""
     waiter: int = 0
-    """This thread is waiting for the call in Python."""
+    """The thread that is waiting for the call in Python."""
     wait_frame: int = 0
     failed: bool = False
     failed_at: float = 0.0
@@ -153,9 +153,9 @@ class Call:
     """Its caller has given up waiting for it."""
     limit: float = 0.0
     error: str = ""
-    """The backend said this of a link that failed with no error raised."""
+    """The backend's message for a link that failed with no error raised."""
 
-    # These are for a call on a device.
+    # Only for a call on a device.
     connects: bool = False
     """It is the first to use its link, so it blocks until its peers come."""
     ticket: Ticket | None = None
@@ -165,13 +165,13 @@ class Call:
 
     # The recorder keeps these, to find the call again.
     work: Any = None
-    """This is held only until the call is seen to finish, since it keeps the tensors alive."""
+    """Held only until the call is seen to finish, since it keeps the tensors alive."""
     weak_work: weakref.ref[Any] | None = None
     future: Any = None
     work_id: int = 0
     output_id: int = 0
 
-    # The watchdog keeps these, on its own clock.
+    # The agent keeps these, on its own clock.
     since: float | None = None
     failed_since: float | None = None
     cpu_time: float | None = None
@@ -189,16 +189,18 @@ class Call:
         self.entering = False
 
     def held_back(self) -> None:
-        """The call is not timed, since it does nothing until coalescing ends."""
+        """Stop timing the call, which does nothing until coalescing ends."""
         self.excused = True
         self.entering = False
 
     def released(self) -> None:
+        """Start timing a call that was held back, with this thread as its waiter."""
         self.waiter = get_ident()
         self.since = None
         self.excused = False
 
     def queued_with(self, ticket: Ticket, stream: int) -> None:
+        """Note that the call is queued on `stream`, and that `ticket` will show its end."""
         self.stream = stream
         self.ticket = ticket
         self.entering = False
@@ -213,9 +215,11 @@ class Call:
         self.waiter = 0
 
     def given_up(self) -> None:
+        """Note that a wait with a timeout of its own has given up on the call."""
         self.optional = True
 
     def may_fail(self) -> None:
+        """Note that the caller expects that the call may fail."""
         self.excused = True
 
     def link_failed(self, error: str = "") -> None:
@@ -226,11 +230,12 @@ class Call:
 
     @property
     def idle(self) -> bool:
-        """A message on the CPU that nobody waits for may never be meant to arrive."""
+        """Whether the call is a CPU message that nobody waits for, which may never arrive."""
         on_cpu = self.description.is_message and not self.description.trace.on_device
         return on_cpu and not (self.waiter or self.entering or self.failed)
 
     def record(self) -> Record:
+        """Return the call as the journal and the rules know it."""
         what = self.description
         return Record(
             group=what.trace.name,

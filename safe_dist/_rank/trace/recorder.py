@@ -1,4 +1,4 @@
-"""The recorder gives each call its position, journals it, and follows it until it finishes."""
+"""Give each call its position, write it to the journal, and follow it until it finishes."""
 
 import contextlib
 import threading
@@ -27,14 +27,14 @@ from safe_dist._rank.torch_api import dispatcher
 from safe_dist._rank.torch_api.dynamo import uncompiled
 from safe_dist._rank.trace.activity import activity, this_thread
 from safe_dist._rank.trace.device_queue import DeviceQueue
-from safe_dist._rank.trace.groups import CHANNELS, RECENT, GroupTrace, GroupTraces, Head
+from safe_dist._rank.trace.groups import MAX_CHANNELS, RECENT, GroupTrace, GroupTraces, Head
 from safe_dist._rank.trace.hooks import Hooks
 from safe_dist._rank.trace.pending import Call, Description, Manner, is_link_failure
 from safe_dist._rank.trace.shelf import Row, Shelf
 from safe_dist._rank.trace.sites import KnownSite, Sites
 from safe_dist._settings import Settings
 
-_REMEMBERED = 2048
+_MAX_DESCRIPTIONS = 2048
 _RECORD_SIZE = RECORD.size
 _new_tuple = tuple.__new__
 _write_record = RECORD.pack_into
@@ -42,10 +42,11 @@ _now = time.time
 
 
 class Recorder:
-    """The threads that make calls take positions under the lock, which the watchdog never takes.
+    """This rank's calls, from their start to their end.
 
-    Any thread may finish a call, and doing so twice is harmless. tap.cpp repeats the usual
-    way from `begin` to `finish` or to the shelf, so a change to that is made there too.
+    Calling threads take positions under the lock, which the agent never takes. Any thread may
+    finish a call, and doing so twice is harmless. tap.cpp repeats the usual path from `begin` to
+    `finish` or to the in-flight queue, so a change to that path is made there too.
     """
 
     # The compiled tap reads these in place.
@@ -85,11 +86,11 @@ class Recorder:
         self.device_queue = DeviceQueue()
         self.descriptions: dict[Hashable, Description] = {}
         self.shortcuts: object = None
-        """The compiled tap keeps its way to the descriptions here."""
+        """The compiled tap's cache, from a call's key to its description."""
         self.cacheable_calls = 0
         """Repeated calls that the Python tap took, and a compiled tap would have."""
         self.epoch = 0
-        """The descriptions were written in this epoch of the journal's."""
+        """The journal's epoch in which `descriptions` were written."""
         self.numbering = False
         """A thread is changing a group's head, so the compiled tap has to wait for the lock too."""
         self.pending: dict[int, Call] = {}
@@ -99,13 +100,13 @@ class Recorder:
         self.main_thread_calls = False
         self.voided: deque[int] = deque(maxlen=64)
         self.latest_success = 0.0
-        """The last call to finish had started at this time."""
+        """The start time of the last call to finish."""
         self.armed = False
         """The backstop is set. Only the watchdog takes that back, since calls come and go fast."""
         self.stopping = False
         """An error has been found, so the hooks have a say in every call."""
         self.store_prefix = ""
-        """This goes before the default group's keys, and so before every other group's."""
+        """The prefix of the default group's store keys, and so of every other group's."""
         self._by_work: dict[int, Call] = {}
         self._followed: deque[Call] = deque(maxlen=RECORDS)  # An old call may never be answered.
         self._lock = threading.RLock()  # A signal handler may make a call inside another.
@@ -119,9 +120,10 @@ class Recorder:
         serves: str = "",
         manner: Manner | None = None,
     ) -> Description:
+        """Make the description of a new kind of call, journal it, and cache it under `key`."""
         with self._lock:
             self.main_thread_calls |= get_ident() == threading.main_thread().ident
-            if self.epoch != self.journal.epoch or len(self.descriptions) >= _REMEMBERED:
+            if self.epoch != self.journal.epoch or len(self.descriptions) >= _MAX_DESCRIPTIONS:
                 self.epoch = self.journal.epoch
                 self.descriptions.clear()
                 self.shortcuts = None
@@ -145,7 +147,7 @@ class Recorder:
         return description
 
     def begin(self, what: Description, frame: FrameType | None, *, counted: bool = True) -> Call:
-        """This runs before the backend sees the call, which may abort the process."""
+        """Number and journal a call, before the backend sees it and perhaps aborts the process."""
         trace = what.trace
         training = self.training
         log = self.journal
@@ -200,15 +202,16 @@ class Recorder:
 
     @staticmethod
     def _count(trace: GroupTrace, operation: Operation, change: int) -> int:
+        """Add `change` to a message's channel, and return its count, or 0 if it is not counted."""
         key = channel(operation.name, operation.peer, operation.tag)
-        if key not in trace.messages and len(trace.messages) >= CHANNELS:
+        if key not in trace.messages and len(trace.messages) >= MAX_CHANNELS:
             trace.uncounted = True
             return 0
         trace.messages[key] = count = trace.messages.get(key, 0) + change
         return count
 
     def withdraw(self, call: Call) -> None:
-        """A call that the backend refused takes no position."""
+        """Take back the position of a call that the backend refused."""
         what = call.description
         trace = what.trace
         with self._lock:
@@ -227,7 +230,10 @@ class Recorder:
         self.forget(call)
 
     def abandon(self, trace: GroupTrace) -> None:
-        """After an interruption, nobody knows whether this thread's call reached the backend."""
+        """Stop comparing a group after a signal handler's exception interrupted a call.
+
+        Nobody knows whether the call reached the backend.
+        """
         trace.stop_comparing("an exception from a signal handler interrupted a call")
         for call in self.pending.copy().values():
             if call.entering and call.thread == get_ident():
@@ -235,7 +241,7 @@ class Recorder:
 
     @uncompiled
     def taken(self, call: Call, work: Any, synchronous: bool) -> None:
-        """The backend's function has returned."""
+        """Follow a call that the backend has accepted, by its `Work`."""
         what = call.description
         if what.trace.on_device:
             return self._submitted(call, work, synchronous)
@@ -252,19 +258,20 @@ class Recorder:
 
     @uncompiled
     def let_go_of_finished(self) -> None:
-        """Nobody waits in Python for DDP's calls, nor for a future's, so a later call does this."""
+        """Finish the completed calls that nobody waits for in Python, such as DDP's."""
         followed = self._followed
         with self._lock:
             while followed and (followed[0].work is None or self.poll(followed[0])):
                 followed.popleft()
 
     def follow_output(self, call: Call, output: Any) -> None:
+        """Index a functional collective by its output, which `wait_tensor` will be given."""
         if output_id := dispatcher.storage_id(output):
             call.output_id = output_id
             self.by_output[output_id] = call
 
     def count_in(self, call: Call, work: Any, synchronous: bool) -> bool:
-        """A device's backend has taken the call. This returns whether its number is enough."""
+        """Follow a device call by its sequence number alone. Return False if that is not enough."""
         what = call.description
         trace = what.trace
         backend = trace.backend
@@ -295,7 +302,7 @@ class Recorder:
         return True
 
     def _submitted(self, call: Call, work: Any, synchronous: bool) -> None:
-        """A device's backend has taken the call, and may hold it back for a batch."""
+        """Follow a call that a device's backend has accepted, or add it to the open batch."""
         trace = call.description.trace
         batch = self.device_queue.batches.open.get(trace)
         if batch is None or not trace.backend.holds_back(message=call.description.is_message):
@@ -305,7 +312,7 @@ class Recorder:
             batch.append(call)
 
     def queued(self, calls: list[Call], work: Any, *, synchronous: bool) -> None:
-        """The calls have only been queued on a device, as one."""
+        """Follow calls that were queued on a device as one operation."""
         trace = calls[-1].description.trace
         followed = False
         try:
@@ -325,7 +332,7 @@ class Recorder:
 
     @uncompiled
     def waited_for(self, call: Call) -> None:
-        """A wait for a collective, or for its output, has returned."""
+        """Note that a wait for a collective, or for its output, has returned."""
         if call.description.trace.on_device:
             self.device_queue.join([call], self.journal.serial)
             self.shelve([call])
@@ -333,7 +340,7 @@ class Recorder:
             self.finish(call)
 
     def shelve(self, calls: list[Call]) -> None:
-        """A call on a device is of no more interest to the script once a stream waits for it."""
+        """Move to the in-flight queue those device calls that a stream already waits for."""
         for call in calls:
             joined = call.join or call.description.by_reducer
             if joined and (ticket := call.ticket) and self._can_shelve(call):
@@ -341,24 +348,26 @@ class Recorder:
                 self.forget(call)
 
     def _can_shelve(self, call: Call) -> bool:
+        """Return whether the backend's counter alone can show how the call ends."""
         what = call.description
         timed = call.limit or call.since is not None
         usual = what.countable and not (timed or call.failed or what.trace.messages)
         return usual and call.serial in self.pending
 
     def call_of(self, work: Any) -> Call | None:
-        """A `Work` that was not held may have left its id to another."""
+        """Return the call of a `Work`. A weakly held `Work` may have left its id to another."""
         call = self._by_work.get(id(work))
         return None if call and (weak := call.weak_work) and weak() is not work else call
 
     def follow_future(self, call: Call, future: Any) -> None:
+        """Index a call by its future, so that a wait for the future is seen as a wait for it."""
         self.by_future.pop(id(call.future), None)
         call.future = future
         self.by_future[id(future)] = call
 
     @uncompiled
     def poll(self, call: Call) -> bool:
-        """This returns whether the call is over.
+        """Finish or fail a call if the backend is done with it, and return whether it is.
 
         `is_completed` waits for a lock with the GIL held. Under the profiler, with saved-tensor
         hooks, gloo's thread waits for the GIL with that lock held. A future's `done` takes no lock.
@@ -382,7 +391,7 @@ class Recorder:
             self.poll(call)
 
     def poll_devices(self) -> set[GroupTrace]:
-        """This returns the traces whose queues have moved."""
+        """Finish the calls that the devices have completed, and return their groups."""
         moved = set()
         for what, serials, last in self.shelf.finished():
             now = _now()
@@ -396,19 +405,27 @@ class Recorder:
         return moved
 
     def finish_destroyed(self) -> None:
-        """Destroying a group waits for its device, and leaves nobody to note the calls' end."""
+        """Finish the device calls of destroyed groups. `destroy_process_group` waited for them."""
         for call in self.unfinished(everything=True):
             trace = call.description.trace
             if trace.on_device and trace.destroyed is not None:
                 self.finish(call)
 
     def unfinished(self, *, everything: bool = False) -> list[Call]:
-        """The oldest comes first. Until an error, the front of a device's queue stands for it."""
+        """Return the unfinished calls, oldest first.
+
+        Of each in-flight queue this gives only the front, unless `everything` is set or the job is
+        stopping.
+        """
         calls = self.shelf.unfinished(everything=everything or self.stopping)
         return [calls[serial] for serial in sorted(calls)]
 
     def loosen(self, call: Call) -> None:
-        """Only a wait shows that such a call is over, so it is followed while the caller cares."""
+        """Hold the `Work` weakly, so that its tensors can be freed.
+
+        This is for calls whose end only a wait can show. A repeat of this method stops following
+        the call once the script has dropped the `Work`.
+        """
         what = call.description
         if (work := call.work) is not None:
             # A callback would run on the script's thread, and swallow a signal handler's exception.
@@ -424,6 +441,7 @@ class Recorder:
 
     @uncompiled
     def finish(self, call: Call) -> None:
+        """Journal the end of a call, and stop following it."""
         self._ended(call.description, call)
         self.forget(call)
 
@@ -435,7 +453,7 @@ class Recorder:
             what.trace.all_reached = call.position
 
     def received_from(self, call: Call, work: Any) -> None:
-        """This counts a finished `recv` from any rank as one from the rank that it heard."""
+        """Count a finished `recv` from any rank as a `recv` from the rank that sent the message."""
         trace = call.description.trace
         operation = call.description.operation
         if operation.peer == NONE and call.serial in self.pending:
@@ -445,6 +463,7 @@ class Recorder:
                 self._count(trace, operation, -1)
 
     def fail(self, call: Call, error: BaseException) -> None:
+        """Mark a call as failed if `error` is an unexpected link failure, and else finish it."""
         if not is_link_failure(error):
             self.finish(call)
         elif call.excused:
@@ -468,6 +487,7 @@ class Recorder:
             self.by_output.pop(call.output_id, None)
 
     def forget(self, call: Call) -> None:
+        """Stop following a call, without recording an end."""
         self.pending.pop(call.serial, None)
         if call.work_id:
             self._forget_work(call)
@@ -478,7 +498,7 @@ class Recorder:
     def blocking(
         self, trace: GroupTrace, name: str, frame: FrameType, *, counted: bool = True
     ) -> Iterator[Call]:
-        """This traces a wait for a group that does not pass through the dispatcher."""
+        """Trace a wait for a group that does not pass through the dispatcher."""
         site = self.sites.find(frame)
         key = trace, name, site
         what = self.descriptions.get(key) or self.describe(key, trace, Operation(name), site)
@@ -500,13 +520,14 @@ class Recorder:
         self.finish(call)
 
     def explain(self, error: BaseException) -> None:
-        """This raises the finding, if there is one, for an error from torch code that waits."""
+        """Raise the finding, if there is one, for an error from torch code that waits."""
         if is_link_failure(error):
             self.poll_all()
             self.hooks.explain(error, [c for c in self.pending.copy().values() if c.failed])
 
     @uncompiled
     def guarded(self, action: Callable[[], object]) -> None:
+        """Run a piece of bookkeeping, and pass any exception to `own_fault`."""
         try:
             action()
         except Exception as error:
@@ -517,7 +538,7 @@ class Recorder:
             self.training.caught(error, logged=logged)
 
     def own_fault(self, error: Exception) -> None:
-        """A fault in safe_dist's bookkeeping must not reach the script."""
+        """Stop watching after a fault in safe_dist's own code, which must not reach the script."""
         if isinstance(error, DistributedError) or is_interruption(error):
             raise error
         self.hooks.stand_down(f"tracing failed ({type(error).__name__}: {error})")
@@ -532,7 +553,7 @@ class Recorder:
                     self.descriptions.pop(key, None)
 
     def release(self, but: list[Call]) -> None:
-        """The calls in `but` are still followed, and keep their backends."""
+        """Drop every reference to torch's objects, except those that the calls in `but` need."""
         for call in set(self.unfinished(everything=True)).difference(but):
             self.forget(call)
         self.descriptions.clear()
@@ -547,6 +568,6 @@ class Recorder:
 
 
 class Current:
-    """The tap and the patches outlive a recorder, and find the one in use here."""
+    """The recorder in use, for the tap and the patches, which outlive a recorder."""
 
     recorder: Recorder | None = None

@@ -1,8 +1,8 @@
-"""The shelf keeps calls that are queued on a device as rows of bytes, with no object for each.
+"""Keep the calls that are queued on a device as packed rows, with no object for each.
 
 A script can run thousands of calls ahead of its device, and an object for each would keep the
-garbage collector busy. A call is shelved once nothing but its backend's counter has more to say of
-it. It becomes a `Call` again only if it is at the front of a queue when somebody looks.
+garbage collector busy. A call moves here once only its backend's counter is left to watch. It
+becomes a `Call` again if it is at the front of its queue when a snapshot is taken.
 """
 
 import struct
@@ -19,6 +19,8 @@ _NO_JOIN = Join(0, 0)
 
 
 class Row(NamedTuple):
+    """One in-flight call. tap.cpp writes the same layout."""
+
     serial: int
     number: int
     position: int
@@ -32,6 +34,7 @@ class Row(NamedTuple):
     join_serial: int
 
     def call(self, what: Description) -> Call:
+        """Return the row as a `Call`."""
         before = Head(self.position - 1, self.before)
         call = Call.of(what, before, self.started, self.thread)
         call.serial = self.serial
@@ -48,7 +51,7 @@ _NUMBER = Row._fields.index("number")
 
 
 class Shelf:
-    """The script's threads put calls here without a lock. Those who take them hold one."""
+    """The in-flight calls of all devices. Writers need no lock; readers hold one."""
 
     __slots__ = ("_fronts", "_lock", "_pending", "stocked")
 
@@ -57,11 +60,11 @@ class Shelf:
         self.stocked: dict[Description, None] = {}
         """A description is listed after its rows are written, and unlisted before they are read."""
         self._fronts: dict[Hashable, Row] = {}
-        """Each of these was revived for its queue, and stands for it while it is pending."""
+        """The front row of each queue, which stands for the queue while its `Call` is pending."""
         self._lock = threading.RLock()
 
     def put(self, call: Call, number: int, stream: int, join: tuple[int, int] | None) -> None:
-        """The caller then takes the call out of the pending ones."""
+        """Add a call with its backend's sequence `number`. The caller drops it from pending."""
         what = call.description
         what.rows += _ROW.pack(
             call.serial,
@@ -78,7 +81,7 @@ class Shelf:
         self.stocked[what] = None
 
     def _take(self, what: Description) -> list[tuple[Any, ...]]:
-        """The rows are plain tuples, since most are never looked at."""
+        """Remove and return a description's rows, as plain tuples since most are never read."""
         del self.stocked[what]
         data = bytes(what.rows)
         del what.rows[: len(data)]
@@ -89,6 +92,7 @@ class Shelf:
         self.stocked[what] = None
 
     def _revive(self, row: Row, what: Description) -> None:
+        """Turn a row back into a pending `Call`."""
         # The thread that has just shelved it is about to take it out of the pending ones.
         if row.serial in self._pending:
             self._put_back(row, what)
@@ -96,7 +100,10 @@ class Shelf:
             self._pending[row.serial] = row.call(what)
 
     def finished(self) -> list[tuple[Description, list[int], Row]]:
-        """This takes what the counters have passed: of each kind, the serials and the last row."""
+        """Remove the calls that the counters have passed.
+
+        Return the serials and the last row for each description.
+        """
         reached: dict[GroupTrace, int | None] = {}
         for trace in {what.trace for what in list(self.stocked)}:
             number = trace.backend.reached()
@@ -119,7 +126,7 @@ class Shelf:
         return done
 
     def unfinished(self, *, everything: bool) -> dict[int, Call]:
-        """The answer has the pending calls, and of each queue's shelved ones at least the first."""
+        """Return the pending calls by serial, with each queue's front or with `everything`."""
         with self._lock:
             calls = self._pending.copy()
             fronts = self._fronts = {q: r for q, r in self._fronts.items() if r.serial in calls}

@@ -1,4 +1,4 @@
-"""This module finds a call's site quickly: each distinct stack is described only once."""
+"""Find a call's site quickly, by describing each distinct stack only once."""
 
 import functools
 import threading
@@ -16,11 +16,11 @@ from safe_dist._rank.torch_api.dynamo import uncompiled
 from safe_dist._rank.trace.stack_tree import Forks, Step, insert, look_up, step_of
 from safe_dist._stacks import frames
 
-_REMEMBERED = 2048
+_MAX_SITES = 2048
 
 
 class _Thread(threading.local):
-    """A site names its thread, and a new thread often has the ident of an old one."""
+    """The thread's native id, for keys. A new thread often has the `get_ident` of an old one."""
 
     def __init__(self) -> None:
         self.native_id = get_native_id()
@@ -30,18 +30,20 @@ _thread = _Thread()
 
 
 class KnownSite:
+    """A site, with what recognises its stack and finds it in the journal."""
+
     __slots__ = ("borrows", "caller", "codes", "depth", "epoch", "offset", "site")
 
     def __init__(self, site: Site, codes: list[CodeType], *, borrows: bool) -> None:
         self.site = site
         self.codes = codes
-        """They are kept alive, so that their ids in a shortcut's key stay theirs."""
+        """Kept alive, so that no other code object gets an id that is in a cache key."""
         self.borrows = borrows
         """The main thread's frames follow this thread's own."""
         self.epoch = self.offset = -1
         self.depth = 0
         self.caller: Caller | None = None
-        """The frame at that depth knows what the call serves."""
+        """The library function at `depth`, whose variables say what the call serves."""
         for depth, code in enumerate(codes):
             if caller := caller_of(code):
                 self.depth = depth
@@ -50,6 +52,7 @@ class KnownSite:
 
     @uncompiled
     def serves(self, frame: FrameType | None) -> str:
+        """Return what the call serves, such as an FSDP module, or an empty string."""
         for _ in range(self.depth):
             frame = frame and frame.f_back
         # The site says nothing of the frames beyond the user's innermost few.
@@ -58,15 +61,15 @@ class KnownSite:
         return served(frame, self.caller)
 
 
-def _own_thread() -> str:
-    """Autograd's threads and the backend's are unknown to Python, and work for the script's."""
+def _thread_name() -> str:
+    """Return this thread's name, or nothing for the main thread, autograd's and the backend's."""
     others = (t for t in threading.enumerate() if t is not threading.main_thread())
     started = (t for t in others if not isinstance(t, threading._DummyThread))
     return next((t.name for t in started if t.ident == get_ident()), "")[:60]
 
 
 class Sites:
-    """Any thread that makes a call uses this, and changes only its own trees."""
+    """The sites seen so far. Each calling thread changes only its own trees."""
 
     def __init__(self) -> None:
         self._trees: dict[Hashable, Forks] = {}
@@ -74,6 +77,7 @@ class Sites:
         self.main = threading.main_thread().ident or 0
 
     def find(self, top: FrameType | None) -> KnownSite:
+        """Return the site of the stack whose innermost frame is `top`."""
         backward = graph_task() != -1
         found: KnownSite | None = look_up(self._trees.get((_thread.native_id, backward)), top)
         if found is None:
@@ -84,10 +88,11 @@ class Sites:
         return found
 
     def _learn(self, top: FrameType | None, backward: bool) -> KnownSite:
+        """Describe a new stack, and add it to this thread's tree."""
         self._count += 1
-        if not self._count % _REMEMBERED:
+        if not self._count % _MAX_SITES:
             self._trees.clear()
-        steps, users, whole = _deciding(top)
+        steps, users, whole = _deciding_steps(top)
         tree = self._trees.setdefault((_thread.native_id, backward), {})
         tops = [top]
         # A device's autograd thread has none of the user's frames, so the main thread's stand in.
@@ -95,11 +100,11 @@ class Sites:
             own = look_up(tree, top) or KnownSite(Site(), [], borrows=True)
             insert(tree, steps, own, whole=whole)
             tops.append(current_frames().get(self.main))
-            steps, users, whole = _deciding(tops[-1])
+            steps, users, whole = _deciding_steps(tops[-1])
             tree = self._trees.setdefault(own, {})
         codes = [frame.f_code for top in tops for frame in _callers(top)]
         stack = (raw for top in tops for raw in frames.walk(top))
-        site = frames.describe_site(stack, backward)._replace(thread=_own_thread())
+        site = frames.describe_site(stack, backward)._replace(thread=_thread_name())
         micro_batches.watch()
         known = KnownSite(site, codes, borrows=borrows)
         insert(tree, steps, known, whole=whole)
@@ -115,8 +120,8 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 _is_the_scripts = functools.cache(is_the_scripts)
 
 
-def _deciding(top: FrameType | None) -> tuple[tuple[Step, ...], int, bool]:
-    """This gives the steps that decide a site, how many are the user's, and if they are all."""
+def _deciding_steps(top: FrameType | None) -> tuple[tuple[Step, ...], int, bool]:
+    """Return the steps that decide a site, how many are the user's, and whether they are all."""
     steps: list[Step] = []
     users = 0
     for frame in _callers(top):

@@ -1,11 +1,11 @@
-"""A tree of the stacks seen so far recognises one again without building a key for it."""
+"""A radix tree of stacks, which recognises a known stack without building a key for it."""
 
 from collections.abc import Hashable
 from types import CodeType, FrameType
 from typing import Any
 
 Step = tuple[CodeType, int]
-"""A frame is known by its code and its instruction. The code is kept, so its id stays its own."""
+"""A frame's code and instruction. Holding the code keeps its id unique."""
 Forks = dict[Hashable, tuple[tuple[Step, ...], Any]]
 """The next frame selects a run of steps, which ends in more forks or in a leaf."""
 
@@ -15,7 +15,7 @@ def step_of(frame: FrameType) -> Step:
 
 
 def look_up(forks: Any, frame: Any) -> Any:
-    """This returns the leaf for the stack whose top is `frame`, or None."""
+    """Return the leaf for the stack whose top is `frame`, or None."""
     try:
         while type(forks) is dict:
             steps, forks = forks[frame and (id(frame.f_code), frame.f_lasti)]
@@ -29,7 +29,7 @@ def look_up(forks: Any, frame: Any) -> Any:
 
 
 def insert(forks: Forks, steps: tuple[Step, ...], leaf: object, *, whole: bool) -> None:
-    """The leaf stands for every stack that begins with the steps, or if `whole`, ends with them."""
+    """Map to `leaf` every stack that begins with `steps` or, if `whole`, consists of them."""
     if not steps:
         forks[None] = (), leaf
         return

@@ -1,4 +1,4 @@
-"""These kernels see every call on its way to the backend. This is the hot path."""
+"""The Python tap: dispatcher kernels that record each call on its way to the backend."""
 
 import sys
 from collections.abc import Callable, Hashable
@@ -26,8 +26,8 @@ from safe_dist._rank.trace.pending import Call, Description, Manner, is_link_fai
 from safe_dist._rank.trace.recorder import Current, Recorder
 
 Remember = Callable[[Recorder, GroupTrace, Description | None], None]
-"""The compiled tap is told that calls like this one have this description, or need none."""
-_NUMBERS = ("root_rank", "dst", "src", "tag", "async_op", "timeout")
+"""Tell the compiled tap that calls like this one have this description, or need none."""
+_NUMERIC_ARGUMENTS = ("root_rank", "dst", "src", "tag", "async_op", "timeout")
 """From the first of these on, an operator's arguments are plain numbers."""
 _this_frame = sys._getframe
 
@@ -35,6 +35,7 @@ _this_frame = sys._getframe
 def _kernel(
     operator: Operator, kind: Kind, reduce_op: Callable[..., str], remember: Remember | None
 ) -> Function:
+    """Return the kernel for one operator. This is the hot path, so lookups are made here, once."""
     redispatch = operator.redispatch
     below = dispatcher.keys_below()
     routes: dict[Hashable, Any] = {}
@@ -43,7 +44,7 @@ def _kernel(
     group_at = operator.index("process_group")
     reduce_at = operator.index("reduce_op")
     reduces = "reduce_op" in operator.arguments
-    numbers_at = min(map(operator.index, _NUMBERS))
+    numbers_at = min(map(operator.index, _NUMERIC_ARGUMENTS))
     name = kind.name
     is_message = name in ("send", "recv")
     cacheable = kind.has_shortcut and remember is None
@@ -54,6 +55,7 @@ def _kernel(
     def describe(
         recorder: Recorder, keys: Hashable, args: tuple[Any, ...], frame: Any
     ) -> Description | None:
+        """Return the description of a call, or None if the call is not recorded."""
         group = unbox_group(args[group_at])
         trace = recorder.traces.by_group.get(id(group)) or recorder.traces.adopt(group)
         with without_torch_function():
@@ -180,12 +182,13 @@ def _kernel(
 
 
 def _link(recorder: Recorder, what: Description) -> int:
-    """A lone message can have a communicator of its own. Other calls use the group's."""
+    """Return the peer whose own communicator the call uses, or NONE for the group's."""
     alone = what.is_message and what.trace not in recorder.device_queue.batches.open
     return what.operation.peer if alone else NONE
 
 
 def _refused(recorder: Recorder, call: Call, error: BaseException) -> None:
+    """Settle a call for which the backend raised, and raise the finding if there is one."""
     if call.description.operation.name == "monitored_barrier":
         call.description.trace.stop_comparing("a monitored barrier failed")
         recorder.finish(call)
@@ -200,7 +203,7 @@ def _refused(recorder: Recorder, call: Call, error: BaseException) -> None:
 
 @uncompiled
 def recover(recorder: Recorder, call: Call, by_the_backend: bool, raise_again: Function) -> None:
-    """The compiled tap has met an error in a call. This treats it as the kernel above would."""
+    """Handle an error that the compiled tap met in a call, as the Python kernel would."""
     try:
         try:
             raise_again()
@@ -215,7 +218,7 @@ def recover(recorder: Recorder, call: Call, by_the_backend: bool, raise_again: F
 
 
 def kernels(remember: Remember | None = None) -> dict[str, Function]:
-    """The keys are the names of `c10d::` operators."""
+    """Return the kernels, by the names of their `c10d::` operators."""
     reduce_op = uncompiled(dispatcher.reduce_reader())
     return {
         name: _kernel(operator, kind, reduce_op, remember if kind.has_shortcut else None)
@@ -225,7 +228,7 @@ def kernels(remember: Remember | None = None) -> dict[str, Function]:
 
 
 def _unknown_kernel(name: str, redispatch: Function) -> Function:
-    """A call that cannot be followed must not be issued under the lengthened timeout."""
+    """Return a kernel that hands the job back to torch, whose timeout the unseen call needs."""
     below = dispatcher.keys_below()
 
     @uncompiled

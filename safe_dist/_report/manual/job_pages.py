@@ -119,9 +119,10 @@ JOB_PAGES = (
     Page(
         "wait-limit",
         "a call reached a limit that ignores progress",
-        "The call waited for its own `timeout=`, or for `max_wait`; the awaited ranks may have "
-        "been working all along. A rank on which safe_dist has stopped watching also reports an "
-        "overdue call this way, knowing nothing of the others.",
+        "The call waited for its own `timeout=`, for `max_wait`, or for `section_timeout` behind a "
+        "loader or bar that repeats or has no end; the awaited ranks may have been working all "
+        "along. A rank on which safe_dist has stopped watching also reports an overdue call this "
+        "way, knowing nothing of the others.",
         (
             "Uneven work before the call, or a limit that is too tight.",
             "A loop that shows progress and never ends.",
