@@ -31,7 +31,7 @@ def _deliver(logger: logging.Logger, line: _Line) -> None:
     for handler in logger.handlers:
         if line.level < handler.level or _is_console(handler):  # safe_dist has printed it.
             continue
-        # This is the watchdog's thread, and a stuck thread may hold the handler's lock.
+        # A stuck thread may hold the handler's lock, so the wait for it is bounded.
         lock: Any = handler.lock
         if lock is None:
             handler.handle(record)

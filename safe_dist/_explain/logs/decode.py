@@ -102,7 +102,7 @@ class Source:
                     descriptor = stack.enter_context(open(self._path, "rb")).fileno()
                     file = stack.enter_context(open(descriptor, "rb", closefd=False))
                     size = os.fstat(descriptor).st_size
-                # This fills its buffer, so a peek sees a whole magic number even on a slow pipe.
+                # A full buffer lets a peek see a whole magic number even on a slow pipe.
                 buffered = io.BufferedReader(cast(io.RawIOBase, file))
                 stream = stack.enter_context(_decompressed(buffered))
                 unpacked = max(_MAX_UNPACKED_BYTES, _MAX_UNPACKED_RATIO * size)

@@ -25,7 +25,7 @@ _UNUSUAL_EXCEPTION = re.compile(
 _SPAWNED = re.compile(r"-- Process (\d{1,7}) terminated with the following error")
 _SURVIVED = re.compile(r"Exception ignored|Exception in thread|--- Logging error")
 _CHAINED = re.compile(r"During handling of the above exception|was the direct cause of the")
-# These only relay that a child failed.
+# Exceptions that only relay that a child failed.
 _RELAYS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
 _LAUNCHER_FILES = re.compile(r"distributed.(?:run|launch)\.py|accelerate.commands.launch")
 # A traceback whose end was lost must not adopt a line from much later.

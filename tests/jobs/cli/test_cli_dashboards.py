@@ -12,28 +12,10 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.distributed as dist
-from cli_runs import stalled
+from cli_exports import parsed
 from jobs import Job, signal_ready
 
-from safe_dist._diagnose.job import Job as Ranks
-from safe_dist._model.finding import Diagnosis
-from safe_dist._report.prometheus import metrics
-from safe_dist._report.status import describe_job
-
 HOME = "\x1b[H"
-
-
-def parsed(text):
-    """Each metric's values by their labels, none of which may come twice."""
-    parser = pytest.importorskip("prometheus_client.parser")
-    found = {}
-    for family in parser.text_string_to_metric_families(text):
-        assert family.type in ("counter", "gauge") and family.documentation
-        for sample in family.samples:
-            values = found.setdefault(sample.name.removeprefix("safe_dist_"), {})
-            assert tuple(sample.labels.values()) not in values
-            values[tuple(sample.labels.values())] = sample.value
-    return found
 
 
 def rank_one_stays_away(rank, mismatch):
@@ -118,28 +100,6 @@ def test_two_jobs_on_one_machine_and_the_finding_that_outlives_one(cli, tmp_path
     for marker in (tmp_path / "tmp").rglob("*.printed"):
         os.utime(marker, (0, time.time() - 4000))
     assert "findings" not in scrape()
-
-
-@pytest.mark.parametrize(
-    ("name", "label"),
-    [
-        *((name, name) for name in ('a"} 1\nb{c="', "ends in \\", "\\n", "{é,=} #", "")),
-        ("\x1b[31m\r\0", r"\x1b[31m\r\x00"),
-        ("\udcff", r"\udcff"),
-    ],
-)
-def test_any_name_stays_a_label(name, label):
-    _, run = describe_job(name, Ranks(stalled(2, 1, host=name, note=name)), ())
-    text = metrics([run], {name: [Diagnosis(name, (), name)] * 2}).encode().decode()
-    found = parsed(text)
-    assert found["rank_calls_total"] == {(label, label, "0"): 21, (label, label, "1"): 20}
-    assert found["findings"] == {(label, label, "error"): 2}
-
-
-@pytest.mark.parametrize("flag", ["--json", "--watch"])
-def test_metrics_have_one_form(cli, flag):
-    answer = cli("status", "--prometheus", flag)
-    assert (answer.status, answer.out) == (2, "") and flag in answer.err
 
 
 def test_watch_redraws_within_the_window_and_ends_on_ctrl_c():

@@ -6,12 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from browser import Browser
-from cli_runs import mismatched, rank_of, saved, site
+from cli_exports import HOSTILE, exchanging, flows
+from cli_runs import mismatched, saved, site
 from jobs import run
 
-from safe_dist._model.calls import NONE, Operation, channel
-
-HOSTILE = "</script><img src=x onerror=\"document.title='ran'\"><!--{{script}}"
 CTRL = 2
 
 
@@ -32,14 +30,6 @@ def hover(browser, rank, index):
         }}"""),
     )
     return browser.text("tip")
-
-
-def test_the_page_needs_nothing_else(cli):
-    answer = cli("timeline", saved(mismatched(3, 1, where=site(7, HOSTILE)), Path("runs")))
-    page = Path("safe_dist_timeline.html").read_text()
-    assert answer.status == 0 and "wrote safe_dist_timeline.html" in answer.out
-    assert "http:" not in page and "https:" not in page and "<img" not in page
-    assert page.count("</script>") == 2
 
 
 def test_a_thousand_ranks_in_a_browser(cli, browser):
@@ -107,21 +97,6 @@ def by_hand(rank):
         optimizer.step()
 
 
-def flows(events):
-    """Each flow's two slices, as their ranks and descriptions."""
-    ends = {}
-    for flow in (event for event in events if event["ph"] in "sf"):
-        *_, call = (
-            event
-            for event in events
-            if "call" in event.get("args", ())
-            and (event["pid"], event["tid"]) == (flow["pid"], flow["tid"])
-            if event["ts"] <= flow["ts"] <= event["ts"] + event["dur"]
-        )
-        ends.setdefault(flow["id"], []).append((flow["pid"] - 1, call["args"]["call"]))
-    return sorted(ends.values())
-
-
 def test_a_pipeline_written_by_hand(cli, browser):
     folder = run(by_hand, 3, keep_trace=True).folder
     events = cli("timeline", folder, "--json").json["traceEvents"]
@@ -142,14 +117,6 @@ def test_a_pipeline_written_by_hand(cli, browser):
     tip = hover(browser, 2, 2)
     assert "after optimizer step 1" in tip and "sent by rank 1" in tip
     assert browser.value("canvas.toDataURL()") != unlit
-
-
-def exchanging(rank, name, peer, serves=""):
-    snapshot = rank_of(rank, 2, steps=3, where=site(10))
-    message = Operation(name, peer=peer)
-    history = (call._replace(operation=message, serves=serves) for call in snapshot.history)
-    group = snapshot.groups[0]._replace(calls=0, digest=0, messages=((channel(name, peer, 0), 3),))
-    return snapshot._replace(history=tuple(history), groups=(group,))
 
 
 def test_stages_are_named(cli, browser):
@@ -182,24 +149,3 @@ def test_the_stages_of_a_real_schedule_are_named(cli, browser):
     tip = hover(browser, 0, -1)
     assert tip.startswith("rank 0, stage 0 (") and "micro-batch 1, backward" in tip
     assert "sent by rank 1, stage 1" in tip
-
-
-def test_a_receive_from_any_rank_is_joined_to_no_send(cli):
-    receiver = exchanging(1, "recv", 0)
-    group = receiver.groups[0]
-    group = group._replace(messages=(*group.messages, (channel("recv", NONE, 0), 1)))
-    saved([exchanging(0, "send", 1), receiver._replace(groups=(group,))], Path("runs"))
-    assert not flows(cli("timeline", "runs", "--json").json["traceEvents"])
-
-
-def test_perfetto_slices_nest_on_one_corrected_clock(cli):
-    near, far = rank_of(0, 2), rank_of(1, 2, host="far", skew=500)
-    overlapping = near.history[0]._replace(ended=near.history[1].started + 0.001)
-    saved([near._replace(history=(overlapping, *near.history[1:])), far], Path("runs"))
-    events = cli("timeline", "runs", "--json").json["traceEvents"]
-    calls = [event for event in events if event["name"] == "all_reduce"]
-    assert len(calls) == 40 and max(call["ts"] for call in calls) < 3e6
-    ends = {}
-    for call in calls:
-        assert call["ts"] >= ends.get((call["pid"], call["tid"]), 0)
-        ends[call["pid"], call["tid"]] = call["ts"] + call["dur"]
