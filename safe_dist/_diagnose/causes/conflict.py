@@ -18,7 +18,9 @@ from safe_dist._model.snapshot import Training
 from safe_dist._model.vote import sides
 
 GUESS = 1
+"""The strength of a clue that only fits the facts. Its report says `likely`."""
 SUGGESTIVE = 3
+"""The strength of a clue with indirect evidence, such as a value that differs."""
 SEEN = 5
 """Evidence of at least this strength was recorded for that very cause, and may blame a rank."""
 

@@ -217,6 +217,7 @@ def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) ->
         return snapshot.left_at if snapshot.gone or own is None else own.destroyed
 
     def entry(ranks: list[int], snapshot: Snapshot) -> Entry:
+        """Return the report entry for ranks that left at the same place."""
         heading = f"{who(job, ranks)}: {snapshot.error if state == CRASHED else _VERBS[state]}"
         if snapshot.error and state != CRASHED:
             heading += f" ({snapshot.error})"

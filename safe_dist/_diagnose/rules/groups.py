@@ -55,6 +55,7 @@ def _report(job: Job, number: int, versions: list[Group], elsewhere: list[int]) 
         return f"a group of ranks {list_ranks(group.members)}" if group else "a different group"
 
     def entry(ranks: list[int], group: Group | None) -> Entry:
+        """Return the report entry for ranks that created the same group."""
         site = group.states[ranks[0]].created if group else None
         return Entry(f"{who(job, ranks)}: new_group made {listed(group)}", frames_of(site))
 

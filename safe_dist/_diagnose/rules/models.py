@@ -112,6 +112,7 @@ def model_mismatch(models: dict[int, Model], site: Site) -> Diagnosis | None:
         return None
 
     def entry(side: dict[int, Model]) -> Entry:
+        """Return the report entry that lists one side's differences."""
         lines = [text for _, text in found[min(side)]]
         more = (
             [f"and {len(lines) - _MAX_LINES_SHOWN} more"] if len(lines) > _MAX_LINES_SHOWN else []

@@ -151,6 +151,7 @@ def call_entries(job: Job, records: dict[int, Record]) -> tuple[Entry, ...]:
     """Return report entries for the ranks' calls, one for each distinct call."""
 
     def entry(ranks: list[int], record: Record) -> Entry:
+        """Return the report entry for ranks that made the same call."""
         return Entry(f"{who(job, ranks)}: {describe(record)}", frames_of(record.site))
 
     return entries(
@@ -172,6 +173,7 @@ def waiter_entries(job: Job, waiters: Iterable[Waiter]) -> tuple[Entry, ...]:
     """Return report entries that say in which call each side waits, and for whom."""
 
     def entry(ranks: list[int], waiter: Waiter) -> Entry:
+        """Return the report entry for ranks that wait in the same call."""
         wait = waiter.wait
         need = waiter.need
         words = [describe(wait.record)]
@@ -201,6 +203,7 @@ def whereabouts(job: Job, ranks: Iterable[int], heading: Callable[[int], str]) -
         return job.heard(rank), found[0].frames if found else ()
 
     def entry(members: list[int], rank: int) -> Entry:
+        """Return the report entry for ranks that are at the same place."""
         found = job.ranks[rank].stacks if rank in job.ranks else ()
         inside = f", inside {found[0].inside}" if found and found[0].inside else ""
         text = f"{who(job, members)}: {heading(rank)}{inside}{_loading(found[0]) if found else ''}"

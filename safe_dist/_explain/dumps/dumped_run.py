@@ -81,6 +81,7 @@ def _last_calls(job: Job, ranks: Iterable[int]) -> tuple[Entry, ...]:
     """Return report entries that show each rank's last call."""
 
     def entry(members: list[int], last: tuple[Record, ...]) -> Entry:
+        """Return the report entry for ranks that had the same last call."""
         if not last:
             return Entry(f"{name_ranks(members)}: no call is in the dump")
         heading = f"{name_ranks(members)}: the last call was {describe(last[0])}"

@@ -49,6 +49,7 @@ def went_quiet(
     what = "got SIGTERM" if signalled else "went quiet"
 
     def entry(ranks: list[int], snapshot: Snapshot) -> Entry:
+        """Return the report entry for lost ranks that had the same last call."""
         heading = f"{who(job, ranks)}: {what}"
         if snapshot.stacks or not snapshot.history:
             return Entry(heading, snapshot.stacks[0].frames if snapshot.stacks else ())
