@@ -20,6 +20,7 @@ from torch import nn
 import safe_dist
 from safe_dist._rank import api
 from safe_dist._rank.patches import patches
+from safe_dist._rank.patches.integration import installer
 from safe_dist._rank.session import Session
 
 CONTENDERS = ("stock", "safe_dist", "stock again", "strict", "DETAIL")
@@ -85,6 +86,9 @@ def take_turns(rank, rounds, device, chosen):
             for contender in order.sample(contenders, len(contenders)):
                 undo = patches.apply() if contender in ("safe_dist", "strict") else lambda: None
                 Session.current.recorder.settings = safe_dist.Settings(strict=contender == "strict")
+                for probe in Session.current.recorder.checks.running.values():
+                    for integration in probe.integrations if installer.installed else ():
+                        installer.install(integration)
                 group = checked if contender == "DETAIL" else None
                 dist.barrier()
                 taken = seconds_each(repeats, functools.partial(call, group), device)

@@ -25,25 +25,24 @@ from torch.utils.data import DataLoader, DistributedSampler
 import safe_dist
 from safe_dist._checks import fingerprints
 from safe_dist._checks.drift import schedule
-from safe_dist._rank.patches import silent_patches
-from safe_dist._rank.trace.recorder import Current
 
 FINGERPRINTS = "fingerprints"
 ENTRIES = {
     FINGERPRINTS: ["_checks.drift.replicas:Replicas._check"],
     "replica-drift": [
-        *(
-            f"_rank.patches.silent_patches:{name}"
-            for name in ("forward", "before_step", "after_step")
-        ),
-        *(f"_checks.drift.replicas:Replicas.{name}" for name in ("backward_ended", "latest")),
-        "_rank.watch.comparison:Comparison._compare_training",
+        "_checks.drift.probe:DriftProbe._before_step",
+        "_checks.drift.replicas:Replicas",
     ],
-    "data-repeats": ["_rank.patches.silent_patches:_drawn", "_checks.repeats.samples:SampleLog"],
+    "data-repeats": [
+        *(
+            f"_checks.repeats.probe:RepeatsProbe.{name}"
+            for name in ("_ddp_forward", "_step", "_index_drawn", "sample")
+        ),
+    ],
     "straggler": [
         "_checks.straggler.stopwatch:Stopwatch",
-        "_rank.watch.slowness:Slowness",
-        "_checks.idleness.rest:RestClock",
+        "_checks.straggler.probe:StragglerProbe._tick",
+        "_checks.idleness.probe:IdlenessProbe._tick",
     ],
 }
 """A class stands for all its public methods."""
@@ -148,8 +147,6 @@ def measure(rank, width, layers, batch_size, steps):
     ledger = Ledger()
     ledger.attach()
     nothing = ledger.timed("nothing", lambda: None)
-    # The patch that sees each index is timed once more a step, around a sampler that does nothing.
-    draw = ledger.timed("data-repeats", silent_patches._next_index(lambda _: [0]))
     safe_dist.init("gloo")
     tracemalloc.start()
     job = training(width, layers, batch_size)
@@ -160,11 +157,7 @@ def measure(rank, width, layers, batch_size, steps):
     ledger.times.clear()
     began, cpu = time.monotonic(), time.process_time()
     for _ in range(steps):
-        _, batches = next(job)
-        if (
-            not Current.recorder.samples.epochs.listening
-        ):  # A further draw would put off the decision.
-            draw(batches)
+        next(job)
         nothing()
     wall, cpu = (time.monotonic() - began) / steps, (time.process_time() - cpu) / steps
     seconds = {part: ledger.seconds(part) / steps for part in ENTRIES}

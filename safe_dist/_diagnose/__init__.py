@@ -1,18 +1,20 @@
-"""These rules turn snapshots into findings. They use no torch, clock, thread or file."""
+"""Turn snapshots into findings. The rules use no torch, clock, thread or file."""
 
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from safe_dist._checks.drift.rule import replica_drift, weights_wanted
-from safe_dist._checks.non_finite.rule import non_finite
-from safe_dist._checks.repeats.rule import same_samples
-from safe_dist._diagnose import clock
+from safe_dist._checks import CHECKS
+from safe_dist._diagnose import clock, table
 from safe_dist._diagnose.circumstances import with_circumstances
 from safe_dist._diagnose.job import Job
-from safe_dist._diagnose.rules import call_sites, deadlock, departures, groups, mismatch, stalls
+from safe_dist._diagnose.rule import Evidence, Rule
+from safe_dist._diagnose.rules import deadlock, mismatch, stalls
 from safe_dist._model.finding import Diagnosis
-from safe_dist._model.replicas import DRIFT
 from safe_dist._model.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from safe_dist._diagnose.inquiry import Inquiry
 
 
 class Conditions(NamedTuple):
@@ -24,47 +26,64 @@ class Conditions(NamedTuple):
 
 
 class Assessment:
-    def __init__(self, snapshots: Iterable[Snapshot], conditions: Conditions | None = None) -> None:
-        self.job = Job(snapshots)
-        self.conditions = conditions or Conditions()
-        self.timings = clock.timings(self.job)
+    """Applies to one set of snapshots those rules for which there is enough evidence."""
+
+    def __init__(
+        self,
+        snapshots: Iterable[Snapshot],
+        conditions: Conditions | None = None,
+        evidence: Evidence = Evidence.JOURNAL,
+        inquiry: "Inquiry | None" = None,
+    ) -> None:
+        self.job: Job = Job(snapshots)
+        self.conditions: Conditions = conditions or Conditions()
+        self.evidence = evidence
+        self.inquiry = inquiry
+        """The settings and earlier verdicts, which only a live job has."""
+
+    @cached_property
+    def timings(self) -> list[clock.Timing]:
+        return clock.timings(self.job)
+
+    def _apply(self, rule: Rule) -> list[Diagnosis]:
+        found = rule.diagnose(self) if rule.needs <= self.evidence else None
+        return [found] if isinstance(found, Diagnosis) else list(found or ())
 
     def error(self) -> Diagnosis | None:
-        """The rules go in order of cause: each one's fault would set off those after it."""
-        job = self.job
-        return (
-            groups.group_mismatch(job)
-            or groups.gpu_conflict(job)
-            or mismatch.collective_mismatch(job)
-            or departures.departure(job, self.conditions.store_host)
-            or stalls.failed_link(job)
-            or deadlock.deadlock(job)
-            or stalls.overdue(job, self.timings, self.conditions.max_wait, self.conditions.cut_off)
-            or departures.early_read(job)
-        )
+        """Return the diagnosis of the first error rule that finds a fault."""
+        return next((found for rule in table.ERRORS for found in self._apply(rule)), None)
+
+    def warnings(self, reported: Collection[str] = ()) -> Iterator[Diagnosis]:
+        """Yield the findings of the other rules and of the checks, except those `reported`."""
+        for rule in table.WARNINGS:
+            yield from (found for found in self._apply(rule) if found.code not in reported)
+        yield from self._of_checks(reported, least=Evidence.DUMP)
+
+    def _of_checks(self, reported: Collection[str], least: Evidence) -> Iterator[Diagnosis]:
+        """Yield the findings of the checks whose rules need at least that much evidence."""
+        for check in CHECKS:
+            if self.inquiry.follows(check) if self.inquiry else check.code not in reported:
+                found = table.ask(check, lambda r: self._apply(r) if r.needs >= least else [])
+                yield from found or ()
 
     def diagnosis(self, reported: Collection[str] = ()) -> Diagnosis | None:
-        """This returns the most serious finding whose code has not been reported yet."""
-        found = self.error() or self._warning(reported)
-        if found is None or found.code in reported:
-            return None
-        return with_circumstances(found, self.job.ranks)
-
-    def _warning(self, reported: Collection[str]) -> Diagnosis | None:
-        warnings = (
-            non_finite(self.job),
-            *call_sites.call_site_mismatch(self.job),
-            replica_drift(self.job),
-            same_samples(self.job),
-        )
-        return next((found for found in warnings if found and found.code not in reported), None)
+        """Return the most serious finding whose code has not been reported yet."""
+        found = self.error()
+        if found is None:
+            found = next(self.warnings(reported), None)
+        elif found.code in reported:
+            # Under `on_error="warn"` the job goes on, and other warnings would echo the error.
+            found = next(self._of_checks(reported, least=Evidence.LIVE), None)
+        return found and with_circumstances(found, self.job.ranks)
 
     def look_back(self) -> dict[str, int]:
+        """Return the focus of the details that would show where the ranks' calls first differed."""
         return mismatch.look_back(self.job)
 
     def second_look(self, diagnosis: Diagnosis) -> dict[str, int]:
-        """Details with this focus would complete the diagnosis."""
-        return weights_wanted(self.job) if diagnosis.code == DRIFT else {}
+        """Return the focus of the details that would complete `diagnosis`."""
+        check = next((check for check in CHECKS if check.code == diagnosis.code), None)
+        return (check and table.ask(check, lambda rule: rule.second_look(self.job))) or {}
 
     def longest_wait(self) -> clock.Timing | None:
         return max(self.timings, key=lambda timing: timing.waiter.wait.age, default=None)
@@ -73,7 +92,7 @@ class Assessment:
         return stalls.long_wait(self.job, timing)
 
     def cycle_notice(self) -> str | None:
-        """A cycle that another thread might yet break gets a notice instead of an error."""
+        """Return the notice for a wait cycle that another thread might yet break, if any."""
         if not (waiters := deadlock.cycle(self.job, despite_threads=True)):
             return None
         threads = [(w.rank, name) for w in waiters for name in self.job.ranks[w.rank].threads]

@@ -3,19 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from safe_dist._checks.drift.rule import digests_differ
-from safe_dist._checks.idleness import idleness
-from safe_dist._checks.straggler import stragglers
-from safe_dist._diagnose import Assessment, Conditions, scope
-from safe_dist._diagnose.circumstances import with_circumstances
+from safe_dist._checks import CHECKS, Check
+from safe_dist._diagnose import Assessment, Conditions, scope, table
+from safe_dist._diagnose.rule import Evidence
 from safe_dist._model.finding import Diagnosis
-from safe_dist._model.replicas import DRIFT, REPEATS
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.verdict import Verdict
 
 
 class Inquiry(NamedTuple):
-    """An investigation knows this besides the snapshots."""
+    """What a live job's diagnosis depends on, besides the snapshots."""
 
     conditions: Conditions = Conditions()
     warn_after: float = 30.0
@@ -31,7 +28,7 @@ class Inquiry(NamedTuple):
 
     @property
     def reported(self) -> set[str]:
-        """Findings with these codes are not given again."""
+        """The codes of findings that must not be given again."""
         return {v.diagnosis.code for v in self.verdicts} - {v.diagnosis.code for v in self.errors}
 
     def wants(self, warning: str) -> bool:
@@ -39,50 +36,30 @@ class Inquiry(NamedTuple):
             v.diagnosis.code != warning for v in self.verdicts
         )
 
-    @property
-    def idle_limits(self) -> idleness.Limits:
-        """Ranks often come to rest after an error, which is no news. `max_idle` still holds."""
-        failed = any(verdict.diagnosis.severity == "error" for verdict in self.verdicts)
-        ended = any(not error.recoverable for error in self.errors)
-        over = ended if self.stops else "job-stalled" in self.reported
-        return idleness.Limits(
-            self.wants("job-stalled") and not failed, 0 if over else self.max_idle
+    def follows(self, check: Check) -> bool:
+        """Return whether a check may still give a warning, or an error."""
+        return self.wants(check.code) or bool(
+            check.error_after and getattr(self, check.error_after)
         )
-
-    def diagnose(self, assessment: Assessment) -> Diagnosis | None:
-        """The last two rules need the settings, so only a live job gets them."""
-        if found := assessment.diagnosis(self.reported):
-            return found
-        job = assessment.job
-        found = idleness.job_stalled(job, self.idle_limits)
-        if found is None and self.wants("straggler"):
-            found = stragglers.straggler(job, self.warn_after)
-        return found and with_circumstances(found, job.ranks)
 
     def assess(self, snapshots: list[Snapshot]) -> Assessment:
         errors = self.errors
-        return Assessment((scope.still_open(s, errors) for s in snapshots), self.conditions)
+        still_open = (scope.still_open(snapshot, errors) for snapshot in snapshots)
+        return Assessment(still_open, self.conditions, Evidence.LIVE, self)
+
+    def diagnose(self, assessment: Assessment) -> Diagnosis | None:
+        """Return the most serious new finding of an assessment that `assess` has made."""
+        return assessment.diagnosis(self.reported)
 
     def suspicions(self, own: Snapshot, peers: Sequence[Snapshot]) -> set[str]:
         """Return the codes of the wanted checks that these heartbeats give reason to look into."""
-        known = [own, *peers]
-        samples = own.samples and own.samples[:2]
-        suspected = {
-            DRIFT: digests_differ(known),
-            REPEATS: any(peer.samples and peer.samples[:2] == samples for peer in peers),
-            "straggler": stragglers.lags_a_peer(own, peers, self.warn_after),
-            "non-finite": own.non_finite is not None,
+        return {
+            check.code
+            for check in filter(self.follows, CHECKS)
+            if table.ask(check, lambda rule: rule.suspicious(own, peers, self))
         }
-        codes = {code for code, reason in suspected.items() if reason and self.wants(code)}
-        if own.at_rest and not own.gone and idleness.level(known, self.idle_limits):
-            codes.add("job-stalled")
-        return codes
 
     def delays_exit(self, snapshots: Sequence[Snapshot]) -> bool:
         """Return whether a check may still have something to report about these ranks."""
-        running = not all(snapshot.gone for snapshot in snapshots)
-        return (
-            (running and any(s.replicas or s.samples for s in snapshots))
-            or (self.wants(DRIFT) and digests_differ(snapshots))
-            or (self.wants("non-finite") and any(s.non_finite for s in snapshots))
-        )
+        checks = filter(self.follows, CHECKS)
+        return any(table.ask(check, lambda rule: rule.delays_exit(snapshots)) for check in checks)

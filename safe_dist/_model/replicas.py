@@ -18,7 +18,7 @@ UNREDUCED = "unreduced"
 
 
 class Check(NamedTuple):
-    """A fingerprint of the weights at one moment. A heartbeat has only the first three fields."""
+    """A fingerprint of the weights at one moment. A heartbeat has only the first four fields."""
 
     tick: int
     """Counts the model's synced backward passes, and the local steps since the last."""
@@ -62,6 +62,8 @@ class Replica(NamedTuple):
     """Where the optimizer steps."""
     weights: Weights | None = None
     """Sent only on request."""
+    abridged: bool = False
+    """Whether it is from a heartbeat, which has only the last few checks, and no causes."""
 
 
 def weights_key(model: int, rank: int) -> str:

@@ -266,6 +266,8 @@ class Snapshot(NamedTuple):
     """For so many seconds, the only progress has been passes that repeat or have no end."""
     loop_limit: float = 0.0
     """Such passes count as progress for so many seconds. Set only while the rank is `looping`."""
+    readings: tuple[tuple[str, str], ...] = ()
+    """The code of each check that has no field of its own, and its sample as JSON."""
 
     @property
     def gone(self) -> bool:

@@ -251,6 +251,7 @@ def install(**settings: "Unpack[Keywords]") -> None:
     installation.for_this_group.update(given)
     if session := Session.current:
         session.configure(installation.settings)
+        session.recorder.checks.configure()
     elif dist.is_initialized():
         if installation.start_tracing():
             Startup(installation.settings).attach()

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from safe_dist import _log
-from safe_dist._checks.repeats.rule import same_order
 from safe_dist._journal import layout
 from safe_dist._model.snapshot import RUNNING
 from safe_dist._rank.evidence.snapshots import Leaving, SnapshotBuilder
@@ -54,7 +53,7 @@ class Session:
             compare_first=self._strict.compare_first,
             retract=self._strict.retract,
             before_wrap=functools.partial(model_check.before_wrap, self.guards),
-            repeated=lambda epochs: stopper.report(same_order(rank, epochs)),
+            report=stopper.report,
             arm_backstop=self._backstop.arm,
             stand_down=self.stand_down,
             tell_of_a_section=self._tell_of_a_section,

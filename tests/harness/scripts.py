@@ -11,7 +11,7 @@ from safe_dist._model.digest import fingerprint, roll
 from safe_dist._model.ranks import pack
 from safe_dist._model.snapshot import EXITED, GroupState, Snapshot, Training, Wait
 from safe_dist._rank.evidence import values
-from safe_dist._rank.patches.caught import CaughtLog
+from safe_dist._rank.evidence.caught import CaughtLog
 from safe_dist._stacks import frames
 
 # `CALL` becomes a collective, and `# CAUSE` marks the statement that a report may name.

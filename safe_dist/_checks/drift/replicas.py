@@ -17,14 +17,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safe_dist import _log
 from safe_dist._checks import fingerprints
 from safe_dist._checks.drift.replicated import Named, OnMesh, Wrapped, on_meshes, stepped_by
 from safe_dist._checks.drift.schedule import Schedule
-from safe_dist._faults import swallow
 from safe_dist._model.calls import Site
 from safe_dist._model.digest import fingerprint, roll
-from safe_dist._model.replicas import DRIFT, Check, Replica, Weights, weights_key
+from safe_dist._model.replicas import Check, Replica, Weights, weights_key
 from safe_dist._rank.evidence.training import TrainingLog
 from safe_dist._rank.torch_api import cuda, ddp, tensors
 from safe_dist._rank.trace.groups import GroupTrace, GroupTraces
@@ -131,7 +129,7 @@ class Replicas:
     """The script's threads take the checks. Any thread may collect and read them."""
 
     def __init__(self, traces: GroupTraces, sites: Sites, training: TrainingLog) -> None:
-        self.reported = False
+        self.open_joins = 0
         self.resting: set[int] = set()
         """No check is due before a step of the optimizers with these ids."""
         self._traces = traces
@@ -178,8 +176,9 @@ class Replicas:
         if wrapper.device_type == "cuda":
             self._readback.prepare()
 
-    def joined(self) -> None:
+    def joined(self, change: int) -> None:
         """A rank that runs out of data misses steps, so its optimizer's state differs for good."""
+        self.open_joins += change
         for model in self._models:
             model.followed = False
 
@@ -190,7 +189,7 @@ class Replicas:
                 if any(id(parameter) in ids for _, parameter in model.source.parameters()):
                     model.loaded = self._sites.find(frame).site
 
-    def forward(self, wrapper: Any) -> None:
+    def forward(self, wrapper: Any, *_: object) -> None:
         if (source := self._wrapped.get(id(wrapper))) and torch.is_grad_enabled():
             source.synced = ddp.will_sync_gradients(wrapper)
 
@@ -227,19 +226,13 @@ class Replicas:
         for model in models:
             # With several optimizers, only the first after a backward pass finds the model whole.
             if model.due and (closure or model.backwards != self._training.backwards):
-                try:
-                    self._check(model, optimizer, frame)
-                except Exception as error:
-                    swallow("checking the weights", error)
-                    model.followed = model.due = False
-                    rank = self._traces.rank
-                    _log.say(f"rank {rank} no longer checks a model for {DRIFT}: {error!r:.200}")
+                self._check(model, optimizer, frame)
         if not any(model.due for model in models):
             self.resting.add(id(optimizer))
 
     def after_step(self, optimizer: Any) -> None:
         """This runs at every step, with cold caches, so a routine one calls nothing."""
-        if (known := self._optimizers.get(id(optimizer))) is None or self.reported:
+        if (known := self._optimizers.get(id(optimizer))) is None:
             return
         training = self._training
         groups = optimizer.param_groups
@@ -274,7 +267,7 @@ class Replicas:
 
     def _check(self, model: _Model, optimizer: Any, frame: FrameType) -> None:
         trace = model.trace
-        model.followed &= trace.compared and trace.destroyed is None and not self._training.joins
+        model.followed &= trace.compared and trace.destroyed is None and not self.open_joins
         model.followed &= model.source.kept_equal
         if not model.followed or cuda.is_capturing():
             model.due = model.followed
@@ -337,17 +330,19 @@ class Replicas:
         """A heartbeat holds each model's last few checks that are firm."""
         self._collect()
         replicas = []
-        for model in () if self.reported else self._models:
+        for model in self._models:
             if finished:
                 model.finish(self._training.volume - self._sent_in_backward)
             firm = (taken.check for taken in reversed(model.taken.copy()) if taken.check.firm)
-            if checks := [Check(*c[:3]) for c in itertools.islice(firm, _CHECKS_IN_HEARTBEAT)]:
-                replicas.append(Replica(model.key, tuple(reversed(checks))))
+            if checks := [Check(*c[:4]) for c in itertools.islice(firm, _CHECKS_IN_HEARTBEAT)]:
+                on_mesh = isinstance(model.source, OnMesh)
+                replica = Replica(model.key, tuple(reversed(checks)), model.trace.name, on_mesh)
+                replicas.append(replica._replace(abridged=True))
         return tuple(replicas)
 
     def details(self, checks: int, focus: Mapping[str, int]) -> tuple[Replica, ...]:
         replicas = []
-        for model in () if self.reported else self._models:
+        for model in self._models:
             taken = list(model.taken.copy())
             moment = focus.get(weights_key(model.key, self._traces.rank))
             asked = (one for one in taken if one.check.moment == moment)

@@ -1,11 +1,12 @@
 """This rule finds where the ranks' copies of a model parted, and why."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from safe_dist._diagnose.job import Group, Job
+from safe_dist._diagnose.rule import Evidence, Rule
 from safe_dist._diagnose.wording.phrases import entries, frames_of, plural, who
 from safe_dist._model.calls import Site
 from safe_dist._model.finding import Diagnosis, Entry
@@ -122,12 +123,13 @@ class _Parting:
         return Weights(tuple(names.values()), places, usual.total)
 
 
-def _partings(job: Job) -> Iterator[_Parting]:
+def _partings(job: Job, *, from_heartbeats: bool = False) -> Iterator[_Parting]:
+    """Yield the divergence of each model whose replicas differ."""
     models: dict[int, dict[int, Replica]] = defaultdict(dict)
     for rank, snapshot in job.ranks.items():
         for replica in snapshot.replicas:
-            # A heartbeat's account is enough only for a ring peer.
-            if replica.group:
+            # Heartbeats of earlier releases name no group.
+            if replica.group and (from_heartbeats or not replica.abridged):
                 models[replica.model][rank] = replica
     for replicas in models.values():
         group = job.group_of(min(replicas), first(replicas).group)
@@ -283,12 +285,19 @@ def _when(parting: _Parting) -> str:
     return f"between steps {since:,} and {parting.steps:,}"
 
 
-def replica_drift(job: Job) -> Diagnosis | None:
-    if (parting := next(_partings(job), None)) is None:
+def replica_drift(job: Job, *, from_heartbeats: bool = False) -> Diagnosis | None:
+    """Report the first model whose replicas differ.
+
+    Heartbeats hold no causes, so they are used only where no rank can be asked for details.
+    """
+    if (parting := next(_partings(job, from_heartbeats=from_heartbeats), None)) is None:
         return None
     # A load may only have swapped weights in and out, so it is the weakest evidence.
     causes = (rule(parting) for rule in (_unfrozen, _unsynced, _skipped, _rates, _loaded))
-    cause = next(filter(None, causes), None) or _unexplained(job, parting)
+    if any(replica.abridged for replica in parting.replicas.values()):
+        cause = _Cause("cannot tell: a journal holds the weights' digests, and no causes", "")
+    else:
+        cause = next(filter(None, causes), None) or _unexplained(job, parting)
     names = parting.differing.names
     what = _listed(names, 2) if names else "the weights"
     where = f"between {name_ranks(parting.apart)}"
@@ -300,8 +309,9 @@ def replica_drift(job: Job) -> Diagnosis | None:
             parting.sides,
             lambda ranks, check: Entry(f"{who(job, ranks)}: fingerprint {check.digest:014x}"),
         ),
-        cause.entry or Entry("the optimizer steps here", frames_of(site)),
     ]
+    if cause.entry or site:
+        shown.append(cause.entry or Entry("the optimizer steps here", frames_of(site)))
     if len(names) > 2:
         count = f"of {plural(parting.differing.total, 'parameter')}, these differ"
         shown.append(Entry(f"{count}: {_listed(names, _NAMES_SHOWN)}"))
@@ -318,3 +328,18 @@ def replica_drift(job: Job) -> Diagnosis | None:
         fix=cause.fix,
         undecided=any(rank in job.ranks and not job.ranks[rank].gone for rank in unheard),
     )
+
+
+def _may_yet_differ(snapshots: Sequence[Snapshot]) -> bool:
+    """Return whether the digests differ, or a rank that still runs may owe a comparison."""
+    compared = any(snapshot.replicas for snapshot in snapshots)
+    return digests_differ(snapshots) or (compared and not all(s.gone for s in snapshots))
+
+
+RULE = Rule(
+    Evidence.JOURNAL,
+    lambda a: replica_drift(a.job, from_heartbeats=a.evidence < Evidence.LIVE),
+    suspicious=lambda own, peers, inquiry: digests_differ([own, *peers]),
+    delays_exit=_may_yet_differ,
+    second_look=weights_wanted,
+)

@@ -1,6 +1,7 @@
 """This rule finds where a NaN or Inf first entered a reduction."""
 
 from safe_dist._diagnose.job import Job
+from safe_dist._diagnose.rule import Evidence, Rule
 from safe_dist._diagnose.wording.phrases import call_entries, position_in
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
@@ -32,3 +33,11 @@ def non_finite(job: Job) -> Diagnosis | None:
         "`if safe_dist.any_rank(not loss.isfinite()): continue`",
         undecided=any(state.calls < position for state in group.states.values()),
     )
+
+
+RULE = Rule(
+    Evidence.JOURNAL,
+    lambda assessment: non_finite(assessment.job),
+    suspicious=lambda own, peers, inquiry: own.non_finite is not None,
+    delays_exit=lambda snapshots: any(snapshot.non_finite for snapshot in snapshots),
+)

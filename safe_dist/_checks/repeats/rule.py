@@ -1,35 +1,16 @@
 """These rules word the warnings for training that sees the same samples again."""
 
+from collections.abc import Sequence
+
+from safe_dist._checks.repeats.same_order import first_indices
 from safe_dist._diagnose.job import Job
+from safe_dist._diagnose.rule import Evidence, Rule
 from safe_dist._diagnose.wording.phrases import frames_of
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
-from safe_dist._model.replicas import REPEATS, STEPS_COMPARED, Epochs
-
-
-def _beginning(indices: tuple[int, ...]) -> str:
-    return f"{', '.join(map(str, indices))}, ..."
-
-
-def same_order(rank: int, epochs: Epochs) -> Diagnosis:
-    stays = f"stays at {epochs.epoch}" if epochs.was_set else "is never set"
-    return Diagnosis(
-        REPEATS,
-        culprits=(),
-        summary=f"{epochs.passes} epochs of training{at(epochs.site)} drew their batches in the "
-        "same order",
-        context="each rank draws the same indices in the same batches every time; the job goes on",
-        entries=(
-            Entry(
-                f"rank {rank}: each began with the indices {_beginning(epochs.indices)}",
-                frames_of(epochs.site),
-            ),
-        ),
-        why=f"a DistributedSampler shuffles by its seed and its epoch, and its epoch {stays}",
-        fix="call `sampler.set_epoch(epoch)` at the start of every epoch, before the loop over "
-        "the loader",
-    )
+from safe_dist._model.replicas import REPEATS, STEPS_COMPARED
+from safe_dist._model.snapshot import Snapshot
 
 
 def _cause(sampler: str) -> tuple[str, str]:
@@ -65,7 +46,7 @@ def same_samples(job: Job) -> Diagnosis | None:
         ranks = name_ranks(group.members)
         drawn_alike = bool(example.indices) and len({samples.indices for samples in own}) == 1
         why, fix = _cause(example.sampler if drawn_alike else "")
-        indices = f", from the indices {_beginning(example.indices)}" if drawn_alike else ""
+        indices = f", from the indices {first_indices(example.indices)}" if drawn_alike else ""
         return Diagnosis(
             REPEATS,
             culprits=(),
@@ -82,3 +63,22 @@ def same_samples(job: Job) -> Diagnosis | None:
             fix=fix,
         )
     return None
+
+
+def _same_as_a_peer(own: Snapshot, peers: Sequence[Snapshot], _: object) -> bool:
+    """Return whether a ring peer has this rank's digest of inputs, on the same group."""
+    samples = own.samples and own.samples[:2]
+    return any(peer.samples and peer.samples[:2] == samples for peer in peers)
+
+
+def _may_yet_agree(snapshots: Sequence[Snapshot]) -> bool:
+    """Return whether a rank that still runs may yet publish the digest that another has."""
+    return any(s.samples for s in snapshots) and not all(s.gone for s in snapshots)
+
+
+RULE = Rule(
+    Evidence.JOURNAL,
+    lambda assessment: same_samples(assessment.job),
+    suspicious=_same_as_a_peer,
+    delays_exit=_may_yet_agree,
+)

@@ -75,7 +75,6 @@ class SampleLog:
     """The training thread fills a window, and the watchdog reads the last full one."""
 
     def __init__(self, traces: GroupTraces, sites: Sites, training: TrainingLog) -> None:
-        self.reported = False
         self.epochs = EpochLog(sites, training)
         self.window: _Window | None = _Window()
         self.trained_on: Samples | None = None
@@ -85,7 +84,7 @@ class SampleLog:
         self._training = training
         self._readback = fingerprints.Readback()
 
-    def wrapped(self, wrapper: Any) -> None:
+    def wrapped(self, wrapper: Any, *_: object) -> None:
         self.window = _Window()
         if wrapper.device_type == "cuda":
             self._readback.prepare()

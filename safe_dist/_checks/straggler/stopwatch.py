@@ -22,6 +22,7 @@ from safe_dist._rank.torch_api.dynamo import uncompiled
 from safe_dist._rank.torch_api.events import DeviceClock
 from safe_dist._rank.trace.activity import activity
 from safe_dist._rank.trace.pending import Call, Description
+from safe_dist._rank.trace.step_timer import StepTimer
 
 LAPS_KEPT = 256
 _MOST_MARKS = 1 << 14
@@ -103,14 +104,13 @@ class _OpenLap:
         )
 
 
-class Stopwatch:
+class Stopwatch(StepTimer):
     """The main thread, and autograd's while it waits for them, time the laps.
 
     The watchdog calls `keep_going`, which only assigns, and reads copies of `laps`.
     """
 
-    # The compiled tap reads these in place.
-    __slots__ = ("__dict__", "due", "lap")
+    lap: _OpenLap | None
 
     def __init__(
         self,
@@ -118,9 +118,7 @@ class Stopwatch:
         clock: Callable[[], float] = time.perf_counter,
         seed: int | None = None,
     ) -> None:
-        self.due = math.inf
-        """The stopwatch has to see the call with this serial, and those after it."""
-        self.lap: _OpenLap | None = None
+        super().__init__()
         self.laps: deque[Lap] = deque(maxlen=LAPS_KEPT)
         self._training = training
         self._clock = clock

@@ -7,11 +7,13 @@ time at which it was taken. So these verdicts say who waited for whom, and never
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
+from safe_dist._diagnose import Assessment
 from safe_dist._diagnose.causes.conflict import Conflict
 from safe_dist._diagnose.causes.ranking import best_cause
 from safe_dist._diagnose.clock import follow
 from safe_dist._diagnose.job import Job, Waiter
-from safe_dist._diagnose.rules import deadlock, mismatch
+from safe_dist._diagnose.rule import Evidence
+from safe_dist._diagnose.rules import deadlock
 from safe_dist._diagnose.wording.phrases import (
     call_name,
     describe,
@@ -194,7 +196,7 @@ class DumpedRun(SavedRun):
     @cached_property
     def _mismatch(self) -> Diagnosis | None:
         """The diagnosis of incompatible calls in the dumps, if there are any."""
-        return mismatch.collective_mismatch(Job(self.snapshots.values()))
+        return Assessment(self.snapshots.values(), evidence=Evidence.DUMP).error()
 
     def _outdated(self, early: set[int]) -> set[int]:
         """Return the ranks whose dumps lack a call that had finished elsewhere.

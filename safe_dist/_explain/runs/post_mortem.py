@@ -3,12 +3,10 @@
 import math
 from collections.abc import Collection
 
-from safe_dist._checks.non_finite.rule import non_finite
 from safe_dist._diagnose import Assessment, Conditions
 from safe_dist._diagnose.clock import Timing, follow
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.rules import stalls
-from safe_dist._diagnose.rules.call_sites import call_site_mismatch
 from safe_dist._diagnose.wording.phrases import lines_of
 from safe_dist._explain.runs import verdicts
 from safe_dist._explain.runs.saved_run import SavedRun
@@ -50,10 +48,9 @@ def earlier_fault(saved: SavedRun, lost: Collection[int]) -> Diagnosis | None:
 
 
 def warnings(saved: SavedRun) -> list[Diagnosis]:
-    """Return the warnings that the saved calls show. None blames a rank if files are missing."""
-    job = Job(saved.snapshots.values())
-    found = non_finite(job), *call_site_mismatch(job)
-    return [d._replace(culprits=()) if saved.unknown else d for d in found if d]
+    """Return the warnings that the saved files show. None blames a rank if files are missing."""
+    found = Assessment(saved.snapshots.values()).warnings()
+    return [d._replace(culprits=()) if saved.unknown else d for d in found]
 
 
 def _diagnose_moment(saved: SavedRun, snapshots: list[Snapshot]) -> tuple[Diagnosis, float]:

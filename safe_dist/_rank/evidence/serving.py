@@ -10,7 +10,8 @@ from typing import Any
 
 from safe_dist._model import serves
 from safe_dist._model.calls import CHECKPOINT
-from safe_dist._rank.patches.patching import Function, LatePatches
+from safe_dist._rank.patches.integration import Integration
+from safe_dist._rank.patches.patching import Function
 from safe_dist._rank.torch_api import callers
 from safe_dist._rank.torch_api.callers import CALLERS, Caller
 from safe_dist._rank.torch_api.dynamo import uncompiled
@@ -67,18 +68,10 @@ class MicroBatches:
 
     def __init__(self) -> None:
         self.by_tensor: dict[int, str] = {}
-        self._patches = LatePatches(
-            lambda: {
-                target: partial(self._noting, direction=direction)
-                for target, direction in callers.pipeline_messages().items()
-            }
-        )
 
-    def watch(self) -> None:
-        """Patch torch's pipelines if they are imported by now, which may be after `init`."""
-        self._patches.apply()
+    def wrap(self, original: Function, direction: str) -> Function:
+        """Wrap a stage's method that lists the messages of one micro-batch."""
 
-    def _noting(self, original: Function, direction: str) -> Function:
         @uncompiled
         def get_ops(stage: Any, *args: Any, **kwargs: Any) -> Any:
             operations = original(stage, *args, **kwargs)
@@ -91,9 +84,20 @@ class MicroBatches:
 
         return get_ops
 
-    def close(self) -> None:
-        self._patches.undo()
-        self.by_tensor.clear()
-
 
 micro_batches = MicroBatches()
+
+PIPELINE_STAGES = Integration(
+    "pipeline stages",
+    "torch.distributed.pipelining.stage",
+    "The stage and micro-batch of each message",
+    {
+        f"_PipelineStageBase.get_{short}_{side}_ops": partial(micro_batches.wrap, direction=name)
+        for short, name in (("fwd", "forward"), ("bwd", "backward"))
+        for side in ("send", "recv")
+    },
+    hook=lambda _, undo: undo.callback(micro_batches.by_tensor.clear),
+    shown_as="A stage's `get_*_ops`",
+    optional=True,
+    lazy=True,
+)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from safe_dist._checks.idleness.rest import RestClock
 from safe_dist._faults import handler_names
 from safe_dist._journal.reader import JournalReader
 from safe_dist._model.calls import NONE, Site
@@ -27,6 +26,7 @@ from safe_dist._rank.evidence.threads import Threads, handled_exception
 from safe_dist._rank.trace import cost_notice
 from safe_dist._rank.trace.activity import Progress, activity
 from safe_dist._rank.trace.device_queue import first_joins
+from safe_dist._rank.trace.events import SnapshotRequest
 from safe_dist._rank.trace.groups import GroupTrace, Head
 from safe_dist._rank.trace.pending import Call
 from safe_dist._rank.trace.recorder import Recorder
@@ -74,8 +74,6 @@ class SnapshotBuilder:
         self._progress = ProgressClock(activity, self.now)
         self._background: dict[Progress, ProgressClock] = {}
         self._paused = False
-        self._rest = RestClock()
-        self._at_rest = 0.0
 
     def tick(self, longest_step: float) -> None:
         """Advance the clock by at most `longest_step` seconds, and finish the completed calls."""
@@ -90,9 +88,7 @@ class SnapshotBuilder:
         # The compiled tap leaves every call to Python under these two settings.
         if self._recorder.rank == 0 and not (settings.strict or settings.check_finite):
             cost_notice.check(self._recorder.cacheable_calls, self.now)
-        section_timeout = self._recorder.settings.section_timeout.total_seconds()
-        self._at_rest = self._rest.read(self.now, self.progressed, section_timeout)
-        self._recorder.checks.tick()
+        self._recorder.events.tick(self.now, self.progressed)
 
     def _tick_progress(self) -> None:
         self._background = {
@@ -205,13 +201,9 @@ class SnapshotBuilder:
             error=self.leaving.error,
             # The rest of it is long, and only a report has a use for it.
             training=training if stacks or waits or marks > 1 else Training(*training[:5]),
-            non_finite=recorder.finite.first(),
             handling=handling,
             handlers=handler_names(),
-            replicas=recorder.replicas.latest(finished=self.leaving.state in (EXITED, DESTROYED)),
-            samples=recorder.samples.latest(),
-            at_rest=self._at_rest,
-            pace=recorder.checks.pace.pace,
+            **recorder.checks.sample(SnapshotRequest(self.leaving.state in (EXITED, DESTROYED))),
         )
 
     def _waits(self, calls: list[Call], threads: Threads) -> tuple[list[Wait], set[int]]:
@@ -307,9 +299,7 @@ class SnapshotBuilder:
             history=history,
             stacks=tuple(stacks),
             handling=handled_exception(),
-            replicas=recorder.replicas.details(per_group, focus),
-            samples=recorder.samples.trained_on,
-            pace=recorder.checks.pace.in_detail(),
             values=threads.tested_values(values_key) if values_key else (),
             file_appeared=bool(missing and os.path.exists(missing[1])),
+            **recorder.checks.sample(SnapshotRequest(history=max(per_group, 1), focus=focus)),
         )

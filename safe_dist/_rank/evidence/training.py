@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import torch
 
 from safe_dist._faults import tolerate
+from safe_dist._journal.writer import Journal
 from safe_dist._model.snapshot import SYNCED_KEPT, UNANSWERED_KEPT, Forward, Training
-from safe_dist._rank.patches.caught import CaughtLog
-from safe_dist._rank.patches.loaders import Passes
+from safe_dist._rank.evidence.caught import CaughtLog
+from safe_dist._rank.evidence.passes import Done, Passes
+from safe_dist._rank.patches.integration import installer
 from safe_dist._rank.torch_api import ddp
 from safe_dist._rank.torch_api.dynamo import uncompiled
 from safe_dist._rank.trace.activity import activity
+from safe_dist._rank.trace.events import Events
 from safe_dist._rank.trace.sites import Sites
 
 _MAX_OPTIMIZERS = 4096
@@ -46,7 +49,6 @@ class TrainingLog:
         self.rounds = 0
         """With several optimizers, as in a GAN, a round is over when one of them steps again."""
         self._stepped: set[int] = set()
-        self.joins = 0
         self.unusual = self.in_forward = False
         """Either asks for a note in the journal before the next call, which may abort the rank."""
         self.volume = 0
@@ -70,6 +72,22 @@ class TrainingLog:
         self._reducer_ids: weakref.WeakKeyDictionary[Any, list[int]]
         self._reducer_ids = weakref.WeakKeyDictionary()
         self._changed_buffers: tuple[tuple[str, str], ...] = ()
+
+    def subscribe(self, events: Events, journal: Journal) -> None:
+        def note_batch(batches: Any, frame: FrameType, gave: bool) -> None:
+            done = Done(journal.serial, self.forwards + self.evaluations + self.backwards)
+            self.unusual |= self.passes.asked(batches, frame, done, gave=gave)
+
+        events.step.subscribe("the count of steps", self.stepped)
+        events.batch.subscribe("the record of DataLoader passes", note_batch)
+        owner = "the record of DDP's passes"
+        events.wrapped.subscribe(owner, lambda wrapper, _: self.wrapped(wrapper))
+        events.before_forward.subscribe(owner, self.forward)
+        # Without that patch, every forward pass would seem to lack its backward pass.
+        if "backward passes" in installer.installed:
+            events.forward.subscribe(owner, lambda wrapper, *_: self.forward_synced(wrapper))
+        events.before_backward.subscribe(owner, self.backward_began)
+        events.backward.subscribe(owner, lambda _: self.backward_ended())
 
     def wrapped(self, wrapper: Any) -> None:
         """Note a new DDP wrapper's arguments, parameter names and buffers."""

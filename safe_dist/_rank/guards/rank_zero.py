@@ -60,8 +60,9 @@ def _alone(name: str) -> Iterator[None]:
     before = functools.partial(_without_sync, ddp.local_inputs)
     after = functools.partial(_without_sync, lambda _, args, __: args[0])
     with contextlib.ExitStack() as undo:
-        undo.callback(replace(targets.DDP_BEFORE_FORWARD, before))
-        undo.callback(replace(targets.DDP_AFTER_FORWARD, after))
+        if hasattr(*targets.DDP_BEFORE_FORWARD) and hasattr(*targets.DDP_AFTER_FORWARD):
+            undo.callback(replace(targets.DDP_BEFORE_FORWARD, before))
+            undo.callback(replace(targets.DDP_AFTER_FORWARD, after))
         this_thread.guard = name
         undo.callback(setattr, this_thread, "guard", "")
         yield

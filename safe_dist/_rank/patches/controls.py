@@ -1,11 +1,14 @@
 """Patches on the methods by which a script changes a group's timeout, or aborts the group."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+from safe_dist._rank.patches.integration import Integration
 from safe_dist._rank.patches.patching import Function
 from safe_dist._rank.torch_api import targets
+from safe_dist._rank.trace.activity import this_thread
 from safe_dist._rank.trace.groups import GroupTrace
 from safe_dist._rank.trace.recorder import Current, Recorder
 
@@ -16,7 +19,7 @@ def _traces_of(recorder: Recorder, owner: Any) -> list[GroupTrace]:
 
 
 def _set_timeout(original: Function) -> Function:
-    """A call keeps the timeout that it was issued under, so the next must not get the script's."""
+    """Take over the script's new timeout at once, since a call keeps the one it starts with."""
 
     def set_timeout(owner: Any, *args: Any, **kwargs: Any) -> Any:
         if recorder := Current.recorder:
@@ -33,7 +36,7 @@ def _set_timeout(original: Function) -> Function:
 
 
 def _abort(original: Function) -> Function:
-    """ProcessGroupNCCL2 reports an abort and a failed link by the same flag."""
+    """Note the script's own abort, which ProcessGroupNCCL2 reports like a failed link."""
 
     def abort(owner: Any, *args: Any, **kwargs: Any) -> Any:
         for trace in _traces_of(recorder, owner) if (recorder := Current.recorder) else ():
@@ -43,8 +46,60 @@ def _abort(original: Function) -> Function:
     return abort
 
 
-def patches() -> Iterator[tuple[targets.Target, Callable[[Function], Function]]]:
-    for target in targets.group_methods("set_timeout", "_set_default_timeout"):
-        yield target, _set_timeout
-    for target in targets.group_methods("abort"):
-        yield target, _abort
+def _estimate_time(original: Function) -> Function:
+    """Leave untraced the calls whose duration NCCL only estimates."""
+
+    @contextlib.contextmanager
+    def estimate(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with original(*args, **kwargs) as result:
+            this_thread.simulating = True
+            try:
+                yield result
+            finally:
+                this_thread.simulating = False
+
+    return estimate
+
+
+def _lengthen_timeouts(original: Function) -> Function:
+    """Honour the extra time that Inductor gives peers to compile, after a hit in its cache."""
+
+    def lengthen(timeout: Any) -> Any:
+        if recorder := Current.recorder:
+            recorder.traces.lengthen(timeout.total_seconds())
+        return original(timeout)
+
+    return lengthen
+
+
+_NATIVE = "torch._C._distributed_c10d"
+_C10D = "torch.distributed.distributed_c10d"
+
+SET_TIMEOUT = Integration(
+    "changes of timeout",
+    _NATIVE,
+    "The script's new timeout is taken over before a call is issued under it",
+    dict.fromkeys(targets.group_methods("set_timeout", "_set_default_timeout"), _set_timeout),
+    shown_as="`set_timeout` and `_set_default_timeout`, on a group and on its backends",
+)
+ABORT = Integration(
+    "aborts",
+    _NATIVE,
+    "The script's own abort is no link error",
+    dict.fromkeys(targets.group_methods("abort"), _abort),
+    shown_as="`abort`, on a group and on its backends",
+)
+TIME_ESTIMATOR = Integration(
+    "NCCL's time estimator",
+    _C10D,
+    "Simulated calls take no position",
+    {"_time_estimator": _estimate_time},
+    optional=True,
+)
+EPHEMERAL_TIMEOUT = Integration(
+    "Inductor's extra timeout",
+    _C10D,
+    "Inductor's extra time is honoured",
+    {"_add_ephemeral_timeout_for_all_pgs": _lengthen_timeouts},
+    optional=True,
+)

@@ -1,106 +1,104 @@
-"""This module follows each pass over a DataLoader, and the sample that is being loaded."""
+"""Patches on DataLoader: progress, each pass's length and batches, and the sample being loaded."""
 
+import functools
+import importlib
 import numbers
-import time
+import os
+import sys
 import weakref
-from collections import Counter, deque
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
-from safe_dist._model.calls import NONE, Frame
-from safe_dist._model.digest import fingerprint
-from safe_dist._model.origins import USER, origin
-from safe_dist._model.snapshot import UNUSED_KEPT, Pass
+from torch.compiler import is_compiling
+
+from safe_dist._faults import tolerate
+from safe_dist._model.pace import LOADER, REST
+from safe_dist._rank.patches import caught
+from safe_dist._rank.patches.integration import Integration, installer
 from safe_dist._rank.patches.patching import Function
 from safe_dist._rank.torch_api import loaders
-from safe_dist._rank.torch_api.dynamo import transparent
-from safe_dist._stacks import frames
+from safe_dist._rank.torch_api.dynamo import transparent, uncompiled
+from safe_dist._rank.trace import pass_progress
+from safe_dist._rank.trace.activity import activity
+from safe_dist._rank.trace.recorder import Current
+from safe_dist._stacks import stack_dump
 from safe_dist._stacks.sample_marks import Mark, marks
 
-_KEPT = 6
-_LOOPS = 256
+
+@uncompiled
+def _enter_phase(phase: str) -> None:
+    if recorder := Current.recorder:
+        recorder.events.phase(phase)
 
 
-class Done(NamedTuple):
-    """The rank has made so many calls, and so many forward and backward passes."""
-
-    calls: int
-    work: int
-
-
-class _Open:
-    """This is a pass that may still be going on."""
-
-    def __init__(self, start: Pass, done: Done) -> None:
-        self.start = start
-        self.calls_before = done.calls
-        self.work = -1
-        self.unused: deque[int] = deque(maxlen=UNUSED_KEPT)
-        self.given = 0
-        self.ended = self.communicates = False
-        self.latest = start.began
-
-    def state(self) -> Pass:
-        return self.start._replace(
-            given=self.given,
-            ended=self.ended,
-            communicates=self.communicates,
-            latest=self.latest,
-            unused=tuple(self.unused.copy()),
-        )
+@uncompiled
+def _emit_batch(batches: Any, *, gave: bool) -> None:
+    if recorder := Current.recorder:
+        recorder.events.batch(batches, sys._getframe(1), gave)
 
 
-class Passes:
-    """The script's threads write this, and the watchdog reads a copy."""
+def _next_batch(original: Function) -> Function:
+    @transparent
+    def __next__(self: Any) -> Any:
+        if is_compiling():
+            return original(self)
+        activity.loading = weakref.ref(self)
+        _enter_phase(LOADER)
+        try:
+            batch = original(self)
+        except StopIteration:
+            _emit_batch(self, gave=False)
+            raise
+        except Exception as error:
+            caught.note(error)
+            raise
+        finally:
+            activity.loading = None
+            _enter_phase(REST)
+        _emit_batch(self, gave=True)
+        pass_progress.note_batch(self)
+        activity.batches += 1
+        return batch
 
-    def __init__(self) -> None:
-        self._open: weakref.WeakKeyDictionary[Any, _Open] = weakref.WeakKeyDictionary()
-        self._recent: deque[_Open] = deque(maxlen=_KEPT)
-        self._counts: Counter[int] = Counter()
-        self._lengths: dict[int, tuple[int, weakref.ref[Any]]] = {}
-
-    def measured(self, loader: Any, length: int) -> None:
-        """Remember the answer to `len(loader)`. Asking for it would run the script's code."""
-        key = loaders.source(loader)
-        lengths = self._lengths
-        lengths[key] = length, weakref.ref(loader, lambda _: lengths.pop(key, None))
-
-    def asked(self, batches: Any, frame: FrameType, done: Done, *, gave: bool) -> bool:
-        """This returns whether the pass has begun or ended."""
-        given = loaders.given(batches)
-        current = self._open.get(batches)
-        # Persistent workers begin a new pass with the same iterator.
-        if current is None or given < current.given + gave:
-            current = self._open[batches] = _Open(self._begin(batches, frame), done)
-            self._recent.append(current)
-        if done.work == current.work:
-            current.unused.append(current.given)
-        current.work = done.work
-        current.given = given
-        current.ended = not gave or given == current.start.length
-        if gave:
-            current.latest = time.time()
-            current.communicates = done.calls > current.calls_before
-        return given == 1 or current.ended
-
-    def _begin(self, batches: Any, frame: FrameType) -> Pass:
-        stack = list(frames.walk(frame))
-        loop = fingerprint([(raw.function, raw.line) for raw in stack])
-        if len(self._counts) >= _LOOPS:
-            self._counts.clear()
-        self._counts[loop] += 1
-        users = (raw for raw in stack if origin(raw.file) == USER)
-        place: tuple[Frame, ...] = tuple(map(frames.quoted, users))[:1]
-        length, _ = self._lengths.get(loaders.source(batches), (NONE, None))
-        return Pass(loop, self._counts[loop], place, length, time.time())
-
-    def state(self) -> tuple[Pass, ...]:
-        return tuple(current.state() for current in self._recent.copy())
+    return __next__
 
 
-class _Marking(list[Any]):
-    """The fetcher leaves each index in the mark as it takes it from this list."""
+def _loader_length(original: Function) -> Function:
+    @transparent
+    def __len__(self: Any) -> Any:
+        length = original(self)
+        if not is_compiling() and (recorder := Current.recorder):
+            with tolerate("noting a loader's length", Exception):
+                recorder.training.passes.measured(self, length)
+        return length
+
+    return __len__
+
+
+def _worker_loop(original: Function) -> Function:
+    """Make each worker able to dump its stack."""
+    return functools.partial(
+        stack_dump.run_worker, _WorkerLoop(original), os.getpid(), activity.stack_file
+    )
+
+
+class _WorkerLoop:
+    """torch's worker loop, made picklable. A spawned worker has no patches, and looks it up."""
+
+    def __init__(self, original: Function | None = None) -> None:
+        self._original = original
+
+    def __call__(self, *args: Any) -> None:
+        if self._original is None:
+            installer.install(FETCHER)
+        (self._original or importlib.import_module(WORKER.module)._worker_loop)(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WorkerLoop, ()
+
+
+class _PublishedIndices(list[Any]):
+    """A batch's indices, which publishes each index as the fetcher takes it."""
 
     mark: Mark
 
@@ -112,7 +110,9 @@ class _Marking(list[Any]):
         mark.clear()
 
 
-def marking_fetch(original: Function) -> Function:
+def _fetch(original: Function) -> Function:
+    """Publish the index of the sample that is being loaded."""
+
     @transparent
     def fetch(fetcher: Any, indices: Any) -> Any:
         first = indices[0] if type(indices) is list and indices else indices
@@ -121,7 +121,7 @@ def marking_fetch(original: Function) -> Function:
         if first is indices:
             mark.sample(first)
         elif loaders.fetches_singly(fetcher):
-            indices = _Marking(indices)
+            indices = _PublishedIndices(indices)
             indices.mark = mark
         else:
             mark.batch(first)
@@ -131,3 +131,29 @@ def marking_fetch(original: Function) -> Function:
             mark.clear()
 
     return fetch
+
+
+BATCHES = Integration(
+    "DataLoader batches",
+    "torch.utils.data.dataloader",
+    "Progress; each pass's batches",
+    {"_BaseDataLoaderIter.__next__": _next_batch},
+)
+LENGTH = Integration(
+    "DataLoader lengths",
+    "torch.utils.data.dataloader",
+    "Each pass's length",
+    {"DataLoader.__len__": _loader_length},
+)
+WORKER = Integration(
+    "DataLoader workers",
+    "torch.utils.data._utils.worker",
+    "A stuck worker's stack",
+    {"_worker_loop": _worker_loop},
+)
+FETCHER = Integration(
+    "DataLoader samples",
+    "torch.utils.data._utils.fetch",
+    "The sample that is being loaded",
+    {"_MapDatasetFetcher.fetch": _fetch},
+)

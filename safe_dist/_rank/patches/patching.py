@@ -1,6 +1,5 @@
 """Each of these ways to patch can be undone."""
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -19,7 +18,7 @@ def replace(target: tuple[Any, str], wrap: Callable[[Any], Any]) -> Undo:
     original = getattr(owner, name)
     stored = vars(owner).get(name)
     wrapper = wrap(original)
-    if isinstance(wrapper, types.FunctionType):
+    if isinstance(wrapper, types.FunctionType) and wrapper is not original:
         functools.update_wrapper(wrapper, original)
     setattr(owner, name, wrapper)
 
@@ -52,25 +51,6 @@ class WarningsPastWrappers:
             if not frame or origin(frame.f_code.co_filename) != OURS:
                 stacklevel -= 1
         self._module.warn(message, category, level, **kwargs)
-
-
-class LatePatches:
-    """These go into a module that the script may import after `init`, or never."""
-
-    def __init__(self, find: Callable[[], dict[tuple[Any, str], Callable[[Any], Any]]]) -> None:
-        self._find = find
-        self._undo: contextlib.ExitStack | None = None
-
-    def apply(self) -> None:
-        if self._undo is None and (patches := self._find()):
-            self._undo = contextlib.ExitStack()
-            for target, wrap in patches.items():
-                self._undo.callback(replace(target, wrap))
-
-    def undo(self) -> None:
-        if undo := self._undo:
-            self._undo = None
-            undo.close()
 
 
 def _trampoline(*args: Any, _safe_dist_hook: Function, **kwargs: Any) -> Any:

@@ -26,11 +26,6 @@ _NEEDED = (
     "distributed.distributed_c10d._get_default_timeout",
     "_C._dispatch_keyset_full_after",
     "_C._current_graph_task_id",
-    "autograd._engine_run_backward",
-    "nn.parallel.distributed._verify_param_shape_across_processes",
-    "nn.parallel.DistributedDataParallel._pre_forward",
-    "utils.data.dataloader._BaseDataLoaderIter",
-    "utils.data._utils.worker._worker_loop",
 )
 
 

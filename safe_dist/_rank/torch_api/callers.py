@@ -1,10 +1,8 @@
 """These private names of torch's and the frameworks' say what a call is made for."""
 
-import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safe_dist._model.calls import CHECKPOINT, FSDP_MODULE, METRIC
-from safe_dist._rank.torch_api.targets import Target
 
 
 class Caller(NamedTuple):
@@ -29,15 +27,3 @@ CALLERS = {
     "_save_state_dict": Caller("state_dict_saver.py", CHECKPOINT, ("storage_writer", "path")),
 }
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-
-
-def pipeline_messages() -> dict[Target, str]:
-    """Each of these methods lists one micro-batch's messages, in the pass that is named."""
-    stage: Any = sys.modules.get("torch.distributed.pipelining.stage")
-    base = getattr(stage, "_PipelineStageBase", None)
-    methods = {
-        (base, f"get_{short}_{direction}_ops"): name
-        for short, name in (("fwd", "forward"), ("bwd", "backward"))
-        for direction in ("send", "recv")
-    }
-    return {target: name for target, name in methods.items() if hasattr(*target)}

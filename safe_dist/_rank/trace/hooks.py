@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from safe_dist._model.replicas import Epochs
+from safe_dist._model.finding import Diagnosis
 from safe_dist._rank.trace.groups import GroupTrace
 from safe_dist._rank.trace.pending import Call, Description
 
@@ -17,7 +17,8 @@ class Hooks(NamedTuple):
     compare_first: Callable[[Call, bool], None]
     retract: Callable[[Call], None]
     before_wrap: Callable[[Any, bool], None]
-    repeated: Callable[[Epochs], None]
+    report: Callable[[Diagnosis], None]
+    """Report a finding that the rank has made by itself."""
     arm_backstop: Callable[[GroupTrace], None]
     stand_down: Callable[[str], None]
     tell_of_a_section: Callable[[], None]

@@ -10,11 +10,7 @@ from threading import get_ident
 from types import FrameType
 from typing import Any
 
-from safe_dist._checks.drift.replicas import Replicas
-from safe_dist._checks.non_finite.finite import FiniteCheck
 from safe_dist._checks.probes import Probes
-from safe_dist._checks.repeats.samples import SampleLog
-from safe_dist._checks.straggler.stopwatch import Stopwatch
 from safe_dist._errors import DistributedError
 from safe_dist._faults import is_interruption, swallow, tolerate
 from safe_dist._journal.layout import RECORD, RECORDS, RECORDS_AT
@@ -27,11 +23,13 @@ from safe_dist._rank.torch_api import dispatcher
 from safe_dist._rank.torch_api.dynamo import uncompiled
 from safe_dist._rank.trace.activity import activity, this_thread
 from safe_dist._rank.trace.device_queue import DeviceQueue
+from safe_dist._rank.trace.events import Events
 from safe_dist._rank.trace.groups import MAX_CHANNELS, RECENT, GroupTrace, GroupTraces, Head
 from safe_dist._rank.trace.hooks import Hooks
 from safe_dist._rank.trace.pending import Call, Description, Manner, is_link_failure
 from safe_dist._rank.trace.shelf import Row, Shelf
 from safe_dist._rank.trace.sites import KnownSite, Sites
+from safe_dist._rank.trace.step_timer import StepTimer
 from safe_dist._settings import Settings
 
 _MAX_DESCRIPTIONS = 2048
@@ -78,11 +76,9 @@ class Recorder:
         self.traces = GroupTraces(rank)
         self.sites = Sites()
         self.training = TrainingLog(self.sites)
-        self.replicas = Replicas(self.traces, self.sites, self.training)
-        self.samples = SampleLog(self.traces, self.sites, self.training)
-        self.stopwatch = Stopwatch(self.training)
-        self.finite = FiniteCheck()
-        self.checks = Probes(self)
+        self.events = Events(rank)
+        self.training.subscribe(self.events, self.journal)
+        self.stopwatch = StepTimer()
         self.device_queue = DeviceQueue()
         self.descriptions: dict[Hashable, Description] = {}
         self.shortcuts: object = None
@@ -110,6 +106,8 @@ class Recorder:
         self._by_work: dict[int, Call] = {}
         self._followed: deque[Call] = deque(maxlen=RECORDS)  # An old call may never be answered.
         self._lock = threading.RLock()  # A signal handler may make a call inside another.
+        self.checks = Probes(self)
+        self.checks.configure()
 
     def describe(
         self,

@@ -9,7 +9,8 @@ from types import CodeType, FrameType
 from safe_dist._model.calls import Site
 from safe_dist._model.sites import USER_FRAMES, is_the_scripts
 from safe_dist._rank.evidence.interpreter import current_frames
-from safe_dist._rank.evidence.serving import caller_of, micro_batches, served
+from safe_dist._rank.evidence.serving import caller_of, served
+from safe_dist._rank.patches.integration import installer
 from safe_dist._rank.torch_api.callers import Caller
 from safe_dist._rank.torch_api.dispatcher import graph_task
 from safe_dist._rank.torch_api.dynamo import uncompiled
@@ -105,7 +106,7 @@ class Sites:
         codes = [frame.f_code for top in tops for frame in _callers(top)]
         stack = (raw for top in tops for raw in frames.walk(top))
         site = frames.describe_site(stack, backward)._replace(thread=_thread_name())
-        micro_batches.watch()
+        installer.install_imported()  # A module that was imported late makes calls from new sites.
         known = KnownSite(site, codes, borrows=borrows)
         insert(tree, steps, known, whole=whole)
         return known

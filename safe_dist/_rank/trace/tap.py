@@ -150,7 +150,7 @@ def _kernel(
                 recorder.hooks.compare_first(call, synchronous or dispatcher.will_wait(frame))
             try:
                 if settings.check_finite and kind.inputs != NONE:
-                    recorder.finite.inspect(call, args[kind.inputs])
+                    recorder.events.reduction(call, args[kind.inputs])
                 if trace.on_device and _link(recorder, what) not in trace.links:
                     with connecting(recorder, call, _link(recorder, what)):
                         result = redispatch(onward, *args)

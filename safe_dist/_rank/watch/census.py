@@ -14,10 +14,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from safe_dist._checks.straggler.stragglers import stage_of
 from safe_dist._diagnose.wording.phrases import lines_of
 from safe_dist._model import codec
 from safe_dist._model.digest import fingerprint
+from safe_dist._model.pace import stage_of
 from safe_dist._model.ranks import size
 from safe_dist._model.snapshot import CRASHED, TERMINATED, GroupState, Snapshot, Wait
 

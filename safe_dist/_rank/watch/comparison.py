@@ -99,11 +99,13 @@ def _is_out_of_date(peer: Snapshot, own: Snapshot) -> bool:
     return any(peer.rank in unpack(state.members) for state in unknown)
 
 
-def may_leave(own: Snapshot, peers: dict[int, Snapshot | None], everyone: bool) -> bool:
+def may_leave(
+    own: Snapshot, peers: dict[int, Snapshot | None], everyone: bool, inquiry: Inquiry | None = None
+) -> bool:
     """This tells whether the last comparison is over, with nothing to report."""
     if own.disagrees or any(not wait.excused for wait in own.waits):
         return False
-    if Inquiry(ignore=frozenset({"non-finite"})).delays_exit([own, *filter(None, peers.values())]):
+    if (inquiry or Inquiry()).delays_exit([own, *filter(None, peers.values())]):
         return False
     mine = {(state.name, state.members): state for state in own.groups if not state.broken}
     balances = {key: state.balance for key, state in mine.items()}

@@ -2,6 +2,7 @@
 
 import time
 
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._journal.local_ranks import LocalRanks
 from safe_dist._model import codec
 from safe_dist._model.protocol import BEAT, blocks, verdict_within
@@ -60,7 +61,8 @@ class ExitHandshake:
         failed = stopper.fatal or (stopper.errors and own.state == CRASHED)
         if failed or now >= self.deadline:
             return True
-        return own.gone and not busy and may_leave(own, peers, everyone)
+        inquiry = Inquiry(verdicts=self._stopper.verdicts)
+        return own.gone and not busy and may_leave(own, peers, everyone, inquiry)
 
     def _a_peer_may_be_saving(self) -> bool:
         """This rank's exit would make the launcher end that one."""

@@ -11,7 +11,7 @@ from safe_dist._rank.trace.recorder import Current
 
 
 def checked_steps():
-    replicas = Current.recorder.replicas
+    replicas = Current.recorder.checks.running["replica-drift"].replicas
     replicas.latest()
     return [check.steps for replica in replicas.details(100, {}) for check in replica.checks]
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from safe_dist._rank.trace.events import SnapshotRequest
 from safe_dist._rank.trace.recorder import Current
 
 
@@ -25,7 +26,7 @@ def parted(outcome, culprits, *words):
 
 def checked_steps():
     """The steps after which the newest model was checked."""
-    replicas = Current.recorder.replicas.details(100, {})
+    replicas = Current.recorder.checks.sample(SnapshotRequest(history=100)).get("replicas")
     return [check.steps for check in replicas[-1].checks] if replicas else []
 
 
@@ -266,7 +267,11 @@ def correct_training(rank):
         for step in range(18):
             one_step(step)
         if Current.recorder:
-            checks = Current.recorder.replicas.details(100, {})[-1].checks
+            checks = (
+                Current.recorder.checks.running["replica-drift"]
+                .replicas.details(100, {})[-1]
+                .checks
+            )
             assert len(checks) >= 3, (part, checks)
             assert all(check.firm and not check.unsynced for check in checks), (part, checks)
         results.append(digest(model))

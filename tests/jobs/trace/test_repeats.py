@@ -154,7 +154,9 @@ def test_loaders_that_only_seem_to_repeat():
             """A peer has the time to compare whatever this publishes."""
             train(model, batches)
             marks = [None, None]
-            torch.distributed.all_gather_object(marks, Current.recorder.samples.latest())
+            torch.distributed.all_gather_object(
+                marks, Current.recorder.checks.running["data-repeats"].samples.latest()
+            )
             assert marks[0] is None or marks[0] != marks[1]
 
         model, loader, validation = wrapped(), shared_out(), shared_out()

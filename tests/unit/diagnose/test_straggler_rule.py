@@ -3,7 +3,7 @@
 import pytest
 from paced_jobs import WARN_AFTER, PacedJob, Plan, draw
 
-from safe_dist._checks.straggler.stragglers import straggler
+from safe_dist._checks.straggler.rule import straggler
 from safe_dist._diagnose.job import Job
 from safe_dist._model import codec
 from safe_dist._model.calls import Frame

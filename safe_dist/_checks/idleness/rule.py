@@ -1,9 +1,12 @@
 """This rule finds a job in which no rank makes progress, and no call is there to time out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from safe_dist._diagnose import Assessment
+from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._diagnose.job import Job
+from safe_dist._diagnose.rule import Evidence, Rule
 from safe_dist._diagnose.wording.phrases import last_seen, whereabouts
 from safe_dist._model.codes import ERROR, WARNING
 from safe_dist._model.durations import spell
@@ -73,3 +76,23 @@ def job_stalled(job: Job, limits: Limits) -> Diagnosis | None:
         "loop, or put the work in `with safe_dist.section(name, timeout=...)`",
         level=severity,
     )
+
+
+def _limits(inquiry: Inquiry) -> Limits:
+    """Return the limits in force. Idleness after an error is no news, but `max_idle` holds."""
+    failed = any(verdict.diagnosis.severity == ERROR for verdict in inquiry.verdicts)
+    ended = any(not error.recoverable for error in inquiry.errors)
+    over = ended if inquiry.stops else "job-stalled" in inquiry.reported
+    return Limits(inquiry.wants("job-stalled") and not failed, 0 if over else inquiry.max_idle)
+
+
+def _diagnose(assessment: Assessment) -> Diagnosis | None:
+    inquiry = assessment.inquiry
+    return job_stalled(assessment.job, _limits(inquiry)) if inquiry else None
+
+
+def _all_idle(own: Snapshot, peers: Sequence[Snapshot], inquiry: Inquiry) -> bool:
+    return bool(own.at_rest and not own.gone and level([own, *peers], _limits(inquiry)))
+
+
+RULE = Rule(Evidence.LIVE, _diagnose, suspicious=_all_idle)

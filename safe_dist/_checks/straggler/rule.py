@@ -10,10 +10,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from safe_dist._checks.straggler.straggler_report import Lag, extra_line, report
+from safe_dist._checks.straggler.report import Lag, extra_line, report
+from safe_dist._diagnose import Assessment
 from safe_dist._diagnose.job import Group, Job
+from safe_dist._diagnose.rule import Evidence, Rule
 from safe_dist._model.finding import Diagnosis
-from safe_dist._model.pace import BY_OPTIMIZER, Pace, Spread
+from safe_dist._model.pace import BY_OPTIMIZER, Pace, Spread, stage_of
 from safe_dist._model.ranks import weight
 from safe_dist._model.snapshot import Snapshot
 
@@ -41,11 +43,6 @@ def _median(ranked: list[_Ranked]) -> _Ranked:
 def _alike(one: Pace, other: Pace) -> bool:
     same_kind = (one.marked_by, one.on_device) == (other.marked_by, other.on_device)
     return same_kind and math.isclose(one.step, other.step, rel_tol=_IN_STEP)
-
-
-def stage_of(rank: int, pace: Pace) -> tuple[bool, bool]:
-    """A pipeline's first and last stages can share a group, and have different tasks."""
-    return any(peer < rank for peer in pace.peers), any(peer > rank for peer in pace.peers)
 
 
 def _apart(more: Spread, less: Spread) -> bool:
@@ -163,3 +160,15 @@ def straggler(job: Job, warn_after: float) -> Diagnosis | None:
     ):
         return None
     return report(job, paces.of, sorted(culprits), worst, gain)
+
+
+def _diagnose(assessment: Assessment) -> Diagnosis | None:
+    inquiry = assessment.inquiry
+    return straggler(assessment.job, inquiry.warn_after) if inquiry else None
+
+
+RULE = Rule(
+    Evidence.LIVE,
+    _diagnose,
+    suspicious=lambda own, peers, inquiry: lags_a_peer(own, peers, inquiry.warn_after),
+)

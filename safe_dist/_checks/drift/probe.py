@@ -1,0 +1,107 @@
+"""Feed `Replicas` with the events that decide when, and why, the weights are compared."""
+
+import contextlib
+import functools
+import sys
+from types import FrameType
+from typing import Any
+
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from safe_dist._checks.drift.replicas import Replicas
+from safe_dist._checks.probe import Probe
+from safe_dist._model.replicas import Replica
+from safe_dist._rank.patches.integration import Integration
+from safe_dist._rank.patches.patching import Function
+from safe_dist._rank.torch_api.dynamo import transparent, uncompiled
+from safe_dist._rank.trace.activity import this_thread
+from safe_dist._rank.trace.events import Events, SnapshotRequest
+from safe_dist._rank.trace.recorder import Current, Recorder
+
+
+@uncompiled
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if not is_dynamo_compiling() and (recorder := Current.recorder):
+        recorder.events.named("before step")(optimizer, args, kwargs, sys._getframe(1))
+
+
+def _hook_steps(optimizers: Any, undo: contextlib.ExitStack) -> None:
+    undo.callback(optimizers.register_optimizer_step_pre_hook(_before_step).remove)
+
+
+def _load_state_dict(original: Function) -> Function:
+    @transparent
+    def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        if not is_compiling() and (recorder := Current.recorder):
+            recorder.events.named("weights loaded")(self, sys._getframe(1))
+        return result
+
+    return load_state_dict
+
+
+def _join(change: int, original: Function) -> Function:
+    def enter_or_exit(*args: Any) -> Any:
+        if recorder := Current.recorder:
+            recorder.events.named("join")(change)
+        return original(*args)
+
+    return enter_or_exit
+
+
+class DriftProbe(Probe):
+    field = "replicas"
+    needs = ("DDP's constructor", "DDP's forward passes", "backward passes", "optimizer steps")
+    integrations = (
+        Integration(
+            "the start of optimizer steps",
+            "torch.optim.optimizer",
+            "Fingerprinting the weights",
+            hook=_hook_steps,
+            shown_as="`register_optimizer_step_pre_hook`",
+        ),
+        Integration(
+            "load_state_dict",
+            "torch.nn",
+            "A cause of the drift",
+            {"Module.load_state_dict": _load_state_dict},
+        ),
+        Integration(
+            "Join",
+            "torch.distributed.algorithms.join",
+            "Staying quiet where ranks differ by design",
+            {
+                "Join.__enter__": functools.partial(_join, 1),
+                "Join.__exit__": functools.partial(_join, -1),
+            },
+        ),
+    )
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self.replicas = Replicas(recorder.traces, recorder.sites, recorder.training)
+
+    def subscribe(self, events: Events, code: str) -> None:
+        replicas = self.replicas
+        events.wrapped.subscribe(code, replicas.wrapped)
+        events.forward.subscribe(code, replicas.forward)
+        events.backward.subscribe(code, replicas.backward_ended)
+        events.step.subscribe(code, replicas.after_step)
+        events.named("before step").subscribe(code, self._before_step)
+        events.named("weights loaded").subscribe(code, replicas.loaded)
+        events.named("join").subscribe(code, replicas.joined)
+
+    def _before_step(
+        self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
+    ) -> None:
+        if not (id(optimizer) in self.replicas.resting or is_compiling() or this_thread.guard):
+            closure = callable(args[1] if len(args) > 1 else kwargs.get("closure"))
+            self.replicas.before_step(optimizer, frame, closure=closure)
+
+    def sample(self, request: SnapshotRequest) -> tuple[Replica, ...]:
+        if request.history:
+            return self.replicas.details(request.history, request.focus)
+        return self.replicas.latest(finished=request.finished)
+
+
+PROBE = DriftProbe

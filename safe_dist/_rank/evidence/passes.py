@@ -1,0 +1,94 @@
+"""Record each pass over a DataLoader."""
+
+import time
+import weakref
+from collections import Counter, deque
+from types import FrameType
+from typing import Any, NamedTuple
+
+from safe_dist._model.calls import NONE, Frame
+from safe_dist._model.digest import fingerprint
+from safe_dist._model.origins import USER, origin
+from safe_dist._model.snapshot import UNUSED_KEPT, Pass
+from safe_dist._rank.torch_api import loaders
+from safe_dist._stacks import frames
+
+_KEPT = 6
+_LOOPS = 256
+
+
+class Done(NamedTuple):
+    """The rank has made so many calls, and so many forward and backward passes."""
+
+    calls: int
+    work: int
+
+
+class _Open:
+    """This is a pass that may still be going on."""
+
+    def __init__(self, start: Pass, done: Done) -> None:
+        self.start = start
+        self.calls_before = done.calls
+        self.work = -1
+        self.unused: deque[int] = deque(maxlen=UNUSED_KEPT)
+        self.given = 0
+        self.ended = self.communicates = False
+        self.latest = start.began
+
+    def state(self) -> Pass:
+        return self.start._replace(
+            given=self.given,
+            ended=self.ended,
+            communicates=self.communicates,
+            latest=self.latest,
+            unused=tuple(self.unused.copy()),
+        )
+
+
+class Passes:
+    """The script's threads write this, and the watchdog reads a copy."""
+
+    def __init__(self) -> None:
+        self._open: weakref.WeakKeyDictionary[Any, _Open] = weakref.WeakKeyDictionary()
+        self._recent: deque[_Open] = deque(maxlen=_KEPT)
+        self._counts: Counter[int] = Counter()
+        self._lengths: dict[int, tuple[int, weakref.ref[Any]]] = {}
+
+    def measured(self, loader: Any, length: int) -> None:
+        """Remember the answer to `len(loader)`. Asking for it would run the script's code."""
+        key = loaders.source(loader)
+        lengths = self._lengths
+        lengths[key] = length, weakref.ref(loader, lambda _: lengths.pop(key, None))
+
+    def asked(self, batches: Any, frame: FrameType, done: Done, *, gave: bool) -> bool:
+        """This returns whether the pass has begun or ended."""
+        given = loaders.given(batches)
+        current = self._open.get(batches)
+        # Persistent workers begin a new pass with the same iterator.
+        if current is None or given < current.given + gave:
+            current = self._open[batches] = _Open(self._begin(batches, frame), done)
+            self._recent.append(current)
+        if done.work == current.work:
+            current.unused.append(current.given)
+        current.work = done.work
+        current.given = given
+        current.ended = not gave or given == current.start.length
+        if gave:
+            current.latest = time.time()
+            current.communicates = done.calls > current.calls_before
+        return given == 1 or current.ended
+
+    def _begin(self, batches: Any, frame: FrameType) -> Pass:
+        stack = list(frames.walk(frame))
+        loop = fingerprint([(raw.function, raw.line) for raw in stack])
+        if len(self._counts) >= _LOOPS:
+            self._counts.clear()
+        self._counts[loop] += 1
+        users = (raw for raw in stack if origin(raw.file) == USER)
+        place: tuple[Frame, ...] = tuple(map(frames.quoted, users))[:1]
+        length, _ = self._lengths.get(loaders.source(batches), (NONE, None))
+        return Pass(loop, self._counts[loop], place, length, time.time())
+
+    def state(self) -> tuple[Pass, ...]:
+        return tuple(current.state() for current in self._recent.copy())
