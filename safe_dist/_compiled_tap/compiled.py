@@ -29,7 +29,7 @@ from safe_dist._rank.trace.recorder import Current, Recorder
 from safe_dist._rank.trace.shelf import Shelf
 
 _TWINS = "safe_dist"
-_IN_THE_LEDGER = {
+_BUFFERED_FIELDS = {
     GroupTrace: ("all_reached", "head", "marks", "recent"),
     Journal: ("serial",),
     Recorder: ("_by_work", "_followed", "by_output", "latest_success", "pending"),
@@ -80,13 +80,13 @@ def _prepare(module: ModuleType) -> tuple[Any, dict[str, Function], list[tuple[s
         wait_failed=_wait_failed,
         blocked_in=waits.blocked_in,
     )
-    for owner, names in _IN_THE_LEDGER.items():
+    for owner, names in _BUFFERED_FIELDS.items():
         for name in names:
             slot = vars(owner)[name]
-            setattr(owner, name, property(*map(module.settling, (slot.__get__, slot.__set__))))
+            setattr(owner, name, property(*map(module.flushing, (slot.__get__, slot.__set__))))
     library = torch.library.Library(_TWINS, "FRAGMENT")
     alone = tap.kernels(functools.partial(_remember, module))
-    twinned = {("c10d", name): alone.pop(name) for name in list(alone) if KINDS[name].has_shortcut}
+    twinned = {("c10d", name): alone.pop(name) for name in list(alone) if KINDS[name].cacheable}
     twinned |= {(dispatcher.FUNCTIONAL, name): kernel for name, kernel in waits.kernels().items()}
     for (namespace, name), kernel in twinned.items():
         dispatcher.define_twin(library, namespace, name, kernel)

@@ -1,7 +1,7 @@
 // The compiled tap is a cache in front of the Python tap: compiled.py says how the two meet.
 //
-// It writes a call's record into the journal at once. What the call means for the recorder's Python
-// objects waits in a ledger until somebody looks at them. The GIL guards all state in this file.
+// It writes a call's record into the journal at once. Updates to the recorder's Python objects wait
+// in a write buffer, which is flushed before Python reads them. The GIL guards all state here.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <pthread.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -36,7 +36,8 @@
 #define GET(owner, word) py::handle(SLOT(owner, word))
 #define SET(owner, word, value) assign(SLOT(owner, word), value)
 #define ATTRIBUTE(owner, word) checked(PyObject_GetAttr(py::handle(owner).ptr(), NAME(word)))
-#define GIVE(owner, word, value) check(PyObject_SetAttr((owner).ptr(), NAME(word), (value).ptr()))
+#define SET_ATTRIBUTE(owner, word, value) \
+  check(PyObject_SetAttr((owner).ptr(), NAME(word), (value).ptr()))
 
 namespace {
 
@@ -46,7 +47,7 @@ using py::handle;
 using py::object;
 using torch::jit::Stack;
 
-// These repeat _model/digest.py, _journal/layout.py and groups.py.
+// Copied from _model/digest.py, _journal/layout.py and groups.py.
 constexpr uint64_t MODULUS = (1ULL << 61) - 1;
 constexpr uint64_t MULTIPLIER = 1000003;
 constexpr uint64_t MARK_EVERY = 128;
@@ -54,13 +55,13 @@ constexpr uint64_t RECORDS = 1 << 15;
 constexpr uint64_t RECORDS_AT = 64 + 3 * (1 << 18);
 constexpr uint64_t RECENT = 256;
 
-constexpr size_t SHORTCUTS_KEPT = 8192;
-constexpr size_t OPEN_KEPT = 1024;
-constexpr size_t COUNTED_TOGETHER = 16;
+constexpr size_t MAX_CACHE_ENTRIES = 8192;
+constexpr size_t MAX_OPEN_CALLS = 1024;
+constexpr size_t MAX_BUFFERED_CALLS = 16;
 constexpr c10::DispatchKeySet BELOW(c10::DispatchKeySet::FULL_AFTER,
                                     c10::DispatchKey::BackendSelect);
 
-// This is a record of the journal.
+// A record of the journal.
 struct Record {
   uint64_t serial, position, before, after;
   double started, ended;
@@ -69,7 +70,7 @@ struct Record {
 };
 static_assert(sizeof(Record) == 72 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
-// This is a row of shelf.py.
+// A `Row` of the in-flight queue.
 struct Row {
   uint64_t serial, number, position, before;
   double started;
@@ -79,7 +80,7 @@ struct Row {
 enum GaugeField : uint8_t { IS_CAPTURING, NUMBER, STREAM, OUTCOMES };
 enum HeadField : uint8_t { CALLS, DIGEST, SITE_SUM, BALANCE, HEAD_FIELDS };
 
-// The references are never given back, since a thread may outlive Python.
+// These references are never released, since a thread may outlive Python.
 struct {
   handle Current, Head, Call, blank_ticket, this_thread;
   handle recover, wait_failed, blocked_in;
@@ -114,7 +115,7 @@ void put(handle dict, handle key, handle value) {
   check(PyDict_SetItem(dict.ptr(), key.ptr(), value.ptr()));
 }
 
-// This is a name in `__slots__`. It remembers where that lies in the class that it saw last.
+// A name in `__slots__`, with its offset cached for the last class seen.
 class Slot {
  public:
   constexpr explicit Slot(const char* name) : name_(name) {}
@@ -142,7 +143,7 @@ class Slot {
   Py_ssize_t offset_ = 0;
 };
 
-// This copies an object whose fields are all slots, and runs no Python code.
+// Copy an object whose fields are all slots, without running Python code.
 object copy_of(handle model) {
   PyTypeObject* type = Py_TYPE(model.ptr());
   object copy = checked(type->tp_alloc(type, 0));
@@ -154,65 +155,65 @@ object copy_of(handle model) {
   return copy;
 }
 
-// This makes an object without running its `__init__`.
+// Make an object without running its `__init__`.
 object blank(handle type) {
   return checked(PyBaseObject_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()),
                                           py::tuple().ptr(), nullptr));
 }
 
-// A collection can run any Python code, and so let another thread in.
-struct Undisturbed {
+// Keep the garbage collector off: a collection can run Python code, and so let another thread in.
+struct NoCollection {
   int collecting = PyGC_Disable();
-  ~Undisturbed() {
+  ~NoCollection() {
     if (collecting != 0) PyGC_Enable();
   }
 };
 
-// Python gets the exception in flight as a function that raises it, translated as torch would.
-// The function lets go of it, since the collector could not free the traceback's frames from there.
+// Return a Python function that raises the current exception, translated as torch would.
+// It then drops the exception, whose traceback the garbage collector cannot reach in there.
 py::cpp_function raise_again() {
   return py::cpp_function([error = std::current_exception()](const py::args&) mutable {
     if (error) std::rethrow_exception(std::exchange(error, nullptr));
   });
 }
 
-// The ledger
+// The write buffer
 
-// Calls with one key have this in common.
-struct Shortcut {
+// What the calls with one key have in common.
+struct Cached {
   object trace, settings;
-  object what;           // It is None for a group of one rank, whose calls are not recorded.
+  object what;           // None for a group of one rank, whose calls are not recorded.
   object serves;         // Unless this is None, its answer completes the key.
   bool borrows = false;  // The main thread's frames complete the key.
   uint64_t hash = 0, offset = 0, group = 0;
 };
-using Shortcuts = std::unordered_map<uint64_t, std::shared_ptr<const Shortcut>>;
+using Cache = std::unordered_map<uint64_t, std::shared_ptr<const Cached>>;
 
-// This stands for a `Call`.
+// A call that has no Python `Call` yet.
 struct Entry {
-  std::shared_ptr<const Shortcut> shortcut;
+  std::shared_ptr<const Cached> cached;
   object recorder;
   Record record;
   uint64_t thread, frame, instruction, output, waiter = 0;
   bool entering = true, unawaited = false, closed = false;
   c10::intrusive_ptr<Work> work;
   uint64_t number = 0, stream = 0, join_stream = 0, join_serial = 0;
-  object before;  // This is the group's head, once the call has been counted.
-  object call;    // Once Python has looked, the call is Python's to follow.
+  object before;  // The group's previous head, once the call has been counted.
+  object call;    // Once this is set, Python follows the call.
 
-  bool on_device() const { return is_true(GET(shortcut->trace, on_device)); }
+  bool on_device() const { return is_true(GET(cached->trace, on_device)); }
 };
 using Entries = std::vector<std::shared_ptr<Entry>>;
 using Works = std::vector<c10::intrusive_ptr<Work>>;
 
-struct Ledger {
+struct WriteBuffer {
   Entries begun, open, closed;
-  Works spent;  // torch destroys a `Work` without the GIL.
+  Works to_free;  // torch destroys a `Work` without the GIL.
   object memory;
   Record* ring = nullptr;
-  uint64_t shelved_work = 0, shelved_serial = 0;  // These are the latest synchronous device call's.
+  uint64_t queued_work = 0, queued_serial = 0;  // The latest synchronous device call.
 };
-Ledger* ledger = new Ledger;
+WriteBuffer* buffer = new WriteBuffer;
 
 template <typename Clock = std::chrono::system_clock>
 double now() {
@@ -223,42 +224,44 @@ uint64_t multiply_add(uint64_t first, uint64_t second, uint64_t addend) {
   return (static_cast<__uint128_t>(first) * second + addend) % MODULUS;
 }
 
-Record& place_of(const Entry& entry) {
+// Return the call's record in the journal's ring.
+Record& record_of(const Entry& entry) {
   const handle memory = GET(GET(entry.recorder, journal), memory);
-  if (!memory.is(ledger->memory)) {
+  if (!memory.is(buffer->memory)) {
     Py_buffer view;
     check(PyObject_GetBuffer(memory.ptr(), &view, PyBUF_WRITABLE));
-    ledger->ring = reinterpret_cast<Record*>(static_cast<char*>(view.buf) + RECORDS_AT);
+    buffer->ring = reinterpret_cast<Record*>(static_cast<char*>(view.buf) + RECORDS_AT);
     PyBuffer_Release(&view);
-    ledger->memory = owned(memory);
+    buffer->memory = owned(memory);
   }
-  return ledger->ring[entry.record.serial % RECORDS];
+  return buffer->ring[entry.record.serial % RECORDS];
 }
 
 // Count the start or the end of a call as progress of the thread that made it.
 void tick(const Entry& entry) {
-  const handle progress = GET(entry.shortcut->what, progress);
+  const handle progress = GET(entry.cached->what, progress);
   SET(progress, ticks, from(number(GET(progress, ticks)) + 1));
 }
 
 uint64_t last_serial(handle recorder) {
-  const Entries& begun = ledger->begun;
+  const Entries& begun = buffer->begun;
   return begun.empty() ? number(GET(GET(recorder, journal), serial)) : begun.back()->record.serial;
 }
 
-// The call has finished or, if it is on a device, goes on the shelf.
+// Finish a call or, if it is on a device, mark it for the in-flight queue.
 void close(std::shared_ptr<Entry> entry) {
   if (entry->call || std::exchange(entry->closed, true)) return;
   if (!entry->on_device()) {
-    if (Record& place = place_of(*entry); place.serial == entry->record.serial) place.ended = now();
+    if (Record& place = record_of(*entry); place.serial == entry->record.serial)
+      place.ended = now();
     tick(*entry);
   }
-  if (entry->work) ledger->spent.push_back(std::move(entry->work));
-  std::erase(ledger->open, entry);
-  ledger->closed.push_back(std::move(entry));
+  if (entry->work) buffer->to_free.push_back(std::move(entry->work));
+  std::erase(buffer->open, entry);
+  buffer->closed.push_back(std::move(entry));
 }
 
-// `Recorder.poll` says why this asks the future.
+// Return whether the work has finished well. `Recorder.poll` says why this asks the future.
 bool has_succeeded(Work& work) {
   try {
     const auto future = work.getFuture();
@@ -268,11 +271,11 @@ bool has_succeeded(Work& work) {
   }
 }
 
-// Nobody waits in Python for DDP's calls, so later calls let go of the finished ones.
+// Close the finished calls that nobody waits for in Python, such as DDP's, or `all` finished calls.
 void close_finished(bool all) {
-  for (size_t place = 0; place < ledger->open.size();) {
-    const auto entry = ledger->open[place];
-    const bool asks = all ? !is_true(GET(entry->shortcut->what, opaque)) : entry->unawaited;
+  for (size_t place = 0; place < buffer->open.size();) {
+    const auto entry = buffer->open[place];
+    const bool asks = all ? !is_true(GET(entry->cached->what, opaque)) : entry->unawaited;
     const auto work = asks ? entry->work : nullptr;
     if (work && has_succeeded(*work)) {
       close(entry);
@@ -286,17 +289,17 @@ void close_finished(bool all) {
 
 template <typename Action>
 void without_the_gil(Action action) {
-  Works spent = std::exchange(ledger->spent, {});
+  Works to_free = std::exchange(buffer->to_free, {});
   const py::gil_scoped_release released;
-  spent.clear();
+  to_free.clear();
   action();
 }
 
-// This is the part of `Recorder.begin` that could wait.
+// The deferred part of `Recorder.begin`.
 void count(Entry& entry) {
   const Record& record = entry.record;
-  const handle trace = entry.shortcut->trace;
-  const handle what = entry.shortcut->what;
+  const handle trace = entry.cached->trace;
+  const handle what = entry.cached->what;
   entry.before = owned(GET(trace, head));
   const uint64_t site_sum = number(field(entry.before, SITE_SUM));
   std::array<object, HEAD_FIELDS> fields = {
@@ -317,11 +320,11 @@ void count(Entry& entry) {
   SET(training, volume, GET(training, volume) + GET(what, volume));
 }
 
-// This is the part of `Recorder.finish`, or of `Shelf.put`, that could wait.
+// The deferred part of `Recorder.finish`, or of `Shelf.put`.
 void count_closed(const Entry& entry) {
   const Record& record = entry.record;
-  const handle trace = entry.shortcut->trace;
-  const handle what = entry.shortcut->what;
+  const handle trace = entry.cached->trace;
+  const handle what = entry.cached->what;
   if (entry.on_device()) {
     const Row row = {record.serial,  entry.number,      record.position,  record.before,
                      record.started, record.steps,      record.forwards,  entry.thread,
@@ -337,64 +340,65 @@ void count_closed(const Entry& entry) {
   }
 }
 
+// Hand an unfinished call over to Python, as a pending `Call`.
 void make_call(Entry& entry) {
   const handle recorder = entry.recorder;
   const object call = entry.call = blank(python.Call);
-  GIVE(call, description, entry.shortcut->what);
-  GIVE(call, before, entry.before);
-  GIVE(call, started, py::float_(entry.record.started));
-  GIVE(call, serial, from(entry.record.serial));
-  GIVE(call, position, from(entry.record.position));
-  GIVE(call, steps, from(entry.record.steps));
-  GIVE(call, forwards, from(entry.record.forwards));
-  GIVE(call, thread, from(entry.thread));
-  GIVE(call, frame, from(entry.frame));
-  GIVE(call, instruction, from(entry.instruction));
-  GIVE(call, waiter, from(entry.waiter));
-  GIVE(call, entering, py::bool_(entry.entering));
-  GIVE(call, output_id, from(entry.output));
+  SET_ATTRIBUTE(call, description, entry.cached->what);
+  SET_ATTRIBUTE(call, before, entry.before);
+  SET_ATTRIBUTE(call, started, py::float_(entry.record.started));
+  SET_ATTRIBUTE(call, serial, from(entry.record.serial));
+  SET_ATTRIBUTE(call, position, from(entry.record.position));
+  SET_ATTRIBUTE(call, steps, from(entry.record.steps));
+  SET_ATTRIBUTE(call, forwards, from(entry.record.forwards));
+  SET_ATTRIBUTE(call, thread, from(entry.thread));
+  SET_ATTRIBUTE(call, frame, from(entry.frame));
+  SET_ATTRIBUTE(call, instruction, from(entry.instruction));
+  SET_ATTRIBUTE(call, waiter, from(entry.waiter));
+  SET_ATTRIBUTE(call, entering, py::bool_(entry.entering));
+  SET_ATTRIBUTE(call, output_id, from(entry.output));
   put(GET(recorder, pending), ATTRIBUTE(call, serial), call);
   if (entry.output != 0) put(GET(recorder, by_output), ATTRIBUTE(call, output_id), call);
   if (entry.work) {
-    GIVE(call, work, py::cast(std::exchange(entry.work, {})));
-    GIVE(call, work_id, from(address(ATTRIBUTE(call, work).ptr())));
+    SET_ATTRIBUTE(call, work, py::cast(std::exchange(entry.work, {})));
+    SET_ATTRIBUTE(call, work_id, from(address(ATTRIBUTE(call, work).ptr())));
     put(GET(recorder, _by_work), ATTRIBUTE(call, work_id), call);
     if (entry.unawaited) GET(recorder, _followed).attr("append")(call);
   } else if (!entry.entering) {
     const object ticket = copy_of(python.blank_ticket);
     SET(ticket, number, from(entry.number));
     SET(ticket, issued, py::float_(now<std::chrono::steady_clock>()));
-    GIVE(call, ticket, ticket);
-    GIVE(call, stream, from(entry.stream));
+    SET_ATTRIBUTE(call, ticket, ticket);
+    SET_ATTRIBUTE(call, stream, from(entry.stream));
   }
 }
 
-// This brings the recorder's counts up to date and, if `whole`, hands it the unfinished calls.
-void settle(bool whole) {
+// Bring the recorder's counts up to date and, if `whole`, hand it the unfinished calls.
+void flush(bool whole) {
   if (whole) close_finished(true);
-  const Entries begun = std::exchange(ledger->begun, {});
-  const Entries closed = std::exchange(ledger->closed, {});
-  const Entries open = whole ? std::exchange(ledger->open, {}) : Entries();
-  const object memory = whole ? std::exchange(ledger->memory, {}) : object();
+  const Entries begun = std::exchange(buffer->begun, {});
+  const Entries closed = std::exchange(buffer->closed, {});
+  const Entries open = whole ? std::exchange(buffer->open, {}) : Entries();
+  const object memory = whole ? std::exchange(buffer->memory, {}) : object();
   if (!(begun.empty() && closed.empty() && open.empty())) {
-    const Undisturbed undisturbed;
+    const NoCollection no_collection;
     for (const auto& entry : begun) count(*entry);
     if (!begun.empty())
       SET(GET(begun.back()->recorder, journal), serial, from(begun.back()->record.serial));
     for (const auto& entry : closed) count_closed(*entry);
     for (const auto& entry : open) make_call(*entry);
   }
-  if (whole && !ledger->spent.empty()) without_the_gil([] {});
+  if (whole && !buffer->to_free.empty()) without_the_gil([] {});
 }
 
-// A key
+// Cache keys
 
 void mix(uint64_t& key, uint64_t value) {
   const __uint128_t product = static_cast<__uint128_t>(key ^ value) * 0x9E3779B97F4A7C15ULL;
   key = (static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64)) + 0x632BE59BD9B4ULL;
 }
 
-// The answer is false for an argument that has no plain sizes.
+// Hash an argument into the key. Return false if it has no plain sizes.
 bool mix_argument(uint64_t& key, const c10::IValue& value) {
   if (value.isTensor()) {
     const at::Tensor& tensor = value.toTensor();
@@ -417,7 +421,7 @@ bool mix_argument(uint64_t& key, const c10::IValue& value) {
   return true;
 }
 
-// This takes over the reference to the frame.
+// Hash a stack into the key. Steals the reference to `frame`.
 void mix_stack(uint64_t& key, PyFrameObject* frame) {
   while (frame != nullptr) {
     PyCodeObject* code = PyFrame_GetCode(frame);
@@ -430,7 +434,7 @@ void mix_stack(uint64_t& key, PyFrameObject* frame) {
   }
 }
 
-// A site names its thread, and a new thread often has the ident of an old one.
+// Return a number for this thread. A new thread often has the ident of an old one.
 uint64_t thread_number() {
   static uint64_t threads = 0;
   thread_local const uint64_t own = ++threads;
@@ -443,10 +447,10 @@ uint64_t main_thread(handle recorder) {
   return number(ATTRIBUTE(ATTRIBUTE(recorder, sites), main));
 }
 
-// The main thread's state is known once that thread has made a call.
+// Hash the main thread's stack into the key. Return false until that thread has made a call.
 bool mix_main_stack(uint64_t& key, handle recorder) {
   if (main_ident != main_thread(recorder)) return false;
-  const Undisturbed undisturbed;
+  const NoCollection no_collection;
   mix(key, main_ident);
   mix_stack(key, PyThreadState_GetFrame(main_state));
   return true;
@@ -457,7 +461,7 @@ Class* unbox(const c10::IValue& value) {
   return static_cast<Class*>(value.toObjectRef().getSlot(0).toCapsule().get());
 }
 
-// This is the number of dispatcher.storage_id.
+// Return the same number as `dispatcher.storage_id`.
 uint64_t storage_id(const c10::IValue& output) {
   const auto& first =
       output.isList() && !output.toListRef().empty() ? output.toListRef()[0] : output;
@@ -465,9 +469,9 @@ uint64_t storage_id(const c10::IValue& output) {
   return address(first.toTensor().unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
 }
 
-// The shortcuts
+// The cache
 
-// While Python has a call, it can leave a shortcut for it. A signal handler can make one inside.
+// The key of the cache miss that Python is handling. A signal handler can nest another call in it.
 thread_local std::optional<uint64_t> missed_key;
 
 struct Missed {
@@ -475,59 +479,60 @@ struct Missed {
   ~Missed() { missed_key = outer; }
 };
 
-Shortcuts* shortcuts_of(handle recorder) {
-  const handle capsule = GET(recorder, shortcuts);
+Cache* cache_of(handle recorder) {
+  const handle capsule = GET(recorder, call_cache);
   return capsule.is_none() ? nullptr
-                           : static_cast<Shortcuts*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
+                           : static_cast<Cache*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
 }
 
+// Cache the description that Python has found for `missed_key`.
 void remember(handle recorder, handle trace, handle what, handle serves, bool borrows) {
   if (PyThread_get_thread_ident() == main_thread(recorder)) {
     main_ident = PyThread_get_thread_ident();
     main_state = PyThreadState_Get();
   }
   if (!missed_key) return;
-  if (!shortcuts_of(recorder) || shortcuts_of(recorder)->size() >= SHORTCUTS_KEPT) {
-    const py::capsule fresh(new Shortcuts, [](void* old) { delete static_cast<Shortcuts*>(old); });
-    SET(recorder, shortcuts, fresh);
+  if (!cache_of(recorder) || cache_of(recorder)->size() >= MAX_CACHE_ENTRIES) {
+    const py::capsule fresh(new Cache, [](void* old) { delete static_cast<Cache*>(old); });
+    SET(recorder, call_cache, fresh);
   }
   uint64_t key = *missed_key;
-  const auto leave = [&](handle asks, bool borrowing) {
-    Shortcut shortcut = {owned(trace), owned(GET(recorder, settings)), owned(what), owned(asks),
-                         borrowing};
+  const auto store = [&](handle asks, bool borrowing) {
+    Cached cached = {owned(trace), owned(GET(recorder, settings)), owned(what), owned(asks),
+                     borrowing};
     if (!what.is_none()) {
-      shortcut.hash = number(GET(what, hash));
-      shortcut.offset = number(GET(what, offset));
-      shortcut.group = number(ATTRIBUTE(trace, number));
+      cached.hash = number(GET(what, hash));
+      cached.offset = number(GET(what, offset));
+      cached.group = number(ATTRIBUTE(trace, number));
     }
-    auto made = std::make_shared<const Shortcut>(std::move(shortcut));
-    if (Shortcuts* shortcuts = shortcuts_of(recorder)) (*shortcuts)[key].swap(made);
+    auto made = std::make_shared<const Cached>(std::move(cached));
+    if (Cache* cache = cache_of(recorder)) (*cache)[key].swap(made);
   };
   if (borrows) {
-    leave(Py_None, true);
+    store(Py_None, true);
     if (!mix_main_stack(key, recorder)) return;
   }
   if (!serves.is_none()) {
-    leave(serves, false);
+    store(serves, false);
     mix(key, py::hash(GET(what, serves)));
   }
-  leave(Py_None, false);
+  store(Py_None, false);
 }
 
-std::shared_ptr<const Shortcut> look_up(handle recorder, uint64_t key, handle frame) {
-  const Shortcuts* shortcuts = shortcuts_of(recorder);
-  if (shortcuts == nullptr) return nullptr;
-  const auto found = shortcuts->find(key);
-  if (found == shortcuts->end()) return nullptr;
-  auto shortcut = found->second;
+std::shared_ptr<const Cached> look_up(handle recorder, uint64_t key, handle frame) {
+  const Cache* cache = cache_of(recorder);
+  if (cache == nullptr) return nullptr;
+  const auto found = cache->find(key);
+  if (found == cache->end()) return nullptr;
+  auto cached = found->second;
   // Another group may have the address of one that is gone.
-  if (!shortcut->settings.is(GET(recorder, settings)) || GET(shortcut->trace, group).is_none())
+  if (!cached->settings.is(GET(recorder, settings)) || GET(cached->trace, group).is_none())
     return nullptr;
-  if (shortcut->borrows)
+  if (cached->borrows)
     return mix_main_stack(key, recorder) ? look_up(recorder, key, frame) : nullptr;
-  if (shortcut->serves.is_none()) return shortcut;
+  if (cached->serves.is_none()) return cached;
   try {
-    mix(key, py::hash(shortcut->serves(frame ? frame : handle(Py_None))));
+    mix(key, py::hash(cached->serves(frame ? frame : handle(Py_None))));
   } catch (const py::error_already_set&) {
     recorder.attr("guarded")(raise_again());
     return nullptr;
@@ -537,6 +542,7 @@ std::shared_ptr<const Shortcut> look_up(handle recorder, uint64_t key, handle fr
 
 // The recorder's usual steps
 
+// Return whether nothing in the thread's or the recorder's state needs the Python tap.
 bool is_usual(handle recorder) {
   const object state = ATTRIBUTE(python.this_thread, __dict__);
   PyObject* name = nullptr;
@@ -547,17 +553,17 @@ bool is_usual(handle recorder) {
   }
   const handle training = GET(recorder, training);
   return !(is_true(GET(recorder, stopping)) || is_true(GET(recorder, numbering)) ||
-                           is_true(GET(training, unusual)) || is_true(GET(training, in_forward)));
+           is_true(GET(training, unusual)) || is_true(GET(training, in_forward)));
 }
 
-// This is the part of `Recorder.begin` that cannot wait.
-std::shared_ptr<Entry> begin(handle recorder, std::shared_ptr<const Shortcut> shortcut) {
-  const Entries& begun = ledger->begun;
+// The part of `Recorder.begin` that cannot be deferred.
+std::shared_ptr<Entry> begin(handle recorder, std::shared_ptr<const Cached> cached) {
+  const Entries& begun = buffer->begun;
   const uint64_t serial = last_serial(recorder) + 1;
   const auto last = std::find_if(begun.rbegin(), begun.rend(), [&](const auto& earlier) {
-    return earlier->shortcut->trace.is(shortcut->trace);
+    return earlier->cached->trace.is(cached->trace);
   });
-  const handle head = GET(shortcut->trace, head);
+  const handle head = GET(cached->trace, head);
   const uint64_t calls =
       last == begun.rend() ? number(field(head, CALLS)) : (*last)->record.position;
   const uint64_t digest =
@@ -567,36 +573,36 @@ std::shared_ptr<Entry> begin(handle recorder, std::shared_ptr<const Shortcut> sh
   entry->record = {serial,
                    calls + 1,
                    digest,
-                   multiply_add(digest, MULTIPLIER, shortcut->hash),
+                   multiply_add(digest, MULTIPLIER, cached->hash),
                    now(),
                    0.0,
-                   shortcut->offset,
-                   static_cast<uint32_t>(shortcut->group),
+                   cached->offset,
+                   static_cast<uint32_t>(cached->group),
                    static_cast<uint32_t>(number(GET(training, steps))),
                    static_cast<uint32_t>(number(GET(training, forwards))),
                    0};
-  entry->shortcut = std::move(shortcut);
+  entry->cached = std::move(cached);
   entry->recorder = owned(recorder);
-  ledger->begun.push_back(entry);
-  ledger->open.push_back(entry);
-  place_of(*entry) = entry->record;
+  buffer->begun.push_back(entry);
+  buffer->open.push_back(entry);
+  record_of(*entry) = entry->record;
   tick(*entry);
   ++hits;
   return entry;
 }
 
-// The answer is the stopwatch if it has to see the call, or else null.
+// Show the call to the stopwatch if it is due, and return the stopwatch; or else null.
 object show_to_stopwatch(Entry& entry) {
   const handle stopwatch = GET(entry.recorder, stopwatch);
   const handle due = GET(stopwatch, due);  // Infinity is a float.
   if (!PyLong_Check(due.ptr()) || entry.record.serial < number(due)) return {};
   if (entry.thread != main_ident && !in_backward()) return {};
-  settle(true);
+  flush(true);
   stopwatch.attr("call_begins")(entry.call);
   return owned(stopwatch);
 }
 
-// The answer is false if the gauge fails, as it then will again in Python.
+// Read one of `Gauges` into `answer`. Return false if it raises, as it will again in Python.
 bool read(handle gauges, GaugeField gauge, uint64_t& answer) {
   const auto value = py::reinterpret_steal<object>(PyObject_CallNoArgs(field(gauges, gauge).ptr()));
   if (value)
@@ -606,7 +612,7 @@ bool read(handle gauges, GaugeField gauge, uint64_t& answer) {
   return static_cast<bool>(value);
 }
 
-// The answer is false if the `Work` has no future, which Python will then find too.
+// Append the `Work`'s future to `outcomes`. Return false if it has none, as Python will find too.
 bool queue_outcome(handle outcomes, uint64_t number, const c10::intrusive_ptr<Work>& work) {
   if (outcomes.is_none()) return true;
   try {
@@ -620,13 +626,13 @@ bool queue_outcome(handle outcomes, uint64_t number, const c10::intrusive_ptr<Wo
   return true;
 }
 
-// This is `Recorder.count_in`.
+// Mirrors `Recorder.count_in`.
 bool count_in(const std::shared_ptr<Entry>& entry, const c10::intrusive_ptr<Work>& work,
               bool synchronous) {
-  const handle trace = entry->shortcut->trace;
+  const handle trace = entry->cached->trace;
   const object gauges = owned(GET(GET(trace, backend), gauges));
-  const bool by_reducer = is_true(GET(entry->shortcut->what, by_reducer));
-  const bool work_is_unused = by_reducer || is_true(GET(entry->shortcut->what, functional));
+  const bool by_reducer = is_true(GET(entry->cached->what, by_reducer));
+  const bool work_is_unused = by_reducer || is_true(GET(entry->cached->what, functional));
   uint64_t capturing = 0;
   if (gauges.is_none() || !(synchronous || work_is_unused) ||
       !is_true(GET(trace, completion_known)) || !is_empty(GET(trace, messages)) ||
@@ -640,47 +646,47 @@ bool count_in(const std::shared_ptr<Entry>& entry, const c10::intrusive_ptr<Work
   entry->entering = false;
   if (synchronous) {
     entry->join_stream = entry->stream;
-    entry->join_serial = ledger->shelved_serial = entry->record.serial;
-    ledger->shelved_work = address(work.get());
+    entry->join_serial = buffer->queued_serial = entry->record.serial;
+    buffer->queued_work = address(work.get());
   }
   if (synchronous || by_reducer) close(entry);
   return true;
 }
 
-// This is `Recorder.taken`.
+// Mirrors `Recorder.taken`.
 void taken(const std::shared_ptr<Entry>& entry, c10::intrusive_ptr<Work> work, bool synchronous) {
   if (entry->call || !work || entry->on_device()) {
     if (entry->on_device() && count_in(entry, work, synchronous)) return;
-    settle(true);
+    flush(true);
     entry->recorder.attr("taken")(entry->call, work, synchronous);
     return;
   }
   entry->work = std::move(work);
   entry->entering = false;
-  entry->unawaited = !synchronous && !is_true(GET(entry->shortcut->what, opaque));
+  entry->unawaited = !synchronous && !is_true(GET(entry->cached->what, opaque));
 }
 
-// This is `Recorder.waited_for`.
+// Mirrors `Recorder.waited_for`.
 void waited_for(const std::shared_ptr<Entry>& entry) {
   if (!entry->call && entry->on_device()) {
-    const handle trace = entry->shortcut->trace;
+    const handle trace = entry->cached->trace;
     const object gauges = owned(GET(GET(trace, backend), gauges));
     const bool joined = !gauges.is_none() && read(gauges, STREAM, entry->join_stream);
     entry->join_serial = last_serial(entry->recorder);
-    if (!joined || !is_empty(GET(trace, messages))) settle(true);
+    if (!joined || !is_empty(GET(trace, messages))) flush(true);
   }
   if (!entry->call) return close(entry);
-  GIVE(entry->call, waiter, from(0));
+  SET_ATTRIBUTE(entry->call, waiter, from(0));
   entry->recorder.attr("waited_for")(entry->call);
 }
 
-// The answer is null unless the ledger has such a call, and the stopwatch does not time the wait.
+// Mark and return the awaited call. Return null if Python has it, or the stopwatch times the wait.
 template <typename Test>
 std::shared_ptr<Entry> wait_begins(Test is_awaited) {
   const auto found =
-      std::find_if(ledger->open.rbegin(), ledger->open.rend(),
+      std::find_if(buffer->open.rbegin(), buffer->open.rend(),
                    [&](const auto& entry) { return !entry->entering && is_awaited(*entry); });
-  if (found == ledger->open.rend() || !GET(GET((*found)->recorder, stopwatch), lap).is_none())
+  if (found == buffer->open.rend() || !GET(GET((*found)->recorder, stopwatch), lap).is_none())
     return nullptr;
   (*found)->waiter = PyThread_get_thread_ident();
   return *found;
@@ -699,16 +705,18 @@ class Tap {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const {
     if (group_ && keys.has(c10::DispatchKey::Meta)) return op.redispatchBoxed(keys & BELOW, stack);
-    const auto onward = [&] { without_the_gil([&] { op.redispatchBoxed(keys & BELOW, stack); }); };
+    const auto redispatch = [&] {
+      without_the_gil([&] { op.redispatchBoxed(keys & BELOW, stack); });
+    };
     std::optional<uint64_t> key;
     {
-      Works spent;
+      Works to_free;
       const py::gil_scoped_acquire held;
       const object recorder = ATTRIBUTE(python.Current, recorder);
-      if (recorder.is_none()) return onward();
+      if (recorder.is_none()) return redispatch();
       const bool done =
-          group_ ? call(recorder, *stack, key, onward) : wait(recorder, *stack, onward);
-      spent.swap(ledger->spent);
+          group_ ? call(recorder, *stack, key, redispatch) : wait(recorder, *stack, redispatch);
+      to_free.swap(buffer->to_free);
       if (done) return;
     }
     const Missed missed = {std::exchange(missed_key, key)};
@@ -730,60 +738,60 @@ class Tap {
     return key;
   }
 
-  // The answer is false if Python has to see the call.
-  template <typename Onward>
-  bool call(handle recorder, Stack& stack, std::optional<uint64_t>& key, Onward onward) const {
+  // Record and run a collective. Return false if Python has to do that.
+  template <typename Redispatch>
+  bool call(handle recorder, Stack& stack, std::optional<uint64_t>& key,
+            Redispatch redispatch) const {
     close_finished(false);
     if (py::len(GET(recorder, _followed)) != 0) recorder.attr("let_go_of_finished")();
-    const bool full = ledger->open.size() >= OPEN_KEPT;
-    if (full || ledger->begun.size() >= COUNTED_TOGETHER) settle(full);
+    const bool full = buffer->open.size() >= MAX_OPEN_CALLS;
+    if (full || buffer->begun.size() >= MAX_BUFFERED_CALLS) flush(full);
     const auto args = torch::jit::last(stack, count_);
     PyFrameObject* frame = PyEval_GetFrame();
     key = key_of(args, frame);
-    const auto shortcut =
-        key ? look_up(recorder, *key, reinterpret_cast<PyObject*>(frame)) : nullptr;
-    if (!shortcut) return false;
-    if (shortcut->what.is_none()) return onward(), true;
+    const auto cached = key ? look_up(recorder, *key, reinterpret_cast<PyObject*>(frame)) : nullptr;
+    if (!cached) return false;
+    if (cached->what.is_none()) return redispatch(), true;
     const bool synchronous = async_ && !args[*async_].toBool();
-    const bool needs_backstop = !synchronous || is_true(GET(shortcut->trace, on_device));
+    const bool needs_backstop = !synchronous || is_true(GET(cached->trace, on_device));
     if (!is_usual(recorder) || (needs_backstop && !is_true(GET(recorder, armed)))) return false;
-    const auto entry = begin(recorder, shortcut);
+    const auto entry = begin(recorder, cached);
     entry->thread = PyThread_get_thread_ident();
     entry->frame = address(frame);
     entry->instruction = frame != nullptr ? PyFrame_GetLasti(frame) : 0;
-    entry->output = is_true(GET(shortcut->what, functional)) ? storage_id(args[0]) : 0;
+    entry->output = is_true(GET(cached->what, functional)) ? storage_id(args[0]) : 0;
 
     bool in_the_backend = false;
     try {
       const object stopwatch = show_to_stopwatch(*entry);
       in_the_backend = true;
-      onward();
+      redispatch();
       in_the_backend = false;
       taken(entry, c10::intrusive_ptr<Work>::reclaim_copy(unbox<Work>(stack.back())), synchronous);
       if (stopwatch) stopwatch.attr("call_returned")();
     } catch (const std::exception&) {
-      settle(true);
+      flush(true);
       if (!entry->call) throw;
       python.recover(recorder, entry->call, in_the_backend, raise_again());
     }
     return true;
   }
 
-  // This is the kernel of `wait_tensor`.
-  template <typename Onward>
-  static bool wait(handle recorder, Stack& stack, Onward onward) {
+  // Run `wait_tensor`. Return false if Python has to do that.
+  template <typename Redispatch>
+  static bool wait(handle recorder, Stack& stack, Redispatch redispatch) {
     const uint64_t output = storage_id(stack.back());
     const auto entry =
         wait_begins([&](const Entry& open) { return output != 0 && open.output == output; });
     if (!entry) {
       const bool unknown =
           is_empty(GET(recorder, by_output)) && GET(GET(recorder, stopwatch), lap).is_none();
-      return unknown && (onward(), true);
+      return unknown && (redispatch(), true);
     }
     try {
-      onward();
+      redispatch();
     } catch (const std::exception&) {
-      settle(true);
+      flush(true);
       python.blocked_in(recorder, entry->call ? entry->call : py::none(), raise_again());
     }
     waited_for(entry);
@@ -813,7 +821,7 @@ void add_kernel(const std::string& space, const std::string& name, const std::st
       .impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(tap)));
 }
 
-// Python's ways in. They do without pybind11, which would cost as much as all the rest.
+// Entry points for Python. They avoid pybind11, whose dispatch would double the tap's cost.
 
 using Body = object (*)(handle given, PyObject* const* args, Py_ssize_t count, PyObject* names);
 
@@ -836,28 +844,28 @@ object function_with(handle given) {
 }
 
 // ProcessGroupNCCL2 returns a `Work` for a synchronous call too, which torch waits for at once.
-// That call is on the shelf and its stream has joined it, so the wait means nothing to Python.
-bool is_just_shelved(const Work* work) {
-  if (work == nullptr || address(work) != std::exchange(ledger->shelved_work, 0)) return false;
+// Return whether this is that wait, which means nothing to Python: the stream has joined the call.
+bool is_just_queued(const Work* work) {
+  if (work == nullptr || address(work) != std::exchange(buffer->queued_work, 0)) return false;
   const object recorder = ATTRIBUTE(python.Current, recorder);
-  return !recorder.is_none() && last_serial(recorder) == ledger->shelved_serial &&
+  return !recorder.is_none() && last_serial(recorder) == buffer->queued_serial &&
          !is_true(GET(recorder, stopping));
 }
 
-// This is `Work.wait`, in front of the Python tap's.
+// The patch for `Work.wait`, in front of the Python tap's.
 object wait(handle in_python, PyObject* const* args, Py_ssize_t count, PyObject* names) {
   py::detail::make_caster<Work> caster;
   const bool plain = count == 1 && names == nullptr && caster.load(*args, false);
   Work* work = plain ? static_cast<Work*>(caster) : nullptr;
   const auto entry =
       wait_begins([&](const Entry& open) { return work && open.work.get() == work; });
-  if (!entry && !is_just_shelved(work))
+  if (!entry && !is_just_queued(work))
     return checked(PyObject_Vectorcall(in_python.ptr(), args, count, names));
   bool answer = false;
   try {
     without_the_gil([&] { answer = work->wait(); });
   } catch (const std::exception&) {
-    settle(true);
+    flush(true);
     python.wait_failed(handle(*args), raise_again());
   }
   if (entry) {
@@ -867,8 +875,9 @@ object wait(handle in_python, PyObject* const* args, Py_ssize_t count, PyObject*
   return py::bool_(answer);
 }
 
-object settling(handle then, PyObject* const* args, Py_ssize_t count, PyObject* names) {
-  settle(true);
+// Flush the write buffer, and then call `then`.
+object flushing(handle then, PyObject* const* args, Py_ssize_t count, PyObject* names) {
+  flush(true);
   return checked(PyObject_Vectorcall(then.ptr(), args, count, names));
 }
 
@@ -877,16 +886,15 @@ object settling(handle then, PyObject* const* args, Py_ssize_t count, PyObject* 
 PYBIND11_MODULE(_safe_dist_tap, module) {
   module.def("prepare", [](const py::kwargs& given) {
     const auto kept = [&](const char* name) { return object(given[name]).release(); };
-    python = {kept("Current"),      kept("Head"),        kept("Call"),
-              kept("blank_ticket"), kept("this_thread"),
-              kept("recover"),      kept("wait_failed"), kept("blocked_in")};
+    python = {kept("Current"),     kept("Head"),    kept("Call"),        kept("blank_ticket"),
+              kept("this_thread"), kept("recover"), kept("wait_failed"), kept("blocked_in")};
     // A child must not touch its parent's calls, whose locks another thread may have held.
-    pthread_atfork(nullptr, nullptr, [] { ledger = new Ledger; });
+    pthread_atfork(nullptr, nullptr, [] { buffer = new WriteBuffer; });
   });
   module.def("add_kernel", add_kernel);
   module.def("remove_kernels", [] { libraries.clear(); });
   module.def("remember", remember);
-  module.def("settling", function_with<settling>);
+  module.def("flushing", function_with<flushing>);
   module.def("wait", [](handle in_python) {
     return checked(PyInstanceMethod_New(function_with<wait>(in_python).ptr()));
   });

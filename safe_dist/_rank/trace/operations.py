@@ -77,7 +77,7 @@ class Kind(NamedTuple):
     """The index of the argument that holds a reduction's inputs."""
 
     @property
-    def has_shortcut(self) -> bool:
+    def cacheable(self) -> bool:
         """Whether the compiled tap takes it. A message is named by its tensor; a barrier blocks."""
         return self.name not in ("send", "recv", "barrier", "monitored_barrier")
 

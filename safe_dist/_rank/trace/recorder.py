@@ -61,7 +61,7 @@ class Recorder:
         "pending",
         "settings",
         "shelf",
-        "shortcuts",
+        "call_cache",
         "stopping",
         "stopwatch",
         "training",
@@ -81,7 +81,7 @@ class Recorder:
         self.stopwatch = StepTimer()
         self.device_queue = DeviceQueue()
         self.descriptions: dict[Hashable, Description] = {}
-        self.shortcuts: object = None
+        self.call_cache: object = None
         """The compiled tap's cache, from a call's key to its description."""
         self.cacheable_calls = 0
         """Repeated calls that the Python tap took, and a compiled tap would have."""
@@ -124,7 +124,7 @@ class Recorder:
             if self.epoch != self.journal.epoch or len(self.descriptions) >= _MAX_DESCRIPTIONS:
                 self.epoch = self.journal.epoch
                 self.descriptions.clear()
-                self.shortcuts = None
+                self.call_cache = None
             if site.epoch != self.epoch:
                 site.offset = self.journal.describe(site.site)
                 site.epoch = self.epoch
@@ -545,7 +545,7 @@ class Recorder:
         """Drop the descriptions of destroyed groups' calls, which keep those groups' traces."""
         self.stopwatch.drop_destroyed()
         with self._lock:
-            self.shortcuts = None
+            self.call_cache = None
             for key, what in self.descriptions.copy().items():
                 if what.trace.destroyed is not None:
                     self.descriptions.pop(key, None)
@@ -555,7 +555,7 @@ class Recorder:
         for call in set(self.unfinished(everything=True)).difference(but):
             self.forget(call)
         self.descriptions.clear()
-        self.shortcuts = None
+        self.call_cache = None
         self.stopwatch.close()
         self.device_queue.drop_work_ref()
         self.traces.release({call.description.trace for call in but})

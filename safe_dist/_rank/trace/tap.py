@@ -47,7 +47,7 @@ def _kernel(
     numbers_at = min(map(operator.index, _NUMERIC_ARGUMENTS))
     name = kind.name
     is_message = name in ("send", "recv")
-    cacheable = kind.has_shortcut and remember is None
+    cacheable = kind.cacheable and remember is None
     read = kind.read
     results = operator.results
 
@@ -221,7 +221,7 @@ def kernels(remember: Remember | None = None) -> dict[str, Function]:
     """Return the kernels, by the names of their `c10d::` operators."""
     reduce_op = uncompiled(dispatcher.reduce_reader())
     return {
-        name: _kernel(operator, kind, reduce_op, remember if kind.has_shortcut else None)
+        name: _kernel(operator, kind, reduce_op, remember if kind.cacheable else None)
         for name, kind in KINDS.items()
         if (operator := dispatcher.find(name))
     }
