@@ -23,17 +23,17 @@ from safe_dist._rank.torch_api.dynamo import uncompiled
 from safe_dist._rank.trace import tap
 from safe_dist._rank.trace.activity import this_thread
 from safe_dist._rank.trace.groups import GroupTrace, Head
+from safe_dist._rank.trace.in_flight import InFlightQueue
 from safe_dist._rank.trace.operations import KINDS
 from safe_dist._rank.trace.pending import Call, Description
 from safe_dist._rank.trace.recorder import Current, Recorder
-from safe_dist._rank.trace.shelf import Shelf
 
 _TWINS = "safe_dist"
 _BUFFERED_FIELDS = {
     GroupTrace: ("all_reached", "head", "marks", "recent"),
     Journal: ("serial",),
     Recorder: ("_by_work", "_followed", "by_output", "latest_success", "pending"),
-    Shelf: ("_pending", "stocked"),
+    InFlightQueue: ("_pending", "with_rows"),
     TrainingLog: ("volume",),
 }
 """The compiled tap defers its writes to these fields, and flushes them before any access."""

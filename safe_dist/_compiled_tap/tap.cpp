@@ -320,7 +320,7 @@ void count(Entry& entry) {
   SET(training, volume, GET(training, volume) + GET(what, volume));
 }
 
-// The deferred part of `Recorder.finish`, or of `Shelf.put`.
+// The deferred part of `Recorder.finish`, or of `InFlightQueue.put`.
 void count_closed(const Entry& entry) {
   const Record& record = entry.record;
   const handle trace = entry.cached->trace;
@@ -331,7 +331,7 @@ void count_closed(const Entry& entry) {
                      entry.stream,   entry.join_stream, entry.join_serial};
     checked(PySequence_InPlaceConcat(
         GET(what, rows).ptr(), py::bytes(reinterpret_cast<const char*>(&row), sizeof(row)).ptr()));
-    put(GET(GET(entry.recorder, shelf), stocked), what, Py_None);
+    put(GET(GET(entry.recorder, in_flight), with_rows), what, Py_None);
     return;
   }
   SET(entry.recorder, latest_success, py::float_(record.started));

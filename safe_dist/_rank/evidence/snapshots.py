@@ -81,7 +81,7 @@ class SnapshotBuilder:
         step = min(monotonic - self._last_tick, longest_step)
         self.now += step
         self._last_tick = monotonic
-        if self._recorder.pending or self._recorder.shelf.stocked:
+        if self._recorder.pending or self._recorder.in_flight.with_rows:
             self._poll_calls(step)
         self._tick_progress()
         settings = self._recorder.settings

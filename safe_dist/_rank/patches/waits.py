@@ -106,7 +106,7 @@ def for_work(original: Function) -> Function:
     def wait_on_device(recorder: Recorder, work: Any, timeout: Any, named: Any) -> Any:
         """The call is on a device, where only a barrier blocks here, or it is already over."""
         call = this_thread.last_call
-        recorder.shelve(recorder.device_queue.join_work(work, recorder.journal.serial))
+        recorder.move_in_flight(recorder.device_queue.join_work(work, recorder.journal.serial))
         barrier = call if call and call.description.operation.name == "barrier" else None
         result = blocked_in(recorder, barrier, original, work, *timeout, **named)
         # An aborted communicator lets the wait return, with garbage in the outputs.

@@ -26,8 +26,8 @@ from safe_dist._rank.trace.device_queue import DeviceQueue
 from safe_dist._rank.trace.events import Events
 from safe_dist._rank.trace.groups import MAX_CHANNELS, RECENT, GroupTrace, GroupTraces, Head
 from safe_dist._rank.trace.hooks import Hooks
+from safe_dist._rank.trace.in_flight import InFlightQueue, Row
 from safe_dist._rank.trace.pending import Call, Description, Manner, is_link_failure
-from safe_dist._rank.trace.shelf import Row, Shelf
 from safe_dist._rank.trace.sites import KnownSite, Sites
 from safe_dist._rank.trace.step_timer import StepTimer
 from safe_dist._settings import Settings
@@ -54,14 +54,14 @@ class Recorder:
         "_followed",
         "armed",
         "by_output",
+        "call_cache",
         "device_queue",
+        "in_flight",
         "journal",
         "latest_success",
         "numbering",
         "pending",
         "settings",
-        "shelf",
-        "call_cache",
         "stopping",
         "stopwatch",
         "training",
@@ -90,7 +90,7 @@ class Recorder:
         self.numbering = False
         """A thread is changing a group's head, so the compiled tap has to wait for the lock too."""
         self.pending: dict[int, Call] = {}
-        self.shelf = Shelf(self.pending)
+        self.in_flight = InFlightQueue(self.pending)
         self.by_output: dict[int, Call] = {}
         self.by_future: dict[int, Call] = {}
         self.main_thread_calls = False
@@ -276,7 +276,7 @@ class Recorder:
         if (
             (gauges := backend.gauges) is None
             or not (synchronous or what.by_reducer or what.functional)
-            or not (trace.completion_known and self._can_shelve(call))
+            or not (trace.completion_known and self._counter_suffices(call))
             or self.stopping
             or self.device_queue.batches.open
         ):
@@ -293,7 +293,7 @@ class Recorder:
             return False
         if synchronous or what.by_reducer:
             call.entering = False
-            self.shelf.put(call, number, stream, (stream, call.serial) if synchronous else None)
+            self.in_flight.put(call, number, stream, (stream, call.serial) if synchronous else None)
             self.forget(call)
         else:
             call.queued_with(Ticket(number, None, messages=False), stream)
@@ -321,7 +321,7 @@ class Recorder:
             self.own_fault(error)
         if followed:
             this_thread.last_call = calls[-1]
-            self.shelve(calls)
+            self.move_in_flight(calls)
         else:
             for call in calls:
                 self.finish(call)
@@ -333,19 +333,19 @@ class Recorder:
         """Note that a wait for a collective, or for its output, has returned."""
         if call.description.trace.on_device:
             self.device_queue.join([call], self.journal.serial)
-            self.shelve([call])
+            self.move_in_flight([call])
         else:
             self.finish(call)
 
-    def shelve(self, calls: list[Call]) -> None:
+    def move_in_flight(self, calls: list[Call]) -> None:
         """Move to the in-flight queue those device calls that a stream already waits for."""
         for call in calls:
             joined = call.join or call.description.by_reducer
-            if joined and (ticket := call.ticket) and self._can_shelve(call):
-                self.shelf.put(call, ticket.number, call.stream, call.join)
+            if joined and (ticket := call.ticket) and self._counter_suffices(call):
+                self.in_flight.put(call, ticket.number, call.stream, call.join)
                 self.forget(call)
 
-    def _can_shelve(self, call: Call) -> bool:
+    def _counter_suffices(self, call: Call) -> bool:
         """Return whether the backend's counter alone can show how the call ends."""
         what = call.description
         timed = call.limit or call.since is not None
@@ -391,7 +391,7 @@ class Recorder:
     def poll_devices(self) -> set[GroupTrace]:
         """Finish the calls that the devices have completed, and return their groups."""
         moved = set()
-        for what, serials, last in self.shelf.finished():
+        for what, serials, last in self.in_flight.finished():
             now = _now()
             for serial in serials:
                 self.journal.end(serial, now)
@@ -415,7 +415,7 @@ class Recorder:
         Of each in-flight queue this gives only the front, unless `everything` is set or the job is
         stopping.
         """
-        calls = self.shelf.unfinished(everything=everything or self.stopping)
+        calls = self.in_flight.unfinished(everything=everything or self.stopping)
         return [calls[serial] for serial in sorted(calls)]
 
     def loosen(self, call: Call) -> None:

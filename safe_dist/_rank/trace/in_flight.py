@@ -50,14 +50,14 @@ _SERIAL = Row._fields.index("serial")
 _NUMBER = Row._fields.index("number")
 
 
-class Shelf:
+class InFlightQueue:
     """The in-flight calls of all devices. Writers need no lock; readers hold one."""
 
-    __slots__ = ("_fronts", "_lock", "_pending", "stocked")
+    __slots__ = ("_fronts", "_lock", "_pending", "with_rows")
 
     def __init__(self, pending: dict[int, Call]) -> None:
         self._pending = pending
-        self.stocked: dict[Description, None] = {}
+        self.with_rows: dict[Description, None] = {}
         """A description is listed after its rows are written, and unlisted before they are read."""
         self._fronts: dict[Hashable, Row] = {}
         """The front row of each queue, which stands for the queue while its `Call` is pending."""
@@ -78,22 +78,22 @@ class Shelf:
             stream,
             *join or _NO_JOIN,
         )
-        self.stocked[what] = None
+        self.with_rows[what] = None
 
     def _take(self, what: Description) -> list[tuple[Any, ...]]:
         """Remove and return a description's rows, as plain tuples since most are never read."""
-        del self.stocked[what]
+        del self.with_rows[what]
         data = bytes(what.rows)
         del what.rows[: len(data)]
         return list(_ROW.iter_unpack(data))
 
     def _put_back(self, fields: tuple[Any, ...], what: Description) -> None:
         what.rows += _ROW.pack(*fields)
-        self.stocked[what] = None
+        self.with_rows[what] = None
 
     def _revive(self, row: Row, what: Description) -> None:
         """Turn a row back into a pending `Call`."""
-        # The thread that has just shelved it is about to take it out of the pending ones.
+        # The thread that has just added it is about to take it out of the pending ones.
         if row.serial in self._pending:
             self._put_back(row, what)
         else:
@@ -105,13 +105,13 @@ class Shelf:
         Return the serials and the last row for each description.
         """
         reached: dict[GroupTrace, int | None] = {}
-        for trace in {what.trace for what in list(self.stocked)}:
+        for trace in {what.trace for what in list(self.with_rows)}:
             number = trace.backend.reached()
             # These come last: a message disturbs the counter, and an error can end a call.
             reached[trace] = None if trace.messages or trace.backend.failure() else number
         done = []
         with self._lock:
-            for what in [what for what in list(self.stocked) if what.trace in reached]:
+            for what in [what for what in list(self.with_rows) if what.trace in reached]:
                 last = reached[what.trace]
                 over = []
                 for fields in self._take(what):
@@ -130,7 +130,7 @@ class Shelf:
         with self._lock:
             calls = self._pending.copy()
             fronts = self._fronts = {q: r for q, r in self._fronts.items() if r.serial in calls}
-            rows = [(Row._make(f), what) for what in list(self.stocked) for f in self._take(what)]
+            rows = [(Row._make(f), what) for what in list(self.with_rows) for f in self._take(what)]
             for row, what in sorted(rows, key=lambda taken: taken[0].serial):
                 queue = what.trace, what.site.via, row.thread, row.join_stream
                 if queue not in fronts or row.join_serial < fronts[queue].join_serial:

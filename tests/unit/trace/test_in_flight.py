@@ -1,4 +1,4 @@
-"""The shelf loses no call, ends none early, and shows the front of each queue."""
+"""The in-flight queue loses no call, ends none early, and shows the front of each queue."""
 
 import random
 
@@ -7,8 +7,8 @@ import pytest
 from safe_dist._model.calls import Operation, Site
 from safe_dist._rank.backends.generic import Backend
 from safe_dist._rank.trace.groups import GroupTrace, Head
+from safe_dist._rank.trace.in_flight import InFlightQueue
 from safe_dist._rank.trace.pending import Call, Description
-from safe_dist._rank.trace.shelf import Shelf
 
 
 class Device(Backend):
@@ -29,7 +29,7 @@ class Job:
     def __init__(self, rng):
         self.rng = rng
         self.pending = {}
-        self.shelf = Shelf(self.pending)
+        self.in_flight = InFlightQueue(self.pending)
         self.traces = [GroupTrace(n, str(n), (0, 1), 0, Device()) for n in range(2)]
         self.kinds = [
             Description(trace, Operation("all_reduce", numel), Site(), 0)
@@ -46,10 +46,10 @@ class Job:
         call.position = number
         call.steps = call.serial // 5
         self.made[call.serial] = call
-        self.shelf.put(call, number, 1, (1, call.serial))
+        self.in_flight.put(call, number, 1, (1, call.serial))
 
     def finished(self):
-        return [serial for _, serials, _ in self.shelf.finished() for serial in serials]
+        return [serial for _, serials, _ in self.in_flight.finished() for serial in serials]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -66,12 +66,12 @@ def test_every_call_ends_once_and_only_when_its_counter_has_passed_it(seed):
         ended += job.finished()
         ended += [job.pending.pop(serial).serial for serial in over.intersection(job.pending)]
         assert sorted(ended) == sorted(over)
-        shown = job.shelf.unfinished(everything=False)
+        shown = job.in_flight.unfinished(everything=False)
         assert all(call.record() == job.made[serial].record() for serial, call in shown.items())
         left = [call for serial, call in job.made.items() if serial not in over]
         fronts = {call.description.trace: call.serial for call in reversed(left)}
         assert set(shown) == set(fronts.values())
-    assert set(job.shelf.unfinished(everything=True)) == set(job.made) - set(ended)
+    assert set(job.in_flight.unfinished(everything=True)) == set(job.made) - set(ended)
 
 
 @pytest.mark.parametrize("doubt", ["error", "message"])
