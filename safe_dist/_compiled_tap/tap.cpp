@@ -626,9 +626,9 @@ bool queue_outcome(handle outcomes, uint64_t number, const c10::intrusive_ptr<Wo
   return true;
 }
 
-// Mirrors `Recorder.count_in`.
-bool count_in(const std::shared_ptr<Entry>& entry, const c10::intrusive_ptr<Work>& work,
-              bool synchronous) {
+// Mirrors `Recorder.follow_by_number`.
+bool follow_by_number(const std::shared_ptr<Entry>& entry, const c10::intrusive_ptr<Work>& work,
+                      bool synchronous) {
   const handle trace = entry->cached->trace;
   const object gauges = owned(GET(GET(trace, backend), gauges));
   const bool by_reducer = is_true(GET(entry->cached->what, by_reducer));
@@ -656,7 +656,7 @@ bool count_in(const std::shared_ptr<Entry>& entry, const c10::intrusive_ptr<Work
 // Mirrors `Recorder.taken`.
 void taken(const std::shared_ptr<Entry>& entry, c10::intrusive_ptr<Work> work, bool synchronous) {
   if (entry->call || !work || entry->on_device()) {
-    if (entry->on_device() && count_in(entry, work, synchronous)) return;
+    if (entry->on_device() && follow_by_number(entry, work, synchronous)) return;
     flush(true);
     entry->recorder.attr("taken")(entry->call, work, synchronous);
     return;
@@ -743,7 +743,7 @@ class Tap {
   bool call(handle recorder, Stack& stack, std::optional<uint64_t>& key,
             Redispatch redispatch) const {
     close_finished(false);
-    if (py::len(GET(recorder, _followed)) != 0) recorder.attr("let_go_of_finished")();
+    if (py::len(GET(recorder, _followed)) != 0) recorder.attr("finish_completed")();
     const bool full = buffer->open.size() >= MAX_OPEN_CALLS;
     if (full || buffer->begun.size() >= MAX_BUFFERED_CALLS) flush(full);
     const auto args = torch::jit::last(stack, count_);

@@ -110,7 +110,7 @@ class SnapshotBuilder:
             recorder.poll(call)
             is_message = call.description.is_message and not call.description.trace.on_device
             if call.description.opaque and not call.entering and call.since is not None:
-                recorder.loosen(call)
+                recorder.drop_work_ref(call)
             if call.since is None:
                 call.since = self.now - min(max(wall - call.started, 0), step)
             elif call.description.trace in moved and not call.limit:
@@ -122,7 +122,7 @@ class SnapshotBuilder:
                     self.now - call.since > _MIN_REPORTED_WAIT_S
                     or wall - call.started > _REFUSAL_WINDOW_S
                 ):
-                    recorder.loosen(call)
+                    recorder.drop_work_ref(call)
                 if not call.waiter and not call.failed:
                     call.since = self.now  # gloo times a message only while it is waited for.
             if call.failed and call.failed_since is None:

@@ -43,7 +43,7 @@ def _raised_by_the_script(error: BaseException) -> bool:
     return not in_c10d and (by_a_statement or isinstance(error, ConnectionError))
 
 
-class Manner(NamedTuple):
+class CallOptions(NamedTuple):
     """How a call was made on this rank. It is not compared with the other ranks."""
 
     functional: bool = False
@@ -96,7 +96,7 @@ class Description:
         self.needs_all = not self.is_message and operation.root < 0
         self.countable = not (self.is_message or operation.name == "barrier")
         """On a device, a counter can show its end, and no thread blocks in a wait for it."""
-        self.functional, self.synchronous, self.timeout = Manner()
+        self.functional, self.synchronous, self.timeout = CallOptions()
         self.known_site: Any = None
         self.epoch = 0
         self.progress: Progress = activity

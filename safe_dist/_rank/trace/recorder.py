@@ -27,7 +27,7 @@ from safe_dist._rank.trace.events import Events
 from safe_dist._rank.trace.groups import MAX_CHANNELS, RECENT, GroupTrace, GroupTraces, Head
 from safe_dist._rank.trace.hooks import Hooks
 from safe_dist._rank.trace.in_flight import InFlightQueue, Row
-from safe_dist._rank.trace.pending import Call, Description, Manner, is_link_failure
+from safe_dist._rank.trace.pending import Call, CallOptions, Description, is_link_failure
 from safe_dist._rank.trace.sites import KnownSite, Sites
 from safe_dist._rank.trace.step_timer import StepTimer
 from safe_dist._settings import Settings
@@ -116,7 +116,7 @@ class Recorder:
         operation: Operation,
         site: KnownSite,
         serves: str = "",
-        manner: Manner | None = None,
+        options: CallOptions | None = None,
     ) -> Description:
         """Make the description of a new kind of call, journal it, and cache it under `key`."""
         with self._lock:
@@ -131,8 +131,8 @@ class Recorder:
             parts = trace.name, trace.packed, operation, site.offset, serves
             offset = self.journal.describe(parts)
             description = Description(trace, operation, site.site, offset, serves)
-            if manner:
-                description.functional, description.synchronous, description.timeout = manner
+            if options:
+                description.functional, description.synchronous, description.timeout = options
             trains = trace.label == "default" or dispatcher.in_backward()
             description.progress = activity.register_caller(trains=trains)
             if description.progress is not activity:
@@ -250,12 +250,12 @@ class Recorder:
         self._by_work[work_id] = call
         call.entering = False
         if self._followed:
-            self.let_go_of_finished()
+            self.finish_completed()
         if not (synchronous or what.is_message or what.opaque):
             self._followed.append(call)
 
     @uncompiled
-    def let_go_of_finished(self) -> None:
+    def finish_completed(self) -> None:
         """Finish the completed calls that nobody waits for in Python, such as DDP's."""
         followed = self._followed
         with self._lock:
@@ -268,7 +268,7 @@ class Recorder:
             call.output_id = output_id
             self.by_output[output_id] = call
 
-    def count_in(self, call: Call, work: Any, synchronous: bool) -> bool:
+    def follow_by_number(self, call: Call, work: Any, synchronous: bool) -> bool:
         """Follow a device call by its sequence number alone. Return False if that is not enough."""
         what = call.description
         trace = what.trace
@@ -418,7 +418,7 @@ class Recorder:
         calls = self.in_flight.unfinished(everything=everything or self.stopping)
         return [calls[serial] for serial in sorted(calls)]
 
-    def loosen(self, call: Call) -> None:
+    def drop_work_ref(self, call: Call) -> None:
         """Hold the `Work` weakly, so that its tensors can be freed.
 
         This is for calls whose end only a wait can show. A repeat of this method stops following

@@ -22,7 +22,7 @@ from safe_dist._rank.torch_api.dynamo import uncompiled
 from safe_dist._rank.trace.activity import this_thread
 from safe_dist._rank.trace.groups import GroupTrace
 from safe_dist._rank.trace.operations import KINDS, Kind, build
-from safe_dist._rank.trace.pending import Call, Description, Manner, is_link_failure
+from safe_dist._rank.trace.pending import Call, CallOptions, Description, is_link_failure
 from safe_dist._rank.trace.recorder import Current, Recorder
 
 Remember = Callable[[Recorder, GroupTrace, Description | None], None]
@@ -102,12 +102,12 @@ def _kernel(
             other = given.get("root_rank", given.get("dst", given.get("src", NONE)))
             operation = build(name, trace, tensor, extra, reduce, other, given.get("tag", 0))
             timeout = given.get("timeout", NONE)
-            manner = Manner(
+            options = CallOptions(
                 functional=dispatcher.is_functional(frame),
                 synchronous=not given.get("async_op", True),
                 timeout=timeout / 1000 if timeout >= 0 else None,
             )
-            return recorder.describe(key, trace, operation, site, serves, manner)
+            return recorder.describe(key, trace, operation, site, serves, options)
 
     @uncompiled
     def kernel(keyset: Any, *args: Any) -> Any:
@@ -166,7 +166,7 @@ def _kernel(
                 recorder.finish(call)
             else:
                 work = unbox_work(result[-1] if results > 1 else result)
-                if not (trace.on_device and recorder.count_in(call, work, synchronous)):
+                if not (trace.on_device and recorder.follow_by_number(call, work, synchronous)):
                     recorder.taken(call, work, synchronous)
             if timed:
                 recorder.stopwatch.call_returned()
