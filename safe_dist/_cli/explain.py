@@ -46,7 +46,7 @@ class _Answer(NamedTuple):
 
 def _explain_code(code: Code, options: Namespace) -> int:
     """Print a code's manual page, and return the exit status."""
-    summary = manual.PAGES[code.name].summary
+    summary = manual.page_of(code.name).summary
     data = {"code": code.name, "severity": code.severity, "summary": summary, "retry": code.retry}
     print_result(manual.as_text(code), data, as_json=options.json)
     return OK

@@ -5,6 +5,8 @@ Every rank imports this table, so the manual's text is kept apart, in `_report/m
 
 from typing import NamedTuple
 
+from safe_dist._checks import CHECKS
+
 ERROR = "error"
 WARNING = "warning"
 NOTE = "note"
@@ -37,11 +39,7 @@ JOB_CODES = (
     Code("value-mismatch", retry=False),
     Code("guard-violation", retry=False),
     Code("call-site-mismatch", WARNING, retry=False),
-    Code("replica-drift", WARNING),
-    Code("data-repeats", WARNING),
-    Code("non-finite", WARNING),
-    Code("straggler", WARNING),
-    Code("job-stalled", WARNING),
+    *(Code(check.code, WARNING) for check in CHECKS),
 )
 """The codes that a watched job reports. `safe-dist explain` also finds some of them."""
 

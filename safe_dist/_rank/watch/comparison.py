@@ -2,15 +2,16 @@
 
 from collections.abc import Collection, Iterable
 
+from safe_dist._checks import CHECKS
 from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._model.digest import MODULUS
 from safe_dist._model.ranks import unpack
-from safe_dist._model.replicas import DRIFT, REPEATS
 from safe_dist._model.snapshot import DESTROYED, GroupState, Snapshot
 from safe_dist._rank.trace.groups import RECENT, GroupTrace
 from safe_dist._rank.trace.recorder import Recorder
 
 _CENSUSES_FOR_A_FLAG = 2
+_NOTED_BY_THE_WATCHDOG = ("non-finite", "job-stalled", "straggler")
 
 
 class _Flag:
@@ -41,7 +42,9 @@ class Comparison:
         self._calls = _Flag(30)
         self._sites = _Flag(120)
         self._site_gaps: dict[tuple[str, int], int] = {}
-        self._training = {DRIFT: _Flag(120), REPEATS: _Flag(120)}
+        self._training = {
+            c.code: _Flag(120) for c in CHECKS if c.code not in _NOTED_BY_THE_WATCHDOG
+        }
         self._censuses = 0
 
     @property

@@ -1,8 +1,10 @@
 """Lay out the manual of findings, for the terminal and as docs/findings.md."""
 
+import importlib
 import json
 import textwrap
 
+from safe_dist._checks import CHECKS
 from safe_dist._model.codes import CODES, EXPLAIN_CODES, JOB_CODES, Code
 from safe_dist._report.manual.explain_pages import EXPLAIN_PAGES
 from safe_dist._report.manual.job_pages import JOB_PAGES
@@ -24,6 +26,13 @@ _EXPLAIN_ONLY = """
 Only `safe-dist explain` gives the following, as the `code` of its JSON, for a [log](logs.md) or a
 [saved run](cli.md#explain). A note is no finding.
 """
+
+
+def page_of(code: str) -> Page:
+    """Return a code's page. A check may keep its page beside its rule, as `PAGE`."""
+    rules = {check.code: check.rule for check in CHECKS}
+    page: Page = PAGES.get(code) or importlib.import_module(rules[code]).PAGE
+    return page
 
 
 def _wrap(text: str, first: str = "", rest: str = "") -> str:
@@ -53,7 +62,7 @@ def _body(page: Page, indent: str, emphasis: str) -> str:
 
 def as_text(code: Code) -> str:
     """Return a code's page for the terminal."""
-    page = PAGES[code.name]
+    page = page_of(code.name)
     return f"{code.severity}[{code.name}]: {page.summary}\n\n{_body(page, '  ', '')}"
 
 
@@ -61,7 +70,7 @@ def _index(codes: tuple[Code, ...]) -> str:
     """Return a Markdown table of the codes."""
     rows = (
         f"| [`{c.name}`](#{c.name}) | {c.severity} | {json.dumps(c.retry)} "
-        f"| {PAGES[c.name].summary} |"
+        f"| {page_of(c.name).summary} |"
         for c in codes
     )
     return "\n".join(["| Code | Severity | `retry` | Means |", "|---|---|---|---|", *rows])
@@ -70,5 +79,5 @@ def _index(codes: tuple[Code, ...]) -> str:
 def as_markdown() -> str:
     """Return the content of docs/findings.md."""
     indexes = _index(JOB_CODES), _EXPLAIN_ONLY, _index(EXPLAIN_CODES)
-    sections = (f"## {name}\n\n{_body(PAGES[name], '', '**')}\n" for name in CODES)
+    sections = (f"## {name}\n\n{_body(page_of(name), '', '**')}\n" for name in CODES)
     return "\n".join([_INTRODUCTION, *indexes, "", *sections])

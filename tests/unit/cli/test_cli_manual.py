@@ -71,8 +71,9 @@ def test_the_table_has_exactly_the_codes_that_can_be_printed():
 
 
 def test_every_code_has_its_entry(cli):
-    assert manual.PAGES.keys() == CODES.keys()
-    for name, page in manual.PAGES.items():
+    assert manual.PAGES.keys() <= CODES.keys()
+    for name in CODES:
+        page = manual.page_of(name)
         answer = cli("explain", name)
         assert answer.status == 0 and page.meaning in answer.words and page.fix in answer.words
     assert cli("--json", "explain", "non-finite").json["severity"] == "warning"
