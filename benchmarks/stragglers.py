@@ -14,7 +14,7 @@ from paced_jobs import WARN_AFTER, PacedJob, draw
 
 def cpu_share(rank, pause, calls, steps):
     """This is the CPU time in the stopwatch and the watchdog's part, over the steps' time."""
-    from safe_dist._checks.straggler.pace import PaceWatch
+    from safe_dist._checks.straggler.pace import PaceTracker
     from safe_dist._checks.straggler.stopwatch import Stopwatch
 
     spent = []
@@ -30,7 +30,7 @@ def cpu_share(rank, pause, calls, steps):
 
     for name in ("call_begins", "call_returned", "wait_begins", "wait_ends", "enter"):
         setattr(Stopwatch, name, metered(getattr(Stopwatch, name)))
-    PaceWatch.update = metered(PaceWatch.update)
+    PaceTracker.update = metered(PaceTracker.update)
     model = wrapped()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     spent.clear()

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
-from safe_dist._checks.straggler.pace import PaceWatch
+from safe_dist._checks.straggler.pace import PaceTracker
 from safe_dist._checks.straggler.stopwatch import Stopwatch
 from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._model.calls import Frame, Operation, Site
@@ -98,7 +98,7 @@ class _Rank:
         # No two ranks' clocks agree.
         offset = rng.uniform(0, 1e6)
         self.stopwatch = Stopwatch(self.training, lambda: self.now + offset, rng.getrandbits(32))
-        self.watch = PaceWatch(self.stopwatch)
+        self.watch = PaceTracker(self.stopwatch)
         self.next_look = self.pause = 0.0
         self.traces = {
             kind: GroupTrace(0, name, members, rank, Backend("gloo", serves_cpu=True))
@@ -248,7 +248,7 @@ class PacedJob:
         self.looks += 1
         if not inquiry.diagnose(inquiry.assess([rank.identity for rank in self.ranks])):
             return None
-        details = [rank.identity._replace(pace=rank.watch.in_detail()) for rank in self.ranks]
+        details = [rank.identity._replace(pace=rank.watch.with_profile()) for rank in self.ranks]
         return inquiry.diagnose(inquiry.assess(details))
 
     def run(self, steps=600):

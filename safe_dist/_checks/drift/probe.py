@@ -94,7 +94,7 @@ class DriftProbe(Probe):
     def _before_step(
         self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
     ) -> None:
-        if not (id(optimizer) in self.replicas.resting or is_compiling() or this_thread.guard):
+        if not (id(optimizer) in self.replicas.not_due or is_compiling() or this_thread.guard):
             closure = callable(args[1] if len(args) > 1 else kwargs.get("closure"))
             self.replicas.before_step(optimizer, frame, closure=closure)
 

@@ -1,4 +1,4 @@
-"""This module checks, now and then, the weights that the ranks should keep equal.
+"""Fingerprint, now and then, the weights that the ranks should keep equal.
 
 A check comes just before an optimizer step. By then whatever followed the last step is over, such
 as ZeRO's broadcast, and weights that were swapped in or perturbed for a pass are back in place.
@@ -28,25 +28,28 @@ from safe_dist._rank.torch_api import cuda, ddp, tensors
 from safe_dist._rank.trace.groups import GroupTrace, GroupTraces
 from safe_dist._rank.trace.sites import Sites
 
-_MODELS = 16
-_CHECKS_KEPT = 48
+_MAX_MODELS = 16
+_MAX_CHECKS = 48
 _CHECKS_IN_HEARTBEAT = 4
 """Ranks check at different intervals, so their latest checks need not be of the same step."""
-_ENTRIES = 1024
-_RATES_KEPT = 4096
-_GPU_BYTES_A_SECOND = 5e11
-"""A GPU's time cannot be measured without waiting for it, so it is reckoned from this."""
+_MAX_ENTRIES = 1024
+_MAX_RATES = 4096
+_GPU_BYTES_PER_S = 5e11
+"""For estimating a check's cost on a GPU, which could be measured only by waiting for it."""
 
 
-class _Taken(NamedTuple):
+class _FinishedCheck(NamedTuple):
+    """A finished check, with the name and the digest of each entry."""
+
     check: Check
     labels: Weights
     values: "array[int]"
 
 
 def _labels(named: Named, late: list[int]) -> Weights:
+    """Name the entries of a check. In a very large model, an entry covers several parameters."""
     count = len(named)
-    entries = min(count, _ENTRIES)
+    entries = min(count, _MAX_ENTRIES)
     starts = [-(-entry * count // entries) for entry in range(entries + 1)]
     names = (
         named[start][0] if end == start + 1 else f"one of {named[start][0]} to {named[end - 1][0]}"
@@ -56,7 +59,10 @@ def _labels(named: Named, late: list[int]) -> Weights:
 
 
 class _Model:
-    """The thread that steps the optimizer writes this. `taken` is filled by whoever collects."""
+    """The state of one replicated model.
+
+    The thread that steps the optimizer writes it, except for `taken`, which `_collect` fills.
+    """
 
     def __init__(self, key: int, trace: GroupTrace, source: Wrapped | OnMesh) -> None:
         self.key = key
@@ -64,18 +70,18 @@ class _Model:
         self.source = source
         self.schedule = Schedule()
         self.followed = self.due = True
-        self.owed = False
-        """The last check was not firm, so another is due as soon as one would be."""
+        self.awaits_firm = False
+        """Whether the last check was not firm, so that another is due as soon as one would be."""
         self.steps = 0
         self.backwards = -1
         self.reductions = 0
-        """The rank had made so many backward passes with calls at the last step."""
+        """The rank's number of backward passes with calls, at the last step."""
         self.origin = 0
-        """And it had made so many when the model was new."""
+        """The same number when the model was new."""
         self.local_steps = 0
-        """So many steps in a row have followed no such pass."""
+        """The number of steps in a row that followed no backward pass with calls."""
         self.tick = 0
-        """Unlike the count of steps, this stays the same on a rank that skips a step."""
+        """The model's position in training. Unlike `steps`, it stays equal if a rank skips one."""
         self.sent = 0
         self.rates: set[float] = set()
         self.latest_rates: set[float] = set()
@@ -84,24 +90,25 @@ class _Model:
         self.site: Site | None = None
         self.layout_digest = 0
         self.labels = Weights()
-        self.taken: deque[_Taken] = deque(maxlen=_CHECKS_KEPT)
+        self.taken: deque[_FinishedCheck] = deque(maxlen=_MAX_CHECKS)
 
     def describe(self, named: Named, plain: list[Any]) -> None:
-        """Only a digest is kept, since a model can have 100,000 parameters."""
+        """Record the parameters' names and a digest of their layout. There can be 100,000."""
         digest = 0
         late = []
         for index, ((name, parameter), tensor) in enumerate(zip(named, plain, strict=True)):
             digest = roll(digest, fingerprint((name, tensor.shape, tensor.stride(), tensor.dtype)))
-            late += [index] * self.source.is_late(parameter)
+            if self.source.is_late(parameter):
+                late.append(index)
         self.layout_digest = digest
         # The checks that are kept share one list of names.
         if (labels := _labels(named, late)) != self.labels:
             self.labels = labels
 
     def finish(self, sent: int) -> None:
-        """A script that has ended will not average its weights after all."""
+        """Make the last check firm if the script has ended without ever averaging its weights."""
         source = self.source
-        if not (self.owed and self.taken and isinstance(source, Wrapped)):
+        if not (self.awaits_firm and self.taken and isinstance(source, Wrapped)):
             return
         if source.never_reduced(self.steps, sent - self.sent):
             last = self.taken[-1]
@@ -109,6 +116,8 @@ class _Model:
 
 
 class _Optimizer(NamedTuple):
+    """The models that an optimizer steps."""
+
     models: list[_Model]
     groups: int
     alive: weakref.ref[Any]
@@ -116,7 +125,7 @@ class _Optimizer(NamedTuple):
 
 
 def _rates(optimizer: Any) -> set[float]:
-    """To read a learning rate that is on a GPU would be to wait for the GPU."""
+    """Return the learning rates, except those on a GPU, since reading one would wait for it."""
     rates = set()
     for group in optimizer.param_groups:
         rate = group.get("lr")
@@ -126,12 +135,12 @@ def _rates(optimizer: Any) -> set[float]:
 
 
 class Replicas:
-    """The script's threads take the checks. Any thread may collect and read them."""
+    """Follows a rank's replicated models. The script's threads take checks, and any may read."""
 
     def __init__(self, traces: GroupTraces, sites: Sites, training: TrainingLog) -> None:
         self.open_joins = 0
-        self.resting: set[int] = set()
-        """No check is due before a step of the optimizers with these ids."""
+        self.not_due: set[int] = set()
+        """The ids of the optimizers before whose next step no check is due."""
         self._traces = traces
         self._sites = sites
         self._training = training
@@ -144,10 +153,11 @@ class Replicas:
         self._sent_in_backward = 0
         self._refreshed = -1
         self._readback = fingerprints.Readback()
-        self._arriving: deque[tuple[_Model, Check, Weights, fingerprints.Reading]] = deque()
+        self._in_flight: deque[tuple[_Model, Check, Weights, fingerprints.Reading]] = deque()
         self._collecting = threading.Lock()
 
     def _follow(self, group: Any, source: Wrapped | OnMesh) -> list[_Model]:
+        """Start following a model on `group`. Return it in a list, empty for a lone rank."""
         trace = self._traces.first_of(group)
         if trace is None or len(trace.members) == 1:
             return []
@@ -155,19 +165,20 @@ class Replicas:
         model = _Model(fingerprint((trace.name, trace.packed, self._numbers[trace])), trace, source)
         # A mesh shows itself only at its first step, after a backward pass.
         model.origin = model.reductions = self._reductions - isinstance(source, OnMesh)
-        for oldest in self._models[: 1 - _MODELS]:
+        for oldest in self._models[: 1 - _MAX_MODELS]:
             oldest.followed = False
-        self._models = (*self._models[1 - _MODELS :], model)
+        self._models = (*self._models[1 - _MAX_MODELS :], model)
         return [model]
 
     def wrapped(self, wrapper: Any, caller: FrameType) -> None:
+        """Follow a new DDP wrapper, in place of any earlier wrapper of the same parameters."""
         source = Wrapped(wrapper, ddp.composable_names(caller))
         for model in self._models:
             if isinstance(model.source, Wrapped) and model.source.ids & source.ids:
                 model.followed = False
         self._follow(wrapper.process_group, source)
         self._optimizers.clear()
-        self.resting.clear()
+        self.not_due.clear()
         self._wrapped = {}
         for model in self._models:
             model.sent = self._training.volume - self._sent_in_backward
@@ -177,12 +188,16 @@ class Replicas:
             self._readback.prepare()
 
     def joined(self, change: int) -> None:
-        """A rank that runs out of data misses steps, so its optimizer's state differs for good."""
+        """Stop following all models when a `Join` block begins (1) or ends (-1).
+
+        A rank that runs out of data misses steps, so its optimizer's state differs for good.
+        """
         self.open_joins += change
         for model in self._models:
             model.followed = False
 
     def loaded(self, module: Any, frame: FrameType) -> None:
+        """Record where `load_state_dict` changed a followed model."""
         if followed := [model for model in self._models if model.followed]:
             ids = {id(parameter) for _, parameter in torch.nn.Module.named_parameters(module)}
             for model in followed:
@@ -190,18 +205,21 @@ class Replicas:
                     model.loaded = self._sites.find(frame).site
 
     def forward(self, wrapper: Any, *_: object) -> None:
+        """Record whether DDP will sync the gradients of this forward pass."""
         if (source := self._wrapped.get(id(wrapper))) and torch.is_grad_enabled():
             source.synced = ddp.will_sync_gradients(wrapper)
 
     def backward_ended(self, sent: int) -> None:
+        """Count a backward pass whose calls held `sent` elements."""
         self._reductions += sent > 0
         self._sent_in_backward += sent
 
     def _forget(self, optimizer: int) -> None:
         self._optimizers.pop(optimizer, None)
-        self.resting.discard(optimizer)
+        self.not_due.discard(optimizer)
 
     def _stepped_by(self, optimizer: Any) -> list[_Model]:
+        """Return the models whose parameters `optimizer` steps."""
         key = id(optimizer)
         if known := self._optimizers.get(key):
             return known.models
@@ -222,16 +240,20 @@ class Replicas:
         return models
 
     def before_step(self, optimizer: Any, frame: FrameType, *, closure: bool) -> None:
+        """Take the checks that are due on the models of `optimizer`."""
         models = self._stepped_by(optimizer)
         for model in models:
             # With several optimizers, only the first after a backward pass finds the model whole.
             if model.due and (closure or model.backwards != self._training.backwards):
                 self._check(model, optimizer, frame)
         if not any(model.due for model in models):
-            self.resting.add(id(optimizer))
+            self.not_due.add(id(optimizer))
 
     def after_step(self, optimizer: Any) -> None:
-        """This runs at every step, with cold caches, so a routine one calls nothing."""
+        """Count a step, and decide whether a check is due before the next.
+
+        This runs at every step, with cold caches, so the usual path calls no other function.
+        """
         if (known := self._optimizers.get(id(optimizer))) is None:
             return
         training = self._training
@@ -239,7 +261,7 @@ class Replicas:
         for model in known.models:
             if not model.followed:
                 continue
-            if len(model.rates) < _RATES_KEPT:
+            if len(model.rates) < _MAX_RATES:
                 for group in groups:
                     if isinstance(rate := group.get("lr"), float):
                         model.rates.add(rate)
@@ -255,17 +277,18 @@ class Replicas:
                 if not (reduced and source.synced) or source.ever_local:
                     why = source.stepped(optimizer, reduced=reduced, sent=sent - model.sent)
                     model.unsynced = model.unsynced or why
-                source.synced = source.until_a_pass
+                source.synced = source.synced_by_default
                 model.sent = sent
                 model.tick = model.reductions - model.origin + model.local_steps
-                model.due = model.tick >= model.schedule.next or (model.owed and source.firm)
+                model.due = model.tick >= model.schedule.next or (model.awaits_firm and source.firm)
             if model.due:
                 model.latest_rates |= _rates(optimizer)
-                self.resting.clear()
+                self.not_due.clear()
         if len(groups) != known.groups:
             self._forget(id(optimizer))
 
     def _check(self, model: _Model, optimizer: Any, frame: FrameType) -> None:
+        """Start fingerprinting a model's weights, and schedule its next check."""
         trace = model.trace
         model.followed &= trace.compared and trace.destroyed is None and not self.open_joins
         model.followed &= model.source.kept_equal
@@ -276,7 +299,7 @@ class Replicas:
         now = time.monotonic()
         began = time.thread_time()
         tick = model.tick
-        if not self._arriving:
+        if not self._in_flight:
             self._readback.reuse()
         with tensors.unobserved():
             named = [(n, p) for n, p in model.source.parameters() if tensors.plain(p) is not None]
@@ -299,35 +322,36 @@ class Replicas:
                 unsynced=model.unsynced,
                 loaded=model.loaded,
             )
-            model.owed = not check.firm
+            model.awaits_firm = not check.firm
             model.rates = set()
             model.latest_rates = set()
             model.unsynced = ""
             model.loaded = None
             model.site = self._sites.find(frame).site
-            self._arriving.append((model, check, model.labels, reading))
+            self._in_flight.append((model, check, model.labels, reading))
             self._collect()
-        cost = time.thread_time() - began + on_gpu / _GPU_BYTES_A_SECOND
+        cost = time.thread_time() - began + on_gpu / _GPU_BYTES_PER_S
         if tick >= model.schedule.next:
             model.schedule.checked(tick, now, cost)
 
     def _collect(self) -> None:
-        if not self._arriving or not self._collecting.acquire(blocking=False):
+        """Move each check whose sums have reached the host to its model's `taken`."""
+        if not self._in_flight or not self._collecting.acquire(blocking=False):
             return
         try:
-            while self._arriving:
-                model, check, labels, reading = self._arriving[0]
+            while self._in_flight:
+                model, check, labels, reading = self._in_flight[0]
                 with tensors.unobserved():
                     if (values := reading.result()) is None:
                         return
                 check = check._replace(digest=fingerprint(values))
-                model.taken.append(_Taken(check, labels, array("q", values)))
-                self._arriving.popleft()
+                model.taken.append(_FinishedCheck(check, labels, array("q", values)))
+                self._in_flight.popleft()
         finally:
             self._collecting.release()
 
     def latest(self, *, finished: bool = False) -> tuple[Replica, ...]:
-        """A heartbeat holds each model's last few checks that are firm."""
+        """Return each model's last few firm checks, for a heartbeat."""
         self._collect()
         replicas = []
         for model in self._models:
@@ -341,6 +365,7 @@ class Replicas:
         return tuple(replicas)
 
     def details(self, checks: int, focus: Mapping[str, int]) -> tuple[Replica, ...]:
+        """Return each model's last `checks` checks, and the weights that `focus` asks for."""
         replicas = []
         for model in self._models:
             taken = list(model.taken.copy())

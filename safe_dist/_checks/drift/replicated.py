@@ -1,4 +1,4 @@
-"""These classes know which parameters a group should keep equal, and hold none of them.
+"""Find the parameters that a group should keep equal, without holding any of them.
 
 Not even a weak reference to a parameter is safe: `torch.utils.swap_tensors` refuses such a tensor.
 """
@@ -11,21 +11,22 @@ from safe_dist._rank.torch_api import ddp, tensors
 
 Named = list[tuple[str, Any]]
 
-PATIENCE = 100
-"""For so many steps on its own gradients, a script may yet turn out to average its weights."""
+_MAX_LOCAL_STEPS = 100
+"""For this many steps on its own gradients, a script may yet turn out to average its weights."""
 
 
 def stepped_by(optimizer: Any) -> list[Any]:
+    """Return the parameters of all the optimizer's groups."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class OnMesh:
-    """These are an optimizer's DTensors that one dimension of their mesh replicates."""
+    """An optimizer's DTensors that one mesh dimension replicates. See `Wrapped` for the methods."""
 
     firm = True
     ever_local = False
     synced: bool | None = True
-    until_a_pass: bool | None = True
+    synced_by_default: bool | None = True
 
     def __init__(self, optimizer: Any, names: dict[int, str]) -> None:
         self._optimizer = weakref.ref(optimizer)
@@ -48,7 +49,7 @@ class OnMesh:
 
 
 def on_meshes(optimizer: Any) -> dict[Any, OnMesh]:
-    """The keys are process groups."""
+    """Return the optimizer's replicated DTensors, by the process group that replicates them."""
     groups: dict[Any, dict[int, str]] = {}
     names: dict[int, str] | None = None
     given = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
@@ -62,7 +63,7 @@ def on_meshes(optimizer: Any) -> dict[Any, OnMesh]:
 
 
 class Wrapped:
-    """These are a DDP model's parameters, and what DDP had to do with each optimizer step."""
+    """A DDP model's parameters, and whether DDP synced the gradients of each optimizer step."""
 
     def __init__(self, wrapper: Any, aliases: dict[str, str]) -> None:
         self.wrapper = weakref.ref(wrapper)
@@ -73,23 +74,24 @@ class Wrapped:
         self._reduced = self.ids if trained == self.ids else trained
         self._size = sum(parameter.numel() for _, parameter in named if parameter.requires_grad)
         self.synced: bool | None = None
-        """The last forward pass syncs its gradients. It is None if none came since the step."""
-        self.until_a_pass: bool | None = None if ddp.shows_its_passes(wrapper) else True
+        """Whether the last forward pass syncs its gradients. None if none came since the step."""
+        self.synced_by_default: bool | None = None if ddp.shows_its_passes(wrapper) else True
+        """The value of `synced` after a step. It is True where no patch sees forward passes."""
         self.ever_local = False
-        self._by_hand = False
+        self._averaged_by_hand = False
         self._local = False
-        """The last step used this rank's own gradients, and the script may yet undo it."""
-        self._unexcused = 0
-        """So many steps since the last synced one were local, and outside `no_sync`."""
+        """Whether the last step used this rank's own gradients, which the script may yet undo."""
+        self._unsynced_steps = 0
+        """The number of local steps outside `no_sync` since the last synced step."""
 
     def refresh(self) -> None:
-        """A script can put new parameters into a wrapped model."""
+        """Read the parameters' ids again, since a script can put new ones into a wrapped model."""
         if (wrapper := self.wrapper()) is not None:
             ids = {id(parameter) for _, parameter in ddp.replicated_parameters(wrapper)}
             self.ids = self.ids if ids == self.ids else ids
 
     def parameters(self) -> Named:
-        """A parameter that was never trained may serve as a buffer, which is each rank's own."""
+        """Return the parameters to compare. One that was never trained may be a rank's buffer."""
         wrapper = self.wrapper()
         return [
             (self._aliases.get(name, name), parameter)
@@ -98,33 +100,42 @@ class Wrapped:
         ]
 
     def is_late(self, parameter: Any) -> bool:
+        """Return whether a parameter was frozen or missing at the wrap, so that DDP ignores it."""
         return id(parameter) not in self._reduced
 
     @property
     def kept_equal(self) -> bool:
+        """Whether DDP is meant to keep the replicas equal."""
         wrapper = self.wrapper()
-        return wrapper is not None and not self._by_hand and ddp.keeps_replicas_equal(wrapper)
+        return (
+            wrapper is not None and not self._averaged_by_hand and ddp.keeps_replicas_equal(wrapper)
+        )
 
     @property
     def firm(self) -> bool:
-        return not self._local or self._unexcused >= PATIENCE
+        """Whether a difference would be a fault now, and not part of local SGD."""
+        return not self._local or self._unsynced_steps >= _MAX_LOCAL_STEPS
 
     def never_reduced(self, steps: int, sent: int) -> bool:
-        """This tells whether all its steps were local, and `sent` since then averaged nothing."""
-        return self._unexcused == steps and not self._by_hand and not self._averages(sent)
+        """Return whether all `steps` were local, and the `sent` elements since averaged nothing."""
+        return (
+            self._unsynced_steps == steps
+            and not self._averaged_by_hand
+            and not self._averages(sent)
+        )
 
     def _averages(self, sent: int) -> bool:
-        """A script that averages gradients or weights by itself sends about a model's worth."""
+        """Return whether `sent` elements are enough to average gradients or weights by hand."""
         return sent >= self._size / 2
 
     def stepped(self, optimizer: Any, *, reduced: bool, sent: int) -> str:
-        """This returns why the step used local gradients, if it did.
+        """Record a step, and return why it used local gradients, if it did.
 
         Since the last step, a backward pass has made a call if `reduced`, and the calls outside
         backward passes have held `sent` elements.
         """
         unsynced = {None: BYPASSED, False: NO_SYNC, True: "" if reduced else UNREDUCED}[self.synced]
-        if unsynced and (self.until_a_pass or not self._has_gradients(optimizer)):
+        if unsynced and (self.synced_by_default or not self._has_gradients(optimizer)):
             return ""
         self._local = bool(unsynced)
         if unsynced:
@@ -134,10 +145,10 @@ class Wrapped:
             if wrapper is not None and not ddp.will_sync_gradients(wrapper):
                 unsynced = NO_SYNC
             else:
-                self._unexcused += 1
+                self._unsynced_steps += 1
         else:
-            self._unexcused = 0
-        self._by_hand |= self.ever_local and self._averages(sent)
+            self._unsynced_steps = 0
+        self._averaged_by_hand |= self.ever_local and self._averages(sent)
         return unsynced
 
     def _has_gradients(self, optimizer: Any) -> bool:

@@ -1,4 +1,4 @@
-"""This rule finds where the ranks' copies of a model parted, and why."""
+"""Find where the ranks' replicas of a model diverged, and why."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,7 +25,7 @@ from safe_dist._model.replicas import (
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.vote import first, minority, sides
 
-_NAMES_SHOWN = 8
+_MAX_NAMES_SHOWN = 8
 
 
 class _Cause(NamedTuple):
@@ -72,7 +72,10 @@ def _differ(checks: dict[int, Check]) -> bool:
 
 
 class _Parting:
-    """The replicas were equal at `equal`, if that is known, and have differed since `apart`."""
+    """How the replicas of one model diverged.
+
+    `equal` holds each rank's last check before that, if known, and `apart` the first after.
+    """
 
     def __init__(
         self,
@@ -91,14 +94,14 @@ class _Parting:
 
     @cached_property
     def culprits(self) -> tuple[int, ...]:
-        """Ranks that have not made the check could yet outvote a mere plurality."""
+        """The ranks outside the largest side, unless those without the check could outvote it."""
         unheard = len(self.group.members) - headcount(self.apart)
         decided = headcount(self.sides[-1]) > headcount(self.sides[-2]) + unheard
         return minority(self.sides) if decided else ()
 
     @cached_property
     def between(self) -> dict[int, list[Check]]:
-        """These checks hold what each rank did while the replicas parted."""
+        """Each rank's checks after `equal`, up to `apart`, which record what it did meanwhile."""
         between = {}
         for rank, last in self.apart.items():
             checks = self.replicas[rank].checks
@@ -108,7 +111,7 @@ class _Parting:
 
     @cached_property
     def differing(self) -> Weights:
-        """This keeps only the entries in which the smallest and the largest side differ."""
+        """The entries in which the smallest and the largest side differ."""
         found = [
             next(filter(None, (self.replicas[rank].weights for rank in side)), None)
             for side in (self.sides[0], self.sides[-1])
@@ -152,7 +155,7 @@ def _partings(job: Job, *, from_heartbeats: bool = False) -> Iterator[_Parting]:
 
 
 def weights_wanted(job: Job) -> dict[str, int]:
-    """The parameters are named by a second look, at only one rank from each of two sides."""
+    """Return the focus that asks one rank from each of two sides for its parameters' digests."""
     if (parting := next(_partings(job), None)) is None:
         return {}
     ranks = (
@@ -163,12 +166,14 @@ def weights_wanted(job: Job) -> dict[str, int]:
 
 
 def _listed(names: tuple[str, ...], most: int) -> str:
+    """Join names into a phrase that lists at most `most`."""
     if len(names) > most:
         return f"{', '.join(names[:most])} and {len(names) - most:,} more"
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def _unfrozen(parting: _Parting) -> _Cause | None:
+    """Return the cause if a parameter that differs was unfrozen or added after the wrap."""
     differing = parting.differing
     if not (differing.late and parting.steps):
         return None
@@ -182,11 +187,13 @@ def _unfrozen(parting: _Parting) -> _Cause | None:
 
 
 def _unsynced(parting: _Parting) -> _Cause | None:
+    """Return the cause if a step used a rank's own gradients."""
     reasons = (check.unsynced for checks in parting.between.values() for check in checks)
     return _UNSYNCED.get(next(filter(None, reasons), ""))
 
 
 def _loaded(parting: _Parting) -> _Cause | None:
+    """Return the cause if a `load_state_dict` explains the sides."""
     sites: dict[int, Site] = {
         rank: check.loaded
         for rank, checks in parting.between.items()
@@ -215,6 +222,7 @@ def _loaded(parting: _Parting) -> _Cause | None:
 
 
 def _skipped(parting: _Parting) -> _Cause | None:
+    """Return the cause if the ranks made different numbers of steps."""
     made = {
         rank: check.steps - (parting.equal[rank].steps if parting.equal else 0)
         for rank, check in parting.apart.items()
@@ -230,6 +238,7 @@ def _skipped(parting: _Parting) -> _Cause | None:
 
 
 def _rates(parting: _Parting) -> _Cause | None:
+    """Return the cause if the learning rates differed."""
     # The rates of checks that were taken at different intervals cannot be compared.
     if len({tuple(c.tick for c in checks) for checks in parting.between.values()}) > 1:
         parties = sides(parting.apart.items(), lambda check: check.latest_rates)
@@ -254,6 +263,7 @@ def _rates(parting: _Parting) -> _Cause | None:
 
 
 def _unexplained(job: Job, parting: _Parting) -> _Cause:
+    """Return what can be said where no cause was recorded."""
     if parting.steps == 0 and parting.example.on_mesh:
         why = "the ranks began with different weights, and a mesh never copies them between ranks"
         fix = "seed every rank alike before building the model, or load one checkpoint on all"
@@ -275,6 +285,7 @@ def _unexplained(job: Job, parting: _Parting) -> _Cause:
 
 
 def _when(parting: _Parting) -> str:
+    """Return the phrase for the steps in which the replicas diverged."""
     if parting.steps == 0:
         return "before the first optimizer step"
     if not parting.equal:
@@ -314,7 +325,7 @@ def replica_drift(job: Job, *, from_heartbeats: bool = False) -> Diagnosis | Non
         shown.append(cause.entry or Entry("the optimizer steps here", frames_of(site)))
     if len(names) > 2:
         count = f"of {plural(parting.differing.total, 'parameter')}, these differ"
-        shown.append(Entry(f"{count}: {_listed(names, _NAMES_SHOWN)}"))
+        shown.append(Entry(f"{count}: {_listed(names, _MAX_NAMES_SHOWN)}"))
     unheard = [rank for rank in parting.group.shown if rank not in parting.apart]
     return Diagnosis(
         DRIFT,

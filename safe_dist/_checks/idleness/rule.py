@@ -1,4 +1,4 @@
-"""This rule finds a job in which no rank makes progress, and no call is there to time out."""
+"""Find a job in which no rank makes progress, and no call is there to time out."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -14,24 +14,24 @@ from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.ranks import headcount, name_ranks
 from safe_dist._model.snapshot import Snapshot
 
-SHORTEST = 6.0
+_MIN_IDLE_S = 6.0
 """A pause of a few seconds is not worth a warning, however short the timeout."""
 
 
 class Limits(NamedTuple):
     warns: bool = False
     max_idle: float = 0.0
-    """Zero means that no pause is an error."""
+    """The seconds after which idleness is an error. Zero means never."""
 
 
 def _timeout(snapshot: Snapshot) -> float:
-    """A rank is at rest in no one group, so the job's own limit is the default group's."""
+    """Return the idle time that earns a warning: the default group's timeout."""
     groups = sorted(snapshot.groups, key=lambda group: (group.label == "default", group.timeout))
-    return max(groups[-1].timeout, SHORTEST) if groups else float("inf")
+    return max(groups[-1].timeout, _MIN_IDLE_S) if groups else float("inf")
 
 
-def level(snapshots: Iterable[Snapshot], limits: Limits) -> str:
-    """The severity is empty unless all these ranks have been at rest for too long."""
+def _severity(snapshots: Iterable[Snapshot], limits: Limits) -> str:
+    """Return the severity if all the running ranks have been idle too long, or else ""."""
     running = [snapshot for snapshot in snapshots if not snapshot.gone]
     if not running or any(s.paused or s.at_rest <= s.allowance for s in running):
         return ""
@@ -40,13 +40,15 @@ def level(snapshots: Iterable[Snapshot], limits: Limits) -> str:
     return WARNING if limits.warns and all(s.at_rest >= _timeout(s) for s in running) else ""
 
 
-def _resting(snapshot: Snapshot) -> str:
+def _describe_idle(snapshot: Snapshot) -> str:
+    """Describe an idle rank's state."""
     overrun = f", past the {spell(snapshot.allowance)} that section {snapshot.section!r} allows"
-    return "in no call" + overrun * bool(snapshot.section)
+    return f"in no call{overrun}" if snapshot.section else "in no call"
 
 
 def job_stalled(job: Job, limits: Limits) -> Diagnosis | None:
-    severity = level(job.ranks.values(), limits)
+    """Report a job whose ranks have all been idle too long, with no call pending."""
+    severity = _severity(job.ranks.values(), limits)
     if not severity or not all(map(job.heard, job.ranks)):
         return None
     if job.active or any(waiter.wait.blocked for waiter in job.waiters):
@@ -68,8 +70,8 @@ def job_stalled(job: Job, limits: Limits) -> Diagnosis | None:
         summary=f"no rank has made progress for {spell(latest.at_rest)}"
         + (where and f", and {name_ranks(running)} {verb}{where}"),
         context=f"no call is seen to be pending, so torch would never time out; {limit}",
-        entries=whereabouts(job, running, lambda rank: _resting(job.ranks[rank]))
-        + (Entry(f"{name_ranks(left)}: left the job"),) * bool(left),
+        entries=whereabouts(job, running, lambda rank: _describe_idle(job.ranks[rank]))
+        + ((Entry(f"{name_ranks(left)}: left the job"),) if left else ()),
         why="likely each rank is stuck at the line shown, or is in long work that shows no sign of "
         "progress",
         fix="fix what they are stuck on; if it is only slow, call safe_dist.progress() in its "
@@ -92,7 +94,7 @@ def _diagnose(assessment: Assessment) -> Diagnosis | None:
 
 
 def _all_idle(own: Snapshot, peers: Sequence[Snapshot], inquiry: Inquiry) -> bool:
-    return bool(own.at_rest and not own.gone and level([own, *peers], _limits(inquiry)))
+    return bool(own.at_rest and not own.gone and _severity([own, *peers], _limits(inquiry)))
 
 
 RULE = Rule(Evidence.LIVE, _diagnose, suspicious=_all_idle)

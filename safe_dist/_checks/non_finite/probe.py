@@ -68,6 +68,7 @@ class NonFiniteProbe(Probe):
         self._scaling |= scaler.is_enabled()
 
     def _inspect(self, call: Call, inputs: Any) -> None:
+        """Record `call` if it is the first whose inputs are not finite."""
         if self._first or (self._scaling and dispatcher.in_backward()):
             return
         # An infinity is the usual starting value of a minimum or a maximum.

@@ -1,4 +1,4 @@
-"""This rule finds where a NaN or Inf first entered a reduction."""
+"""Find where a NaN or Inf first entered a reduction."""
 
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.rule import Evidence, Rule
@@ -9,6 +9,7 @@ from safe_dist._model.ranks import name_ranks
 
 
 def non_finite(job: Job) -> Diagnosis | None:
+    """Report the earliest call that got a NaN or Inf, and the ranks that put it in."""
     seen = {rank: s.non_finite for rank, s in job.ranks.items() if s.non_finite}
     if not seen:
         return None

@@ -15,55 +15,58 @@ from safe_dist._rank.torch_api import samplers, tensors
 from safe_dist._rank.trace.activity import activity
 from safe_dist._rank.trace.sites import Sites
 
-_BATCHES = 3
-"""A loader is trained on if a backward pass followed each of so many batches in a row."""
-_PATIENCE = 256
-"""It is not, if that has not happened within so many."""
-_SHOWN = 6
-_REMEMBERED = 64
+_MIN_TRAINED_BATCHES = 3
+"""A loader is trained on if a backward pass followed this many of its batches in a row."""
+_MAX_UNDECIDED_BATCHES = 256
+"""A loader is not trained on if that has not happened within this many batches."""
+_INDICES_SHOWN = 6
+_MAX_ENTRIES = 64
 
 
 class _Shuffle(NamedTuple):
+    """One call of a shuffling DistributedSampler's `__iter__`."""
+
     sources: tuple[int, int]
-    """These are the ids of the sampler and of its dataset. Either ties it to a loader."""
+    """The ids of the sampler and of its dataset. Either ties the shuffle to a loader."""
     epoch: int
     was_set: bool
     rank: int
 
 
-class _Trainee(NamedTuple):
-    """This tells one model from the next, which may get the same ids."""
+class _ModelId(NamedTuple):
+    """Identifies the model being trained, since the next model may get the same ids."""
 
     optimizer: weakref.ref[Any]
     parameter: int
     version: int
 
-    def continues(self, earlier: "_Trainee") -> bool:
+    def continues(self, earlier: "_ModelId") -> bool:
+        """Return whether `earlier` is the same model, at an earlier step."""
         if (optimizer := earlier.optimizer()) is not None and optimizer is self.optimizer():
             return True
         return self.parameter == earlier.parameter and self.version > earlier.version
 
 
 class _Order:
-    """This counts the passes of training that took one dataset in one order."""
+    """Counts the passes of training that took one dataset in one order."""
 
     passes = 0
     whole = 0
-    """So many of them went on to the end."""
+    """The number of those passes that reached the end."""
 
-    def __init__(self, trainee: _Trainee, dataset: Any) -> None:
-        self.trainee = trainee
+    def __init__(self, model: _ModelId, dataset: Any) -> None:
+        self.model = model
         self.dataset = weakref.ref(dataset)
 
 
 class _Pass:
-    """This is one run through a loader."""
+    """One pass over a loader. It is `undecided` until known to be trained on, or not to be."""
 
     def __init__(self, batches: Any) -> None:
         self.batches = weakref.ref(batches)
         self.source = samplers.pass_of(batches)
         self.sampler = type(samplers.sampler_of(batches)).__name__
-        self.trainee: _Trainee | None = None
+        self.model: _ModelId | None = None
         self.undecided = True
         self.drawn = 0
         self.streak = 0
@@ -73,33 +76,35 @@ class _Pass:
 
 
 class EpochLog:
-    """The indices that training draws from its samplers. The threads that run loaders use this."""
+    """Records the indices that training draws from samplers, on the threads that run loaders."""
 
     def __init__(self, sites: Sites, training: TrainingLog) -> None:
         self._sites = sites
         self._training = training
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
-        self.listening: _Pass | None = None
-        """The last batch came from this pass, which is still undecided."""
+        self.current: _Pass | None = None
+        """The pass that gave the last batch, if it is still undecided."""
         self.decided: _Pass | None = None
-        """Only the end of this pass still matters."""
+        """The last pass that was decided, of which only the end still matters."""
         self._batches = 0
         self._backwards = 0
         self._evaluations = 0
         self._shuffle: _Shuffle | None = None
-        self._samplers_set: deque[int] = deque(maxlen=_REMEMBERED)
+        self._samplers_set: deque[int] = deque(maxlen=_MAX_ENTRIES)
         self._epochs_set: set[int] = set()
         self._orders: dict[tuple[int, ...], _Order] = {}
 
     def source(self) -> tuple[tuple[int, ...], str]:
         """Return the first indices and the sampler's class of the pass that was drawn from last."""
-        run = self.listening or self.decided
-        return (tuple(run.indices[:_SHOWN]), run.sampler) if run else ((), "")
+        run = self.current or self.decided
+        return (tuple(run.indices[:_INDICES_SHOWN]), run.sampler) if run else ((), "")
 
     def epoch_set(self, sampler: Any) -> None:
+        """Record a call of `set_epoch`."""
         self._samplers_set.append(id(sampler))
 
     def shuffled(self, sampler: Any) -> None:
+        """Record a DistributedSampler's `__iter__`, for the pass that is about to begin."""
         self._shuffle = None
         shuffles, epoch, rank, dataset = (
             plain.attribute(sampler, name) for name in ("shuffle", "epoch", "rank", "dataset")
@@ -113,12 +118,13 @@ class EpochLog:
                 self._shuffle = _Shuffle((id(sampler), id(dataset)), epoch, was_set, rank)
 
     def stepped(self, optimizer: Any) -> None:
-        if (run := self.listening) and run.batches() is None:
-            self.listening = None
-        elif run and run.trainee is None:
+        """Record which model the current pass trains."""
+        if (run := self.current) and run.batches() is None:
+            self.current = None
+        elif run and run.model is None:
             parameters = (p for group in optimizer.param_groups for p in group["params"])
             if (first := next((p for p in parameters if p.requires_grad), None)) is not None:
-                run.trainee = _Trainee(weakref.ref(optimizer), id(first), tensors.version(first))
+                run.model = _ModelId(weakref.ref(optimizer), id(first), tensors.version(first))
 
     def drawn(self, batches: Any, index: Any, frame: FrameType) -> Epochs | None:
         """Note an index, which is None at the end of a pass, and return a fault to report."""
@@ -131,7 +137,7 @@ class EpochLog:
                 run.shuffle = self._shuffle
             self._shuffle = None
         # Where two loaders take turns, nothing shows which of them is trained on.
-        alone = run is self.listening and activity.batches - self._batches <= 1
+        alone = run is self.current and activity.batches - self._batches <= 1
         trained = alone and training.backwards != self._backwards
         trained &= training.evaluations == self._evaluations
         self._batches = activity.batches
@@ -140,7 +146,7 @@ class EpochLog:
         fault = None
         if run.undecided:
             run.streak = run.streak + 1 if trained and torch.is_grad_enabled() else 0
-            if run.streak >= _BATCHES and run.trainee:
+            if run.streak >= _MIN_TRAINED_BATCHES and run.model:
                 run.undecided = False
                 fault = self._note_order(run, batches, frame)
             elif index is not None:
@@ -148,35 +154,37 @@ class EpochLog:
         if index is None and run.order:
             run.order.whole += 1
             run.order = None
-        self.listening = run if run.undecided else None
+        self.current = run if run.undecided else None
         self.decided = self.decided if run.undecided else run
         return fault
 
     @staticmethod
     def _note_index(run: _Pass, index: Any) -> None:
+        """Keep a pass's first indices, and give up on a pass that cannot be judged."""
         run.drawn += 1
-        run.undecided = run.drawn < _PATIENCE
-        if run.drawn <= _BATCHES:
+        run.undecided = run.drawn < _MAX_UNDECIDED_BATCHES
+        if run.drawn <= _MIN_TRAINED_BATCHES:
             batch = index if type(index) in (list, tuple) else [index]
-            if batch and all(isinstance(one, numbers.Integral) for one in batch[:_REMEMBERED]):
-                run.indices += map(int, batch[:_REMEMBERED])
+            if batch and all(isinstance(one, numbers.Integral) for one in batch[:_MAX_ENTRIES]):
+                run.indices += map(int, batch[:_MAX_ENTRIES])
             else:
                 run.undecided = False
 
     def _note_order(self, run: _Pass, batches: Any, frame: FrameType) -> Epochs | None:
+        """Count a pass of training under its order, and return the fault if that order repeats."""
         # One rank of each data-parallel group is enough to say it.
-        if (shuffle := run.shuffle) is None or shuffle.rank or run.trainee is None:
+        if (shuffle := run.shuffle) is None or shuffle.rank or run.model is None:
             return None
         dataset = samplers.dataset_of(batches)
         # A list has no weak references, so its sampler stands for it.
         dataset = dataset if type(dataset).__weakrefoffset__ else samplers.sampler_of(batches)
-        if len(self._orders) >= _REMEMBERED:
+        if len(self._orders) >= _MAX_ENTRIES:
             self._orders.clear()
         # A new wrap or model begins another run of training, which may begin in the same order.
         key = id(dataset), shuffle.epoch, shuffle.was_set, self._training.wraps, *run.indices
         order = self._orders.get(key)
-        if not (order and order.dataset() is dataset and run.trainee.continues(order.trainee)):
-            order = self._orders[key] = _Order(run.trainee, dataset)
+        if not (order and order.dataset() is dataset and run.model.continues(order.model)):
+            order = self._orders[key] = _Order(run.model, dataset)
         run.order = order
         order.passes += 1
         # A few batches may be a warm-up, and one epoch may be run again.
@@ -184,5 +192,5 @@ class EpochLog:
             return None
         site = self._sites.find(frame).site
         return Epochs(
-            order.passes, tuple(run.indices[:_SHOWN]), shuffle.epoch, shuffle.was_set, site
+            order.passes, tuple(run.indices[:_INDICES_SHOWN]), shuffle.epoch, shuffle.was_set, site
         )

@@ -1,4 +1,4 @@
-"""These rules word the warnings for training that sees the same samples again."""
+"""Find ranks that train on the same samples."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,10 @@ def _cause(sampler: str) -> tuple[str, str]:
 
 
 def same_samples(job: Job) -> Diagnosis | None:
-    """Where only some ranks of a group agree, they may be parts of one model-parallel replica."""
+    """Report a group whose ranks all got the same inputs.
+
+    Where only some of them did, those may be the parts of one model-parallel replica.
+    """
     for group in job.groups.values():
         found = [job.ranks[rank].samples for rank in group.states]
         own = [samples for samples in found if samples and samples.group == group.name]

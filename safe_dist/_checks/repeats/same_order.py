@@ -10,6 +10,7 @@ def first_indices(indices: tuple[int, ...]) -> str:
 
 
 def same_order(rank: int, epochs: Epochs) -> Diagnosis:
+    """Return the warning for a sampler that gave one order in several epochs."""
     stays = f"stays at {epochs.epoch}" if epochs.was_set else "is never set"
     return Diagnosis(
         REPEATS,

@@ -38,7 +38,7 @@ def _leaves(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
 
 
 def _shares_sequences(call: Description, trace: GroupTrace) -> bool:
-    """Ranks that share out each sequence need the same samples, and pass its parts around."""
+    """Return whether a call passes parts of a sequence, for which ranks need the same samples."""
     name = call.operation.name
     scatters = name.startswith("reduce_scatter") and not call.site.via.startswith("fsdp")
     passes_parts = call.is_message or scatters or name.startswith("all_to_all")
@@ -72,7 +72,7 @@ class _Window:
 
 
 class SampleLog:
-    """The training thread fills a window, and the watchdog reads the last full one."""
+    """Fingerprints inputs. The training thread fills a window, and the agent reads a full one."""
 
     def __init__(self, traces: GroupTraces, sites: Sites, training: TrainingLog) -> None:
         self.epochs = EpochLog(sites, training)
@@ -85,11 +85,13 @@ class SampleLog:
         self._readback = fingerprints.Readback()
 
     def wrapped(self, wrapper: Any, *_: object) -> None:
+        """Start a new window for a new DDP wrapper."""
         self.window = _Window()
         if wrapper.device_type == "cuda":
             self._readback.prepare()
 
     def forward(self, group: Any, given: Any, frame: FrameType) -> None:
+        """Add a forward pass's inputs to the window."""
         window = self.window
         if window is None or len(window.steps[-1]) == _MAX_FORWARDS_PER_STEP:
             return
@@ -106,6 +108,7 @@ class SampleLog:
             self.window = window
 
     def _take(self, given: Any) -> _Inputs | None:
+        """Start fingerprinting inputs. Return None if any part cannot be read."""
         leaves = list(_leaves(given))
         scalars = [leaf for leaf in leaves if type(leaf) in plain.SCALARS]
         with tensors.unobserved():
@@ -118,6 +121,7 @@ class SampleLog:
         return _Inputs(reading, fingerprint((shapes, scalars))) if reading else None
 
     def stepped(self, calls: Iterable[Description]) -> None:
+        """End a step of the window, and publish the window once it is full."""
         if (window := self.window) is None:
             if self._training.steps in _RESTART_STEPS:
                 self.window = _Window()

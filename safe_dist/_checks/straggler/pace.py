@@ -1,4 +1,4 @@
-"""A rank sums up its timed steps as a pace, and compares that with its ring peers'."""
+"""Summarise a rank's timed steps as a `Pace`."""
 
 import math
 from collections import Counter, deque
@@ -12,31 +12,33 @@ from safe_dist._model.sites import Raw
 from safe_dist._stacks import frames
 
 _T = TypeVar("_T", str, int)
-_FEWEST_LAPS = 20
-_LAPS_IN_WARN_AFTER = 12
-"""The laps that are kept then span enough time for the least loss of note to reach `warn_after`."""
-_SIGMAS = 3.5
-_LINKS_SHOWN = 6
-_LINES_SHOWN = 12
-_LOOKS_KEPT = 2048
+_MIN_LAPS = 20
+_LAPS_PER_WARN_AFTER = 12
+"""At this rate, the kept laps span enough time for the smallest loss to reach `warn_after`."""
+_CONFIDENCE_SIGMAS = 3.5
+_MAX_LINKS = 6
+_MAX_LINES = 12
+_MAX_LINE_SAMPLES = 2048
 
 
 def _spread(values: Iterable[float]) -> Spread:
+    """Return the median, with bounds that enclose the true median beyond doubt."""
     ordered = sorted(values)
     count = len(ordered)
-    outside = int(count * min(1 / 3, 0.5 - _SIGMAS / 2 / math.sqrt(count)))
+    outside = int(count * min(1 / 3, 0.5 - _CONFIDENCE_SIGMAS / 2 / math.sqrt(count)))
     return Spread(*(round(ordered[index], 5) for index in (outside, count // 2, -1 - outside)))
 
 
 def _usual(each_lap: Sequence[tuple[_T, ...]]) -> tuple[_T, ...]:
+    """Return the groups or peers that occur in at least half of the laps."""
     counts = Counter(link for links in each_lap for link in links)
-    return tuple(sorted(k for k, n in counts.items() if 2 * n >= len(each_lap))[:_LINKS_SHOWN])
+    return tuple(sorted(k for k, n in counts.items() if 2 * n >= len(each_lap))[:_MAX_LINKS])
 
 
 def _summary(laps: list[Lap]) -> Pace:
     first = laps[0]
     last = laps[-1]
-    recent = laps[-_FEWEST_LAPS:]
+    recent = laps[-_MIN_LAPS:]
     return Pace(
         work=_spread(sum(lap.work.values()) for lap in laps),
         wait=_spread(lap.wait for lap in laps),
@@ -52,41 +54,43 @@ def _summary(laps: list[Lap]) -> Pace:
     )
 
 
-class PaceWatch:
-    """Only the watchdog's thread uses this. It does no I/O and reads no clock."""
+class PaceTracker:
+    """Keeps the pace up to date, on the agent's thread. Any thread may read the result."""
 
     def __init__(self, stopwatch: Stopwatch) -> None:
         self.pace: Pace | None = None
         self._stopwatch = stopwatch
         self._laps: list[Lap] = []
-        self._lines: deque[tuple[int, Raw | None]] = deque(maxlen=_LOOKS_KEPT)
-        """Each look goes with the serial of the latest lap."""
+        self._lines: deque[tuple[int, Raw | None]] = deque(maxlen=_MAX_LINE_SAMPLES)
+        """Samples of the main thread's line, each with the serial of the latest lap."""
 
     def update(self, warn_after: float, line: Raw | None) -> None:
-        """`line` is where the main thread is at this beat."""
-        self._stopwatch.keep_going(warn_after / _LAPS_IN_WARN_AFTER)
+        """Record the main thread's current `line`, and summarise the laps if enough are new."""
+        self._stopwatch.set_spacing(warn_after / _LAPS_PER_WARN_AFTER)
         if laps := self._stopwatch.laps.copy():
             self._lines.append((laps[-1].serial, line))
         # A summary is worth its cost once a twentieth of the laps are new.
-        if len(laps) < _FEWEST_LAPS or (
-            self._laps and laps[-(len(laps) // _FEWEST_LAPS)].serial <= self._laps[-1].serial
+        if len(laps) < _MIN_LAPS or (
+            self._laps and laps[-(len(laps) // _MIN_LAPS)].serial <= self._laps[-1].serial
         ):
             return
         self._laps = [lap for lap in laps if lap.kind == laps[-1].kind]
-        self.pace = _summary(self._laps) if len(self._laps) >= _FEWEST_LAPS else None
+        self.pace = _summary(self._laps) if len(self._laps) >= _MIN_LAPS else None
 
     def stop(self) -> None:
-        self._stopwatch.keep_going(0)
+        """Make the stopwatch stop at its next call, and publish no pace."""
+        self._stopwatch.set_spacing(0)
         self.pace = None
 
-    def in_detail(self) -> Pace | None:
+    def with_profile(self) -> Pace | None:
+        """Return the pace with its profile, which only a report needs."""
         if (pace := self.pace) is None:
             return None
         laps = self._laps
         phases = sorted({phase for lap in laps for phase in lap.work})
         # A wait before these laps, as for a peer that was slow to start, says nothing about them.
         looks = [line for serial, line in self._lines.copy() if serial >= laps[0].serial]
-        lines = Counter(filter(None, looks)).most_common(_LINES_SHOWN)
+        lines = Counter(filter(None, looks)).most_common(_MAX_LINES)
         profile = Profile(
             phases=tuple((p, median(lap.work.get(p, 0.0) for lap in laps)) for p in phases),
             lines=tuple((frames.describe_site([raw]).frames[0], count) for raw, count in lines),

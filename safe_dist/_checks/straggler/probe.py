@@ -1,7 +1,7 @@
 """Time a sample of the rank's steps, and publish their summary."""
 
 from safe_dist._checks.probe import Probe
-from safe_dist._checks.straggler.pace import PaceWatch
+from safe_dist._checks.straggler.pace import PaceTracker
 from safe_dist._checks.straggler.stopwatch import Stopwatch
 from safe_dist._model.pace import Pace
 from safe_dist._rank.evidence import main_thread
@@ -31,7 +31,7 @@ class StragglerProbe(Probe):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._stopwatch = Stopwatch(recorder.training)
-        self._watch = PaceWatch(self._stopwatch)
+        self._tracker = PaceTracker(self._stopwatch)
 
     def subscribe(self, events: Events, code: str) -> None:
         stopwatch = self._stopwatch
@@ -42,14 +42,14 @@ class StragglerProbe(Probe):
         events.tick.subscribe(code, self._tick)
 
     def _tick(self, now: float, progressed_at: float) -> None:
-        self._watch.update(self.recorder.settings.warn_after.total_seconds(), main_thread.line())
+        self._tracker.update(self.recorder.settings.warn_after.total_seconds(), main_thread.line())
 
     def sample(self, request: SnapshotRequest) -> Pace | None:
-        return self._watch.in_detail() if request.history else self._watch.pace
+        return self._tracker.with_profile() if request.history else self._tracker.pace
 
     def close(self) -> None:
         """Make the next call close the stopwatch, so that its own thread frees the CUDA events."""
-        self._watch.stop()
+        self._tracker.stop()
 
 
 PROBE = StragglerProbe

@@ -1,4 +1,4 @@
-"""This module words the warning for a rank that the others keep waiting for."""
+"""Word the warning for a rank that the others keep waiting for."""
 
 import math
 from collections.abc import Mapping
@@ -20,22 +20,24 @@ _PHASES = {
     BACKWARD: "in backward",
     REST: "elsewhere in the step",
 }
-_MOST = 0.6
-_SIGMAS = 3.0
-_PROFILES_POOLED = 8
+_DOMINANT_SHARE = 0.6
+_CONFIDENCE_SIGMAS = 3.0
+_MAX_PEER_PROFILES = 8
 
 
 class Lag(NamedTuple):
-    """In a typical step, a rank works so much longer than a peer, which waits that much longer."""
+    """In a typical step, `rank` works `seconds` longer than `peer`, which waits for it."""
 
     rank: int
     peer: int
     seconds: float
     replicated: bool
-    """The peer has the same task. Otherwise it is another stage of a pipeline."""
+    """Whether the peer has the same task. Otherwise it is another stage of a pipeline."""
 
 
 class Line(NamedTuple):
+    """A source line, with its share of the stack samples on the slow rank and on its peers."""
+
     frame: Frame
     share: float
     usual_share: float
@@ -53,21 +55,21 @@ def _slower(slow: Pace, excess: float) -> str:
 
 
 def _extra_by_phase(slow: Profile, peer: Profile, excess: float) -> dict[str, float]:
-    """The largest comes first."""
+    """Return the slow rank's extra seconds in each phase that matters, largest first."""
     usual = dict(peer.phases)
     extra = sorted(((t - usual.get(phase, 0.0), phase) for phase, t in slow.phases), reverse=True)
     return {phase: seconds for seconds, phase in extra if seconds >= excess / 10}
 
 
 def _seen_at(profile: Profile, frame: Frame) -> int:
-    """A line that is not listed was seen no more often than the last that is, or than the rest."""
+    """Return the number of samples at a line, or an upper bound if the line is not listed."""
     counts = {(f.function, f.line, f.text): count for f, count in profile.lines}
     unlisted = min((profile.looks - sum(counts.values()), *counts.values()))
     return counts.get((frame.function, frame.line, frame.text), unlisted)
 
 
 def extra_line(slow: Profile, peers: list[Profile], share: float) -> Line | None:
-    """The line must account for most of that share of the time, and by more than chance."""
+    """Return the line that explains most of `share` of a step, by more than chance, if any."""
     if not (looks := sum(peer.looks for peer in peers)):
         return None
     lines = (
@@ -77,8 +79,10 @@ def extra_line(slow: Profile, peers: list[Profile], share: float) -> Line | None
     if (line := max(lines, key=lambda one: one.share - one.usual_share, default=None)) is None:
         return None
     pooled = (line.share * slow.looks + line.usual_share * looks) / (slow.looks + looks)
-    chance = _SIGMAS * math.sqrt(max(pooled * (1 - pooled), 0) * (1 / slow.looks + 1 / looks))
-    return line if line.share - line.usual_share > max(chance, _MOST * share) else None
+    chance = _CONFIDENCE_SIGMAS * math.sqrt(
+        max(pooled * (1 - pooled), 0) * (1 / slow.looks + 1 / looks)
+    )
+    return line if line.share - line.usual_share > max(chance, _DOMINANT_SHARE * share) else None
 
 
 def _spends(pace: Pace) -> str:
@@ -86,6 +90,7 @@ def _spends(pace: Pace) -> str:
 
 
 def _waiting_entries(job: Job, paces: Mapping[int, Pace]) -> tuple[Entry, ...]:
+    """Return the report's entries for the ranks that wait, grouped by the call."""
     records = {r: p.profile.waits_in for r, p in paces.items() if p.profile and p.profile.waits_in}
 
     def entry(ranks: list[int], rank: int) -> Entry:
@@ -107,6 +112,7 @@ def _waiting_entries(job: Job, paces: Mapping[int, Pace]) -> tuple[Entry, ...]:
 
 
 def _advice(lag: Lag, phase: str, machine: str) -> tuple[str, str]:
+    """Return the reason and the fix for a lag in `phase`."""
     if phase == LOADER:
         return (
             "likely its samples cost more to load, or its disk or its CPUs are slower",
@@ -132,16 +138,18 @@ def _advice(lag: Lag, phase: str, machine: str) -> tuple[str, str]:
 def report(
     job: Job, paces: Mapping[int, Pace], culprits: list[int], lag: Lag, gain: float
 ) -> Diagnosis:
-    """Each step would be `gain` seconds shorter if the culprits kept up."""
+    """Return the warning. Each step would be `gain` seconds shorter if the culprits kept up."""
     slow = paces[lag.rank]
     peer = paces[lag.peer]
     blamed = set(culprits)
     others = {rank: pace for rank, pace in paces.items() if rank not in blamed}
     own = slow.profile or Profile()
     extra = _extra_by_phase(own, peer.profile, lag.seconds) if peer.profile else {}
-    phase = next((name for name, seconds in extra.items() if seconds >= _MOST * lag.seconds), "")
+    phase = next(
+        (name for name, seconds in extra.items() if seconds >= _DOMINANT_SHARE * lag.seconds), ""
+    )
     alike = [p.profile for p in others.values() if p.profile and (p is peer or not p.peers)]
-    line = extra_line(own, alike[:_PROFILES_POOLED], lag.seconds / slow.step)
+    line = extra_line(own, alike[:_MAX_PEER_PROFILES], lag.seconds / slow.step)
 
     evidence = []
     if extra and list(extra) != [REST]:
@@ -161,7 +169,7 @@ def report(
 
     hosts = sorted({job.ranks[rank].host for rank in culprits} - {""})
     on = f" on {hosts[0]}" if len(hosts) == 1 else ""
-    machine = ", ".join(hosts[:4]) + " and the rest" * (len(hosts) > 4) or "its machine"
+    machine = ", ".join(hosts[:4]) + (" and the rest" if len(hosts) > 4 else "") or "its machine"
     why, fix = _advice(lag, phase, machine)
     return Diagnosis(
         "straggler",

@@ -1,4 +1,4 @@
-"""This rule finds the ranks that the others keep waiting for, from each rank's own pace.
+"""Find the ranks that the others keep waiting for, from each rank's own pace.
 
 A rank that is held up by another waits more, and works no more than before. So the first cause,
 through any number of groups, is the rank that works longer than those with the same task.
@@ -19,15 +19,15 @@ from safe_dist._model.pace import BY_OPTIMIZER, Pace, Spread, stage_of
 from safe_dist._model.ranks import weight
 from safe_dist._model.snapshot import Snapshot
 
-_SLOWER_BY = 0.1
-_LEAST_SHARE = 0.04
-_LEAST_SECONDS = 0.001
+_MIN_SLOWDOWN_RATIO = 0.1
+_MIN_SHARE_OF_STEP = 0.04
+_MIN_LAG_S = 0.001
 """The operating system's scheduling alone makes smaller differences between ranks."""
-_IN_STEP = 0.2
-_CLEAR_GAP = 0.15
-_EVEN = 0.3
-_ENOUGH_TO_STOP_WAITING = 50
-"""A rank with no pace after so many of the slowest's steps were timed is not about to have one."""
+_STEP_TOLERANCE_RATIO = 0.2
+_MIN_GAP_RATIO = 0.15
+_MIN_QUICK_STEP_RATIO = 0.3
+_MIN_STEPS_WITHOUT_ALL_PACES = 50
+"""Once the slowest rank has this many timed steps, ranks with no pace are not waited for."""
 
 
 class _Ranked(NamedTuple):
@@ -36,27 +36,30 @@ class _Ranked(NamedTuple):
 
 
 def _median(ranked: list[_Ranked]) -> _Ranked:
+    """Return the median rank of a sorted list."""
     up_to = list(itertools.accumulate(weight(one.rank) for one in ranked))
     return ranked[bisect.bisect_left(up_to, up_to[-1] / 2)]
 
 
 def _alike(one: Pace, other: Pace) -> bool:
+    """Return whether two ranks' steps are timed alike and take about as long."""
     same_kind = (one.marked_by, one.on_device) == (other.marked_by, other.on_device)
-    return same_kind and math.isclose(one.step, other.step, rel_tol=_IN_STEP)
+    return same_kind and math.isclose(one.step, other.step, rel_tol=_STEP_TOLERANCE_RATIO)
 
 
 def _apart(more: Spread, less: Spread) -> bool:
-    """Noise and turns taken leave the spreads overlapping, or barely apart."""
-    return more.low - less.high >= _CLEAR_GAP * (more.high - less.low) > 0
+    """Return whether two spreads are further apart than noise or turn-taking would leave them."""
+    return more.low - less.high >= _MIN_GAP_RATIO * (more.high - less.low) > 0
 
 
 def _shown_by_the_cpus(slow: Pace, peer: Pace) -> float:
-    """A peer's CPU can be just as slow, and hide its work behind its GPU's wait.
+    """Return how many seconds of a step's lag the CPUs' timings confirm.
 
-    One that is truly quicker either gains on the slow rank, or is seen blocked at some line.
+    A peer's CPU can be just as slow, and hide its work behind its GPU's wait. One that is truly
+    quicker either gains on the slow rank, or is seen blocked at some line.
     """
     gained = slow.on_cpu - peer.on_cpu
-    if gained >= _SLOWER_BY * peer.on_cpu:
+    if gained >= _MIN_SLOWDOWN_RATIO * peer.on_cpu:
         return gained
     if not (slow.profile and peer.profile):
         return math.inf  # Heartbeats only raise the suspicion.
@@ -65,15 +68,15 @@ def _shown_by_the_cpus(slow: Pace, peer: Pace) -> float:
 
 
 def _excess(slow: Pace, peer: Pace) -> float:
-    """Each step of one rank keeps the other waiting for so long. It is zero if in doubt."""
+    """Return for how many seconds `slow` keeps `peer` waiting in each step, or 0 if in doubt."""
     excess = min(slow.work.median - peer.work.median, peer.wait.median - slow.wait.median)
     if slow.on_device and slow.backlog < excess / 2:
         excess = min(excess, _shown_by_the_cpus(slow, peer))
     usual = slow.work.median - excess
-    if excess < max(_SLOWER_BY * usual, _LEAST_SECONDS) or not _alike(slow, peer):
+    if excess < max(_MIN_SLOWDOWN_RATIO * usual, _MIN_LAG_S) or not _alike(slow, peer):
         return 0.0
     # Work that is done only now and then, such as a checkpoint, leaves the quick steps as they are.
-    if slow.work.low - peer.work.low < _EVEN * (slow.work.high - peer.work.high):
+    if slow.work.low - peer.work.low < _MIN_QUICK_STEP_RATIO * (slow.work.high - peer.work.high):
         return 0.0
     # Batches that vary together blur the work, and other ranks' hiccups blur the waits.
     signs = _apart(slow.work, peer.work), _apart(peer.wait, slow.wait)
@@ -83,21 +86,24 @@ def _excess(slow: Pace, peer: Pace) -> float:
 
 
 def _costs_enough(pace: Pace, each_step: float, warn_after: float) -> bool:
-    return each_step >= _LEAST_SHARE * pace.step and each_step * pace.steps >= warn_after
+    """Return whether losing `each_step` seconds in every step is worth a warning."""
+    return each_step >= _MIN_SHARE_OF_STEP * pace.step and each_step * pace.steps >= warn_after
 
 
 class _Paces:
+    """The paces of a job's ranks, and which ranks each can be compared with."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self.of = {r: s.pace for r, s in job.ranks.items() if s.pace and job.heard(r)}
         self._replicas: dict[tuple[Group, tuple[bool, bool]], list[_Ranked]] = {}
 
     def ranked(self, ranks: Iterable[int]) -> list[_Ranked]:
-        """The fastest comes first."""
+        """Return those of `ranks` that have a pace, fastest first."""
         return sorted(_Ranked(self.of[rank].work.median, rank) for rank in ranks if rank in self.of)
 
     def replicas(self, rank: int) -> list[list[_Ranked]]:
-        """Each list holds the ranks with this one's task in one of its groups, itself included."""
+        """Return, for each of the rank's groups, the members with its task, itself included."""
         pace = self.of[rank]
         stage = stage_of(rank, pace)
         found = []
@@ -113,6 +119,7 @@ class _Paces:
         return [ranks for ranks in found if len(ranks) > 1]
 
     def other_stages(self, rank: int) -> list[_Ranked]:
+        """Return the ranks of a pipeline's other stages, fastest first."""
         pace = self.of[rank]
         stages = self.ranked(r for r, other in self.of.items() if other.peers and r != rank)
         # Two ranks that only pass messages may be a producer and its consumer.
@@ -120,7 +127,7 @@ class _Paces:
         return stages if is_pipeline else []
 
     def lag(self, rank: int) -> Lag | None:
-        """A rank must lag half of its replicas or, if it has none, every other stage."""
+        """Return a rank's lag behind half its replicas or, with none, behind every other stage."""
         replicas = self.replicas(rank)
         yardsticks = [_median(ranks) for ranks in replicas]
         lags = (
@@ -146,11 +153,12 @@ def lags_a_peer(own: Snapshot, peers: Sequence[Snapshot], warn_after: float) -> 
 
 
 def straggler(job: Job, warn_after: float) -> Diagnosis | None:
+    """Report the slowest ranks, if the others have lost `warn_after` seconds waiting for them."""
     paces = _Paces(job)
     ranked = paces.ranked(paces.of)
     if not ranked or (worst := paces.lag(ranked[-1].rank)) is None:
         return None
-    if len(ranked) < len(job.ranks) and paces.of[worst.rank].timed < _ENOUGH_TO_STOP_WAITING:
+    if len(ranked) < len(job.ranks) and paces.of[worst.rank].timed < _MIN_STEPS_WITHOUT_ALL_PACES:
         return None
     # Speeding the slowest up gains nothing beyond the next busiest, which may be another stage.
     culprits = [rank for work, rank in ranked if work >= ranked[-1].work - worst.seconds / 2]

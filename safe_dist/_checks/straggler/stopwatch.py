@@ -1,4 +1,4 @@
-"""The stopwatch times a random sample of the script's steps, and tells their work from their waits.
+"""Time a random sample of the script's steps, and tell their work from their waits.
 
 A timed step is a lap: it runs from a step's first call to the next step's. Between laps the tap
 pays one comparison. A GPU is timed by events on its stream, since its CPU runs ahead.
@@ -24,32 +24,34 @@ from safe_dist._rank.trace.activity import activity
 from safe_dist._rank.trace.pending import Call, Description
 from safe_dist._rank.trace.step_timer import StepTimer
 
-LAPS_KEPT = 256
-_MOST_MARKS = 1 << 14
-_PAUSE_FOR_A_MARK = 0.01
-_PAUSE_FOR_AN_EVENT = 0.025
-"""Each mark of a lap puts the next one off by so long, which bounds the cost of a busy step."""
-_UNREAD_KEPT = 4
-_DESTROYED_GROUPS_IN_A_LAP = 16
-_CALLS_IN_VAIN = 2048
-"""After so many calls that belong to no lap, as in an evaluation, the stopwatch takes a rest."""
+_MAX_LAPS = 256
+_MAX_MARKS = 1 << 14
+_PAUSE_PER_MARK_S = 0.01
+_PAUSE_PER_EVENT_S = 0.025
+"""Each mark delays the next lap by one of these, which bounds the cost of a busy step."""
+_MAX_UNREAD_LAPS = 4
+_MAX_DESTROYED_GROUPS = 16
+_MAX_CALLS_WITHOUT_LAP = 2048
+"""After this many calls that belong to no lap, as in an evaluation, the stopwatch pauses."""
 _WAITED_FOR_IN_CPP = ("ddp-backward", "ddp-buffers", "ddp-forward")
 
 
 class Kind(NamedTuple):
-    """Only laps of one kind can be compared."""
+    """How a lap was delimited and timed. Only laps of one kind can be compared."""
 
     marked_by: str
     on_device: bool
 
 
 class Lap(NamedTuple):
+    """One timed step. Durations are in seconds."""
+
     kind: Kind
     began: float
     serial: int
     calls: int
     work: dict[str, float]
-    """The keys are phases."""
+    """The time spent working, by phase."""
     wait: float
     waited_in: Record | None
     groups: tuple[str, ...]
@@ -59,7 +61,7 @@ class Lap(NamedTuple):
 
 
 class _OpenLap:
-    """Each mark holds a moment and what begins there: a phase, or the wait for a kind of call."""
+    """A step being timed. Each mark is a moment and what begins there: a phase, or a wait."""
 
     def __init__(self, first: Call, kind: Kind, began: float, clock: Callable[[], Any]) -> None:
         self.first = first.description
@@ -77,7 +79,7 @@ class _OpenLap:
         self._origin = clock.at_once() if isinstance(clock, DeviceClock) else None
 
     def read(self) -> Lap | None:
-        """The answer is None while the GPU is still in this lap."""
+        """Return the lap's times, or None while the GPU is still in it."""
         times = [moment for moment, _ in self.marks]
         backlog = 0.0
         if self._origin and isinstance(self.clock, DeviceClock):
@@ -105,9 +107,9 @@ class _OpenLap:
 
 
 class Stopwatch(StepTimer):
-    """The main thread, and autograd's while it waits for them, time the laps.
+    """Times laps, on the main thread and on autograd's threads while it waits for them.
 
-    The watchdog calls `keep_going`, which only assigns, and reads copies of `laps`.
+    The agent only calls `set_spacing`, which assigns, and reads copies of `laps`.
     """
 
     lap: _OpenLap | None
@@ -119,7 +121,7 @@ class Stopwatch(StepTimer):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        self.laps: deque[Lap] = deque(maxlen=LAPS_KEPT)
+        self.laps: deque[Lap] = deque(maxlen=_MAX_LAPS)
         self._training = training
         self._clock = clock
         self._device_clock: DeviceClock | None = None
@@ -128,20 +130,20 @@ class Stopwatch(StepTimer):
         self._spacing = 0.0
         self._overdue_at = -math.inf
         self._seen = 0
-        """This counts the calls that it has seen since it finished a lap or took a rest."""
+        """The number of calls seen since the last lap or pause."""
         self._phase = REST
         self._count: tuple[str, int] | None = None
-        self._unread: deque[_OpenLap] = deque(maxlen=_UNREAD_KEPT)
+        self._unread: deque[_OpenLap] = deque(maxlen=_MAX_UNREAD_LAPS)
 
-    def keep_going(self, spacing: float) -> None:
-        """Laps are to be this many seconds apart. With zero, the next call ends all timing."""
+    def set_spacing(self, spacing: float) -> None:
+        """Set the seconds between laps. With zero, the next call ends all timing."""
         self._spacing = spacing
         # Calls are skipped by count, which would take very long once the job makes fewer.
         if spacing and self._clock() > self._overdue_at:
             self.due = 0
 
     def close(self) -> None:
-        """This frees the GPU's events now, which a collection in a forked child could not."""
+        """Stop timing and free the CUDA events, which a forked child's collector could not."""
         self.due = math.inf
         self.lap = self._count = None
         self._unread.clear()
@@ -149,13 +151,15 @@ class Stopwatch(StepTimer):
     def drop_destroyed(self) -> None:
         """Give up a lap that would keep the traces of many destroyed groups."""
         traces = {what.trace for what in lap.descriptions.copy()} if (lap := self.lap) else set()
-        if sum(trace.destroyed is not None for trace in traces) > _DESTROYED_GROUPS_IN_A_LAP:
+        if sum(trace.destroyed is not None for trace in traces) > _MAX_DESTROYED_GROUPS:
             self.lap = None
 
     def _is_training(self) -> bool:
+        """Return whether the current thread runs the training step."""
         return threading.get_ident() == self._main or in_backward()
 
     def _mark(self, lap: _OpenLap, what: str | Description) -> None:
+        """Record that a phase, or a wait for a call, begins now."""
         try:
             moment = lap.clock()
         except RuntimeError as error:
@@ -163,8 +167,8 @@ class Stopwatch(StepTimer):
             moment = None
         lap.ddp_may_wait = False
         lap.marks.append((moment, what))
-        if moment is None or len(lap.marks) > _MOST_MARKS:
-            self._pause(self._gap_after(lap), lap.serial + _MOST_MARKS)
+        if moment is None or len(lap.marks) > _MAX_MARKS:
+            self._pause(self._gap_after(lap), lap.serial + _MAX_MARKS)
 
     @uncompiled
     def call_begins(self, call: Call) -> None:
@@ -177,8 +181,11 @@ class Stopwatch(StepTimer):
         if what.site.via == "fsdp" and self._phase == REST:
             self._phase = FORWARD
         self._seen += 1
-        if self._seen > _CALLS_IN_VAIN + (call.serial - self.lap.serial if self.lap else 0):
-            self._pause(_PAUSE_FOR_A_MARK * _CALLS_IN_VAIN / 4, call.serial + 16 * _CALLS_IN_VAIN)
+        if self._seen > _MAX_CALLS_WITHOUT_LAP + (call.serial - self.lap.serial if self.lap else 0):
+            self._pause(
+                _PAUSE_PER_MARK_S * _MAX_CALLS_WITHOUT_LAP / 4,
+                call.serial + 16 * _MAX_CALLS_WITHOUT_LAP,
+            )
             return
         try:
             self._follow_steps(call)
@@ -191,6 +198,7 @@ class Stopwatch(StepTimer):
             self._mark(lap, what)
 
     def _follow_steps(self, call: Call) -> None:
+        """End the open lap and begin the next, if `call` is the first of a new step."""
         training = self._training
         before = self._count
         count = self._count = (
@@ -218,6 +226,7 @@ class Stopwatch(StepTimer):
             self.lap = _OpenLap(call, kind, self._clock(), self._device_clock or self._clock)
 
     def _finish(self, lap: _OpenLap, serial: int) -> None:
+        """Close a lap, choose how many steps to skip, and read the laps that the GPU has ended."""
         self._mark(lap, REST)
         lap.calls = serial - lap.serial
         lap.on_cpu = max(self._clock() - lap.began, 1e-6)
@@ -233,10 +242,12 @@ class Stopwatch(StepTimer):
             self.laps.append(done)
 
     def _gap_after(self, lap: _OpenLap) -> float:
-        each = _PAUSE_FOR_AN_EVENT if lap.kind.on_device else _PAUSE_FOR_A_MARK
+        """Return the seconds to leave between `lap` and the next."""
+        each = _PAUSE_PER_EVENT_S if lap.kind.on_device else _PAUSE_PER_MARK_S
         return max(self._spacing, each * len(lap.marks))
 
     def _pause(self, gap: float, until: int) -> None:
+        """See no call before the serial `until`, unless that takes far over `gap` seconds."""
         self.lap = self._count = None
         self._seen = 0
         self._overdue_at = self._clock() + 4 * gap
@@ -250,7 +261,7 @@ class Stopwatch(StepTimer):
 
     @uncompiled
     def wait_begins(self, call: Call | None = None) -> None:
-        """A wait for an unknown call is put down to the latest."""
+        """Mark the start of a wait. One for an unknown call is attributed to the latest call."""
         if (lap := self.lap) and self._is_training():
             self._mark(lap, call.description if call else lap.latest)
 
@@ -260,12 +271,13 @@ class Stopwatch(StepTimer):
             self._mark(lap, self._phase)
 
     def times(self, stream: object) -> bool:
-        """This tells whether a lap is being timed on the stream."""
+        """Return whether a lap is being timed on this CUDA stream."""
         clock = self.lap and self.lap.clock
         return isinstance(clock, DeviceClock) and clock.stream == stream
 
     @uncompiled
     def enter(self, phase: str) -> None:
+        """Mark the start of a phase of the step."""
         if threading.get_ident() != self._main:
             return
         self._phase = phase

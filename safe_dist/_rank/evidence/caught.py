@@ -9,9 +9,9 @@ from safe_dist._rank.evidence import plain
 from safe_dist._rank.trace.pending import is_link_failure
 from safe_dist._stacks import frames
 
-_KEPT = 6
-_PLACES = 256
-_FRESH = 1.0
+_MAX_EXCEPTIONS = 6
+_MAX_PLACES = 256
+_DESCRIBE_INTERVAL_S = 1.0
 
 
 def _with_path(error: BaseException) -> str:
@@ -22,7 +22,7 @@ def _with_path(error: BaseException) -> str:
 
 
 class CaughtLog:
-    """The script's threads write this, and the watchdog reads a copy. No exception is kept."""
+    """The latest exceptions, as text. The script's threads write, and the agent reads a copy."""
 
     def __init__(self) -> None:
         self._by_place: dict[Hashable, Caught] = {}
@@ -40,8 +40,8 @@ class CaughtLog:
         sighting = id(type(error)), where.tb_frame.f_code, where.tb_lasti, logged
         place, described = self._described.get(sighting, (None, 0.0))
         found = None
-        if now - described > _FRESH:
-            if len(self._described) >= _PLACES:
+        if now - described > _DESCRIBE_INTERVAL_S:
+            if len(self._described) >= _MAX_PLACES:
                 self._described.clear()
             self._described[sighting] = None, now
             if isinstance(error, DistributedError) or is_link_failure(error):
@@ -56,7 +56,7 @@ class CaughtLog:
         times = earlier.times if earlier else 0
         times += not earlier or (earlier.forwards, earlier.batches) != (forwards, batches)
         self._by_place[place] = Caught(handled, times, forwards, batches, now)
-        for old in list(self._by_place)[:-_KEPT]:
+        for old in list(self._by_place)[:-_MAX_EXCEPTIONS]:
             self._by_place.pop(old, None)
         return found is not None
 

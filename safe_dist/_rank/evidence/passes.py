@@ -13,19 +13,19 @@ from safe_dist._model.snapshot import UNUSED_KEPT, Pass
 from safe_dist._rank.torch_api import loaders
 from safe_dist._stacks import frames
 
-_KEPT = 6
-_LOOPS = 256
+_MAX_PASSES = 6
+_MAX_LOOPS = 256
 
 
 class Done(NamedTuple):
-    """The rank has made so many calls, and so many forward and backward passes."""
+    """The rank's number of calls so far, and of forward and backward passes."""
 
     calls: int
     work: int
 
 
-class _Open:
-    """This is a pass that may still be going on."""
+class _OpenPass:
+    """A pass that may still be going on."""
 
     def __init__(self, start: Pass, done: Done) -> None:
         self.start = start
@@ -47,11 +47,11 @@ class _Open:
 
 
 class Passes:
-    """The script's threads write this, and the watchdog reads a copy."""
+    """The latest passes. The script's threads write them, and the agent reads a copy."""
 
     def __init__(self) -> None:
-        self._open: weakref.WeakKeyDictionary[Any, _Open] = weakref.WeakKeyDictionary()
-        self._recent: deque[_Open] = deque(maxlen=_KEPT)
+        self._open: weakref.WeakKeyDictionary[Any, _OpenPass] = weakref.WeakKeyDictionary()
+        self._recent: deque[_OpenPass] = deque(maxlen=_MAX_PASSES)
         self._counts: Counter[int] = Counter()
         self._lengths: dict[int, tuple[int, weakref.ref[Any]]] = {}
 
@@ -62,12 +62,12 @@ class Passes:
         lengths[key] = length, weakref.ref(loader, lambda _: lengths.pop(key, None))
 
     def asked(self, batches: Any, frame: FrameType, done: Done, *, gave: bool) -> bool:
-        """This returns whether the pass has begun or ended."""
+        """Record a request for a batch, and return whether the pass has begun or ended."""
         given = loaders.given(batches)
         current = self._open.get(batches)
         # Persistent workers begin a new pass with the same iterator.
         if current is None or given < current.given + gave:
-            current = self._open[batches] = _Open(self._begin(batches, frame), done)
+            current = self._open[batches] = _OpenPass(self._begin(batches, frame), done)
             self._recent.append(current)
         if done.work == current.work:
             current.unused.append(current.given)
@@ -82,7 +82,7 @@ class Passes:
     def _begin(self, batches: Any, frame: FrameType) -> Pass:
         stack = list(frames.walk(frame))
         loop = fingerprint([(raw.function, raw.line) for raw in stack])
-        if len(self._counts) >= _LOOPS:
+        if len(self._counts) >= _MAX_LOOPS:
             self._counts.clear()
         self._counts[loop] += 1
         users = (raw for raw in stack if origin(raw.file) == USER)

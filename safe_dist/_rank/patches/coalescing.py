@@ -1,4 +1,4 @@
-"""A device backend holds coalesced calls back, and queues them as one when coalescing ends."""
+"""Patches on coalescing, during which a device backend holds calls back to queue them as one."""
 
 from typing import Any
 
@@ -16,6 +16,8 @@ def _trace_of(recorder: Recorder, group: Any, device: Any) -> GroupTrace | None:
 
 
 def start(original: Function) -> Function:
+    """Wrap `_start_coalescing`, to open a batch."""
+
     @uncompiled
     def _start_coalescing(group: Any, device_type: Any) -> None:
         original(group, device_type)
@@ -26,6 +28,8 @@ def start(original: Function) -> Function:
 
 
 def end(original: Function) -> Function:
+    """Wrap `_end_coalescing`, to record that the batch is queued."""
+
     @uncompiled
     def _end_coalescing(group: Any, device_type: Any) -> Any:
         recorder = Current.recorder
@@ -40,6 +44,7 @@ def end(original: Function) -> Function:
 
 @uncompiled
 def _launch(recorder: Recorder, calls: list[Call], launch: Function) -> Any:
+    """Run `launch`, which queues the held-back calls, and record the outcome for each."""
     trace = calls[0].description.trace
     for call in calls:
         call.released()

@@ -1,4 +1,4 @@
-"""This module traces the creation of a group and its connecting, which are waits for its members.
+"""Trace the creation of a group and its connecting, which are waits for its members.
 
 gloo and ProcessGroupNCCL2 connect when a group is made, and the legacy NCCL class at its first
 call. Once the default group is bound to a GPU, a new NCCL group splits its communicator, which
@@ -25,6 +25,7 @@ from safe_dist._rank.trace.recorder import Current, Recorder
 
 
 def new_group(original: Function) -> Function:
+    """Wrap `_new_process_group_helper`, through which torch makes every group but a split."""
     signature = inspect.signature(original)
 
     def create(*args: Any, **kwargs: Any) -> Any:
@@ -78,6 +79,7 @@ def connecting(recorder: Recorder, call: Call, link: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _splitting(recorder: Recorder, parent: GroupTrace | None) -> Iterator[None]:
+    """Trace the block as a wait for all of `parent`, whose communicator is being split."""
     if parent is None or len(parent.members) == 1:
         yield
         return
@@ -89,6 +91,8 @@ def _splitting(recorder: Recorder, parent: GroupTrace | None) -> Iterator[None]:
 
 
 def split_group(original: Function) -> Function:
+    """Wrap `ProcessGroup.split_group`."""
+
     def split(group: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = Current.recorder
         if recorder is None or (parent := recorder.traces.on_device(group)) is None:
@@ -105,7 +109,7 @@ def split_group(original: Function) -> Function:
 
 
 def shrink(original: Function) -> Function:
-    """The smaller group copies its parent's timeout, which has to be the real one by then."""
+    """Wrap `Backend.shrink`, which copies the parent's timeout and so must see the real one."""
 
     def shrink(handle: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = Current.recorder

@@ -38,6 +38,8 @@ def _emit_batch(batches: Any, *, gave: bool) -> None:
 
 
 def _next_batch(original: Function) -> Function:
+    """Count each batch as progress, and time the wait for it."""
+
     @transparent
     def __next__(self: Any) -> Any:
         if is_compiling():
@@ -64,6 +66,8 @@ def _next_batch(original: Function) -> Function:
 
 
 def _loader_length(original: Function) -> Function:
+    """Remember the answer to `len(loader)`. Asking for it would run the script's code."""
+
     @transparent
     def __len__(self: Any) -> Any:
         length = original(self)

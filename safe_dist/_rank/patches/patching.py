@@ -1,4 +1,4 @@
-"""Each of these ways to patch can be undone."""
+"""Replace an attribute, or a function's code, in a way that can be undone."""
 
 import functools
 import inspect
@@ -14,6 +14,7 @@ Undo = Callable[[], None]
 
 
 def replace(target: tuple[Any, str], wrap: Callable[[Any], Any]) -> Undo:
+    """Replace the attribute `target` with `wrap(original)`, and return the undo."""
     owner, name = target
     original = getattr(owner, name)
     stored = vars(owner).get(name)
@@ -58,7 +59,7 @@ def _trampoline(*args: Any, _safe_dist_hook: Function, **kwargs: Any) -> Any:
 
 
 def divert(decorated: Function, hook: Function) -> Undo:
-    """This patches a function in place, so that `from module import function` is covered too.
+    """Patch a function in place, so that `from module import function` is covered too.
 
     The hook gets the original, followed by the call's arguments.
     """

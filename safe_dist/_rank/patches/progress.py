@@ -30,6 +30,8 @@ def _thread_crash(original: Function) -> Function:
 
 
 def _bar_update(original: Function) -> Function:
+    """Count `tqdm.update` as progress."""
+
     @transparent
     def update(self: Any, n: Any = 1) -> Any:
         if n and not is_compiling():

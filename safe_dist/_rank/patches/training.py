@@ -17,6 +17,8 @@ from safe_dist._rank.trace.recorder import Current
 
 
 def _backward(original: Function) -> Function:
+    """Count and time a backward pass, and explain its failure."""
+
     @transparent
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or (recorder := Current.recorder) is None:
@@ -46,6 +48,8 @@ def _backward(original: Function) -> Function:
 
 
 def _ddp_init(original: Function) -> Function:
+    """Count and announce a new DDP wrapper, and explain its constructor's failure."""
+
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         if (recorder := Current.recorder) is None:
             original(self, *args, **kwargs)
@@ -77,6 +81,8 @@ def _ddp_verify(original: Function) -> Function:
 
 
 def _ddp_forward(original: Function) -> Function:
+    """Announce a forward pass, and explain the failure of DDP's calls at its start."""
+
     @uncompiled
     def _pre_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or (recorder := Current.recorder) is None:

@@ -1,4 +1,4 @@
-"""Each way to wait for a call shows which thread is blocked, and explains a failure."""
+"""Patches on each way to wait for a call. They show which thread blocks, and explain a failure."""
 
 import sys
 import threading
@@ -21,8 +21,8 @@ from safe_dist._rank.trace.recorder import Current, Recorder
 _this_frame = sys._getframe
 
 
-def _wait_aside(recorder: Recorder, call: Call, wait: Function) -> Any:
-    """Nothing but its timeout wakes gloo's `recv` from any rank, so another thread waits in it."""
+def _wait_on_a_thread(recorder: Recorder, call: Call, wait: Function) -> Any:
+    """Run `wait` on another thread, since only its timeout wakes gloo's `recv` from any rank."""
     outcome: Future[Any] = Future()
 
     def run() -> None:
@@ -39,7 +39,10 @@ def _wait_aside(recorder: Recorder, call: Call, wait: Function) -> Any:
     return outcome.result()
 
 
-def _failed(recorder: Recorder, call: Call, error: RuntimeError, *, may_go_on: bool) -> None:
+def _record_failure(
+    recorder: Recorder, call: Call, error: RuntimeError, *, may_go_on: bool
+) -> None:
+    """Record a wait's error, and raise the finding in its place if there is one."""
     call.wait_ends()
     if is_interruption(error) or isinstance(error, DistributedError):
         return
@@ -48,10 +51,12 @@ def _failed(recorder: Recorder, call: Call, error: RuntimeError, *, may_go_on: b
     elif not recorder.poll(call):
         call.given_up()
     if call.failed or recorder.stopping:
-        recorder.hooks.explain(error, [call] * call.failed)
+        recorder.hooks.explain(error, [call] if call.failed else [])
 
 
 def for_work(original: Function) -> Function:
+    """Wrap `Work.wait`."""
+
     @uncompiled
     def wait(work: Any, *timeout: Any, **named: Any) -> Any:
         if is_compiling() or (recorder := Current.recorder) is None:
@@ -60,12 +65,12 @@ def for_work(original: Function) -> Function:
         if call is None:
             return wait_on_device(recorder, work, timeout, named)
         if timeout or named or call.description.is_message or recorder.stopwatch.lap:
-            return wait_unusually(recorder, call, work, timeout, named)
+            return wait_slow_path(recorder, call, work, timeout, named)
         try:
             call.wait_begins(_this_frame())
             result = original(work)
         except RuntimeError as error:
-            _failed(recorder, call, error, may_go_on=False)
+            _record_failure(recorder, call, error, may_go_on=False)
             raise
         finally:
             call.wait_ends()
@@ -73,7 +78,8 @@ def for_work(original: Function) -> Function:
         return result
 
     @uncompiled
-    def wait_unusually(recorder: Recorder, call: Call, work: Any, timeout: Any, named: Any) -> Any:
+    def wait_slow_path(recorder: Recorder, call: Call, work: Any, timeout: Any, named: Any) -> Any:
+        """Wait for a message, with a timeout, or inside a timed step."""
         is_message = call.description.is_message
         timed = any((*timeout, *named.values()))
         if is_message and timed:
@@ -87,12 +93,12 @@ def for_work(original: Function) -> Function:
             if not timed:
                 call.wait_begins(_this_frame())
             if timeout and not timed and call.description.operation.peer == NONE and is_message:
-                result = _wait_aside(recorder, call, lambda: original(work, *timeout))
+                result = _wait_on_a_thread(recorder, call, lambda: original(work, *timeout))
             else:
                 result = original(work, *timeout, **named)
         except RuntimeError as error:
             # A collective goes on after a wait with its own timeout has given up on it.
-            _failed(recorder, call, error, may_go_on=timed and not is_message)
+            _record_failure(recorder, call, error, may_go_on=timed and not is_message)
             raise
         finally:
             call.wait_ends()
@@ -104,7 +110,7 @@ def for_work(original: Function) -> Function:
 
     @uncompiled
     def wait_on_device(recorder: Recorder, work: Any, timeout: Any, named: Any) -> Any:
-        """The call is on a device, where only a barrier blocks here, or it is already over."""
+        """Wait for a call that is over, or is on a device, where only a barrier blocks."""
         call = this_thread.last_call
         recorder.move_in_flight(recorder.device_queue.join_work(work, recorder.journal.serial))
         barrier = call if call and call.description.operation.name == "barrier" else None
@@ -121,6 +127,7 @@ def for_work(original: Function) -> Function:
 def blocked_in(
     recorder: Recorder, call: Call | None, wait: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Run `wait`, with the thread marked as blocked on `call` if that is known."""
     if lap := recorder.stopwatch.lap:
         recorder.stopwatch.wait_begins(call)
     try:
@@ -140,7 +147,7 @@ def blocked_in(
 
 
 def for_event(original: Function) -> Function:
-    """FSDP makes its calls on streams of its own, and the script's stream waits for events."""
+    """Wrap `Stream.wait_event`, by which the script's stream waits for FSDP's own streams."""
 
     @uncompiled
     def wait_event(stream: Any, event: Any) -> Any:
@@ -153,6 +160,8 @@ def for_event(original: Function) -> Function:
 
 
 def future_of_work(original: Function) -> Function:
+    """Wrap `Work.get_future`, to learn which call a future belongs to."""
+
     @uncompiled
     def get_future(work: Any) -> Any:
         future = original(work)
@@ -164,6 +173,8 @@ def future_of_work(original: Function) -> Function:
 
 
 def for_future(original: Function) -> Function:
+    """Wrap `Future.wait`."""
+
     @uncompiled
     def wait(future: Any) -> Any:
         if is_compiling() or (recorder := Current.recorder) is None:
@@ -174,7 +185,7 @@ def for_future(original: Function) -> Function:
 
 
 def _for_tensor(operator: dispatcher.Operator) -> Function:
-    """This kernel waits for functional collectives, which DTensor and compiled code use."""
+    """Return the kernel of `wait_tensor`, by which DTensor and compiled code wait for a call."""
     below = dispatcher.keys_below()
 
     @uncompiled
@@ -192,6 +203,6 @@ def _for_tensor(operator: dispatcher.Operator) -> Function:
 
 
 def kernels() -> dict[str, Function]:
-    """The keys are the names of functional collectives' operators."""
+    """Return the kernels that wait for functional collectives, by operator name."""
     operator = dispatcher.find("wait_tensor", dispatcher.FUNCTIONAL)
     return {operator.name: _for_tensor(operator)} if operator else {}

@@ -227,5 +227,12 @@ def test_a_rule_imports_no_torch_and_no_probe():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_the_probes_and_patches_import_no_rule():
+    modules = ", ".join(["safe_dist._rank.patches.patches", *(check.probe for check in CHECKS)])
+    rules = "[name for name in sys.modules if re.match(r'safe_dist.*(_diagnose|rule$)', name)]"
+    script = f"import re, sys, {modules}; assert not {rules}, {rules}"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 if __name__ == "__main__":
     DOCUMENT.write_text(TABLE.sub(lambda _: table_of_patches(), DOCUMENT.read_text()))

@@ -108,7 +108,7 @@ def test_the_schedule_keeps_to_a_hundred_steps_unless_that_costs_too_much():
     for step, cost in itertools.product((0.001, 0.03, 2.0), (0.0002, 0.01, 3.0)):
         checked = ticks(step, cost, 10**7 if cost / step > 1 else 10**5)
         gap = checked[-1] - checked[-2]
-        assert cost <= schedule.SHARE * gap * step * 1.001
-        assert gap == 100 or cost > schedule.SHARE * gap / 2 * step * 0.999
+        assert cost <= schedule.MAX_TIME_SHARE * gap * step * 1.001
+        assert gap == 100 or cost > schedule.MAX_TIME_SHARE * gap / 2 * step * 0.999
         assert checked[-1] % gap == 0
     assert ticks(0.001, 3.0, 10**4) == [0, 1]

@@ -29,7 +29,7 @@ class Loop:
         for _ in range(calls):
             self.serial += 1
             if self.serial % 1000 == 1:
-                self.stopwatch.keep_going(0.5)
+                self.stopwatch.set_spacing(0.5)
             if step and not self.serial % step:
                 self.training.rounds += 1
             if self.serial >= self.stopwatch.due:
