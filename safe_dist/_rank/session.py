@@ -12,7 +12,6 @@ from safe_dist._model.snapshot import RUNNING
 from safe_dist._rank.evidence.snapshots import Leaving, SnapshotBuilder
 from safe_dist._rank.guards import model_check
 from safe_dist._rank.guards.context import GuardContext
-from safe_dist._rank.guards.strict import StrictCheck
 from safe_dist._rank.launch.handshake import Outcome
 from safe_dist._rank.stop.backstop import Backstop
 from safe_dist._rank.stop.leftovers import Leftovers
@@ -44,14 +43,18 @@ class Session:
         self.watchdog: Watchdog | None = None
         self.on_leaving: Callable[[], None] = lambda: None
         self._backstop = Backstop(self.recorder)
-        self._strict = StrictCheck(client, stopper, raiser)
+        self._strict = None
+        if settings.strict:  # It takes effect only if every rank has it from the start.
+            from safe_dist._rank.guards.strict import StrictCheck
+
+            self._strict = StrictCheck(client, stopper, raiser)
         self._lock = threading.RLock()
         self.recorder.hooks = Hooks(
             admit=raiser.admit,
             raise_if_doomed=raiser.raise_if_doomed,
             explain=raiser.explain,
-            compare_first=self._strict.compare_first,
-            retract=self._strict.retract,
+            compare_first=self._strict.compare_first if self._strict else lambda *_: None,
+            retract=self._strict.retract if self._strict else lambda _: None,
             before_wrap=functools.partial(model_check.before_wrap, self.guards),
             report=stopper.report,
             arm_backstop=self._backstop.arm,
@@ -103,7 +106,7 @@ class Session:
                 client=self.guards.client,
                 store_host=outcome.store_host,
             )
-            if outcome.strict:
+            if outcome.strict and self._strict:
                 self._strict.start(run, self.watchdog.insist)
             if self.phase is Phase.STARTING:
                 self._enter(Phase.WATCHING)

@@ -1,19 +1,15 @@
-"""Find launches that cannot work, from the rank info of each process."""
+"""Word the faults that `launch_checks` finds. A rank imports this only when there is one."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
 from safe_dist._diagnose.wording.phrases import entries, have, plural
+from safe_dist._model import launch_checks
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
+from safe_dist._model.launch_checks import HOSTS_SHOWN, INCOMPLETE, MISMATCH, absent, presence
 from safe_dist._model.rank_info import Presence, RankInfo, hosts_of
-from safe_dist._model.ranks import name_ranks, pack, unpack
+from safe_dist._model.ranks import name_ranks, unpack
 from safe_dist._model.vote import first, minority, sides
-
-MISMATCH = "launch-mismatch"
-INCOMPLETE = "rendezvous-incomplete"
-_MAX_HOSTS_SHOWN = 8
-_MAX_PACKED_CHARS = 1024
 
 
 def _sides(infos: list[RankInfo], key: Callable[[RankInfo], Hashable]) -> list[dict[int, RankInfo]]:
@@ -41,17 +37,6 @@ def _disagreement(
     )
 
 
-def _backends_clash(infos: list[RankInfo]) -> bool:
-    """Return whether two ranks share no device type, or use different backends for one."""
-    kinds = [dict(backends) for backends in {info.backends for info in infos}]
-    return any(
-        not (shared := one.keys() & other.keys()) or any(one[d] != other[d] for d in shared)
-        for one in kinds
-        for other in kinds
-        if one is not other
-    )
-
-
 def conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
     """Report a launch that cannot work, with the culprits' hosts.
 
@@ -63,7 +48,7 @@ def conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
 
 def _conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
     """Report the first of the launch checks that fails, if any."""
-    if len({info.world for info in infos}) > 1:
+    if launch_checks.world_sizes_differ(infos):
         return _disagreement(
             infos,
             "WORLD_SIZE",
@@ -71,19 +56,19 @@ def _conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
             why="likely the machines were launched with different --nnodes or --nproc-per-node",
             fix="give every process the same WORLD_SIZE: the number of processes in the whole job",
         )
-    if twice := [rank for rank, n in Counter(h.rank for h in infos).items() if n > 1]:
+    if twice := launch_checks.duplicate_ranks(infos):
         rivals = [info for info in infos if info.rank == twice[0]]
         return Diagnosis(
             MISMATCH,
             culprits=tuple(sorted(twice)),
             summary=f"{len(rivals)} processes have RANK={twice[0]}",
             entries=tuple(
-                Entry(f"RANK={h.rank}: {h.host}, pid {h.pid}") for h in rivals[:_MAX_HOSTS_SHOWN]
+                Entry(f"RANK={h.rank}: {h.host}, pid {h.pid}") for h in rivals[:HOSTS_SHOWN]
             ),
             why="likely two machines have one --node-rank, or RANK was set from LOCAL_RANK",
             fix=f"give each process its own RANK, from 0 to {infos[0].world - 1}",
         )
-    if _backends_clash(infos):
+    if launch_checks.backends_clash(infos):
         return _disagreement(
             infos,
             "backend",
@@ -101,45 +86,31 @@ def _conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
 
 def too_few_gpus(infos: list[RankInfo]) -> Diagnosis | None:
     """Report a machine with more NCCL ranks than visible GPUs, if any."""
-    by_host: dict[str, list[RankInfo]] = defaultdict(list)
-    for info in infos:
-        by_host[info.gpu_host or info.host].append(info)
-    for local in by_host.values():
-        host = local[0].host
-        if any(info.gpus is None for info in local):
-            continue
-        gpus = {uuid for info in local for uuid in info.gpus or ()}
-        if len(local) <= len(gpus):
-            continue
-        ranks = tuple(sorted(info.rank for info in local))
-        fix = (
-            f"launch {len(gpus)} on this machine (torchrun --nproc-per-node={len(gpus)}), or make "
-            "more GPUs visible through CUDA_VISIBLE_DEVICES or the scheduler"
-            if gpus
-            else 'use the backend "gloo" on the CPU; or check `nvidia-smi`, CUDA_VISIBLE_DEVICES '
-            "and that this torch was built for CUDA"
-        )
-        return Diagnosis(
-            "gpu-conflict",
-            culprits=ranks,
-            summary=f"{host} has {plural(len(local), 'rank')} and "
-            f"{plural(len(gpus), 'visible GPU')}",
-            entries=(
-                Entry(f"{name_ranks(ranks)}: can see {', '.join(sorted(gpus)[:4]) or 'no GPU'}"),
-            ),
-            why="NCCL needs a GPU of its own for every rank",
-            fix=fix,
-        )
-    return None
+    if not (local := launch_checks.short_of_gpus(infos)):
+        return None
+    gpus = launch_checks.visible_gpus(local)
+    ranks = tuple(sorted(info.rank for info in local))
+    fix = (
+        f"launch {len(gpus)} on this machine (torchrun --nproc-per-node={len(gpus)}), or make "
+        "more GPUs visible through CUDA_VISIBLE_DEVICES or the scheduler"
+        if gpus
+        else 'use the backend "gloo" on the CPU; or check `nvidia-smi`, CUDA_VISIBLE_DEVICES '
+        "and that this torch was built for CUDA"
+    )
+    return Diagnosis(
+        "gpu-conflict",
+        culprits=ranks,
+        summary=f"{local[0].host} has {plural(len(local), 'rank')} and "
+        f"{plural(len(gpus), 'visible GPU')}",
+        entries=(Entry(f"{name_ranks(ranks)}: can see {', '.join(sorted(gpus)[:4]) or 'no GPU'}"),),
+        why="NCCL needs a GPU of its own for every rank",
+        fix=fix,
+    )
 
 
 def one_gpu(infos: list[RankInfo]) -> Diagnosis | None:
     """Report ranks whose `device_id` names the same GPU, if any."""
-    users: dict[tuple[str, str], list[RankInfo]] = defaultdict(list)
-    for info in infos:
-        if info.bound_gpu:
-            users[info.gpu_host, info.bound_gpu].append(info)
-    if not (shared := [same for same in users.values() if len(same) > 1]):
+    if not (shared := launch_checks.sharing_a_gpu(infos)):
         return None
     example = shared[0]
     return Diagnosis(
@@ -159,15 +130,13 @@ def loopback(infos: list[RankInfo], *, proven: bool) -> Diagnosis | None:
     One such rank can still connect outwards. Two on different machines never meet, and `proven`
     asks for that case only.
     """
-    local = [info for info in infos if info.loopback]
-    networks = {info.network for info in (local if proven else infos)}
-    if not local or len(networks) < 2:
+    if not (local := launch_checks.on_loopback(infos, proven=proven)):
         return None
     return Diagnosis(
         MISMATCH,
         culprits=tuple(sorted(info.rank for info in local)),
         summary=f"gloo on {name_ranks(h.rank for h in local)} gives its peers a loopback address",
-        entries=_host_entries(presence(local)),
+        entries=_hosts(presence(local)),
         why="gloo uses the address that the machine's own name resolves to, unless "
         "GLOO_SOCKET_IFNAME names an interface",
         fix="set GLOO_SOCKET_IFNAME to the interface that reaches the other machines, such as eth0",
@@ -188,45 +157,15 @@ def stray(info: RankInfo) -> Diagnosis:
     )
 
 
-def presence(infos: list[RankInfo]) -> Presence:
-    """Return each host with its packed ranks."""
-    by_host: dict[str, set[int]] = defaultdict(set)
-    for info in infos:
-        by_host[info.host].add(info.rank)
-    return tuple((host, pack(sorted(ranks))) for host, ranks in by_host.items())
-
-
-def abridged(present: Presence) -> Presence:
-    """Merge the hosts that a report would not show into one entry of bounded size."""
-    shown, rest = present[: _MAX_HOSTS_SHOWN - 1], present[_MAX_HOSTS_SHOWN - 1 :]
-    ranks = sorted(rank for _, packed in rest for rank in unpack(packed))
-    name = f"{len(rest)} more hosts"
-    if len(packed := pack(ranks)) > _MAX_PACKED_CHARS:
-        name += ", or absent too (rank 0 knows which)"
-        packed = f"{ranks[0]}:{ranks[-1] + 1}:1"
-    return (*shown, (name, packed))
-
-
-def _host_entries(present: Presence) -> tuple[Entry, ...]:
-    """Return report entries that list each host's ranks."""
+def _hosts(present: Presence) -> tuple[Entry, ...]:
     shown = [Entry(f"{name_ranks(unpack(ranks))}: on {host}") for host, ranks in present]
-    hidden = len(shown) - _MAX_HOSTS_SHOWN
-    return (
-        (*shown[:_MAX_HOSTS_SHOWN], Entry(f"and {hidden} more hosts"))
-        if hidden > 0
-        else tuple(shown)
-    )
-
-
-def absent(me: RankInfo, present: Presence) -> list[int]:
-    """Return the ranks that have not arrived. Without rank 0's list, that is only rank 0."""
-    came = {rank for _, ranks in present for rank in unpack(ranks)}
-    return sorted(set(range(me.world)) - came - {me.rank}) if present else [0]
+    hidden = len(shown) - HOSTS_SHOWN
+    return (*shown[:HOSTS_SHOWN], Entry(f"and {hidden} more hosts")) if hidden > 0 else tuple(shown)
 
 
 def still_waiting(me: RankInfo, present: Presence, waited: float) -> str:
     """Return the notice for a long wait in the rendezvous."""
-    here = "; ".join(entry.heading for entry in _host_entries(present or presence([me])))
+    here = "; ".join(entry.heading for entry in _hosts(present or presence([me])))
     return (
         f"long wait: {name_ranks(absent(me, present))} not heard from in {spell(waited)}: not "
         f"started yet, or running without safe_dist. Present are {here}"
@@ -242,10 +181,7 @@ def incomplete(me: RankInfo, present: Presence, waited: float, address: str = ""
         summary=f"{name_ranks(missing)} never came; waited {spell(waited)} for "
         f"WORLD_SIZE={me.world}",
         context=address and f"nothing listens at {address}, where rank 0 should serve the store",
-        entries=(
-            Entry(f"{name_ranks(missing)}: absent"),
-            *_host_entries(present or presence([me])),
-        ),
+        entries=(Entry(f"{name_ranks(missing)}: absent"), *_hosts(present or presence([me]))),
         why="likely a process crashed before init or was never launched, WORLD_SIZE is too large, "
         "or MASTER_ADDR or MASTER_PORT differs there",
         fix="read the absent ranks' own logs, and launch exactly WORLD_SIZE processes with one "

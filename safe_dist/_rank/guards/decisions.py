@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from safe_dist._diagnose.wording.guards import value_mismatch
 from safe_dist._model.digest import fingerprint
 from safe_dist._rank.guards.canonical import canonical
 from safe_dist._rank.guards.context import fail
@@ -51,6 +50,8 @@ def check_same(values: object, group: Any = None) -> None:
     highest, negated_lowest = _reduce([digest, -digest], dist.ReduceOp.MAX, group)
     if highest == -negated_lowest:
         return
+    from safe_dist._diagnose.wording.guards import value_mismatch
+
     members = c10d.members(dist.group.WORLD if group is None else group)
     mine = {name: (digests[name], text.public[:_SHOWN_CHARACTERS]) for name, text in texts.items()}
     gathered: list[Any] = [None] * len(members)

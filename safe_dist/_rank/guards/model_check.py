@@ -12,7 +12,6 @@ from torch.distributed import DistNetworkError, DistStoreError
 from torch.nn.parameter import is_lazy
 
 from safe_dist import _log
-from safe_dist._diagnose.rules.models import Model, model_mismatch
 from safe_dist._faults import tolerate
 from safe_dist._model import codec
 from safe_dist._model.calls import Site
@@ -61,6 +60,8 @@ def _compare(ranks: StoreCollectives, model: bytes, site: Site) -> Diagnosis | N
     ranks.broadcast("wanted", " ".join(map(str, senders.values())).encode())
     if not senders:
         return None
+    from safe_dist._diagnose.rules.models import Model, model_mismatch
+
     texts = {theirs: zlib.decompress(ranks.receive(theirs)) for theirs in senders}
     models = {key: codec.decode(Model, text) for key, text in {**texts, digest: model}.items()}
     for theirs in senders:

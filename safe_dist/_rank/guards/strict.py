@@ -10,8 +10,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from safe_dist._diagnose.rules.mismatch import compatible
-from safe_dist._diagnose.wording.guards import refused_call
 from safe_dist._faults import tolerate
 from safe_dist._model import codec
 from safe_dist._model.calls import NONE, Operation
@@ -58,6 +56,8 @@ class _Position:
 
 
 def _clash(members: tuple[int, ...], posts: list[_Post]) -> bool:
+    from safe_dist._diagnose.rules.mismatch import compatible
+
     calls = {
         int(name): operation
         for name, text in posts
@@ -164,6 +164,8 @@ class StrictCheck:
             with tolerate("comparing a call beforehand", OSError, RuntimeError, ValueError):
                 agrees = _agrees(self._client, self._run, call, synchronous, lambda: stopper.fatal)
         if not agrees:
+            from safe_dist._diagnose.wording.guards import refused_call
+
             call.wait_begins()
             call.accepted()
             self._insist()

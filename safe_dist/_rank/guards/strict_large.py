@@ -7,7 +7,6 @@ import itertools
 import time
 from collections.abc import Callable
 
-from safe_dist._diagnose.rules.mismatch import compatible
 from safe_dist._model import codec
 from safe_dist._model.calls import Operation
 from safe_dist._model.digest import fingerprint
@@ -25,9 +24,11 @@ def post_for(operation: Operation) -> bytes:
 
 
 def _alike(one: bytes, other: bytes) -> bool:
-    return one == other or compatible(
-        (0, 1), {0: codec.decode(Operation, one), 1: codec.decode(Operation, other)}
-    )
+    if one == other:
+        return True
+    from safe_dist._diagnose.rules.mismatch import compatible
+
+    return compatible((0, 1), {0: codec.decode(Operation, one), 1: codec.decode(Operation, other)})
 
 
 class CrowdPosition:

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from safe_dist import _log
-from safe_dist._diagnose.rules import launch
 from safe_dist._faults import swallow, tolerate
-from safe_dist._model import codec
+from safe_dist._model import codec, launch_checks
 from safe_dist._model.digest import fingerprint
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.protocol import initial_keys
@@ -58,9 +57,26 @@ def _for_every_rank(outcome: Outcome) -> Outcome:
     if outcome.state == READY and len(present) > _HOSTS_TOLD:
         present = ()
     elif outcome.state != READY and len(present) > _HOSTS_TOLD_MEANWHILE:
-        present = launch.abridged(present)
+        present = launch_checks.abridged(present)
     diagnosis = outcome.diagnosis and outcome.diagnosis.abridged()
     return outcome._replace(present=present, diagnosis=diagnosis)
+
+
+def _conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
+    if not launch_checks.has_conflict(infos, complete):
+        return None
+    from safe_dist._diagnose.rules import launch
+
+    return launch.conflict(infos, complete)
+
+
+def _loopback_hint(infos: list[RankInfo]) -> Diagnosis | None:
+    """Return what would explain a failure to connect, if a rank offers a loopback address."""
+    if not launch_checks.on_loopback(infos, proven=False):
+        return None
+    from safe_dist._diagnose.rules import launch
+
+    return launch.loopback(infos, proven=False)
 
 
 class InitHandshake:
@@ -158,6 +174,8 @@ class InitHandshake:
         self._waiting()
         waited = time.monotonic() - self._started
         if waited >= self._next_notice and (self._calling or not self.run):
+            from safe_dist._diagnose.rules import launch
+
             self._next_notice = 2 * waited
             _log.say(launch.still_waiting(self._info, self.outcome.present, waited))
         return not self._closed.wait(min(max(waited / 10, 0.002), 0.2) + gap)
@@ -179,8 +197,8 @@ class InitHandshake:
             if came.update(lines) or not self.outcome.present:
                 infos = came.infos
                 complete = {info.rank for info in infos} >= set(range(world))
-                outcome = Outcome(WAITING, launch.presence(infos))
-                conflict = launch.conflict(infos, complete)
+                outcome = Outcome(WAITING, launch_checks.presence(infos))
+                conflict = _conflict(infos, complete)
                 if complete and not conflict:
                     return self._complete(outcome, infos)
                 self._post(outcome)
@@ -192,14 +210,17 @@ class InitHandshake:
             yield polling.gap_for_a_list(world)
 
     def _complete(self, outcome: Outcome, infos: list[RankInfo]) -> None:
-        if reason := launch.cannot_watch(infos):
-            _log.say(f"not watching this job: {reason}")
-            return self._post(outcome._replace(state=UNWATCHED))
-        for notice in launch.differences(infos):
-            _log.say(notice)
+        if not launch_checks.set_up_alike(infos):
+            from safe_dist._diagnose.rules import launch
+
+            if reason := launch.cannot_watch(infos):
+                _log.say(f"not watching this job: {reason}")
+                return self._post(outcome._replace(state=UNWATCHED))
+            for notice in launch.differences(infos):
+                _log.say(notice)
         self._client.put(dict.fromkeys(initial_keys(self.run, self._info.world), ""))
         host = next((info.rank for info in infos if info.hosts_store), None)
-        loopback = launch.loopback(infos, proven=False)
+        loopback = _loopback_hint(infos)
         strict = all(info.strict for info in infos)
         self._post(Outcome(READY, outcome.present, loopback, store_host=host, strict=strict))
 
@@ -227,6 +248,8 @@ class InitHandshake:
             self.run = run
             self.outcome = outcome
         elif outcome.state == READY and seen_for > _STRAY_AFTER:
+            from safe_dist._diagnose.rules import launch
+
             self.run = new_run_name()
             self.outcome = Outcome(FAILED, diagnosis=launch.stray(self._info))
 

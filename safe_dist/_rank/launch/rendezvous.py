@@ -13,10 +13,10 @@ from urllib.parse import parse_qsl, urlparse
 import torch.distributed as dist
 
 from safe_dist import _log, _process
-from safe_dist._diagnose.rules import launch
 from safe_dist._faults import swallow
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis
+from safe_dist._model.launch_checks import MISMATCH
 from safe_dist._model.rank_info import RankInfo
 from safe_dist._rank.torch_api import store
 from safe_dist._store.client import PREFIX, StoreClient, TorchClient
@@ -34,7 +34,7 @@ class BadLaunchError(Exception):
 
 
 def _refuse(summary: str, why: str, fix: str) -> NoReturn:
-    raise BadLaunchError(Diagnosis(launch.MISMATCH, (), summary, why=why, fix=fix))
+    raise BadLaunchError(Diagnosis(MISMATCH, (), summary, why=why, fix=fix))
 
 
 def _variable(name: str) -> str:
@@ -104,7 +104,7 @@ class Rendezvous:
             if not re.search("EADDRINUSE|address already in use", str(error), re.IGNORECASE):
                 raise
             in_use = Diagnosis(
-                launch.MISMATCH,
+                MISMATCH,
                 culprits=(0,),
                 summary=f"MASTER_PORT={self.port} on {socket.gethostname()}: "
                 "address already in use",
@@ -140,6 +140,8 @@ class Rendezvous:
 
     def _problem(self, error: OSError, waited: float) -> Diagnosis:
         if error.errno == errno.ECONNREFUSED:
+            from safe_dist._diagnose.rules import launch
+
             me = RankInfo(self.rank, self.world, socket.gethostname())
             address = f"MASTER_ADDR={self.host} MASTER_PORT={self.port}"
             return launch.incomplete(me, (), waited, address)
@@ -149,7 +151,7 @@ class Rendezvous:
 def _bad_address(host: str, error: OSError | None) -> Diagnosis:
     verb = "resolved" if error is None or isinstance(error, socket.gaierror) else "reached"
     return Diagnosis(
-        launch.MISMATCH,
+        MISMATCH,
         (),
         f"MASTER_ADDR={host!r} cannot be {verb} from {socket.gethostname()}",
         why=str(error or "it is not a host name or an address"),

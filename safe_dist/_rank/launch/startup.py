@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NoReturn
 import torch.distributed as dist
 
 from safe_dist import _log
-from safe_dist._diagnose.rules import launch
 from safe_dist._errors import DistributedError, LaunchError, RendezvousError
 from safe_dist._faults import swallow
 from safe_dist._model.finding import Diagnosis
+from safe_dist._model.launch_checks import INCOMPLETE, absent
 from safe_dist._model.protocol import verdict_within
 from safe_dist._model.verdict import Verdict
 from safe_dist._rank import backends
@@ -176,10 +176,12 @@ class Startup:
 
     def _absentees(self) -> Diagnosis | None:
         outcome = self._handshake.outcome
-        if outcome.state != WAITING or not launch.absent(self._info, outcome.present):
+        if outcome.state != WAITING or not absent(self._info, outcome.present):
             return None
         if self._finished and not self._lazy():
             return None
+        from safe_dist._diagnose.rules import launch
+
         return launch.incomplete(self._info, outcome.present, time.monotonic() - self._began)
 
     def _lazy(self) -> bool:
@@ -207,7 +209,9 @@ class Startup:
         if present and not traces.has_users_timeout(waits[0]):
             limit = max(limit, self._settings.section_timeout.total_seconds())
         # Where torch raises by itself, the script gets an error that it can catch.
-        if now - self._set_up_began > limit + _BRIEFLY and launch.absent(self._info, present):
+        if now - self._set_up_began > limit + _BRIEFLY and absent(self._info, present):
+            from safe_dist._diagnose.rules import launch
+
             self._report(launch.incomplete(self._info, present, now - self._began))
 
     def _settle(self) -> None:
@@ -266,7 +270,7 @@ class Startup:
         if linger:
             # The others read the verdict from this process's store.
             time.sleep(_BRIEFLY + polling.gap(self._info.world))
-        if diagnosis.code == launch.INCOMPLETE or torchs_words:
+        if diagnosis.code == INCOMPLETE or torchs_words:
             raise RendezvousError(finding)._saying(torchs_words or "Timed out") from None
         raise LaunchError(finding) from None
 

@@ -8,6 +8,7 @@ from crowd import Crowd
 
 from safe_dist._diagnose.rules import launch
 from safe_dist._model.calls import Operation
+from safe_dist._model.launch_checks import absent
 from safe_dist._rank.guards import strict
 from safe_dist._rank.launch.handshake import FAILED, READY, WAITING
 
@@ -24,7 +25,7 @@ def late_machine(crowd):
     outcomes = crowd.handshake(late=range(800, 808))
     assert {outcome.state for outcome in outcomes} == {READY}
     assert crowd.meanwhile.state == WAITING
-    assert launch.absent(crowd.info(1), crowd.meanwhile.present) == list(range(800, 808))
+    assert absent(crowd.info(1), crowd.meanwhile.present) == list(range(800, 808))
 
 
 def one_gpu_for_all(crowd):
