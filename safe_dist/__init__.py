@@ -42,7 +42,7 @@ __all__ = [
     "shutdown",
 ]
 
-_HOMES = {
+_EXPORTS = {
     "_errors": ("DistributedError", "RankZeroError"),
     "_rank.guards.decisions": ("all_ranks", "any_rank", "check_same"),
     "_rank.guards.model_check": ("check_model",),
@@ -61,9 +61,9 @@ def __getattr__(name: str) -> _Any:
     if own:
         raise AttributeError(f"module 'safe_dist' has no attribute {name!r}")
     wanted = "init" if name == "init_process_group" else name
-    home = next((home for home, names in _HOMES.items() if wanted in names), None)
-    if home:
-        value = getattr(_import_module(f"safe_dist.{home}"), wanted)
+    module = next((module for module, names in _EXPORTS.items() if wanted in names), None)
+    if module:
+        value = getattr(_import_module(f"safe_dist.{module}"), wanted)
     else:
         distributed = _import_module("torch.distributed")
         if not hasattr(distributed, name):

@@ -1,4 +1,4 @@
-"""safe_dist raises these exceptions."""
+"""The exceptions that safe_dist raises."""
 
 from typing import Any, ClassVar
 
@@ -21,7 +21,7 @@ class DistributedError(DistError):
         super().__init__(finding if isinstance(finding, str) else own)
 
     def _saying(self, torchs_words: str) -> "DistributedError":
-        """Scripts tell failures apart by torch's words."""
+        """Append torch's message for the same failure, which scripts match, and return self."""
         if torchs_words:
             self.args = (f"{self} ({torchs_words})",)
         return self
@@ -31,11 +31,14 @@ class DistributedError(DistError):
 
 
 class LaunchError(DistributedError, ValueError):
-    """torch raises `ValueError` for a missing variable, which scripts catch to run on their own."""
+    """A launch that cannot work.
+
+    torch raises `ValueError` for a missing variable, which scripts catch to run on their own.
+    """
 
 
 class RendezvousError(DistributedError, DistNetworkError, DistStoreError):
-    """torch raises one of these where ranks do not meet, which scripts catch to try again."""
+    """Ranks that did not meet. It has torch's own types, which scripts catch to try again."""
 
     __module__ = "safe_dist"
     __qualname__ = "DistributedError"

@@ -1,4 +1,4 @@
-"""safe_dist swallows its own faults, and never an exception from the script's signal handler.
+"""Swallow safe_dist's own errors, but never an exception from the script's signal handler.
 
 A handler runs between any two lines of the main thread, so its exception can surface inside any
 `try` of safe_dist's.
@@ -19,8 +19,8 @@ _handlers: set[CodeType] = set()
 
 
 def note_handlers() -> set[CodeType]:
-    """This returns the code of every signal handler seen so far, since one may uninstall itself."""
-    # `signal.getsignal` makes an enum of each answer, which would be a tenth of a watchdog's work.
+    """Return the code of every signal handler seen so far. A handler may uninstall itself."""
+    # `signal.getsignal` makes an enum of each answer, which would be a tenth of the agent's work.
     for handler in filter(callable, map(_signal.getsignal, _SIGNALS)):
         while isinstance(handler, functools.partial):
             handler = handler.func
@@ -35,8 +35,8 @@ def handler_names() -> tuple[str, ...]:
     return tuple(sorted({code.co_name for code in note_handlers().copy()}))
 
 
-def _was_given_a_signal(frame: FrameType) -> bool:
-    """A handler's arguments are a number and the frame below it."""
+def _has_handler_arguments(frame: FrameType) -> bool:
+    """Return whether a frame has a signal handler's arguments: a number and the frame below."""
     code = frame.f_code
     count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
     values: list[object] = []
@@ -48,23 +48,24 @@ def _was_given_a_signal(frame: FrameType) -> bool:
 
 
 def is_interruption(error: BaseException) -> bool:
+    """Return whether an exception is an exit, an interrupt or a signal handler's."""
     if not isinstance(error, Exception):
         return True
     # The first frame caught the exception. It may be a handler that called safe_dist.
     below = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
     handlers = note_handlers()
-    return any(frame.f_code in handlers or _was_given_a_signal(frame) for frame in below)
+    return any(frame.f_code in handlers or _has_handler_arguments(frame) for frame in below)
 
 
 def swallow(doing: str, error: BaseException) -> None:
-    """An `except` block calls this for an error that it does not pass on."""
+    """Log an error that an `except` block drops, or raise it again if it is an interruption."""
     if is_interruption(error):
         raise error
     _log.debug(f"{doing} failed: {error!r:.300}")
 
 
 class tolerate:
-    """This is `contextlib.suppress`, with a line in the debug log."""
+    """Like `contextlib.suppress`, but the error goes through `swallow`."""
 
     def __init__(self, doing: str, *kinds: type[Exception]) -> None:
         self._doing = doing

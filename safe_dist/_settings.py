@@ -1,4 +1,4 @@
-"""One parser turns keywords, variables and config keys into the settings."""
+"""Parse keywords, environment variables and config keys into `Settings`."""
 
 import difflib
 import os
@@ -20,6 +20,7 @@ _NO = ("0", "false", "no", "n", "off")
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
+    """Return a hint for a misspelt word: the closest choice, or else all of them."""
     known = list(choices)
     close = difflib.get_close_matches(word, known, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
@@ -37,7 +38,10 @@ def _switch(name: str, value: object) -> bool:
 
 
 def _duration_or_off(name: str, value: object) -> timedelta | None:
-    """YAML reads `off` as False, and Accelerate's launcher hands on None as text."""
+    """Parse a duration, or return None for a value that turns the setting off.
+
+    YAML reads `off` as False, and Accelerate's launcher hands on None as text.
+    """
     off = str(value).strip().lower() in (*_NO, "none")
     return None if off else parse_duration(name, value)
 
@@ -87,7 +91,7 @@ Duration = timedelta | float | str
 
 
 class KeywordsButTimeout(TypedDict, total=False):
-    """`init` takes these besides torch's arguments, of which `timeout` is one."""
+    """The keywords that `init` takes besides torch's arguments, which include `timeout`."""
 
     section_timeout: Duration | None
     max_wait: Duration | None
@@ -108,7 +112,7 @@ class Keywords(KeywordsButTimeout, total=False):
 
 @dataclass(frozen=True, init=False)
 class Settings:
-    """This holds safe_dist's settings, checked and in their final types.
+    """safe_dist's settings, validated and in their final types.
 
     `Settings(timeout="10m")` takes what `init` and `install` take and raises `ValueError` for a
     wrong key or value. `None` leaves a setting at its default. It reads no variable.
@@ -136,13 +140,16 @@ class Settings:
 
 
 def wants_python_tap(environ: Mapping[str, str]) -> bool:
-    """A process keeps its tap from group to group, so this is a variable and not a keyword."""
+    """Return whether `SAFE_DIST_TAP` asks for the Python tap.
+
+    A process keeps its tap from group to group, so there is no keyword for this.
+    """
     value = environ.get(TAP_VARIABLE, "")
     return bool(value.strip()) and _choice(("auto", "python"), TAP_VARIABLE, value) == "python"
 
 
 def resolve(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
-    """A keyword beats its variable."""
+    """Return the settings from keywords and environment variables. A keyword wins."""
     wants_python_tap(environ)  # A wrong value raises here, like that of any setting.
     values = dict(keywords)
     for name, parse in _PARSERS.items():
@@ -153,6 +160,7 @@ def resolve(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Setti
 
 
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
+    """Return a notice for each `SAFE_DIST` variable that is unknown, or is an invalid switch."""
     known = [*(_PREFIX + name.upper() for name in NAMES), DEBUG_VARIABLE, TAP_VARIABLE]
     notices = [
         f"ignoring the unknown variable {name}; {nearest(name, known)}"
@@ -167,4 +175,5 @@ def unknown_variables(environ: Mapping[str, str]) -> list[str]:
 
 
 def switched_off() -> bool:
+    """Return whether `SAFE_DIST` turns safe_dist off."""
     return os.environ.get("SAFE_DIST", "").strip().lower() in _NO

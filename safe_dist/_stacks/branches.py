@@ -1,4 +1,4 @@
-"""The source shows which statements decide whether a line runs."""
+"""Find the statements that decide whether a line of the script runs, by parsing its source."""
 
 import ast
 import re
@@ -13,16 +13,17 @@ from safe_dist._model.conditions import singles_out_a_rank
 from safe_dist._model.origins import installed_package
 from safe_dist._stacks import source
 
-_PARSED = "<safe_dist>"
-_QUIET = "ignore", None, Warning, re.compile(_PARSED), 0
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_PARSED_FILENAME = "<safe_dist>"
+_IGNORE_FILTER = "ignore", None, Warning, re.compile(_PARSED_FILENAME), 0
+_FUNCTION_NODES = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ALIKE_ON_ALL_RANKS = ("is_available", "is_initialized", "is_distributed", "get_world_size")
-_TRANSPARENT = ("range", "trange", "tqdm", "enumerate", "len", "keys", "items", "item")
-"""Of these functions' results, all that matters shows in their arguments' values."""
-_LONGEST_INSTALLED = 2000
+"""Functions that return the same value on every rank."""
+_TRANSPARENT_FUNCTIONS = ("range", "trange", "tqdm", "enumerate", "len", "keys", "items", "item")
+"""Functions whose results can differ between ranks only if their arguments do."""
+_MAX_INSTALLED_LINES = 2000
 """A longer file is likely a library's, and would take tenths of a second to parse."""
-_AROUND_KEPT = 6
-_JUMPS_KEPT = 4
+_MAX_ENCLOSING_BRANCHES = 6
+_MAX_JUMPS = 4
 
 
 def _end(node: ast.stmt | ast.expr) -> int:
@@ -39,7 +40,7 @@ def _function(call: ast.Call) -> str:
 
 
 def _names(node: ast.AST) -> Iterator[str]:
-    """Of `bar.n % 5 or loss.item()`, these are `bar.n` and `loss`."""
+    """Yield the names that an expression reads: `bar.n` and `loss` of `bar.n or loss.item()`."""
     if isinstance(node, ast.Name | ast.Attribute) and re.fullmatch(r"[\w.]+", ast.unparse(node)):
         yield ast.unparse(node)
         return
@@ -57,12 +58,14 @@ def _names(node: ast.AST) -> Iterator[str]:
 
 
 def _is_opaque(node: ast.AST) -> bool:
+    """Return whether a node's value may differ between ranks whose variables agree."""
     if isinstance(node, ast.Call):
-        return _function(node) not in _TRANSPARENT + _ALIKE_ON_ALL_RANKS
+        return _function(node) not in _TRANSPARENT_FUNCTIONS + _ALIKE_ON_ALL_RANKS
     return isinstance(node, ast.Subscript)
 
 
-def _testing(kind: str, word: str, test: ast.expr, first: int, last: int) -> Branch:
+def _branch(kind: str, word: str, test: ast.expr, first: int, last: int) -> Branch:
+    """Return the branch in which `test` decides the lines from `first` to `last`."""
     return Branch(
         kind,
         test.lineno,
@@ -85,7 +88,7 @@ def _catching(node: ast.stmt) -> list[range]:
 
 
 class _Scope:
-    """This holds the branches of one function, or of a module's own lines."""
+    """The branches of one function, or of a module's top level."""
 
     def __init__(self, body: list[ast.stmt], decorators: list[ast.expr]) -> None:
         self.first = body[0].lineno
@@ -101,7 +104,7 @@ class _Scope:
 
     def _block(self, block: list[ast.stmt], around: tuple[Branch, ...]) -> None:
         for node in block:
-            if isinstance(node, _FUNCTIONS):
+            if isinstance(node, _FUNCTION_NODES):
                 self.inner.append(_Scope(node.body, node.decorator_list))
             elif isinstance(node, ast.Continue | ast.Break | ast.Return):
                 self._jump(node, around)
@@ -113,16 +116,17 @@ class _Scope:
 
     @staticmethod
     def _parts(node: ast.stmt) -> Iterator[tuple[Branch | None, list[ast.stmt]]]:
+        """Yield each block of a statement, with the branch that decides it, if any."""
         if isinstance(node, ast.If):
             for kind, arm in (("if", node.body), ("else", node.orelse)):
                 if arm:
-                    yield _testing(kind, "if", node.test, arm[0].lineno, _end(arm[-1])), arm
+                    yield _branch(kind, "if", node.test, arm[0].lineno, _end(arm[-1])), arm
         elif isinstance(node, ast.While):
-            yield _testing("while", "while", node.test, node.lineno, _end(node.body[-1])), node.body
+            yield _branch("while", "while", node.test, node.lineno, _end(node.body[-1])), node.body
             yield None, node.orelse
         elif isinstance(node, ast.For):
             word = f"for {_quote(node.target).removeprefix('(').removesuffix(')')} in"
-            loop = _testing("for", word, node.iter, node.lineno, _end(node.body[-1]))
+            loop = _branch("for", word, node.iter, node.lineno, _end(node.body[-1]))
             yield loop._replace(counters=tuple(_names(node.target))[:4]), node.body
             yield None, node.orelse
         elif isinstance(node, ast.Try):
@@ -140,7 +144,7 @@ class _Scope:
         elif isinstance(node, ast.Match):
             for case in node.cases:
                 first = case.body[0].lineno
-                yield _testing("if", "match", node.subject, first, _end(case.body[-1])), case.body
+                yield _branch("if", "match", node.subject, first, _end(case.body[-1])), case.body
         elif isinstance(node, ast.With | ast.ClassDef):
             yield None, node.body
 
@@ -148,13 +152,14 @@ class _Scope:
         """Note the calls in `x = f() if test else g()` as depending on the test."""
         if isinstance(value := getattr(node, "value", None), ast.IfExp):
             calling = [
-                _testing(kind, "if", value.test, arm.lineno, _end(arm))
+                _branch(kind, "if", value.test, arm.lineno, _end(arm))
                 for kind, arm in (("if", value.body), ("else", value.orelse))
                 if any(isinstance(part, ast.Call) for part in ast.walk(arm))
             ]
             self.branches += calling if len({b.first for b in calling}) == len(calling) else []
 
     def _jump(self, node: ast.stmt, around: tuple[Branch, ...]) -> None:
+        """Note the lines that a conditional `continue`, `break` or `return` can skip."""
         loops = [branch for branch in around if branch.kind in ("for", "while")]
         kind = type(node).__name__.lower()
         inside = around[around.index(loops[-1]) :] if loops and kind != "return" else around
@@ -170,25 +175,29 @@ class _Scope:
         text = test.text if test.kind != "else" else f"if not ({test.text.removeprefix('if ')})"
         self.branches.append(test._replace(kind=kind, first=span[0], last=span[1], text=text))
 
-    def holding(self, line: int) -> "_Scope":
+    def innermost(self, line: int) -> "_Scope":
+        """Return the innermost scope that contains a line."""
         found = (scope for scope in self.inner if scope.first <= line <= scope.last)
-        return scope.holding(line) if (scope := next(found, None)) else self
+        return scope.innermost(line) if (scope := next(found, None)) else self
 
 
 def _parse(text: str) -> ast.Module:
-    """Python has already warned of the file. `catch_warnings` would revive once-only warnings."""
+    """Parse a file's text without repeating the warnings that Python has given for it.
+
+    `warnings.catch_warnings` would make the script's once-only warnings show again.
+    """
     filters: Any = warnings.filters
-    filters.insert(0, _QUIET)
+    filters.insert(0, _IGNORE_FILTER)
     try:
-        return ast.parse(text, _PARSED)
+        return ast.parse(text, _PARSED_FILENAME)
     finally:
-        if _QUIET in filters:
-            filters.remove(_QUIET)
+        if _IGNORE_FILTER in filters:
+            filters.remove(_IGNORE_FILTER)
 
 
 @lru_cache(maxsize=64)
 def _module(file: str) -> _Scope | None:
-    if installed_package(file) and len(source.lines(file)) > _LONGEST_INSTALLED:
+    if installed_package(file) and len(source.lines(file)) > _MAX_INSTALLED_LINES:
         return None
     try:
         body = _parse("".join(source.lines(file))).body
@@ -199,33 +208,37 @@ def _module(file: str) -> _Scope | None:
 
 
 def annotate(frame: Frame) -> Frame:
+    """Return a frame with the branches that decide whether its line runs."""
     if (module := _module(frame.file)) is None:
         return frame
-    scope = module.holding(frame.line)
+    scope = module.innermost(frame.line)
     deciding = [b for b in scope.branches if b.first <= frame.line <= b.last]
     around = [b for b in deciding if b.kind not in JUMPS and b.names != ("__name__",)]
     # A line is not skipped by the jump that follows it in its own arm.
     own = {b.line for b in around if b.kind != "try"}
     jumps = [b for b in deciding if b.kind in JUMPS and b.line not in own]
-    return frame._replace(branches=(*around[-_AROUND_KEPT:], *jumps[-_JUMPS_KEPT:]))
+    return frame._replace(branches=(*around[-_MAX_ENCLOSING_BRANCHES:], *jumps[-_MAX_JUMPS:]))
 
 
 def may_catch(file: str, line: int) -> bool:
     """Return whether a line is inside `try` with `except`, or `with`, or has no source."""
     module = _module(file)
-    return module is None or any(line in lines for lines in module.holding(line).catching)
+    return module is None or any(line in lines for lines in module.innermost(line).catching)
 
 
 def tested_names(file: str, line: int) -> list[str]:
-    """The branches of the function at this line test these names. The nearest come first."""
+    """Return the names that the branches of a line's function test, nearest first."""
     module = _module(file)
-    branches = module.holding(line).branches if module else []
+    branches = module.innermost(line).branches if module else []
     nearest = sorted(branches, key=lambda branch: abs(branch.line - line))
     return list(dict.fromkeys(name for b in nearest for name in b.names + b.counters))
 
 
 def rank_test_around(file: str, line: int) -> str:
-    """This goes by indentation, since a framework's files are too long to parse in every job."""
+    """Return the `if` around a line that singles out a rank, or "".
+
+    This goes by indentation, since a framework's files are too long to parse in every job.
+    """
     depth = None
     for text in reversed(source.lines(file)[max(line - 40, 0) : line]):
         indent = len(text) - len(text.lstrip())

@@ -1,4 +1,4 @@
-"""This module walks this process's stacks, and describes them with their source."""
+"""Walk this process's stacks, and describe them with their source."""
 
 import itertools
 import os
@@ -24,16 +24,19 @@ def _saves(raw: Raw) -> bool:
 
 
 def is_saving(stack: Iterable[Raw]) -> bool:
+    """Return whether a stack is inside a save function of torch's or a framework's."""
     return any(map(_saves, stack))
 
 
 def walk(frame: FrameType | None) -> Iterator[Raw]:
+    """Yield a frame and its callers, innermost first."""
     while frame is not None:
         yield Raw(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
         frame = frame.f_back
 
 
 def walk_traceback(traceback: TracebackType | None) -> list[Raw]:
+    """Return the whole stack at the place where an exception was raised, innermost first."""
     frames: list[Raw] = []
     while traceback is not None:
         code = traceback.tb_frame.f_code
@@ -45,15 +48,17 @@ def walk_traceback(traceback: TracebackType | None) -> list[Raw]:
 
 
 def text(raw: Raw) -> str:
+    """Return a frame's line of source, shortened."""
     return "".join(source.lines(raw.file)[raw.line - 1 : raw.line]).strip()[:160]
 
 
 def quoted(raw: Raw) -> Frame:
+    """Return a frame with its line of source, and its path relative to the starting folder."""
     return Frame(raw.file.removeprefix(source.START), raw.line, raw.function, text(raw))
 
 
-def _gates(stack: list[Raw]) -> Iterator[tuple[Raw, Branch]]:
-    """A framework calls some of the user's functions on one rank only."""
+def _framework_rank_tests(stack: list[Raw]) -> Iterator[tuple[Raw, Branch]]:
+    """Yield each frame of the script's that a framework calls on one rank only, with that test."""
     for index, raw in enumerate(stack):
         callers = stack[index + 1 : index + 4] if origin(raw.file) == USER else []
         for file, line, function in itertools.takewhile(lambda c: is_a_frameworks(c.file), callers):
@@ -63,8 +68,9 @@ def _gates(stack: list[Raw]) -> Iterator[tuple[Raw, Branch]]:
 
 
 def describe_site(stack: Iterable[Raw], backward: bool = False) -> Site:
+    """Return a stack's call site, with the source and the branches of the script's frames."""
     whole = list(stack)
-    gates = dict(_gates(whole))
+    gates = dict(_framework_rank_tests(whole))
 
     def describe(raw: Raw) -> Frame:
         if origin(raw.file) != USER:
@@ -79,7 +85,7 @@ def describe_site(stack: Iterable[Raw], backward: bool = False) -> Site:
 
 
 def annotated(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """This parses the user's files, which a heartbeat has no need of."""
+    """Add the branches to the script's frames. This parses their files, so heartbeats skip it."""
     return tuple(
         branches.annotate(frame)
         if origin(os.path.join(source.START, frame.file)) == USER
@@ -89,10 +95,12 @@ def annotated(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
 
 
 def here() -> Site:
+    """Return the site from which the script has called safe_dist."""
     return describe_site(walk(sys._getframe()))
 
 
 def describe_stack(owner: str, stack: list[Raw]) -> Stack:
+    """Return a thread's frames, and the name of the library function that they are inside."""
     site = sites.describe_site(stack, frame=quoted)
     first_shown = next(
         (i for i, raw in enumerate(stack) if origin(raw.file) not in (TORCH, OURS, PYTHON)),

@@ -1,7 +1,7 @@
-"""A loader worker, or a rank that holds the GIL, cannot be asked for its stack.
+"""Fetch, by a signal, the stack of a loader worker or of a rank that holds the GIL.
 
-The process's C signal handler writes the stack to a nameless file that the rank owns. The signal
-can cut a sleep short, so it is sent only to explain an error that stops the job.
+`faulthandler` writes the stack to a nameless file that the rank owns. The signal can cut a sleep
+short, so it is sent only to explain an error that stops the job.
 """
 
 import faulthandler
@@ -19,7 +19,7 @@ from safe_dist._process import catches
 from safe_dist._stacks.sample_marks import marks
 
 _SIGNAL = signal.SIGRTMAX - 5 if sys.platform == "linux" else 0
-_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_FRAME_PATTERN = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 def _nameless_file() -> IO[bytes]:
@@ -30,7 +30,7 @@ def _nameless_file() -> IO[bytes]:
 
 
 def enable() -> int:
-    """This returns the file's descriptor, or -1."""
+    """Install the signal's handler, and return its file's descriptor, or -1 if that fails."""
     if not _SIGNAL or catches(os.getpid(), _SIGNAL):
         return -1
     try:
@@ -52,7 +52,7 @@ def disable(descriptor: int) -> None:
 
 
 def run_worker(loop: Callable[..., None] | Any, owner: int, descriptor: int, *args: Any) -> None:
-    """This stands in for DataLoader's worker loop: a spawned worker inherits no handler."""
+    """Install the signal's handler, which a spawned worker lacks, and run DataLoader's loop."""
     if descriptor >= 0:
         with tolerate("opening the rank's file for stacks", OSError):
             file = os.open(f"/proc/{owner}/fd/{descriptor}", os.O_WRONLY | os.O_APPEND)
@@ -62,7 +62,7 @@ def run_worker(loop: Callable[..., None] | Any, owner: int, descriptor: int, *ar
 
 
 def fetch(pid: int, owner: int, descriptor: int) -> list[list[tuple[str, int, str]]]:
-    """This returns each thread's frames, innermost first. The main thread comes first."""
+    """Return each thread's frames, innermost first. The main thread comes first."""
     # Without a handler the signal would kill the process.
     if descriptor < 0 or not catches(pid, _SIGNAL):
         return []
@@ -79,7 +79,7 @@ def fetch(pid: int, owner: int, descriptor: int) -> list[list[tuple[str, int, st
             if text and not more:
                 break
             text += more
-    threads = [_FRAME.findall(block) for block in reversed(text.split("\n\n"))]
+    threads = [_FRAME_PATTERN.findall(block) for block in reversed(text.split("\n\n"))]
     return [[(_unescape(f), int(n), name) for f, n, name in frames] for frames in threads if frames]
 
 

@@ -1,4 +1,4 @@
-"""Every backend answers these questions. The answers here assume nothing about it."""
+"""The interface of a backend, with defaults that are safe for an unknown one."""
 
 import time
 from collections import deque
@@ -10,29 +10,29 @@ from safe_dist._rank.torch_api import c10d
 
 
 class Ticket:
-    """A device backend finds out by this whether a queued call, or a batch, has finished."""
+    """Identifies a call, or a batch, that is queued on a device, for `Backend.finished`."""
 
     __slots__ = ("issued", "messages", "number", "outcome")
 
     def __init__(self, number: int, outcome: Any, *, messages: bool) -> None:
         self.number = number
         self.outcome = outcome
-        """This future, if there is one, is done once the call is over."""
+        """A future that is done once the call is over, or None."""
         self.messages = messages
         self.issued = time.monotonic()
 
 
 class Gauges(NamedTuple):
-    """These tell of the collective that this thread has just queued, and run no Python code.
+    """Native functions that describe the collective which this thread has just queued.
 
-    tap.cpp reads the fields by their places.
+    They run no Python code, so tap.cpp can call them. It reads the fields by position.
     """
 
     is_capturing: Callable[[], bool]
     number: Callable[[], int]
     stream: Callable[[], int]
     outcomes: deque[tuple[int, Any]] | None
-    """If given, this takes the call's number and its `Work.get_future_result()`."""
+    """If given, the tap appends each call's number and its `Work.get_future_result()`."""
 
 
 class Ability(NamedTuple):
@@ -48,32 +48,33 @@ UNPROVEN = Ability()
 
 
 class Backend:
-    """One object stands for one group's backend. It keeps no call and no tensor.
+    """Adapter for one group's backend. It holds no call and no tensor.
 
-    The script's threads bind it and take tickets. One thread at a time asks what has finished.
+    The script's threads bind it and take tickets. One thread at a time polls for finished calls.
     """
 
     # The compiled tap reads these in place.
     __slots__ = ("__dict__", "gauges")
 
     fails_catchably = False
-    """A lost peer, a timeout and `unblock` all make the call raise, and spoil nothing else."""
+    """Whether a lost peer, a timeout and `unblock` only make the call raise, and spoil nothing."""
 
     def __init__(self, name: str, *, serves_cpu: bool) -> None:
         self.name = name
         self.on_device = not serves_cpu
-        """A call returns when it is queued on a device, and its ticket shows when it finishes."""
+        """Whether a call returns as soon as it is queued on a device."""
         self.handle: Any = None
         self.gauges: Gauges | None = None
-        """A backend has these if it numbers its collectives for `reached`."""
+        """Set if the backend numbers its collectives for `reached`."""
         self.aborted = False
-        """`abort` was called on the handle, by the script or by `unblock`."""
+        """Whether the script or `unblock` has called `abort` on the handle."""
 
     def bind(self, handle: Any) -> None:
+        """Attach torch's backend object, once the group exists."""
         self.handle = handle
 
     def release(self) -> None:
-        """torch closes a group's connections only when nothing refers to its backend."""
+        """Drop torch's backend object. torch closes its connections only when it is freed."""
         self.handle = self.gauges = None
 
     @staticmethod
@@ -92,11 +93,11 @@ class Backend:
         return False
 
     def timeout_is_fixed(self) -> bool:
-        """Such a backend keeps the limit that a group was created with."""
+        """Return whether a group's timeout cannot be changed after its creation."""
         return False
 
     def shows_completion(self, operation: str) -> bool:
-        """Otherwise only a wait shows that a collective has finished."""
+        """Return whether the end of this operation can be seen without waiting for it."""
         return self.on_device
 
     def sees_completion(self) -> Ability:
@@ -118,53 +119,60 @@ class Backend:
         return True
 
     def ticket(self, work: Any, *, messages: bool) -> Ticket | None:
-        """A call has just been queued. None means that its end will not be seen."""
+        """Return a ticket for the call just queued, or None if its end will not be seen."""
         return None
 
     def finished(self, tickets: Collection[Ticket]) -> set[Ticket]:
+        """Return the tickets whose calls have finished."""
         return set(tickets)
 
     def reached(self) -> int:
-        """Every collective up to the one with this number has finished."""
+        """Return the number up to which every collective has finished."""
         return -1
 
     def stream(self) -> int:
-        """This is the calling thread's current stream."""
+        """Return the calling thread's current stream."""
         return 0
 
     def failure(self) -> str:
-        """These are the backend's words for a link that has failed with no error raised."""
+        """Return the backend's message for a link that has failed without raising, or ""."""
         return ""
 
     def flight_record(self) -> bytes | None:
-        """This is the process's record of its calls, in the form that `torchfrtrace` reads."""
+        """Return the process's Flight Recorder dump, as `torchfrtrace` reads it, or None."""
         return None
 
     def unblock(self) -> None:
-        """This ends the unfinished calls. It can block for good, and outputs may be garbage."""
+        """Abort the unfinished calls.
+
+        The abort can block for ever, and leaves garbage in the calls' outputs.
+        """
         if abort := getattr(self.handle, "abort", None) or getattr(self.handle, "_shutdown", None):
             abort()
 
     def gpu_at(self, device: Any) -> str | None:
-        """This names the GPU that no other rank of the group may use. None means not known yet."""
+        """Return the UUID of a device that no other rank of the group may use.
+
+        The result is "" if ranks may share the device, and None if it is not known yet.
+        """
         return ""
 
     def gpu_index(self) -> int | None:
-        """This is the CUDA device on which the calls have been made, once that is known."""
+        """Return the CUDA device on which the calls are made, once that is known."""
         return None
 
     def gpu_host(self) -> str:
-        """Ranks that differ in this may share a GPU."""
+        """Return the backend's name for this node. Ranks that differ in it may share a GPU."""
         return ""
 
     def visible_gpus(self) -> tuple[str, ...] | None:
-        """The answer is None unless each rank needs a GPU of its own."""
+        """Return the visible GPUs' UUIDs, or None unless each rank needs a GPU of its own."""
         return None
 
     def offers_loopback(self) -> bool:
-        """The backend is about to give its peers an address that only this machine can reach."""
+        """Return whether peers would be given an address that only this node can reach."""
         return False
 
     def facts(self) -> dict[str, str]:
-        """These had better be the same on every rank."""
+        """Return the versions and options that should be the same on every rank."""
         return {}

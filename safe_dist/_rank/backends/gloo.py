@@ -1,4 +1,4 @@
-"""gloo runs its calls on threads of its own, over a connection to each peer."""
+"""The gloo backend, which runs calls on its own threads, over a connection to each peer."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ from safe_dist._rank.torch_api import dispatcher
 
 _UNUSED_TAG = 0x5AFED157
 _CLOSING_TRANSPORTS = ("TCP", "TCP_TLS")
-"""These close their connections when a `recv` times out."""
+"""The transports that close their connections when a `recv` times out."""
 
 
 def transport() -> str:
@@ -53,7 +53,7 @@ class Gloo(Backend):
         return not operation.startswith("reduce_scatter")
 
     def unblock(self) -> None:
-        """gloo's `abort` does nothing, but a `recv` that times out closes every connection."""
+        """Close every connection, by a `recv` that times out. gloo's `abort` does nothing."""
         if (handle := self.handle) is None or transport() not in _CLOSING_TRANSPORTS:
             return
         buffer = [torch.empty(1, device="cpu")]

@@ -1,10 +1,10 @@
-"""This module works out which GPUs a process can see, without touching one."""
+"""Work out which GPUs a process can see, without starting CUDA."""
 
 from collections.abc import Sequence
 
 
 def visible_gpus(setting: str | None, machine: Sequence[str] | None) -> tuple[str, ...] | None:
-    """CUDA_VISIBLE_DEVICES leaves these of the machine's UUIDs. None means unknown.
+    """Return the node's UUIDs that CUDA_VISIBLE_DEVICES leaves visible, or None if unknown.
 
     CUDA stops at the first entry that names no device.
     """

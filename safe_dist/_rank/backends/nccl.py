@@ -1,4 +1,4 @@
-"""NCCL queues its calls on a GPU's streams, and needs a GPU for each rank."""
+"""The NCCL backend, which queues calls on a GPU's streams and needs a GPU for each rank."""
 
 import os
 import sys
@@ -19,16 +19,16 @@ def _sharing_allowed() -> bool:
     return os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") not in ("", "0")
 
 
-def _puts_connecting_off(options: object) -> bool:
+def _connects_lazily(options: object) -> bool:
     return any(getattr(options, name, False) for name in ("lazy_init", "enable_reconfigure"))
 
 
-def _unseen(subject: str) -> Ability:
+def _completion_hidden(subject: str) -> Ability:
     return Ability(obstacle=f"{subject} does not show when NCCL's calls finish")
 
 
 class Nccl(Backend):
-    """torch's ProcessGroupNCCL2, or the legacy class, which alone has a `_recorder_id`."""
+    """Adapter for ProcessGroupNCCL2 and for the legacy class, which alone has a `_recorder_id`."""
 
     def __init__(self, name: str, *, serves_cpu: bool) -> None:
         super().__init__(name, serves_cpu=serves_cpu)
@@ -41,11 +41,11 @@ class Nccl(Backend):
         super().bind(handle)
         self._recorder_id = nccl.recorder_id(handle)
         if not nccl.HAS_OUTCOMES:
-            self._completion = _unseen(f"torch {c10d.TORCH_VERSION}")
-        elif not nccl.is_torchs_own(handle):
-            self._completion = _unseen(type(handle).__name__)
-        elif nccl.waits_block():
-            self._completion = _unseen("with TORCH_NCCL_BLOCKING_WAIT, torch")
+            self._completion = _completion_hidden(f"torch {c10d.TORCH_VERSION}")
+        elif not nccl.is_builtin(handle):
+            self._completion = _completion_hidden(type(handle).__name__)
+        elif nccl.uses_blocking_wait():
+            self._completion = _completion_hidden("with TORCH_NCCL_BLOCKING_WAIT, torch")
         elif self._recorder_id is not None and nccl.drops_synchronous_work():
             self._progress = RecorderCounter(self._recorder_id)
             self._completion = ABLE if nccl.has_recorded() else UNPROVEN
@@ -61,12 +61,12 @@ class Nccl(Backend):
         return c10d.default_timeout(spec) if dist.is_nccl_available() else timedelta(minutes=10)
 
     def connects_at_creation(self, *, device_bound: bool, options: object) -> bool:
-        eager = device_bound or nccl.connects_unbound(self.name)
-        return eager and not _puts_connecting_off(options)
+        eager = device_bound or nccl.connects_without_device_id(self.name)
+        return eager and not _connects_lazily(options)
 
     def meets_in_the_store(self, options: object) -> bool:
         # ProcessGroupNCCL2 fetches NCCL's id from the group's first rank as it is constructed.
-        return nccl.connects_unbound(self.name) and not _puts_connecting_off(options)
+        return nccl.connects_without_device_id(self.name) and not _connects_lazily(options)
 
     def sees_completion(self) -> Ability:
         return self._completion
@@ -81,12 +81,12 @@ class Nccl(Backend):
 
     def ticket(self, work: Any, *, messages: bool) -> Ticket | None:
         if self._completion == UNPROVEN:
-            off = _unseen("with the Flight Recorder off, torch")
+            off = _completion_hidden("with the Flight Recorder off, torch")
             self._completion = ABLE if nccl.has_recorded() else off
         if not self._completion.confirmed:
             return None
         if (ticket := self._progress.ticket(self.handle, work, messages=messages)) is None:
-            self._completion = _unseen("torch")
+            self._completion = _completion_hidden("torch")
         return ticket
 
     def finished(self, tickets: Collection[Ticket]) -> set[Ticket]:
@@ -98,7 +98,7 @@ class Nccl(Backend):
         return sys.maxsize if self._abort_is_over() else self._progress.reached()
 
     def _abort_is_over(self) -> bool:
-        """ProcessGroupNCCL2 completes no future after an abort."""
+        """Return whether an abort has finished. ProcessGroupNCCL2 then completes no future."""
         return self.aborted and nccl.has_failed(self.handle)
 
     def stream(self) -> int:
@@ -112,7 +112,7 @@ class Nccl(Backend):
     def flight_record(self) -> bytes | None:
         if self._recorder_id is not None:
             return nccl.legacy_dump(self._device) if nccl.has_recorded() else None
-        return nccl.dump(self.handle) if nccl.is_torchs_own(self.handle) else None
+        return nccl.dump(self.handle) if nccl.is_builtin(self.handle) else None
 
     def gpu_at(self, device: Any) -> str | None:
         if device.type != "cuda" or device.index is None:

@@ -10,7 +10,7 @@ from safe_dist._rank.backends.generic import Ticket
 from safe_dist._rank.torch_api import c10d, nccl
 
 _DUMP_AFTER_S = 0.6
-"""Reading the Flight Recorder's entries keeps the GIL for tens of milliseconds."""
+"""A younger call causes no dump, which holds the GIL for tens of milliseconds."""
 _DISTRUST_COUNTER_AFTER_S = 5.0
 
 
@@ -78,7 +78,7 @@ class RecorderCounter:
         return Ticket(number, outcome, messages=True)
 
     def reached(self) -> int:
-        self._believes(nccl.last_completed(self._uid))
+        self._accept_counter(nccl.last_completed(self._uid))
         return self._reached
 
     def finished(self, tickets: Collection[Ticket], device: int) -> set[Ticket]:
@@ -87,19 +87,21 @@ class RecorderCounter:
             self._lowest_message = min(ticket.number for ticket in tickets if ticket.messages)
             self._dumped_at = None
         if counted := [ticket for ticket in tickets if not ticket.outcome]:
-            done.update(self._counted(counted, device))
+            done.update(self._finished_collectives(counted, device))
         return done
 
-    def _believes(self, last: int) -> bool:
+    def _accept_counter(self, last: int) -> bool:
+        """Advance to the counter's value and return True, unless that may be a message's number."""
         # A message may be finishing at this moment.
         if clear := not self._lowest_message <= last <= self._highest_message + 1 or last < 0:
             self._reached = max(self._reached, last)
         return clear
 
-    def _counted(self, tickets: list[Ticket], device: int) -> list[Ticket]:
+    def _finished_collectives(self, tickets: list[Ticket], device: int) -> list[Ticket]:
+        """Return the finished collectives, by the counter or, where that is unclear, by a dump."""
         last = nccl.last_completed(self._uid)
         now = time.monotonic()
-        if self._believes(last):
+        if self._accept_counter(last):
             # The counter goes back, and stays, if torch sees two calls finish in the wrong order.
             front = min(tickets, key=lambda ticket: ticket.number)
             stuck = front.number > self._reached and now - front.issued > _DISTRUST_COUNTER_AFTER_S

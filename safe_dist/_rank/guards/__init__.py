@@ -1,1 +1,1 @@
-"""This package holds the public guards: sections, rank-zero work and joint checks."""
+"""The guards: sections, rank-zero work, and checks that the ranks make together."""

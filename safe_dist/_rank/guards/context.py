@@ -1,4 +1,4 @@
-"""The guards know this much of the session that watches the job."""
+"""The part of the session that the guards use."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ from safe_dist._store.client import StoreClient
 
 @dataclass
 class GuardContext:
-    """The init handshake sets `run` before `settled`. The script's threads use the rest."""
+    """The guards' state in one session. The init handshake sets `run` before `settled`."""
 
     current: ClassVar["GuardContext | None"] = None
 
@@ -27,11 +27,11 @@ class GuardContext:
     raiser: Raiser
     client: StoreClient
     run: str = ""
-    """This is empty unless all ranks have announced themselves."""
+    """The run's name, which is empty unless every rank has joined the handshake."""
     settled: threading.Event = field(default_factory=threading.Event)
-    """The init handshake is over, one way or another."""
+    """Set once the init handshake has ended, whatever its outcome."""
     uses: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """This counts each group's uses of each guard, which the ranks make in one order."""
+    """How often each group has used each guard. The ranks use them in one order."""
 
     @property
     def watched(self) -> bool:
@@ -39,12 +39,13 @@ class GuardContext:
 
 
 def settings() -> Settings:
+    """Return the session's settings or, with no session, those of the environment."""
     context = GuardContext.current
     return context.recorder.settings if context else resolve({}, os.environ)
 
 
 def fail(diagnosis: Diagnosis) -> None:
-    """This raises, unless `on_error` is `warn`."""
+    """Report a diagnosis and raise `DistributedError`, unless `on_error` is `warn`."""
     if context := GuardContext.current:
         return context.raiser.fail(diagnosis)
     finding = publish_unwatched(diagnosis, settings())

@@ -1,4 +1,4 @@
-"""All ranks make these decisions and checks together."""
+"""Decisions and checks that all ranks of a group make together."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,30 +16,30 @@ from safe_dist._stacks import frames
 _SHOWN_CHARACTERS = 200
 
 
-def _reduce(values: list[int], op: Any, group: Any) -> list[int]:
+def _all_reduce(values: list[int], op: Any, group: Any) -> list[int]:
     tensor = torch.tensor(values, dtype=torch.int64, device=c10d.collective_device(group))
     dist.all_reduce(tensor, op, group)
     return tensor.tolist()
 
 
 def any_rank(condition: object, group: Any = None) -> bool:
-    """Every rank of the group gets True if the condition holds on any. All must call it."""
+    """Return whether the condition holds on any rank of the group. Every rank must call this."""
     if is_outside(group) or is_alone(group):
         return bool(condition)
-    return bool(_reduce([bool(condition)], dist.ReduceOp.MAX, group)[0])
+    return bool(_all_reduce([bool(condition)], dist.ReduceOp.MAX, group)[0])
 
 
 def all_ranks(condition: object, group: Any = None) -> bool:
-    """Every rank of the group gets True if the condition holds on all. All must call it."""
+    """Return whether the condition holds on all ranks of the group. Every rank must call this."""
     if is_outside(group) or is_alone(group):
         return bool(condition)
-    return bool(_reduce([bool(condition)], dist.ReduceOp.MIN, group)[0])
+    return bool(_all_reduce([bool(condition)], dist.ReduceOp.MIN, group)[0])
 
 
 def check_same(values: object, group: Any = None) -> None:
-    """This raises `DistributedError` unless every rank of the group passes equal values.
+    """Raise `DistributedError` unless every rank of the group passes equal values.
 
-    Give a dictionary, so that the report can name what differs. All ranks must call it.
+    Pass a dictionary, so that the report can name what differs. Every rank must call this.
     """
     if is_outside(group) or is_alone(group):
         return
@@ -47,7 +47,7 @@ def check_same(values: object, group: Any = None) -> None:
     texts = {str(name): canonical(value) for name, value in named.items()}
     digests = {name: fingerprint(text.exact) for name, text in texts.items()}
     digest = fingerprint(sorted(digests.items()))
-    highest, negated_lowest = _reduce([digest, -digest], dist.ReduceOp.MAX, group)
+    highest, negated_lowest = _all_reduce([digest, -digest], dist.ReduceOp.MAX, group)
     if highest == -negated_lowest:
         return
     from safe_dist._diagnose.wording.guards import value_mismatch

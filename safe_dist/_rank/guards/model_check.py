@@ -1,4 +1,4 @@
-"""This guard compares the ranks' models before DDP pairs their tensors."""
+"""Compare the ranks' models before DDP pairs their tensors."""
 
 import functools
 import hashlib
@@ -22,8 +22,8 @@ from safe_dist._rank.guards.store_collectives import StoreCollectives, is_alone,
 from safe_dist._rank.torch_api import c10d, ddp
 from safe_dist._stacks import frames
 
-_VARIANTS = 64
-"""Every rank can have a model of its own, and one rank has to read those that are compared."""
+_MAX_MODELS_COMPARED = 64
+"""Every rank may have a different model, and group rank 0 has to read all that are compared."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,7 +32,10 @@ def _metadata(kind: str, shape: torch.Size | None, dtype: torch.dtype, trained: 
 
 
 def _describe(module: torch.nn.Module, ignored: set[str], buffers: bool) -> bytes:
-    """The `Model` is put together as text, since a tuple for each tensor sets off the collector."""
+    """Return a model's tensors as an encoded `Model`.
+
+    The text is built directly, since a tuple for each tensor would set off the garbage collector.
+    """
     kinds = [("parameter", module.named_parameters())]
     tensors: list[Any] = [*kinds, ("buffer", module.named_buffers())] if buffers else kinds
     described = []
@@ -47,7 +50,10 @@ def _describe(module: torch.nn.Module, ignored: set[str], buffers: bool) -> byte
 
 
 def _compare(ranks: StoreCollectives, model: bytes, site: Site) -> Diagnosis | None:
-    """Group rank 0 judges. Only when digests differ does one rank of each kind send its model."""
+    """Return the diagnosis on every rank if the ranks' models differ, and else None.
+
+    Group rank 0 gathers digests. Only if they differ does one rank with each digest send its model.
+    """
     digest = hashlib.sha256(model).hexdigest()[:32]
     digests = ranks.gather("digests", digest)
     if ranks.index:
@@ -55,7 +61,7 @@ def _compare(ranks: StoreCollectives, model: bytes, site: Site) -> Diagnosis | N
         if b"%d" % ranks.members[ranks.index] in wanted:
             ranks.send(digest, zlib.compress(model))
         return codec.decode_or_none(Diagnosis, ranks.broadcast("verdict", None)) if wanted else None
-    commonest = dict(Counter(digests.values()).most_common(_VARIANTS)).keys() - {digest}
+    commonest = dict(Counter(digests.values()).most_common(_MAX_MODELS_COMPARED)).keys() - {digest}
     senders = {theirs: rank for rank, theirs in digests.items() if theirs in commonest}
     ranks.broadcast("wanted", " ".join(map(str, senders.values())).encode())
     if not senders:
@@ -70,7 +76,7 @@ def _compare(ranks: StoreCollectives, model: bytes, site: Site) -> Diagnosis | N
     if rest := digests.keys() - compared.keys():
         _log.say(
             f"the model check leaves out {name_ranks(rest)}: of {len(set(digests.values()))} "
-            f"different models it compares the {_VARIANTS} commonest"
+            f"different models it compares the {_MAX_MODELS_COMPARED} commonest"
         )
     verdict = model_mismatch(compared, site)
     verdict = verdict and verdict.abridged()
@@ -79,9 +85,9 @@ def _compare(ranks: StoreCollectives, model: bytes, site: Site) -> Diagnosis | N
 
 
 def check_model(model: torch.nn.Module, group: Any = None) -> None:
-    """This raises `DistributedError` unless every rank of the group has a model that DDP can pair.
+    """Raise `DistributedError` unless every rank of the group has a model that DDP can pair.
 
-    Every rank of the group must call it. It runs by itself before each DDP wrap.
+    Every rank of the group must call this. It also runs by itself before each DDP wrap.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(
@@ -103,6 +109,7 @@ def check_model(model: torch.nn.Module, group: Any = None) -> None:
 
 
 def before_wrap(context: GuardContext, wrapper: Any, buffers: bool) -> None:
+    """Compare the models of a DDP wrapper that is being built, if every rank has safe_dist."""
     group = wrapper.process_group
     if not context.recorder.traces.adopt(group) or group.size() == 1:
         return
@@ -111,7 +118,7 @@ def before_wrap(context: GuardContext, wrapper: Any, buffers: bool) -> None:
     model = _describe(wrapper.module, ddp.ignored_names(wrapper), buffers)
     site = frames.here()
 
-    def catch_up() -> None:
+    def compare_after_handshake() -> None:
         context.settled.wait()
         with tolerate("the late model check", OSError, RuntimeError, ValueError):
             if context.watched and (verdict := _compare(ranks, model, site)):
@@ -121,7 +128,9 @@ def before_wrap(context: GuardContext, wrapper: Any, buffers: bool) -> None:
     with ranks.traced("check_model"):
         if not context.settled.is_set():
             # A peer that has not announced itself may have no safe_dist, so nobody waits for it.
-            threading.Thread(target=catch_up, name="safe_dist-model", daemon=True).start()
+            threading.Thread(
+                target=compare_after_handshake, name="safe_dist-model", daemon=True
+            ).start()
         elif context.watched:
             # If the store fails, DDP's own calls go ahead and show what is wrong.
             with tolerate("the model check", OSError, ValueError, DistStoreError, DistNetworkError):

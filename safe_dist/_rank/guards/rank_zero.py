@@ -1,4 +1,4 @@
-"""One rank does some work alone, or first, while the others wait on the CPU."""
+"""Run work on one rank alone, or first, while the others wait on the CPU."""
 
 import contextlib
 import functools
@@ -25,16 +25,16 @@ from safe_dist._settings import Duration
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_RESULT = b"+"
-_FAILURE = b"-"
+_RESULT_TAG = b"+"
+_FAILURE_TAG = b"-"
 
 
-class _TakingTurns(threading.local):
+class _RankZeroFirstState(threading.local):
     depth = 0
-    """Inside `rank_zero_first` the ranks are not at the same place at the same time."""
+    """Nesting of `rank_zero_first`, inside which the ranks do not run in step."""
 
 
-_turns = _TakingTurns()
+_rank_zero_first = _RankZeroFirstState()
 
 
 def _collectives(group: Any, kind: str, timeout: Duration | None) -> StoreCollectives:
@@ -43,6 +43,8 @@ def _collectives(group: Any, kind: str, timeout: Duration | None) -> StoreCollec
 
 
 def _without_sync(local: Function, original: Function) -> Function:
+    """Wrap a DDP method, so that `local` replaces it on a thread that works alone."""
+
     @uncompiled
     def step(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         return (
@@ -56,7 +58,7 @@ def _without_sync(local: Function, original: Function) -> Function:
 
 @contextlib.contextmanager
 def _alone(name: str) -> Iterator[None]:
-    """DDP runs as its plain module, and any other call that needs a peer is refused."""
+    """Run DDP as its plain module in the block, and refuse any other call that needs a peer."""
     before = functools.partial(_without_sync, ddp.local_inputs)
     after = functools.partial(_without_sync, lambda _, args, __: args[0])
     with contextlib.ExitStack() as undo:
@@ -69,19 +71,24 @@ def _alone(name: str) -> Iterator[None]:
 
 
 def _failure(rank: int, what: str) -> bytes:
-    return _FAILURE + f"rank {rank} {what}:\n\n{traceback.format_exc()}".encode(errors="replace")
+    """Return the message that carries the current exception to the other ranks."""
+    return _FAILURE_TAG + f"rank {rank} {what}:\n\n{traceback.format_exc()}".encode(
+        errors="replace"
+    )
 
 
 def _unpack(data: bytes) -> Any:
-    if data[:1] == _FAILURE:
+    """Return the result in a message, or raise the `RankZeroError` that it carries."""
+    if data[:1] == _FAILURE_TAG:
         raise RankZeroError(data[1:].decode())
     # The data comes from a rank of the same job, as with torch's own object collectives.
     return torch.load(io.BytesIO(data[1:]), map_location="cpu", weights_only=False)
 
 
 def _run_for_all(work: Callable[[], Any], name: str, group: Any, timeout: Duration | None) -> Any:
+    """Run `work` on the group's first rank, and return its result on every rank."""
     ranks = _collectives(group, "on_rank_zero", timeout)
-    in_step = not _turns.depth
+    in_step = not _rank_zero_first.depth
     rank = ranks.members[0]
 
     def traced(call: str) -> contextlib.AbstractContextManager[None]:
@@ -113,7 +120,7 @@ def _run_for_all(work: Callable[[], Any], name: str, group: Any, timeout: Durati
         buffer = io.BytesIO()
         with section(f"sending the result of {name}()", timeout):
             torch.save(result, buffer)
-            data = _RESULT + buffer.getvalue()
+            data = _RESULT_TAG + buffer.getvalue()
             result = _unpack(data)
     except Exception as error:
         if is_interruption(error):
@@ -121,7 +128,7 @@ def _run_for_all(work: Callable[[], Any], name: str, group: Any, timeout: Durati
             raise
         data = _failure(rank, f"cannot pickle the result of {name}(); return plain data or None")
     share(data)
-    return result if data[:1] == _RESULT else _unpack(data)
+    return result if data[:1] == _RESULT_TAG else _unpack(data)
 
 
 @overload
@@ -135,10 +142,10 @@ def on_rank_zero(
 def on_rank_zero(
     function: Any = None, /, *, group: Any = None, timeout: Duration | None = None
 ) -> Any:
-    """Every rank of the group calls the function, its first rank runs it, and all get the result.
+    """Decorate a function that every rank calls, and that only the group's first rank runs.
 
-    The result is pickled, with its tensors on the CPU. An exception is raised again where it
-    happened, and as `RankZeroError` on the other ranks.
+    Every rank gets the result, which is pickled, with its tensors on the CPU. An exception is
+    raised again where it happened, and as `RankZeroError` on the other ranks.
     """
     seconds(timeout)
     if function is None:
@@ -166,7 +173,7 @@ def _send_leaders(ranks: StoreCollectives, hosts: dict[int, str]) -> None:
 
 
 def _machine_leader(ranks: StoreCollectives) -> tuple[int, int]:
-    """This returns the first group rank on this machine, and how many the machine has."""
+    """Return the first group rank on this node, and the number of the group's ranks there."""
     if hosts := ranks.gather("hosts", socket.gethostname()):
         _send_leaders(ranks, hosts)
     leader, size = map(int, ranks.receive(own := f"leader-{ranks.index}").split())
@@ -178,26 +185,26 @@ def _machine_leader(ranks: StoreCollectives) -> tuple[int, int]:
 def rank_zero_first(
     group: Any = None, *, local: bool = False, timeout: Duration | None = None
 ) -> Iterator[None]:
-    """The group's first rank runs the block, and then the others do: to download or cache once.
+    """Run the block on the group's first rank, and then on the others: to download or cache once.
 
-    With `local=True`, the first rank on each machine goes first. If it raises, the ranks that were
+    With `local=True`, the first rank on each node goes first. If it raises, the ranks that were
     waiting for it get `RankZeroError`.
     """
     seconds(timeout)
-    if this_thread.guard or _turns.depth or is_outside(group) or is_alone(group):
+    if this_thread.guard or _rank_zero_first.depth or is_outside(group) or is_alone(group):
         yield
         return
     ranks = _collectives(group, "rank_zero_first", timeout)
     with ranks.traced("rank_zero_first"):
         leader, size = _machine_leader(ranks) if local else (0, len(ranks.members))
     key = f"done-{leader}"
-    outcome = _RESULT
+    outcome = _RESULT_TAG
     if ranks.index != leader:
         with ranks.traced("rank_zero_first's turn"):
             outcome = ranks.broadcast(key, None)
-        if outcome != _RESULT:
+        if outcome != _RESULT_TAG:
             _unpack(outcome)
-    _turns.depth += 1
+    _rank_zero_first.depth += 1
     try:
         with section("rank_zero_first", timeout):
             yield
@@ -205,7 +212,7 @@ def rank_zero_first(
         outcome = _failure(ranks.members[leader], "raised an exception in rank_zero_first")
         raise
     finally:
-        _turns.depth -= 1
+        _rank_zero_first.depth -= 1
         if ranks.index == leader:
             with ranks.traced("rank_zero_first's turn"):
                 ranks.broadcast(key, outcome, size - 1)

@@ -1,4 +1,4 @@
-"""These functions tell the other ranks that this one is working."""
+"""Let a script show that its rank is still working."""
 
 import contextlib
 import threading
@@ -12,11 +12,12 @@ from safe_dist._settings import Duration
 
 
 def seconds(timeout: Duration | None) -> float:
+    """Return a `timeout` argument in seconds, or 0 for None. Raise `ValueError` if invalid."""
     return 0 if timeout is None else parse_duration("timeout", timeout).total_seconds()
 
 
 def progress(note: str | None = None) -> None:
-    """This says "still working", for a loop that shows no other sign of it.
+    """Record that this rank is still working, in a loop that shows no other sign of it.
 
     A `note`, such as "val, epoch 3", is shown beside this rank in reports until the next one.
     """
@@ -27,7 +28,7 @@ def progress(note: str | None = None) -> None:
 
 @contextlib.contextmanager
 def section(name: str, timeout: Duration | None = None) -> Iterator[None]:
-    """The rank may go without progress for `timeout`, by default `section_timeout`.
+    """Allow the block to go without progress for `timeout`, by default `section_timeout`.
 
     A section is local, waits for no other rank, and only ever lengthens a limit. When the job is
     stopped, the work in it still gets that long to finish.

@@ -1,4 +1,4 @@
-"""A group's ranks gather and broadcast over the store, while the watchdog keeps the time."""
+"""Gather and broadcast over the job's store. The monitor times the waits."""
 
 import contextlib
 import itertools
@@ -21,12 +21,14 @@ from safe_dist._rank.trace.recorder import Current
 from safe_dist._store import polling
 from safe_dist._store.client import StoreClient, TorchClient
 
-_CHUNK = 4 << 20  # TCPStore refuses a value over 8 MiB.
-_FOR_THE_HANDSHAKE = 600.0
-_LONGEST_SLEEP = 0.25
+_CHUNK_BYTES = 4 << 20  # TCPStore refuses a value over 8 MiB.
+_HANDSHAKE_TIMEOUT_S = 600.0
+_MAX_SLEEP_S = 0.25
 
 
 class _Unwatched(NamedTuple):
+    """The key prefix and the count of guards for a group that safe_dist does not watch."""
+
     token: str
     uses: Iterator[int]
 
@@ -35,14 +37,16 @@ _unwatched: weakref.WeakKeyDictionary[Any, _Unwatched] = weakref.WeakKeyDictiona
 
 
 class AbandonedError(ConnectionError):
-    """An optional check ends, because safe_dist has stopped comparing the ranks."""
+    """Ends an optional check, because safe_dist has stopped comparing the ranks."""
 
 
 def is_alone(group: Any) -> bool:
+    """Return whether there is no job, or the group has just this rank."""
     return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(group) == 1
 
 
 def is_outside(group: Any) -> bool:
+    """Return whether this rank is not a member of the group."""
     return dist.is_initialized() and dist.get_rank(group) < 0
 
 
@@ -52,10 +56,14 @@ def _trace_of(context: GuardContext, group: Any) -> GroupTrace | None:
 
 
 class StoreCollectives:
-    """One thread uses one of these, for one use of a guard."""
+    """The messages of one use of a guard, on one thread."""
 
     def __init__(self, group: Any, kind: str, limit: float, *, optional: bool = False) -> None:
-        """`limit` applies where no watchdog runs. An optional guard ends with the watching."""
+        """Choose a key prefix that the group's ranks share.
+
+        `limit` is the timeout in seconds where no monitor keeps one. An `optional` guard is
+        abandoned when the watching ends.
+        """
         group = dist.group.WORLD if group is None else group
         self.members = c10d.members(group)
         self.index = dist.get_rank(group)
@@ -66,7 +74,7 @@ class StoreCollectives:
         context = GuardContext.current
         if context and not optional:
             # Every rank calls a guard, so every rank has safe_dist and the handshake will end.
-            context.settled.wait(_FOR_THE_HANDSHAKE)
+            context.settled.wait(_HANDSHAKE_TIMEOUT_S)
         self._trace = _trace_of(context, group) if context else None
         self._context = context if context and self._trace and (context.run or optional) else None
         if self._context and self._trace:
@@ -87,7 +95,7 @@ class StoreCollectives:
 
     @contextlib.contextmanager
     def traced(self, name: str) -> Iterator[None]:
-        """The block takes a position in the group's sequence, so a rank that stays away shows."""
+        """Trace the block as one of the group's calls, so that an absent rank is reported."""
         recorder = self._context.recorder if self._context else None
         if recorder is None or self._trace is None or Current.recorder is not recorder:
             yield
@@ -96,13 +104,15 @@ class StoreCollectives:
             yield
         self._call = None
 
-    def _raise_if_over(self) -> None:
+    def _raise_if_stopped(self) -> None:
+        """Raise if the job has failed, or if an optional guard is to be abandoned."""
         if (context := self._context) and self._trace:
             context.raiser.raise_if_doomed(self._call or self._trace)
             if self._optional and (not context.watched or context.stopper.warned_of_an_error()):
                 raise AbandonedError(f"{self._kind} is given up")
 
-    def _pauses(self, gap: float) -> Iterator[None]:
+    def _polls(self, gap: float) -> Iterator[None]:
+        """Yield once for each poll, with a backoff and at least `gap` seconds between polls."""
         started = time.monotonic()
         context = self._context
         while True:
@@ -112,24 +122,27 @@ class StoreCollectives:
             if not timed and waited > self._limit:
                 raise TimeoutError(f"safe-dist: {self._kind} timed out after {spell(self._limit)}")
             pause = min(max(waited / 8, 0.0005), 0.1) + gap
-            # In a large group the looks are seconds apart, which an error must not wait for.
-            for _ in range(sleeps := math.ceil(pause / _LONGEST_SLEEP)):
-                self._raise_if_over()
+            # In a large group the polls are seconds apart, which an error must not wait for.
+            for _ in range(sleeps := math.ceil(pause / _MAX_SLEEP_S)):
+                self._raise_if_stopped()
                 time.sleep(pause / sleeps)
 
     def send(self, name: str, data: bytes) -> None:
-        starts = range(0, len(data), _CHUNK)
+        """Store a value, in chunks if it is large."""
+        starts = range(0, len(data), _CHUNK_BYTES)
         if len(starts) > 1:
             for index, start in enumerate(starts):
-                self._client.put({self._key(f"{name}.{index}"): data[start : start + _CHUNK]})
+                self._client.put({self._key(f"{name}.{index}"): data[start : start + _CHUNK_BYTES]})
         whole = data if len(starts) == 1 else b""
         self._client.put({self._key(name): b"%d %s" % (len(starts), whole)})
 
     def send_each(self, short: Mapping[str, bytes]) -> None:
+        """Store many short values in one request."""
         self._client.put({self._key(name): b"1 " + data for name, data in short.items()})
 
     def receive(self, name: str) -> bytes:
-        for _ in self._pauses(polling.gap(len(self.members))):
+        """Wait for a value that `send` stores, and return it."""
+        for _ in self._polls(polling.gap(len(self.members))):
             if value := self._client.peek(self._key(name)):
                 break
         count, _, data = value.partition(b" ")
@@ -137,18 +150,20 @@ class StoreCollectives:
         return data + b"".join(self._client.peek(self._key(f"{name}.{index}")) for index in chunks)
 
     def discard(self, name: str) -> None:
+        """Delete a value and its chunks."""
         count = int(self._client.peek(self._key(name)).partition(b" ")[0] or 0)
         for key in (name, *(f"{name}.{index}" for index in range(count if count > 1 else 0))):
             self._client.delete(self._key(key))
 
     def contribute(self, name: str, text: str = "") -> None:
+        """Append this rank's line to the list that `collect` waits for."""
         self._client.append(self._key(name), f"{self.members[self.index]} {text}\n")
 
     def collect(self, name: str, count: int) -> dict[int, str]:
-        """This waits for that many contributions, and removes them."""
+        """Wait for `count` contributions, delete them, and return their texts by rank."""
         # Where each machine has a rank that collects, they are many.
         collectors = len(self.members) // (count + 1)
-        for _ in self._pauses(polling.gap_for_a_list(count) + polling.gap(collectors)):
+        for _ in self._polls(polling.gap_for_a_list(count) + polling.gap(collectors)):
             value = self._client.peek(self._key(name))
             lines = value.decode().split("\n")[:-1] if value.count(b"\n") >= count else []
             texts = {int(rank): text for rank, _, text in (line.partition(" ") for line in lines)}
@@ -158,12 +173,15 @@ class StoreCollectives:
         return texts
 
     def gather(self, name: str, text: str) -> dict[int, str]:
-        """The group's first rank gets every rank's text. The others get nothing, at once."""
+        """Return every rank's text on the group's first rank, and at once nothing on the others."""
         self.contribute(name, text)
         return {} if self.index else self.collect(name, len(self.members))
 
     def broadcast(self, name: str, data: bytes | None, readers: int | None = None) -> bytes:
-        """The rank that gives the data stays until all have it, since it may host the store."""
+        """Send `data` or, given None, receive it. Return the data.
+
+        The sender waits until all `readers` have it, since the sender may host the store.
+        """
         if data is None:
             data = self.receive(name)
             self.contribute(f"{name}-read")

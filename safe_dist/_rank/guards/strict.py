@@ -1,9 +1,9 @@
-"""Under `strict`, each call is compared with the other ranks' before the backend sees it.
+"""Compare each call with the other ranks' before the backend sees it, under `strict`.
 
-A rank adds its call to those already posted for that position, and refuses to go on if any
-differs. Since the later of two ranks always sees the earlier, a mismatched pair never meets in the
-backend, and nobody has to wait: asynchronous code keeps its order. Every rank reads
-every post, so a larger group goes by `strict_in_a_crowd`.
+A rank adds its call to those already posted for that position, and refuses to go on if any differs.
+Since the later of two ranks always sees the earlier, a mismatched pair never meets in the backend,
+and nobody has to wait: asynchronous code keeps its order. Every rank reads every post, so a large
+group uses `strict_large` instead.
 """
 
 import time
@@ -14,19 +14,21 @@ from safe_dist._faults import tolerate
 from safe_dist._model import codec
 from safe_dist._model.calls import NONE, Operation
 from safe_dist._model.protocol import verdict_within
-from safe_dist._rank.guards.strict_large import CrowdPosition, post_for
+from safe_dist._rank.guards.strict_large import LargeGroupPosition, post_for
 from safe_dist._rank.stop.raiser import Raiser
 from safe_dist._rank.stop.stopper import Stopper
 from safe_dist._rank.trace.pending import Call
 from safe_dist._store.client import StoreClient
 
 _FEW = 64
+"""The most ranks in a small group."""
 _KEPT = 256
+"""The number of positions whose posts stay in the store."""
 _POSTS_PER_KEY = 32
 """Deleting a key costs a round trip, so a small group's positions share one."""
-_FOR_A_RETRACTION = 0.2
+_RETRACTION_TIMEOUT_S = 0.2
 _RETRACTED = b"retracted"
-"""This stands in place of a rank where a backend refused the call, so it takes no position."""
+"""Posted in place of a rank for a call that the backend refused, which takes no position."""
 
 
 class _Post(NamedTuple):
@@ -35,7 +37,7 @@ class _Post(NamedTuple):
 
 
 class _Position:
-    """The posts for one position of a group are kept here."""
+    """The store's key for one position of a small group, and the posts in it."""
 
     def __init__(self, run: str, call: Call) -> None:
         trace = call.description.trace
@@ -47,15 +49,18 @@ class _Position:
         self.old_key = f"{run}/strict/{trace.name}/{old}" if old >= 0 and not slot else ""
 
     def post(self, client: StoreClient, name: bytes, text: bytes) -> bytes:
+        """Append a post, and return the key's whole value."""
         client.append(self.key, b"%s%s %s" % (self._mark, name, text))
         return client.read([self.key])[0]
 
     def posts(self, value: bytes) -> list[_Post]:
+        """Return this position's posts from the key's value."""
         lines = (rest.partition(b"\n")[0] for rest in value.split(self._mark)[1:])
         return [_Post(*line.partition(b" ")[::2]) for line in dict.fromkeys(lines)]
 
 
 def _clash(members: tuple[int, ...], posts: list[_Post]) -> bool:
+    """Return whether the posted calls are incompatible."""
     from safe_dist._diagnose.rules.mismatch import compatible
 
     calls = {
@@ -66,42 +71,45 @@ def _clash(members: tuple[int, ...], posts: list[_Post]) -> bool:
     return not compatible(members, calls)
 
 
-def _patience(call: Call, synchronous: bool) -> float:
-    """Some calls return before every rank has begun, so a latecomer's refusal would come too late.
+def _peer_timeout(call: Call, synchronous: bool) -> float:
+    """Return how many seconds a call waits for the other ranks' posts.
 
-    The wait is bounded, because correct code can depend on their returning.
+    Some calls return before every rank has begun, so a late rank's refusal would come too late. The
+    wait is bounded, because correct code can depend on their returning.
     """
     what = call.description
     waits = synchronous and (what.trace.on_device or what.operation.root != NONE)
     return 1 + verdict_within(len(what.trace.members)) if waits else 0
 
 
-def _in_a_crowd(client: StoreClient, run: str, call: Call) -> CrowdPosition | None:
+def _large_group_position(client: StoreClient, run: str, call: Call) -> LargeGroupPosition | None:
+    """Return the call's position if its group is large, and else None."""
     trace = call.description.trace
     if (members := len(trace.members)) <= _FEW:
         return None
-    return CrowdPosition(client, f"{run}/strict/{trace.name}", call.position, members)
+    return LargeGroupPosition(client, f"{run}/strict/{trace.name}", call.position, members)
 
 
 def _agrees(
     client: StoreClient, run: str, call: Call, synchronous: bool, stop: Callable[[], object]
 ) -> bool:
+    """Post a call, and return whether it agrees with the other ranks'. `stop` ends a wait."""
     what = call.description
-    patience = _patience(call, synchronous)
-    if not (position := _in_a_crowd(client, run, call)):
-        return _agrees_with_each(client, run, call, patience, stop)
+    peer_timeout = _peer_timeout(call, synchronous)
+    if not (position := _large_group_position(client, run, call)):
+        return _agrees_in_small_group(client, run, call, peer_timeout, stop)
     what.posted = what.posted or post_for(what.operation)
     return position.agrees(
         what.posted,
-        for_the_others=patience,
-        for_a_retraction=_FOR_A_RETRACTION,
-        kept=_KEPT,
+        peer_timeout=peer_timeout,
+        retraction_timeout=_RETRACTION_TIMEOUT_S,
+        positions_kept=_KEPT,
         stop=stop,
     )
 
 
-def _agrees_with_each(
-    client: StoreClient, run: str, call: Call, patience: float, stop: Callable[[], object]
+def _agrees_in_small_group(
+    client: StoreClient, run: str, call: Call, peer_timeout: float, stop: Callable[[], object]
 ) -> bool:
     what = call.description
     trace = what.trace
@@ -123,9 +131,9 @@ def _agrees_with_each(
         unlike = what.operation.sends or any(text != what.posted for _, text in posts)
         if unlike and _clash(trace.members, posts):
             clashed_at = clashed_at or now
-            if now - clashed_at >= _FOR_A_RETRACTION:
+            if now - clashed_at >= _RETRACTION_TIMEOUT_S:
                 return False
-        elif len(posts) >= len(trace.members) or now - began >= patience or stop():
+        elif len(posts) >= len(trace.members) or now - began >= peer_timeout or stop():
             break
         time.sleep(pause)
         pause = min(2 * pause, 0.02)
@@ -137,7 +145,7 @@ def _agrees_with_each(
 
 
 class StrictCheck:
-    """The threads that make calls use this. They share only the client."""
+    """The tap's hooks under `strict`. The threads that make calls share only the client."""
 
     def __init__(self, client: StoreClient, stopper: Stopper, raiser: Raiser) -> None:
         self._client = client
@@ -147,7 +155,10 @@ class StrictCheck:
         self._insist: Callable[[], None] = lambda: None
 
     def start(self, run: str, insist: Callable[[], None]) -> None:
-        """Every rank has `strict` on. `insist` makes the watchdog look into a mismatch."""
+        """Start comparing, now that every rank is known to have `strict` on.
+
+        `insist` asks the monitor to examine a mismatch.
+        """
         self._insist = insist
         self._run = run
 
@@ -157,6 +168,7 @@ class StrictCheck:
         return bool(watched) and what.trace.compared and not what.is_message
 
     def compare_first(self, call: Call, synchronous: bool) -> None:
+        """Compare a call with the other ranks', and fail it if they differ."""
         stopper = self._stopper
         agrees = True
         if self._applies(call):
@@ -177,9 +189,10 @@ class StrictCheck:
             self._raiser.raise_if_doomed(call)
 
     def retract(self, call: Call) -> None:
+        """Withdraw the post of a call that the backend has refused."""
         if self._applies(call) and (posted := call.description.posted):
             with tolerate("retracting a call", OSError, RuntimeError):
-                if position := _in_a_crowd(self._client, self._run, call):
+                if position := _large_group_position(self._client, self._run, call):
                     position.retract(posted)
                 else:
                     _Position(self._run, call).post(self._client, _RETRACTED, posted)

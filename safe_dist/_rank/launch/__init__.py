@@ -1,1 +1,1 @@
-"""This package checks a launch, and finds out which ranks have come."""
+"""Check the launch and start a session, around torch's `init_process_group`."""

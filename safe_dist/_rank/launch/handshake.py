@@ -1,7 +1,8 @@
-"""The init handshake finds out who has come, and agrees on a name for the run. It blocks nobody.
+"""The init handshake: find out which ranks have come, and agree on a name for the run.
 
-A store can outlive a restart, so an old key proves nothing. Rank 0 posts a new name, the others
-answer under it, and only answers under that name count.
+It runs on a thread, and blocks no rank. A store can outlive a restart, so an old key proves
+nothing. Rank 0 posts a new name, the others answer under it, and only answers under that name
+count.
 """
 
 import threading
@@ -25,11 +26,12 @@ WAITING = "waiting"
 READY = "ready"
 UNWATCHED = "unwatched"
 FAILED = "failed"
-_VOTE = 1.0
-_STRAY_AFTER = 3.0
-_HOSTS_TOLD = 512
-"""Every rank reads the list of machines, so the store's load grows with the square of this."""
-_HOSTS_TOLD_MEANWHILE = 64
+_VOTE_TIMEOUT_S = 1.0
+"""After a conflict, more ranks may come for this long, so that the minority is blamed."""
+_STRAY_AFTER_S = 3.0
+_MAX_HOSTS_WHEN_READY = 512
+"""Every rank reads the list of nodes, so the store's load grows with the square of this."""
+_MAX_HOSTS_UNTIL_READY = 64
 
 
 class Outcome(NamedTuple):
@@ -38,25 +40,25 @@ class Outcome(NamedTuple):
     state: str = WAITING
     present: Presence = ()
     diagnosis: Diagnosis | None = None
-    """This says why it failed or, when ready, what would explain a failure to connect."""
+    """Why the handshake failed or, when ready, what would explain a failure to connect."""
     store_host: int | None = None
     strict: bool = False
     again: bool = False
-    """An earlier attempt used this store, with safe_dist on every rank."""
+    """Whether an earlier attempt used this store, with safe_dist on every rank."""
     usual_facts: int = 0
-    """This is the fingerprint of rank 0's facts, which a rank that shares them need not send."""
+    """The fingerprint of rank 0's facts. A rank with the same facts does not send them."""
 
 
 def _outcome_key(run: str) -> str:
     return f"{run}/roll"
 
 
-def _for_every_rank(outcome: Outcome) -> Outcome:
-    """What every rank reads must not grow with the job."""
+def _abridged(outcome: Outcome) -> Outcome:
+    """Abridge an outcome, since every rank reads it and it must not grow with the job."""
     present = outcome.present
-    if outcome.state == READY and len(present) > _HOSTS_TOLD:
+    if outcome.state == READY and len(present) > _MAX_HOSTS_WHEN_READY:
         present = ()
-    elif outcome.state != READY and len(present) > _HOSTS_TOLD_MEANWHILE:
+    elif outcome.state != READY and len(present) > _MAX_HOSTS_UNTIL_READY:
         present = launch_checks.abridged(present)
     diagnosis = outcome.diagnosis and outcome.diagnosis.abridged()
     return outcome._replace(present=present, diagnosis=diagnosis)
@@ -80,7 +82,7 @@ def _loopback_hint(infos: list[RankInfo]) -> Diagnosis | None:
 
 
 class InitHandshake:
-    """Its thread writes `run` and `outcome`, each replaced whole, and the caller reads them."""
+    """One rank's side of the handshake. Its thread replaces `run` and `outcome` whole."""
 
     def __init__(
         self,
@@ -99,13 +101,13 @@ class InitHandshake:
         self._settled = settled
         self._next_notice = warn_after
         self.error = ""
-        """The store failed in this way."""
+        """The first line of the store's error, if the store failed."""
         self.run = ""
         self.outcome = Outcome()
         self.again = False
         self.looked = threading.Event()
-        """`again` is known."""
-        self._calling = info.rank == 0
+        """Set once the store has been polled, and `again` is known."""
+        self._leading = info.rank == 0
         self._started = time.monotonic()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="safe_dist-handshake", daemon=True)
@@ -114,6 +116,7 @@ class InitHandshake:
         self._thread.start()
 
     def wait(self, seconds: float) -> bool:
+        """Wait for the handshake to end, and return whether it has."""
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
@@ -123,20 +126,21 @@ class InitHandshake:
             self.wait(1)
 
     def give_up(self, diagnosis: Diagnosis) -> None:
-        """Rank 0 tells the others before it goes, since it may take the store with it."""
+        """End the handshake. Rank 0 first tells the others why, since it may host the store."""
         self.close()
-        if self._calling and self.outcome.state == WAITING and self.run:
+        if self._leading and self.outcome.state == WAITING and self.run:
             with tolerate("telling the other ranks", OSError, RuntimeError):
                 self._post(self.outcome._replace(state=FAILED, diagnosis=diagnosis))
                 time.sleep(0.6 + polling.gap(self._info.world))
 
     def _post(self, outcome: Outcome) -> None:
         outcome = outcome._replace(again=self.again, usual_facts=fingerprint(self._info.facts))
-        self._client.put({_outcome_key(self.run): codec.dumps(_for_every_rank(outcome))})
+        self._client.put({_outcome_key(self.run): codec.dumps(_abridged(outcome))})
         self.outcome = outcome
 
     def _latest(self) -> tuple[str, Outcome | None]:
-        if self.run:  # Both keys exist by now, so the usual look takes one request.
+        """Return the name and outcome of the run that was last posted in the store."""
+        if self.run:  # Both keys exist by now, so the usual poll takes one request.
             call, text = self._client.read(["call", _outcome_key(self.run)])
         else:
             call, text = self._client.peek("call"), b""
@@ -157,30 +161,32 @@ class InitHandshake:
             swallow("the init handshake", error)
             self.error = str(error).partition("\n")[0]
             self.looked.set()
-        if not self._calling:
+        if not self._leading:
             _earlier_runs.add(self.run)
         _log.debug(f"the init handshake of run {self.run!r} is {self.outcome.state}")
         if not self._closed.is_set():
             self._settled()
 
     def looks(self) -> Iterator[float]:
-        """This is the whole handshake. After each look it yields the least time until the next."""
-        if self._calling:
-            yield from self._call()
-        if not self._calling:
-            yield from self._answer()
+        """Run the whole handshake, and yield after each poll the least time until the next."""
+        if self._leading:
+            yield from self._lead()
+        if not self._leading:
+            yield from self._follow()
 
     def _pause(self, gap: float) -> bool:
+        """Sleep until the next poll, and tell of a long wait. Return False once closed."""
         self._waiting()
         waited = time.monotonic() - self._started
-        if waited >= self._next_notice and (self._calling or not self.run):
+        if waited >= self._next_notice and (self._leading or not self.run):
             from safe_dist._diagnose.rules import launch
 
             self._next_notice = 2 * waited
             _log.say(launch.still_waiting(self._info, self.outcome.present, waited))
         return not self._closed.wait(min(max(waited / 10, 0.002), 0.2) + gap)
 
-    def _call(self) -> Iterator[float]:
+    def _lead(self) -> Iterator[float]:
+        """Do rank 0's part: name the run, gather the ranks' infos, and post the outcome."""
         world = self._info.world
         self._latest()
         self.run = new_run_name()
@@ -191,7 +197,7 @@ class InitHandshake:
         while True:
             call, lines = self._client.read(["call", roster.key(self.run)])
             if call and call.decode(errors="replace") != self.run:
-                self._calling = False  # Another process also has rank 0.
+                self._leading = False  # Another process also has rank 0.
                 self.run = ""
                 return
             if came.update(lines) or not self.outcome.present:
@@ -204,12 +210,13 @@ class InitHandshake:
                 self._post(outcome)
             if conflict:
                 conflict_since = conflict_since or time.monotonic()
-                voted = time.monotonic() - conflict_since > _VOTE + polling.gap(world)
+                voted = time.monotonic() - conflict_since > _VOTE_TIMEOUT_S + polling.gap(world)
                 if len(infos) >= world or voted:
                     return self._post(outcome._replace(state=FAILED, diagnosis=conflict))
             yield polling.gap_for_a_list(world)
 
     def _complete(self, outcome: Outcome, infos: list[RankInfo]) -> None:
+        """Post the outcome of a launch that has every rank and no conflict."""
         if not launch_checks.set_up_alike(infos):
             from safe_dist._diagnose.rules import launch
 
@@ -224,7 +231,8 @@ class InitHandshake:
         strict = all(info.strict for info in infos)
         self._post(Outcome(READY, outcome.present, loopback, store_host=host, strict=strict))
 
-    def _answer(self) -> Iterator[float]:
+    def _follow(self) -> Iterator[float]:
+        """Do another rank's part: join the run that rank 0 names, and wait for the outcome."""
         old: dict[str, float] = {}
         while True:
             run, outcome = self._latest()
@@ -235,19 +243,19 @@ class InitHandshake:
                 self.outcome = outcome
                 roster.join(self._client, run, self._info, outcome.usual_facts)
             elif outcome and self._fresh_store and run not in _earlier_runs:
-                self._too_late(
+                self._fail_late_arrival(
                     run, outcome, time.monotonic() - old.setdefault(run, time.monotonic())
                 )
             if self.outcome.state != WAITING:
                 return
             yield polling.gap(self._info.world)
 
-    def _too_late(self, run: str, outcome: Outcome, seen_for: float) -> None:
-        """The store is this launch's own, so a handshake that ended early is no relic."""
+    def _fail_late_arrival(self, run: str, outcome: Outcome, seen_for: float) -> None:
+        """Fail a rank that finds the handshake over, in a store that no earlier attempt used."""
         if outcome.state == FAILED:
             self.run = run
             self.outcome = outcome
-        elif outcome.state == READY and seen_for > _STRAY_AFTER:
+        elif outcome.state == READY and seen_for > _STRAY_AFTER_S:
             from safe_dist._diagnose.rules import launch
 
             self.run = new_run_name()

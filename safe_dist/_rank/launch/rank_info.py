@@ -1,4 +1,4 @@
-"""A process says this about itself in the init handshake."""
+"""Describe this process for the init handshake."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ from safe_dist._version import VERSION
 
 
 def _bound_gpu(backend: Backend, device_id: Any) -> str:
-    """torch complains by itself of a device that does not exist."""
+    """Return the UUID of `device_id`'s GPU, or "". torch itself refuses a missing device."""
     with tolerate("naming the GPU of device_id", Exception):
         if device_id is not None:
             return backend.gpu_at(torch.device(device_id)) or ""

@@ -1,4 +1,4 @@
-"""This module checks where `init_process_group` is told to meet, and connects there too."""
+"""Check the address that `init_process_group` is given, and connect to the store there."""
 
 import errno
 import os
@@ -23,14 +23,16 @@ from safe_dist._store.client import PREFIX, StoreClient, TorchClient
 from safe_dist._store.folder import FolderClient
 from safe_dist._store.tcp import TcpClient
 
-_LAUNCHER = "start the script with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
+_MISSING_VARIABLE_FIX = (
+    "start the script with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
+)
 
 
 class BadLaunchError(Exception):
     def __init__(self, diagnosis: Diagnosis, torchs_words: str = "") -> None:
         self.diagnosis = diagnosis
         self.torchs_words = torchs_words
-        """These are given for a fault of the network, which may pass."""
+        """torch's own message for the same fault. Only a network fault, which may pass, has one."""
 
 
 def _refuse(summary: str, why: str, fix: str) -> NoReturn:
@@ -39,7 +41,11 @@ def _refuse(summary: str, why: str, fix: str) -> NoReturn:
 
 def _variable(name: str) -> str:
     if not (value := os.environ.get(name, "")):
-        _refuse(f"the environment variable {name} is not set", f"env:// needs {name}", _LAUNCHER)
+        _refuse(
+            f"the environment variable {name} is not set",
+            f"env:// needs {name}",
+            _MISSING_VARIABLE_FIX,
+        )
     return value
 
 
@@ -53,6 +59,8 @@ def _number(name: str, text: str) -> int:
 
 @dataclass
 class Rendezvous:
+    """Where the job's store is, and this process's rank in the job."""
+
     rank: int
     world: int
     host: str = ""
@@ -61,16 +69,17 @@ class Rendezvous:
     store: Any = None
     libuv: bool = True
     server: Any = None
-    """This is held until torch has taken its own share of it."""
+    """The store's server, held until torch has its own reference to it."""
     hosts_store: bool = False
     attached_late: bool = False
 
     @property
     def is_fresh(self) -> bool:
-        """A fresh store begins and ends with this launch's rank 0."""
+        """Whether the store begins and ends with this launch's rank 0."""
         return bool(self.host) and not store.agent_serves(self.host, self.port)
 
     def connect(self, timeout: float, warn_after: float) -> StoreClient:
+        """Return a client of the job's store. Rank 0 first starts the server, if torch would."""
         if self.file:
             return FolderClient(self.file)
         if self.store is not None:
@@ -81,6 +90,7 @@ class Rendezvous:
         return TcpClient(self.host, self.port)
 
     def _share(self, base: Any) -> StoreClient:
+        """Return a client of the store that the script gave, or that torch has made."""
         given = self.store
         self.store = None
         if isinstance(base, dist.FileStore):
@@ -115,13 +125,14 @@ class Rendezvous:
             raise BadLaunchError(in_use, "EADDRINUSE") from None
 
     def _await_server(self, timeout: float, warn_after: float) -> None:
+        """Wait until the store accepts connections, or raise `BadLaunchError` at the timeout."""
         started = time.monotonic()
         notice_at = warn_after
         while True:
             waited = time.monotonic() - started
             try:
-                patience = min(max(timeout - waited, 0.1), 5)
-                socket.create_connection((self.host, self.port), patience).close()
+                attempt_timeout = min(max(timeout - waited, 0.1), 5)
+                socket.create_connection((self.host, self.port), attempt_timeout).close()
                 return
             except OSError as error:
                 swallow("reaching the store", error)
@@ -139,6 +150,7 @@ class Rendezvous:
             time.sleep(min(max(waited / 10, 0.01), 1))
 
     def _problem(self, error: OSError, waited: float) -> Diagnosis:
+        """Return the diagnosis for a failure to connect."""
         if error.errno == errno.ECONNREFUSED:
             from safe_dist._diagnose.rules import launch
 
@@ -161,7 +173,11 @@ def _bad_address(host: str, error: OSError | None) -> Diagnosis:
 
 
 def find(init_method: str | None, given_store: Any, rank: int, world: int) -> Rendezvous | None:
-    """The answer is None for a method that only torch understands, or arguments it will refuse."""
+    """Return the rendezvous that `init_process_group`'s arguments and the environment describe.
+
+    The result is None for a method that only torch understands, or arguments that torch will
+    refuse. A wrong variable raises `BadLaunchError`.
+    """
     if given_store is not None:
         usable = init_method is None and 0 <= rank < world
         return Rendezvous(rank, world, store=given_store) if usable else None

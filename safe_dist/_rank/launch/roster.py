@@ -1,4 +1,4 @@
-"""The roster brings each process's rank info to rank 0.
+"""Bring each process's `RankInfo` to rank 0.
 
 A store hands out a value only whole. So a line of the roster just names the key of an info, which
 rank 0 then reads once.
@@ -12,7 +12,7 @@ from safe_dist._model.digest import fingerprint
 from safe_dist._model.rank_info import RankInfo
 from safe_dist._store.client import StoreClient
 
-_NAME = re.compile(rb"\d+\.[0-9a-f]{8}")
+_LINE_PATTERN = re.compile(rb"\d+\.[0-9a-f]{8}")
 
 
 def key(run: str) -> str:
@@ -29,7 +29,7 @@ def join(client: StoreClient, run: str, info: RankInfo, usual_facts: int) -> Non
 
 
 class Roster:
-    """Only rank 0's handshake uses this."""
+    """The infos that rank 0 has read so far."""
 
     def __init__(self, client: StoreClient, run: str, own: RankInfo) -> None:
         self._client = client
@@ -43,11 +43,11 @@ class Roster:
         return list(self._infos)
 
     def update(self, roster: bytes) -> bool:
-        """This returns whether the roster has grown."""
+        """Read the infos that the roster's new lines name, and return whether there were any."""
         whole = roster.rfind(b"\n") + 1
         lines = roster[self._read : whole].splitlines()
         self._read = whole
-        keys = [f"{self._key}/{line.decode()}" for line in lines if _NAME.fullmatch(line)]
+        keys = [f"{self._key}/{line.decode()}" for line in lines if _LINE_PATTERN.fullmatch(line)]
         texts = self._client.read(keys)
         self._client.put(dict.fromkeys(keys, ""))
         for text in texts:

@@ -1,1 +1,1 @@
-"""This package alone touches torch's private names or asks its version."""
+"""All use of torch's private names, and all tests of its version."""

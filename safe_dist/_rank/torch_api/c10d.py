@@ -1,4 +1,4 @@
-"""These functions read a process group's name, members, backends and time limits."""
+"""Read a process group's name, members and backends, and read or set its timeout."""
 
 import contextlib
 import inspect
@@ -18,7 +18,7 @@ OLDEST_TORCH = (2, 4)
 TORCH_VERSION = str(torch.__version__)
 RELEASE = tuple(int(part) for part in TORCH_VERSION.split(".")[:2])
 
-_NEEDED = (
+_REQUIRED_NAMES = (
     "distributed.ProcessGroup.unbox",
     "distributed.Work.unbox",
     "distributed.distributed_c10d._new_process_group_helper",
@@ -30,10 +30,10 @@ _NEEDED = (
 
 
 def unsupported() -> str | None:
-    """This says why calls cannot be traced on this torch, if they cannot."""
+    """Return why calls cannot be traced on this torch, or None if they can."""
     if RELEASE < OLDEST_TORCH:
         return f"torch {TORCH_VERSION} is older than {'.'.join(map(str, OLDEST_TORCH))}"
-    for path in _NEEDED:
+    for path in _REQUIRED_NAMES:
         found: object = torch
         for name in path.split("."):
             if (found := getattr(found, name, None)) is None:
@@ -54,6 +54,7 @@ def group_name(group: Any) -> str:
 
 
 def group_label(group: Any) -> str:
+    """Return the description that the script gave a group, or ""."""
     description = getattr(group, "group_desc", "")
     return "" if description in ("undefined", "default_pg") else str(description)
 
@@ -67,7 +68,10 @@ def members(group: Any) -> tuple[int, ...]:
 
 
 def shares_the_jobs_store(candidate: Any) -> bool:
-    """A group that reaches into another job, such as an inference server, has its own store."""
+    """Return whether a store is the default group's.
+
+    A group that reaches into another job, such as an inference server, has a store of its own.
+    """
     return store.address(candidate) == store.address(group_store(dist.group.WORLD))
 
 
@@ -99,7 +103,7 @@ def is_numbered_split(group: Any) -> bool:
 
 
 def device_backends(backend: object) -> dict[str, str]:
-    """This names each type of device's backend, for what `init_process_group` was given."""
+    """Return the backend's name for each type of device, from `init_process_group`'s argument."""
     config = module.BackendConfig(module.Backend(backend or "undefined"))
     return {device: str(name) for device, name in config.get_device_backend_map().items()}
 
@@ -110,7 +114,7 @@ def default_timeout(backend: object) -> timedelta:
 
 
 def is_torchs_default(timeout: timedelta) -> bool:
-    """The test is by identity, so that a caller's own 30 minutes still count as the caller's."""
+    """Return whether a timeout is torch's own default object, and not a script's equal value."""
     return timeout is module.default_pg_timeout or timeout is module.default_pg_nccl_timeout
 
 
@@ -120,6 +124,7 @@ def group_timeout(group: Any) -> timedelta | None:
 
 
 def backend_of(group: Any, device: str) -> Any:
+    """Return torch's backend object for a type of device, without any debug wrapper, or None."""
     try:
         backend = group._get_backend(torch.device(device))
     except RuntimeError as error:
@@ -147,6 +152,7 @@ def set_timeout(backend: Any, timeout: timedelta) -> bool:
 
 @contextlib.contextmanager
 def temporary_timeout(group: Any, timeout: timedelta) -> Iterator[None]:
+    """Set the timeout of each of a group's backends for the length of the block."""
     backends = [backend_of(group, device.type) for device in group._device_types]
     before = [(backend, get_timeout(backend)) for backend in backends]
     try:
@@ -160,11 +166,13 @@ def temporary_timeout(group: Any, timeout: timedelta) -> Iterator[None]:
 
 
 def counter_of(group: Any) -> Callable[[], int]:
+    """Return the function that gives a group's sequence number."""
     counter: Callable[[], int] = group._get_sequence_number_for_group
     return counter
 
 
 def calls_so_far(group: Any) -> int:
+    """Return a group's sequence number, or 0 if its backend has none."""
     try:
         return counter_of(group)()
     except RuntimeError as error:
@@ -173,5 +181,6 @@ def calls_so_far(group: Any) -> int:
 
 
 def collective_device(group: Any) -> Any:
+    """Return the device on which torch's object collectives put their tensors."""
     choose = getattr(module, "_get_object_coll_device", None) or module._get_pg_default_device
     return choose(group)

@@ -1,4 +1,4 @@
-"""These private names of torch's and the frameworks' say what a call is made for."""
+"""The private functions of torch and the frameworks whose frames say what a call is for."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from safe_dist._model.calls import CHECKPOINT, FSDP_MODULE, METRIC
 
 
 class Caller(NamedTuple):
-    """A function of this file makes calls for the thing that `path` leads to from its frame."""
+    """A function's file, and the path of attributes from its frame to the subject of its calls."""
 
     file: str
     kind: str

@@ -1,4 +1,4 @@
-"""These functions say which GPUs and streams there are, and wait for none of them."""
+"""Query GPUs, streams and events, without waiting for a GPU."""
 
 import functools
 import os
@@ -13,14 +13,14 @@ from safe_dist._faults import swallow, tolerate
 from safe_dist._rank.torch_api import nvidia
 
 CURRENT = -1
-"""As a device's index, this stands for the calling thread's current device."""
+"""The device index that stands for the calling thread's current device."""
 _C: Any = torch._C
-_QUERY_PATIENCE_S = 0.25
+_QUERY_TIMEOUT_S = 0.25
 _probe: threading.Thread | None = None
 
 
 def machine_gpus() -> list[str] | None:
-    """NVML gives every GPU's UUID and creates no CUDA context. None means unknown."""
+    """Return the UUID of each GPU of this node, or None if unknown. NVML creates no context."""
     if torch.version.hip:
         return None
     if not torch.version.cuda:
@@ -35,7 +35,7 @@ def machine_gpus() -> list[str] | None:
 
 
 def uuid_of(index: int) -> str:
-    """The UUID is empty where it may not tell one device from another, as with partitions."""
+    """Return a GPU's UUID, or "" where that may not be unique, as with MIG partitions."""
     if torch.version.hip or "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
         return ""
     try:
@@ -48,7 +48,7 @@ def uuid_of(index: int) -> str:
 
 
 def device(index: int) -> AbstractContextManager[object]:
-    """Without this, a CUDA call on a thread of safe_dist's could make a context on GPU 0."""
+    """Select a device for the block, so that safe_dist's threads make no context on GPU 0."""
     return torch.cuda.device(index)
 
 
@@ -61,7 +61,7 @@ def is_capturing() -> bool:
 
 
 def gauges(index: int) -> tuple[Callable[[], bool], Callable[[], int]]:
-    """These are `is_capturing` and `current_stream`, for a device that is in use."""
+    """Return native versions of `is_capturing` and `current_stream`, for a device in use."""
     return _C._cuda_isCurrentStreamCapturing, functools.partial(_C._cuda_getCurrentRawStream, index)
 
 
@@ -77,12 +77,12 @@ def seconds_between(start: Any, end: Any) -> float:
     return float(start.elapsed_time(end)) / 1000
 
 
-def queries_return(index: int) -> bool:
-    """Return whether a query of an event returns at present. A thread of its own tries one."""
+def queries_are_unblocked(index: int) -> bool:
+    """Return whether event queries are unblocked at present, by trying one on another thread."""
     global _probe
 
     def query() -> None:
-        with tolerate("querying an event", RuntimeError), nvidia.apart_from_captures():
+        with tolerate("querying an event", RuntimeError), nvidia.relaxed_capture_mode():
             nvidia.query_new_event(index)
 
     if not nvidia.has_runtime():
@@ -92,5 +92,5 @@ def queries_return(index: int) -> bool:
     _probe = probe = threading.Thread(target=query, name="safe_dist-probe", daemon=True)
     with tolerate("starting a thread", RuntimeError):  # The interpreter is exiting.
         probe.start()
-        probe.join(_QUERY_PATIENCE_S)
+        probe.join(_QUERY_TIMEOUT_S)
     return not probe.is_alive()

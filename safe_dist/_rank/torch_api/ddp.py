@@ -1,4 +1,4 @@
-"""These functions reach into DistributedDataParallel."""
+"""Read DistributedDataParallel's private state."""
 
 import re
 from types import FrameType
@@ -14,7 +14,7 @@ DDP: Any = distributed.DistributedDataParallel
 
 
 def being_built(constructor: FrameType) -> tuple[Any, bool] | None:
-    """This returns the wrapper that the frame builds, and whether it is about to sync buffers."""
+    """Return the wrapper that a frame of `__init__` builds, and whether it will sync buffers."""
     names = constructor.f_locals
     if not isinstance(wrapper := names.get("self"), DDP):
         return None
@@ -29,13 +29,14 @@ def syncs_buffers(wrapper: Any) -> bool:
 
 
 def ignored_names(model: Any) -> set[str]:
+    """Return the names of the parameters and buffers that DDP is told to leave out."""
     if isinstance(model, DDP):
         return set(model.parameters_to_ignore)
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
 
 
 def arguments(wrapper: Any) -> tuple[tuple[str, str], ...]:
-    """These change the calls that it makes."""
+    """Return the wrapper's arguments that change which calls it makes, as text."""
     given = {
         "find_unused_parameters": wrapper.find_unused_parameters,
         "static_graph": wrapper.static_graph,
@@ -88,7 +89,7 @@ def parameters_without_gradient(wrapper: Any, ids: list[int]) -> tuple[str, ...]
 
 
 def local_inputs(wrapper: Any, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """This does what DDP's forward pass does to its inputs, without the communication."""
+    """Move and cast the inputs as DDP's forward pass does, without its communication."""
     if wrapper.device_ids:
         device = torch.device(wrapper.device_type, wrapper.device_ids[0])
         side_stream = wrapper.use_side_stream_for_tensor_copies
@@ -100,30 +101,41 @@ def local_inputs(wrapper: Any, inputs: tuple[Any, ...], kwargs: dict[str, Any]) 
     return inputs, kwargs
 
 
-_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
-_EVEN_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks")
+_HOOKS_PACKAGE = "torch.distributed.algorithms.ddp_comm_hooks."
+_REDUCING_HOOK_MODULES = ("default_hooks", "powerSGD_hook", "quantization_hooks")
 
 
 def keeps_replicas_equal(wrapper: Any) -> bool:
-    """Any comm hook but torch's own reductions over the whole group may part them by design."""
+    """Return whether each comm hook is one of torch's own reductions over the whole group.
+
+    Any other hook may let the replicas differ by design.
+    """
     for hook, state in wrapper._comm_hooks:
-        source = str(getattr(hook, "__module__", "")).removeprefix(_HOOKS)
+        source = str(getattr(hook, "__module__", "")).removeprefix(_HOOKS_PACKAGE)
         group = getattr(state, "process_group", state) or torch.distributed.group.WORLD
         # A compressing wrapper is a closure around any other hook.
-        if source not in _EVEN_HOOKS or hook.__closure__ or group is not wrapper.process_group:
+        if (
+            source not in _REDUCING_HOOK_MODULES
+            or hook.__closure__
+            or group is not wrapper.process_group
+        ):
             return False
     return True
 
 
 def shows_its_passes(wrapper: Any) -> bool:
-    """The reducer for compiled autograd becomes part of the graph, where no patch sees it."""
+    """Return whether the patches see the wrapper's forward and backward passes.
+
+    The reducer for compiled autograd becomes part of the graph, where they do not.
+    """
     return not getattr(wrapper, "_use_python_reducer", False)
 
 
 def replicated_parameters(wrapper: Any) -> list[tuple[str, Any]]:
-    """A tied parameter comes once, and not at all if DDP ignores one of its names.
+    """Return the names and parameters that DDP keeps equal on all ranks.
 
-    A model can override `named_parameters`, so it gets only the arguments that DDP gives it.
+    A tied parameter comes once, and not at all if DDP ignores one of its names. A model can
+    override `named_parameters`, so that gets only the arguments that DDP gives it.
     """
     named = list(wrapper.module.named_parameters())
     if not (ignored := {name.lstrip(".") for name in wrapper.parameters_to_ignore}):
@@ -134,7 +146,10 @@ def replicated_parameters(wrapper: Any) -> list[tuple[str, Any]]:
 
 
 def composable_names(caller: FrameType) -> dict[str, str]:
-    """`replicate` wraps a plain list of the parameters, and keeps their names to itself."""
+    """Return the parameters' names by index, if the caller is the composable `replicate`.
+
+    `replicate` wraps a plain list of the parameters, and keeps their names to itself.
+    """
     if not caller.f_code.co_filename.replace("\\", "/").endswith("_composable/replicate.py"):
         return {}
     names = getattr(caller.f_locals.get("self"), "_param_names", ())

@@ -1,4 +1,4 @@
-"""This module puts Python kernels on the `c10d::` operators, which every collective passes."""
+"""Register Python kernels on the `c10d::` operators, which every collective passes through."""
 
 import inspect
 from collections.abc import Callable, Hashable
@@ -18,7 +18,7 @@ graph_task: Callable[[], int] = _C._current_graph_task_id
 without_torch_function = _C.DisableTorchFunction
 future_of: Any = dist.Work.get_future
 wait_for: Any = dist.Work.wait
-"""These are torch's own methods, from before they are patched."""
+"""torch's own `Work.wait`, saved like `future_of` before it is patched."""
 
 
 class Operator(NamedTuple):
@@ -28,15 +28,17 @@ class Operator(NamedTuple):
     redispatch: Callable[..., Any]
 
     def index(self, argument: str) -> int:  # type: ignore[override]
-        """A missing argument lies past any call's last, like one that was left at its default."""
+        """Return an argument's position. A missing one lies past the end, like a default."""
         return self.arguments.index(argument) if argument in self.arguments else 99
 
 
 def keys_below() -> Any:
+    """Return the dispatch keys that come after the tap's."""
     return _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
 
 def find(name: str, namespace: str = "c10d") -> Operator | None:
+    """Return an operator's default overload, or None if this torch lacks the operator."""
     if (packet := getattr(getattr(torch.ops, namespace), name, None)) is None:
         return None
     overload = packet.default
@@ -64,7 +66,7 @@ def group_operators() -> dict[str, Callable[..., Any]]:
 
 
 def is_functional(caller: FrameType | None) -> bool:
-    """This tells whether a `c10d::` operator was reached through a functional collective."""
+    """Return whether a `c10d::` operator was reached through a functional collective."""
     if caller is None or caller.f_code.co_filename != torch._ops.__file__:
         return False
     # A dispatch mode, such as the flop counter, calls the `c10d::` operator itself from there.
@@ -72,14 +74,14 @@ def is_functional(caller: FrameType | None) -> bool:
 
 
 def will_wait(caller: FrameType | None) -> bool:
-    """Older operators are not told whether a call is synchronous, but their caller knows."""
+    """Return whether the caller's `async_op` is false. Older operators are not told."""
     if caller is None or caller.f_code.co_filename != dist.distributed_c10d.__file__:
         return False
     return not caller.f_locals.get("async_op", True)
 
 
 def storage_id(output: Any) -> int:
-    """By this number torch finds the calls that a functional collective's output waits for."""
+    """Return the key by which torch finds the calls that a functional output waits for, or 0."""
     with without_torch_function():
         tensor = output[0] if isinstance(output, list) and output else output
         try:
@@ -90,7 +92,10 @@ def storage_id(output: Any) -> int:
 
 
 def register(kernels: dict[str, Callable[..., Any]], namespace: str = "c10d") -> Callable[[], None]:
-    """This returns the way to undo it. BackendSelect, unlike an autograd key, is never skipped."""
+    """Register the kernels, and return the function that removes them.
+
+    They go on BackendSelect, which unlike an autograd key is never skipped.
+    """
     library: Any = torch.library.Library(namespace, "IMPL")
     try:
         for name, kernel in kernels.items():
@@ -103,14 +108,14 @@ def register(kernels: dict[str, Callable[..., Any]], namespace: str = "c10d") ->
 
 
 def define_twin(library: Any, namespace: str, name: str, kernel: Callable[..., Any]) -> None:
-    """The library gets an operator with the same arguments, by which C++ can reach the kernel."""
+    """Define an operator with the same schema in `library`, by which C++ can call `kernel`."""
     schema = getattr(getattr(torch.ops, namespace), name).default._schema
     library.define(str(schema).removeprefix(f"{namespace}::"))
     library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
 def reduce_reader() -> Callable[[Any, FrameType | None], str]:
-    """The reader names a boxed reduce op. The name is empty where it cannot be read."""
+    """Return a function that names a boxed reduce op, or gives "" where it cannot be read."""
     kinds: Any = dist.ReduceOp.RedOpType
     by_number: dict[int, str] = {
         int(kind): name.lower() for name, kind in kinds.__members__.items()
@@ -141,5 +146,5 @@ def in_backward() -> bool:
 
 
 def source_of(work: Any) -> int:
-    """This returns the group rank that a finished `recv` from any rank heard from."""
+    """Return the group rank from which a finished `recv` without a source has received."""
     return int(work._source_rank())

@@ -1,4 +1,4 @@
-"""These marks keep `torch.compile` out of safe_dist's frames, without importing the compiler."""
+"""Keep `torch.compile` out of safe_dist's frames, without importing the compiler."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,10 +22,10 @@ def _skip(function: _F, callees: bool) -> _F:
 
 
 def uncompiled(function: _F) -> _F:
-    """Neither the function nor, where torch allows it, anything that it calls is compiled."""
+    """Exclude a function from compilation and, where torch allows it, all that it calls."""
     return _skip(function, callees=True)
 
 
 def transparent(function: _F) -> _F:
-    """The function is not compiled, but the user's code that it calls still can be."""
+    """Exclude a function from compilation, but not the script's code that it calls."""
     return _skip(function, callees=False)

@@ -1,4 +1,4 @@
-"""CUDA events show when a GPU reached a point in the script, with no wait for it."""
+"""Time a GPU's work by CUDA events, without waiting for it."""
 
 import time
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ _cuda: Any = torch.cuda
 
 
 class Moment(NamedTuple):
+    """A recorded event, and the CPU's time when it was recorded."""
+
     event: Any
     issued: float
 
@@ -19,11 +21,11 @@ class Moment(NamedTuple):
 class Reading(NamedTuple):
     seconds: list[float]
     backlog: float
-    """The GPU was at most so far behind its CPU."""
+    """The most by which the GPU was behind its CPU, in seconds."""
 
 
 class DeviceClock:
-    """Its moments lie on the GPU's default stream, where a script's own kernels run."""
+    """Records events on a GPU's default stream, where a script's own kernels run."""
 
     def __init__(self, device: int) -> None:
         self._device = device
@@ -32,7 +34,7 @@ class DeviceClock:
 
     @staticmethod
     def _moment(stream: Any) -> Moment | None:
-        """There is no moment while the thread captures a graph."""
+        """Record an event on a stream. Return None while the thread captures a graph."""
         if cuda.is_capturing():
             return None
         event = _cuda.Event(enable_timing=True)
@@ -43,14 +45,17 @@ class DeviceClock:
         return self._moment(self.stream)
 
     def at_once(self) -> Moment | None:
-        """The GPU reaches this moment without waiting for the script's kernels."""
+        """Record an event on an idle stream, where it waits for none of the script's kernels."""
         return self._moment(self._idle_stream)
 
     def read(self, origin: Moment, moments: Sequence[Moment]) -> Reading | None:
-        """`origin` comes from `at_once`. The answer is None until the GPU has reached them all."""
+        """Return the time from `origin` to each moment, or None until the GPU has reached all.
+
+        `origin` comes from `at_once`.
+        """
         if cuda.is_capturing():
             return None
-        with nvidia.apart_from_captures(), cuda.device(self._device):
+        with nvidia.relaxed_capture_mode(), cuda.device(self._device):
             if not (cuda.is_reached(origin.event) and cuda.is_reached(moments[-1].event)):
                 return None
             seconds = [cuda.seconds_between(origin.event, moment.event) for moment in moments]

@@ -1,4 +1,4 @@
-"""These functions reach into `fully_shard`, and never import it."""
+"""Read the private state of `fully_shard`, without importing it."""
 
 from typing import Any
 

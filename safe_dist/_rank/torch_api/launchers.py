@@ -1,4 +1,4 @@
-"""torch's own code reports a rank's uncaught exception in these private ways."""
+"""Work with the private ways in which torch reports a rank's uncaught exception."""
 
 import inspect
 import pickle
@@ -10,8 +10,8 @@ from types import FrameType
 from safe_dist._model.sites import is_the_scripts
 
 
-def _beneath_torchs(hook: Callable[..., object]) -> Callable[..., object]:
-    """Each `init_process_group` wraps the hook in one that only puts the rank before each line."""
+def _unwrap_torch_hooks(hook: Callable[..., object]) -> Callable[..., object]:
+    """Return the hook beneath those of `init_process_group`, which only prefix the rank."""
     while getattr(hook, "__name__", "") == "_distributed_excepthook" and inspect.isfunction(hook):
         hook = inspect.getclosurevars(hook).nonlocals.get("old_hook", print)
     return hook
@@ -19,27 +19,29 @@ def _beneath_torchs(hook: Callable[..., object]) -> Callable[..., object]:
 
 def script_has_an_excepthook() -> bool:
     """Return whether the script's own code decides what an uncaught exception prints."""
-    hook = _beneath_torchs(sys.excepthook)
+    hook = _unwrap_torch_hooks(sys.excepthook)
     functions = hook, getattr(hook, "func", None), type(hook).__call__
     codes = (getattr(function, "__code__", None) for function in functions)
     return any(code and is_the_scripts(code.co_filename) for code in codes)
 
 
 def is_plain_excepthook(hook: Callable[..., object]) -> bool:
-    hook = _beneath_torchs(hook)
+    """Return whether a hook prints just Python's usual traceback."""
+    hook = _unwrap_torch_hooks(hook)
     # On Python 3.10, importing this backport replaces the hook with one that prints the same.
     backport = getattr(hook, "__module__", "") == "exceptiongroup._formatting"
     return hook is sys.__excepthook__ or backport
 
 
 class SpawnReport:
-    """The parent of `torch.multiprocessing.spawn` raises the text in this file."""
+    """The error file of a `torch.multiprocessing.spawn` child, whose text the parent raises."""
 
     def __init__(self, path: str) -> None:
         self._path = Path(path)
 
     @classmethod
     def find(cls, frame: FrameType | None) -> "SpawnReport | None":
+        """Return the report that belongs to a stack, or None if `spawn` did not start it."""
         while frame and frame.f_globals.get("__name__") != "torch.multiprocessing.spawn":
             frame = frame.f_back
         path = frame.f_locals.get("error_file") if frame else None

@@ -1,4 +1,4 @@
-"""These functions reach into a DataLoader's iterator."""
+"""Read the private state of a DataLoader's iterator."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from torch.utils.data import BatchSampler, IterableDataset, Subset
 
 
 def given(batches: Any) -> int:
+    """Return the number of batches that an iterator has yielded in this pass."""
     return int(getattr(batches, "_num_yielded", 0))
 
 
@@ -25,7 +26,7 @@ def source(loader_or_batches: Any) -> int:
 
 
 def fetches_singly(fetcher: Any) -> bool:
-    """Such a fetcher only iterates over a batch's indices, and loads each sample as it goes."""
+    """Return whether a fetcher loads a batch's samples one by one, as it iterates the indices."""
     dataset = fetcher.dataset
     kind = type(dataset.dataset if type(dataset) is Subset else dataset)
     batched = hasattr(kind, "__getitems__") or hasattr(kind, "__getattr__")

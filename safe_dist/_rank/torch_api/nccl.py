@@ -1,4 +1,4 @@
-"""These functions read what torch's NCCL watchdog has seen, and wait for no GPU.
+"""Read what torch's NCCL watchdog has seen, without waiting for a GPU.
 
 Nothing here keeps a `Work`, which would keep its tensors, or polls one, which is illegal while
 another thread captures a CUDA graph.
@@ -25,16 +25,16 @@ _RECORDER_ENTRIES = 2000
 
 
 def is_set(variable: str) -> bool:
-    """torch reads its own switches in this way."""
+    """Return whether an environment variable is on, as torch reads its switches."""
     return os.environ.get(variable, "").lower() in ("1", "y", "yes", "t", "true")
 
 
-def waits_block() -> bool:
-    """torch then starts no watchdog."""
+def uses_blocking_wait() -> bool:
+    """Return whether blocking wait is on, under which torch starts no watchdog."""
     return is_set("TORCH_NCCL_BLOCKING_WAIT") or is_set("NCCL_BLOCKING_WAIT")
 
 
-def is_torchs_own(backend: Any) -> bool:
+def is_builtin(backend: Any) -> bool:
     """Return whether this is one of torch's NCCL classes, and not a plugin under NCCL's name."""
     return type(backend).__name__ in _CLASSES
 
@@ -48,7 +48,7 @@ def is_legacy(name: str) -> bool:
     return plugin is None or plugin.creator_fn is c10d.module._create_nccl_process_group
 
 
-def connects_unbound(name: str) -> bool:
+def connects_without_device_id(name: str) -> bool:
     """Return whether torch picks a GPU and connects at once when it is given no `device_id`."""
     return hasattr(c10d.module, "_nccl2_device") and not is_legacy(name)
 
@@ -75,6 +75,7 @@ def turn_recorder_on() -> None:
 
 
 def _summary() -> dict[str, Any]:
+    """Return the legacy Flight Recorder's dump without its entries."""
     # These are the recorder's own bytes. Asking for its entries too would query CUDA events.
     summary: dict[str, Any] = pickle.loads(_c10d._dump_nccl_trace(False, False, False))
     return summary
@@ -90,13 +91,16 @@ def has_recorded() -> bool:
 
 
 def recorder_id(backend: Any) -> int | None:
-    """This is the backend's key in the flight recorder. ProcessGroupNCCL2 has none."""
+    """Return the backend's key in the Flight Recorder. ProcessGroupNCCL2 has none."""
     uid = getattr(backend, "uid", None)
     return None if uid is None or not hasattr(_c10d, "_dump_nccl_trace") else int(uid)
 
 
 def outcome_of(work: Any) -> Any:
-    """torch's watchdog completes this future, which refers to no tensor. A stand-in has none."""
+    """Return the future that torch's watchdog completes for a call. It holds no tensor.
+
+    The result is None for the placeholder `Work` of a coalesced call.
+    """
     try:
         return work.get_future_result()
     except RuntimeError as error:
@@ -135,13 +139,15 @@ def dump(backend: Any) -> bytes | None:
 
 
 def legacy_dump(device: int) -> bytes | None:
-    """Return the same for the legacy class, or None while CUDA's event queries block.
+    """Return the legacy class's Flight Recorder dump, or None while event queries block.
 
     torch queries the events of unfinished calls with the GIL held, which would freeze the process.
+    It has no binding that releases the GIL, so a block that begins after the trial query still
+    does.
     """
-    if not cuda.queries_return(device):
+    if not cuda.queries_are_unblocked(device):
         return None
-    with nvidia.apart_from_captures(), cuda.device(device):
+    with nvidia.relaxed_capture_mode(), cuda.device(device):
         return bytes(_c10d._dump_nccl_trace(True, False, False))
 
 
@@ -158,20 +164,20 @@ def collectives(uid: int, device: int) -> dict[int, bool] | None:
 
 
 def has_failed(backend: Any) -> bool:
-    """The flag is one that torch's watchdog sets, so asking makes no CUDA call."""
+    """Return whether torch's watchdog has flagged an error. This makes no CUDA call."""
     return hasattr(backend, "get_error") and backend.get_error() == _c10d.ErrorType.COMM_ERROR
 
 
 @functools.cache
-def _machine() -> str:
+def _default_host_id() -> str:
     with tolerate("reading the boot id", OSError):
         return socket.gethostname() + Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return socket.gethostname()
 
 
 def host_id() -> str:
-    """NCCL tells machines apart by this, so containers with names of their own may share a GPU."""
-    return os.environ.get("NCCL_HOSTID") or _machine()
+    """Return NCCL's name for this node. Containers with different names may share a GPU."""
+    return os.environ.get("NCCL_HOSTID") or _default_host_id()
 
 
 def version() -> str:

@@ -1,4 +1,4 @@
-"""This module calls CUDA and NCCL, where torch has loaded them. It loads neither.
+"""Call CUDA and NCCL through ctypes, if torch has loaded them. Neither is loaded here.
 
 ctypes releases the GIL for each call, which torch's own bindings for events do not. A query of an
 event can block for as long as another thread holds one of the driver's locks.
@@ -16,14 +16,15 @@ import torch
 
 from safe_dist._faults import tolerate
 
-_RELAXED = 2
-_DISABLE_TIMING = 2
-_NOT_READY = 600
-_DRIVER = "libcuda.so.1"
-_RUNTIME = f"libcudart.so.{str(torch.version.cuda).partition('.')[0]}"
+_CAPTURE_MODE_RELAXED = 2
+_EVENT_DISABLE_TIMING = 2
+_ERROR_NOT_READY = 600
+_DRIVER_LIBRARY = "libcuda.so.1"
+_RUNTIME_LIBRARY = f"libcudart.so.{str(torch.version.cuda).partition('.')[0]}"
 
 
 def _function(library: str, name: str) -> Any:
+    """Return a function of a library that is already loaded, or None."""
     # The process's own symbols come first, as they do for torch: a library may be preloaded.
     for place in (None, library):
         with tolerate(f"finding {name}", AttributeError, OSError, TypeError):
@@ -32,10 +33,13 @@ def _function(library: str, name: str) -> Any:
 
 
 @contextlib.contextmanager
-def apart_from_captures() -> Iterator[None]:
-    """By default, one thread's query of an event spoils another thread's capture of a graph."""
-    exchange = _function(_DRIVER, "cuThreadExchangeStreamCaptureMode")
-    mode = ctypes.c_int(_RELAXED)
+def relaxed_capture_mode() -> Iterator[None]:
+    """Put this thread in CUDA's relaxed capture mode for the block.
+
+    In the default mode, one thread's query of an event spoils another thread's graph capture.
+    """
+    exchange = _function(_DRIVER_LIBRARY, "cuThreadExchangeStreamCaptureMode")
+    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
     exchanged = exchange is not None and exchange(ctypes.byref(mode)) == 0
     try:
         yield
@@ -46,7 +50,7 @@ def apart_from_captures() -> Iterator[None]:
 
 @functools.cache
 def _runtime_function(name: str) -> Any:
-    return _function(_RUNTIME, name)
+    return _function(_RUNTIME_LIBRARY, name)
 
 
 def has_runtime() -> bool:
@@ -59,7 +63,7 @@ def _succeeds(name: str, *arguments: object) -> bool:
     status = _runtime_function(name)(*arguments)
     if status:
         _runtime_function("cudaGetLastError")()  # torch would take it for its next call's error.
-    if status not in (0, _NOT_READY):
+    if status not in (0, _ERROR_NOT_READY):
         raise RuntimeError(f"{name} failed with CUDA error {status}")
     return not status
 
@@ -81,7 +85,7 @@ def query_new_event(device: int) -> None:
     event = ctypes.c_void_p()
     if device >= 0:
         _succeeds("cudaSetDevice", device)
-    _succeeds("cudaEventCreateWithFlags", ctypes.byref(event), _DISABLE_TIMING)
+    _succeeds("cudaEventCreateWithFlags", ctypes.byref(event), _EVENT_DISABLE_TIMING)
     try:
         _succeeds("cudaEventQuery", event)
     finally:
@@ -94,7 +98,9 @@ def started_gpus() -> tuple[str, ...] | None:
     These calls fail before `cuInit`, and neither start CUDA nor create a context.
     """
     names = ("cuDeviceGetCount", "cuDeviceGet", "cuDeviceGetUuid_v2")
-    get_count, get_device, get_uuid = functions = [_function(_DRIVER, name) for name in names]
+    get_count, get_device, get_uuid = functions = [
+        _function(_DRIVER_LIBRARY, name) for name in names
+    ]
     count = ctypes.c_int()
     if not all(functions) or get_count(ctypes.byref(count)):
         return None
@@ -108,7 +114,7 @@ def started_gpus() -> tuple[str, ...] | None:
 
 
 def last_nccl_error() -> str:
-    """This is the last warning that NCCL gave in this process, as torch's errors quote it."""
+    """Return NCCL's last warning in this process, which torch's errors also quote."""
     if (last_error := _function("libnccl.so.2", "ncclGetLastError")) is None:
         return ""
     last_error.restype = ctypes.c_char_p

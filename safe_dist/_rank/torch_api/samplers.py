@@ -1,11 +1,11 @@
-"""These functions reach into a DataLoader's iterator."""
+"""Read the sampler and dataset behind a DataLoader's iterator."""
 
 import inspect
 from typing import Any
 
 
 def pass_of(batches: Any) -> int:
-    """With persistent workers, one iterator makes every pass. This number changes with each."""
+    """Return a number that changes with each pass, even if persistent workers reuse `batches`."""
     return id(batches._sampler_iter)
 
 

@@ -1,4 +1,4 @@
-"""These functions follow what torch's rendezvous does with a store."""
+"""Create and inspect stores as torch's rendezvous does."""
 
 import importlib
 import os
@@ -18,14 +18,14 @@ def uses_libuv(query: dict[str, str]) -> bool:
 
 
 def agent_serves(host: str, port: int) -> bool:
-    """torchrun's agent hosts the store, though from torch 2.14 only at its own address."""
+    """Return whether torchrun's agent hosts the store: from torch 2.14, only at its own address."""
     if hasattr(_rendezvous, "_agent_store_serves"):
         return bool(_rendezvous._agent_store_serves(host, port))
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def serve(host: str, port: int, libuv: bool) -> Any:
-    """This starts the server that torch is about to start: being multi-tenant, the two share it."""
+    """Start the server that torch is about to start. It is multi-tenant, so torch shares it."""
     return dist.TCPStore(
         host,
         port,
@@ -38,13 +38,14 @@ def serve(host: str, port: int, libuv: bool) -> Any:
 
 
 def root(store: Any) -> Any:
+    """Return the store beneath any prefixes."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store
 
 
 def address(store: Any) -> object:
-    """Stores that reach the same data have equal addresses."""
+    """Return a value that is equal for stores that reach the same data."""
     base = root(store)
     if isinstance(base, dist.TCPStore):
         return base.host, base.port

@@ -1,4 +1,4 @@
-"""These functions look inside DTensors and past tensor modes, and import neither."""
+"""Look inside DTensors and past tensor modes, without importing either."""
 
 import contextlib
 import sys
@@ -12,7 +12,7 @@ _C: Any = torch._C
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """The script's tensor modes and subclasses see none of the operators inside."""
+    """Hide the block's operators from the script's tensor modes and subclasses."""
     with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
         yield
 
@@ -22,7 +22,7 @@ def _is_distributed(tensor: Any) -> bool:
 
 
 def plain(parameter: Any) -> Any:
-    """This returns this rank's values, or None unless they lie in a CPU's or a GPU's memory."""
+    """Return a parameter's local tensor, or None unless it is dense in CPU or GPU memory."""
     tensor = parameter._local_tensor if _is_distributed(parameter) else parameter
     ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if not ordinary or tensor.layout is not torch.strided or tensor.is_quantized:
@@ -34,12 +34,12 @@ def plain(parameter: Any) -> Any:
 
 
 def version(tensor: Any) -> int:
-    """This grows with each change in place."""
+    """Return a tensor's version counter, which grows with each change in place."""
     return int(tensor._version)
 
 
 def replicating_groups(parameter: Any) -> list[Any]:
-    """Each of these process groups holds equal copies of the DTensor's local part."""
+    """Return the process groups over which a DTensor's local part is replicated."""
     if not _is_distributed(parameter) or parameter.device_mesh.get_coordinate() is None:
         return []
     mesh = parameter.device_mesh
@@ -51,7 +51,7 @@ def replicating_groups(parameter: Any) -> list[Any]:
 
 
 def sharded_names() -> dict[int, str]:
-    """This names, by their ids, the parameters of the modules that `fully_shard` was given."""
+    """Return the names, by id, of the parameters of the modules that `fully_shard` was given."""
     states = sys.modules.get("torch.distributed._composable_state")
     names: dict[int, str] = {}
     for module in list(getattr(states, "_module_state_mapping", ())):
