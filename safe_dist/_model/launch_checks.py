@@ -7,7 +7,7 @@ from safe_dist._model.ranks import pack, unpack
 
 MISMATCH = "launch-mismatch"
 INCOMPLETE = "rendezvous-incomplete"
-HOSTS_SHOWN = 8
+MAX_HOSTS_SHOWN = 8
 _MAX_PACKED_CHARACTERS = 1024
 
 
@@ -21,7 +21,7 @@ def presence(infos: list[RankInfo]) -> Presence:
 
 def abridged(present: Presence) -> Presence:
     """Merge the hosts that a report would not show into one, and keep its gaps if they are few."""
-    shown, rest = present[: HOSTS_SHOWN - 1], present[HOSTS_SHOWN - 1 :]
+    shown, rest = present[: MAX_HOSTS_SHOWN - 1], present[MAX_HOSTS_SHOWN - 1 :]
     ranks = sorted(rank for _, packed in rest for rank in unpack(packed))
     name = f"{len(rest)} more hosts"
     if len(packed := pack(ranks)) > _MAX_PACKED_CHARACTERS:

@@ -6,7 +6,7 @@ from safe_dist._diagnose.wording.phrases import entries, have, plural
 from safe_dist._model import launch_checks
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
-from safe_dist._model.launch_checks import HOSTS_SHOWN, INCOMPLETE, MISMATCH, absent, presence
+from safe_dist._model.launch_checks import INCOMPLETE, MAX_HOSTS_SHOWN, MISMATCH, absent, presence
 from safe_dist._model.rank_info import Presence, RankInfo, hosts_of
 from safe_dist._model.ranks import name_ranks, unpack
 from safe_dist._model.vote import first, minority, sides
@@ -63,7 +63,7 @@ def _conflict(infos: list[RankInfo], complete: bool) -> Diagnosis | None:
             culprits=tuple(sorted(twice)),
             summary=f"{len(rivals)} processes have RANK={twice[0]}",
             entries=tuple(
-                Entry(f"RANK={h.rank}: {h.host}, pid {h.pid}") for h in rivals[:HOSTS_SHOWN]
+                Entry(f"RANK={h.rank}: {h.host}, pid {h.pid}") for h in rivals[:MAX_HOSTS_SHOWN]
             ),
             why="likely two machines have one --node-rank, or RANK was set from LOCAL_RANK",
             fix=f"give each process its own RANK, from 0 to {infos[0].world - 1}",
@@ -136,7 +136,7 @@ def loopback(infos: list[RankInfo], *, proven: bool) -> Diagnosis | None:
         MISMATCH,
         culprits=tuple(sorted(info.rank for info in local)),
         summary=f"gloo on {name_ranks(h.rank for h in local)} gives its peers a loopback address",
-        entries=_hosts(presence(local)),
+        entries=_host_entries(presence(local)),
         why="gloo uses the address that the machine's own name resolves to, unless "
         "GLOO_SOCKET_IFNAME names an interface",
         fix="set GLOO_SOCKET_IFNAME to the interface that reaches the other machines, such as eth0",
@@ -157,15 +157,19 @@ def stray(info: RankInfo) -> Diagnosis:
     )
 
 
-def _hosts(present: Presence) -> tuple[Entry, ...]:
+def _host_entries(present: Presence) -> tuple[Entry, ...]:
     shown = [Entry(f"{name_ranks(unpack(ranks))}: on {host}") for host, ranks in present]
-    hidden = len(shown) - HOSTS_SHOWN
-    return (*shown[:HOSTS_SHOWN], Entry(f"and {hidden} more hosts")) if hidden > 0 else tuple(shown)
+    hidden = len(shown) - MAX_HOSTS_SHOWN
+    return (
+        (*shown[:MAX_HOSTS_SHOWN], Entry(f"and {hidden} more hosts"))
+        if hidden > 0
+        else tuple(shown)
+    )
 
 
 def still_waiting(me: RankInfo, present: Presence, waited: float) -> str:
     """Return the notice for a long wait in the rendezvous."""
-    here = "; ".join(entry.heading for entry in _hosts(present or presence([me])))
+    here = "; ".join(entry.heading for entry in _host_entries(present or presence([me])))
     return (
         f"long wait: {name_ranks(absent(me, present))} not heard from in {spell(waited)}: not "
         f"started yet, or running without safe_dist. Present are {here}"
@@ -181,7 +185,10 @@ def incomplete(me: RankInfo, present: Presence, waited: float, address: str = ""
         summary=f"{name_ranks(missing)} never came; waited {spell(waited)} for "
         f"WORLD_SIZE={me.world}",
         context=address and f"nothing listens at {address}, where rank 0 should serve the store",
-        entries=(Entry(f"{name_ranks(missing)}: absent"), *_hosts(present or presence([me]))),
+        entries=(
+            Entry(f"{name_ranks(missing)}: absent"),
+            *_host_entries(present or presence([me])),
+        ),
         why="likely a process crashed before init or was never launched, WORLD_SIZE is too large, "
         "or MASTER_ADDR or MASTER_PORT differs there",
         fix="read the absent ranks' own logs, and launch exactly WORLD_SIZE processes with one "

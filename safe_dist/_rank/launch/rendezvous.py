@@ -137,16 +137,16 @@ class Rendezvous:
             except OSError as error:
                 swallow("reaching the store", error)
                 waited = time.monotonic() - started
-                problem = self._problem(error, waited)
+                if waited >= timeout:
+                    problem = self._problem(error, waited)
+                    raise BadLaunchError(problem, "The client socket has timed out") from None
+                # A cluster's name service can learn the name late, so that is no error yet.
                 unresolved = isinstance(error, socket.gaierror)
-            if waited >= timeout:
-                raise BadLaunchError(problem, "The client socket has timed out")
-            # A cluster's name service can learn the name late, so that is no error yet.
-            if waited >= notice_at or (unresolved and notice_at == warn_after):
-                notice_at = max(2 * waited, warn_after + 0.001)
-                _log.say(
-                    f"long wait: {problem.context or problem.summary}; trying for {spell(timeout)}"
-                )
+                if waited >= notice_at or (unresolved and notice_at == warn_after):
+                    notice_at = max(2 * waited, warn_after + 0.001)
+                    problem = self._problem(error, waited)
+                    what = problem.context or problem.summary
+                    _log.say(f"long wait: {what}; trying for {spell(timeout)}")
             time.sleep(min(max(waited / 10, 0.01), 1))
 
     def _problem(self, error: OSError, waited: float) -> Diagnosis:

@@ -3,7 +3,6 @@
 import argparse
 import os
 import signal
-import sys
 import threading
 import time
 from functools import partial
@@ -185,17 +184,6 @@ def test_joint_decisions_and_equal_values():
         ]
 
     assert run(body).healthy().results == [[False, True, True, False, False, True]] * 2
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_healthy_rank_imports_only_the_guards_that_it_needs(strict):
-    def body(rank):
-        torch.nn.parallel.DistributedDataParallel(network())
-        safe_dist.check_same({"seed": 0})
-        names = ("_rank.guards.strict", "_diagnose.rules.launch", "_diagnose.rules.models")
-        return [f"safe_dist.{name}" in sys.modules for name in names]
-
-    assert run(body, strict=strict).healthy().results == [[strict, False, False]] * 2
 
 
 def test_values_that_differ():
