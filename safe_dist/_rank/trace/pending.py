@@ -148,19 +148,19 @@ class Call:
     failed: bool = False
     failed_at: float = 0.0
     excused: bool = False
-    """Its caller expects that it may fail."""
+    """The caller expects that the call may fail."""
     optional: bool = False
-    """Its caller has given up waiting for it."""
+    """The caller has given up waiting for the call."""
     limit: float = 0.0
     error: str = ""
     """The backend's message for a link that failed with no error raised."""
 
     # Only for a call on a device.
     connects: bool = False
-    """It is the first to use its link, so it blocks until its peers come."""
+    """The call is the first to use its link, so it blocks until its peers come."""
     ticket: Ticket | None = None
     stream: int = 0
-    """It begins after what this stream held when it was queued."""
+    """The call begins after the work that this stream held when the call was queued."""
     join: Join | None = None
 
     # The recorder keeps these, to find the call again.
