@@ -27,7 +27,7 @@ def source(loader_or_batches: Any) -> int:
 
 def fetches_singly(fetcher: Any) -> bool:
     """Return whether a fetcher loads a batch's samples one by one, as it iterates the indices."""
-    dataset = fetcher.dataset
+    dataset = getattr(fetcher, "dataset", None)
     kind = type(dataset.dataset if type(dataset) is Subset else dataset)
     batched = hasattr(kind, "__getitems__") or hasattr(kind, "__getattr__")
-    return bool(fetcher.auto_collation) and not batched
+    return bool(getattr(fetcher, "auto_collation", False)) and not batched
