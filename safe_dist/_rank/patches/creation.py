@@ -99,9 +99,7 @@ def split_group(original: Function) -> Function:
             return original(group, *args, **kwargs)
         with _splitting(recorder, parent):
             child = original(group, *args, **kwargs)
-        # Older torch numbers a split as it does a `new_group`, and gives its siblings that number.
-        numbered = child is not None and child.group_name.isdecimal()
-        if numbered or (child is not None and parent is not recorder.traces.default):
+        if child is not None and parent is not recorder.traces.default:
             recorder.traces.parents[child.group_name] = parent.name
         return child
 
