@@ -1,24 +1,23 @@
-"""The watchdog's CPU time, memory over a million calls, and the cost of starting up."""
+"""The agent's and the monitor's CPU time, memory over many calls, and the cost of starting."""
 
 import argparse
-import threading
 import time
 from itertools import chain
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from common import hardware, run, spread
-from jobs import on_machines
+from common import Job, hardware, run, spread
+from jobs import on_machines, signal_ready
 from models import fit, wrapped
 
 import safe_dist
+from safe_dist import _threads
 
 
-def watchdog_share(rank, seconds):
+def agent_share(rank, seconds):
     def used():
-        own = (t for t in threading.enumerate() if t.name.startswith("safe_dist"))
-        return sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in own)
+        return sum(time.clock_gettime(time.pthread_getcpuclockid(t)) for t in _threads.idents)
 
     def train():
         before, began = used(), time.monotonic()
@@ -28,8 +27,12 @@ def watchdog_share(rank, seconds):
         return 100 * (used() - before) / (time.monotonic() - began)
 
     model = wrapped()
-    train()  # The first imports and the search for local ranks are over by then.
-    return [train() for _ in range(5)]
+    train()  # The first imports are over by then.
+    signal_ready()
+    shares = [train() for _ in range(5)]
+    Path(f"done-{rank}").touch()
+    time.sleep(1)
+    return len(_threads.idents), shares
 
 
 def resident(rank, calls):
@@ -70,14 +73,26 @@ def model_check(rank):
     return times
 
 
+def cpu_time_of(pid):
+    """This is the kernel's number for the CPU clock of a process."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
 def measure_threads(options):
     for ranks, per_machine in ((2, 2), (8, 8), (8, 4)):
         machines = on_machines([rank // per_machine for rank in range(ranks)])
-        shares = run(watchdog_share, ranks, args=[4], env=machines, limit=170).healthy().results
-        print(f"safe_dist's threads, {ranks} ranks, {per_machine} on a machine:")
-        others = (own for rank, own in enumerate(shares) if rank % per_machine)
-        for who, theirs in (("a speaker", shares[::per_machine]), ("another rank", others)):
-            print(f"  {who}: {spread([*chain(*theirs)], '% of a core', 2)}", flush=True)
+        with Job(agent_share, ranks, args=[4], env=machines) as job:
+            job.ready()
+            monitors = job.monitors
+            before, began = list(map(cpu_time_of, monitors)), time.monotonic()
+            job.until(lambda: list(job.folder.glob("done-*")), 170)
+            used = max(cpu_time_of(pid) - at for pid, at in zip(monitors, before, strict=True))
+            share = 100 * used / (time.monotonic() - began)
+            pages = max(int(Path(f"/proc/{p}/statm").read_text().split()[1]) for p in monitors)
+            threads, shares = zip(*job.finish().healthy().results, strict=True)
+        print(f"{ranks} ranks, {per_machine} on a node:")
+        print(f"  a rank's {max(threads)} thread: {spread([*chain(*shares)], '% of a core', 2)}")
+        print(f"  a monitor: {share:.2f}% of a core, {pages / 256:.0f} MiB", flush=True)
 
 
 def measure_start_up(options):

@@ -1,18 +1,18 @@
-"""The time to a verdict, and the store's load, for a job of any size with 8 ranks on a machine.
+"""The time to a verdict for a job of any size, with 8 ranks on a node.
 
-One process plays every machine's speaker in turn, over a real TCPStore in another. What each step
-costs the rank and the store is measured. The time to the verdict is computed from that: each
-speaker has a processor of its own, and all queue for the store. `--real` checks the computation
-against a job of real processes in network namespaces, which needs root.
+One real monitor runs here, with made-up ranks, over a real TCPStore in another process. A third
+process answers for all other nodes, one request after another, with values that their monitors
+would have made. The time is read from the clock. `--real` runs real ranks in network namespaces
+instead, which needs root.
 """
 
 import argparse
+import asyncio
 import contextlib
-import gc
 import json
+import multiprocessing
 import os
-import random
-import resource
+import tempfile
 import time
 from pathlib import Path
 
@@ -22,66 +22,26 @@ from common import Job, hardware
 from jobs import on_machines
 from mesh_jobs import CODES, MeshJob
 from network import Network
-from played_jobs import TO_WAKE, PlayedJob
+from simulated_nodes import SimulatedJob
 from store_process import store_process
 
 import safe_dist
-from safe_dist._diagnose.inquiry import Inquiry
-from safe_dist._model.protocol import BEAT, beat_for, initial_keys
-from safe_dist._rank.watch.notes import long_wait
+from safe_dist._model import codec
+from safe_dist._model.protocol import CONTROL_KEYS, block_of
+from safe_dist._model.ranks import size, unpack
+from safe_dist._monitor.process import tune_the_collector
+from safe_dist._monitor.scan import Scan, ScanAnswer, encode_answer, history_for
 from safe_dist._store.tcp import TcpClient
-from safe_dist._store.thread import deliver
 
 PER_MACHINE = 8
 MOST_NAMESPACES = 16
 """The kernel's one table of neighbours has no room for many more."""
 STALL_TIMEOUT = 3.0
 HEALTHY_FOR = 10.0
-LONG_WAIT = 120.0
 TO_CALM_DOWN = 5.0
 REAL_WAIT = 30.0
 REAL_LIMIT = 600.0
 MEMORY_LEFT = 6
-
-
-def cpu_time_of(pid):
-    """This is the kernel's number for the CPU clock of a process."""
-    return time.clock_gettime(~pid << 3 | 2)
-
-
-class MeteredStore:
-    """Each method returns the CPU time that the server has taken since the last returned."""
-
-    def __init__(self, world, server):
-        self._pid = server.pid
-        self._client = TcpClient("127.0.0.1", int(server.stdout.readline()))
-        self._client.put(dict.fromkeys(initial_keys("run", world), ""))
-        self._client.peek("run/lead")
-        self._listeners = {}
-        self._used = cpu_time_of(self._pid)
-
-    def _meter(self):
-        before, self._used = self._used, cpu_time_of(self._pid)
-        return self._used - before
-
-    def serve(self, batch):
-        return deliver(self._client, batch), self._meter()
-
-    def park(self, rank, key):
-        if rank in self._listeners:
-            self._listeners[rank].await_ring()
-        else:
-            self._listeners[rank] = self._client.listener(key)
-        self._listeners[rank].park()
-        return self._meter()
-
-
-@contextlib.contextmanager
-def metered_store(world):
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with store_process() as server:
-        yield MeteredStore(world, server)
 
 
 def shape_of(world):
@@ -93,54 +53,66 @@ def culprit_of(world):
     return world * 5 // 8 + 3
 
 
-def store_share(job, seconds):
-    used, talks = job.store_time, job.talks
-    job.run(seconds)
-    used, talks = (job.store_time - used) / seconds, (job.talks - talks) / seconds
-    return f"{100 * used:.2f}% of a core, for {talks:.0f} batches a second"
+def answer_for_the_other_nodes(mesh, age, port, run, pipe):
+    """Each node polls and answers once for each scan, and polls once more for the verdict.
+
+    The heartbeats are encoded beforehand, since each real node has a processor of its own.
+    """
+    client = TcpClient("127.0.0.1", port)
+    nodes = [range(mesh.world)[r : r + PER_MACHINE] for r in range(0, mesh.world, PER_MACHINE)][1:]
+
+    def snapshot(rank, history=0):
+        return mesh.snapshot(rank, age, min(history, 64))._replace(run=run)
+
+    heartbeats = [encode_answer(Scan(), ScanAnswer(list(map(snapshot, ranks)))) for ranks in nodes]
+    unmoved = [encode_answer(Scan(), ScanAnswer([], tuple(ranks))) for ranks in nodes]
+    control = [f"{run}/{name}" for name in CONTROL_KEYS]
+    pipe.send("ready")
+    last = b""
+    while not client.peek(f"{run}/verdicts"):
+        if (text := client.peek(f"{run}/scan")) in (b"", last):
+            time.sleep(0.002)
+            continue
+        scan = codec.decode(Scan, last := text)
+        asked = set(unpack(scan.detailed))
+        for ranks, first, later in zip(nodes, heartbeats, unmoved, strict=True):
+            client.read(control)
+            line = b"\n" + scan.id.encode() + (later if asked else first)[1:]
+            if own := asked.intersection(ranks):
+                details = [snapshot(rank, history_for(size(scan.detailed))) for rank in own]
+                line = encode_answer(scan, ScanAnswer(details, tuple(set(ranks) - own)))
+            client.append(f"{run}/answers/{block_of(ranks[0])}", line)
+    for _ in nodes:
+        client.read(control)
+    pipe.send(time.monotonic())
 
 
-def play(world, fault):
-    """The fault comes at 0 on the job's clock. This returns when all machines have the verdict."""
-    timeout = STALL_TIMEOUT if fault == "stall" else 600.0
-    mesh = MeshJob(shape_of(world), fault, culprit_of(world), timeout=timeout)
-    healthy_for = max(2 * beat_for(world), HEALTHY_FOR)
-    to_settle = 2.0 + world / 32768
-    with metered_store(world) as store:
-        job = PlayedJob(
-            mesh.snapshot,
-            world,
-            per_machine=PER_MACHINE,
-            store=store,
-            puppets=True,
-            timed=True,
-            now=-to_settle - healthy_for,
-        )
-        job.inquiry = Inquiry()
-        gc.disable()  # A real rank would not walk the objects of thousands.
-        job.run(to_settle)
-        print(f"the store in a healthy job: {store_share(job, healthy_for)}", flush=True)
-        rng = random.Random(world)
-        for speaker in job.ranks.values():
-            # A watchdog sees a wait at its next beat, and then looks until the wait is long.
-            seen = rng.uniform(0, 2 * BEAT)
-            when = max(seen, long_wait(world)) + rng.uniform(0, BEAT / 2)
-            job.at(when, speaker.beat_by, when)
-        if fault == "save":
-            share = store_share(job, LONG_WAIT)
-            print(f"the store while all wait {LONG_WAIT:.0f} s for a rank at work: {share}")
-            assert not job.heard, job.verdicts()
-            return None
-        before = job.store_time, job.talks
-        job.run(60, until=lambda: len(job.heard) == len(job.ranks))
-    ((code, culprits),) = {found[0] if found else ("", ()) for found in job.verdicts()}
+async def simulate(world, fault, port, folder):
+    """Returns the seconds from the fault, or a stall's timeout, until all have the verdict."""
+    due = STALL_TIMEOUT if fault == "stall" else 0
+    mesh = MeshJob(shape_of(world), fault, culprit_of(world), timeout=due or 600.0)
+    job = SimulatedJob(
+        mesh.snapshot, world, port, folder, per_node=PER_MACHINE, nodes=1, now=due - 1
+    )
+    if due:  # The other nodes' ranks are always overdue, so these must not look before they are.
+        job.describe = lambda rank, now, history: mesh.snapshot(rank, now if now >= due else -1)
+    ours, theirs = multiprocessing.Pipe()
+    arguments = mesh, due + 0.5, port, job.run, theirs
+    others = multiprocessing.Process(target=answer_for_the_other_nodes, args=arguments, daemon=True)
+    others.start()
+    ours.recv()
+    tune_the_collector()
+    async with job.running():
+        began = time.monotonic() + 1
+        cpu = time.process_time()
+        await job.until(lambda: () not in job.verdicts(), limit=600)
+        cpu = time.process_time() - cpu
+        await job.until(ours.poll)
+        (((code, culprits), *_),) = job.verdicts()
     assert code == CODES[fault], code
     assert culprits == (mesh.culprit,) or (fault == "deadlock" and not culprits), culprits
-    used, talks = job.store_time - before[0], job.talks - before[1]
-    print(f"{code}: {talks:,} batches took the store {used:.2f} s of CPU time")
-    due = timeout if fault == "stall" else 0
-    print(f"the first machine has it after {min(job.heard.values()) - due:.2f} s")
-    return max(job.heard.values()) + TO_WAKE - due
+    print(f"{code}: the coordinator took {cpu:.2f} s of CPU time")
+    return ours.recv() - began
 
 
 def store_thread_time():
@@ -245,20 +217,26 @@ def main():
         "--fault",
         choices=[*CODES, "save"],
         default="mismatch",
-        help="a stall is timed from its timeout; a save is no fault, and gets no verdict",
+        help="a stall is timed from its timeout; a save is no fault, and needs --real",
     )
-    parser.add_argument("--real", action="store_true", help="first run a mismatch or a save")
+    parser.add_argument(
+        "--real", action="store_true", help="run a mismatch or a save on real ranks"
+    )
     options = parser.parse_args()
     if options.ranks < 16:
         parser.error("--ranks must be at least 16")
     if options.real and options.fault not in ("mismatch", "save"):
         parser.error("--real runs only a mismatch or a save")
+    if options.fault == "save" and not options.real:
+        parser.error("a save needs --real")
     print(hardware())
     if options.real:
-        run_for_real(options.ranks, options.fault)
-        print("played:")
-    if (seconds := play(options.ranks, options.fault)) is not None:
-        print(f"verdict: {seconds:.2f} s")
+        return run_for_real(options.ranks, options.fault)
+    with store_process() as server, tempfile.TemporaryDirectory() as folder:
+        tempfile.tempdir = folder
+        port = int(server.stdout.readline())
+        seconds = asyncio.run(simulate(options.ranks, options.fault, port, folder))
+    print(f"verdict: {seconds:.2f} s")
 
 
 if __name__ == "__main__":

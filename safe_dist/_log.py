@@ -3,17 +3,19 @@
 Any thread may call these functions. None of them waits for long, whatever has become of stderr.
 """
 
+import functools
 import logging
 import os
 import re
 import select
 import sys
-import threading
 import time
 
+from safe_dist import _threads
+
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_PATIENCE = 1.0
-_NEVER_BLOCKS = 4096
+_TIMEOUT_S = 1.0
+_PIPE_BUF_BYTES = 4096
 """A pipe that has any room takes this many bytes."""
 DEBUG_VARIABLE = "SAFE_DIST_DEBUG"
 YES = ("1", "true", "yes", "y", "on")
@@ -37,14 +39,23 @@ def _has_room(deadline: float) -> bool:
     return poll.poll(max(deadline - time.monotonic(), 0) * 1000) == [(2, select.POLLOUT)]
 
 
+def has_stderr() -> bool:
+    """Return whether descriptor 2 is still stderr. Once that is closed, any file can take it."""
+    try:
+        return bool(sys.__stderr__) and os.get_inheritable(2)  # Python's own files are not.
+    except OSError as error:
+        if error.errno is None:  # A signal handler raised it.
+            raise
+        return False
+
+
 def write(text: str) -> None:
     # A stuck thread can hold the lock of sys.stderr, and torch's excepthook swaps that out.
     data = (printable(text) + "\n").encode()
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT_S
     try:
-        # Once stderr is closed, the next file takes its number. Python's files are not inherited.
-        while data and sys.__stderr__ and os.get_inheritable(2) and _has_room(deadline):
-            data = data[os.write(2, data[:_NEVER_BLOCKS]) :]
+        while data and has_stderr() and _has_room(deadline):
+            data = data[os.write(2, data[:_PIPE_BUF_BYTES]) :]
     except OSError as error:
         if error.errno is None:  # A signal handler raised it.
             raise
@@ -55,20 +66,13 @@ def forward(text: str, level: int, event: str = "") -> None:
     if not (_logger.isEnabledFor(level) and (handled or _logger.propagate)):
         return
     # A handler can block, or raise, and neither may befall the thread that has something to say.
-    thread = threading.Thread(
-        target=_logger.log,
-        args=(level, "%s", printable(text)),
-        kwargs={"extra": {"safe_dist_event": event}},
-        name="safe_dist-log",
-        daemon=True,
+    log = functools.partial(
+        _logger.log, level, "%s", printable(text), extra={"safe_dist_event": event}
     )
-    try:
-        thread.start()
-    except RuntimeError as error:
-        if not str(error).startswith("can't"):  # A signal handler raised it.
-            raise
-        return thread.run()  # Python is exiting, or the process has all the threads it may.
-    thread.join(_PATIENCE)
+    if logged := _threads.start(log):
+        logged.wait(_TIMEOUT_S)
+    else:
+        log()
 
 
 def say(text: str, level: int = logging.WARNING, event: str = "") -> None:
@@ -82,7 +86,7 @@ def is_debugging() -> bool:
 
 
 def debug(text: str) -> None:
-    line = f"safe-dist: debug: {text} (pid {os.getpid()}, {threading.current_thread().name})"
+    line = f"safe-dist: debug: {text} (pid {os.getpid()})"
     if is_debugging():
         write(line)
     forward(line, logging.DEBUG)

@@ -753,8 +753,7 @@ class Tap {
     if (!cached) return false;
     if (cached->what.is_none()) return redispatch(), true;
     const bool synchronous = async_ && !args[*async_].toBool();
-    const bool needs_backstop = !synchronous || is_true(GET(cached->trace, on_device));
-    if (!is_usual(recorder) || (needs_backstop && !is_true(GET(recorder, armed)))) return false;
+    if (!is_usual(recorder)) return false;
     const auto entry = begin(recorder, cached);
     entry->thread = PyThread_get_thread_ident();
     entry->frame = address(frame);

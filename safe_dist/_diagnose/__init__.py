@@ -23,6 +23,7 @@ class Conditions(NamedTuple):
     """The store is out of reach, so a remote rank's silence says nothing about that rank."""
     store_host: int | None = None
     """This rank hosts the store, whose connection was closed without a goodbye."""
+    section_timeout: float = 7200.0
 
 
 class Assessment:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from safe_dist._model.calls import NONE, Record, channel
-from safe_dist._model.ranks import StandIn, name_ranks, ranges, unpack
+from safe_dist._model.ranks import name_ranks, unpack
 from safe_dist._model.snapshot import GroupState, Snapshot, Wait
 
 SILENT_AFTER = 1.5
@@ -18,8 +18,6 @@ class Group:
         self.name = first.name
         self.label = first.label
         self.members = unpack(first.members)
-        self.shown = self.members
-        """These are the members, without those that another rank stands in for."""
         self.states: dict[int, GroupState] = {}
         self.broken = False
 
@@ -67,17 +65,8 @@ class Job:
                 group.states[rank] = state
                 group.broken |= state.broken
                 group.label = group.label or state.label
-        if any(isinstance(rank, StandIn) for rank in self.ranks):
-            self._leave_out_merged_members()
         self._collectives: dict[tuple[Group, int], Need] = {}
         self.waiters = list(self._find_waiters())
-
-    def _leave_out_merged_members(self) -> None:
-        """Every rank of the job is here, by itself or through a stand-in with the same groups."""
-        ranks = sorted(self.ranks)
-        for (_, members), group in self.groups.items():
-            runs = ranges(members)
-            group.shown = tuple(r for r in ranks if any(int(r) in run for run in runs))
 
     def group_of(self, rank: int, name: str) -> Group | None:
         for state in self.ranks[rank].groups:
@@ -148,8 +137,8 @@ class Job:
     def _collective_need(self, group: Group, position: int) -> Need:
         if (need := self._collectives.get((group, position))) is None:
             states = group.states
-            missing = (r for r in group.shown if r not in states or states[r].calls < position)
-            need = self._collectives[group, position] = Need(group, group.shown, tuple(missing))
+            missing = (r for r in group.members if r not in states or states[r].calls < position)
+            need = self._collectives[group, position] = Need(group, group.members, tuple(missing))
             need.certain = not group.broken
         return need
 
@@ -162,7 +151,7 @@ class Job:
         peer = record.operation.peer
         tag = record.operation.tag
         if peer == NONE:
-            peers = tuple(member for member in group.shown if member != rank)
+            peers = tuple(member for member in group.members if member != rank)
             matched = any(issued(p, "send", rank) > issued(rank, "recv", p) for p in peers)
         elif name == "recv":
             peers = (peer,)

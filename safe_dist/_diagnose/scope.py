@@ -7,7 +7,7 @@ from safe_dist._diagnose import Assessment
 from safe_dist._diagnose.job import Group, Job, Need
 from safe_dist._diagnose.rules import deadlock
 from safe_dist._model.finding import Diagnosis
-from safe_dist._model.ranks import everyone, pack
+from safe_dist._model.ranks import pack
 from safe_dist._model.snapshot import DEAD, DESTROYED, EXITED, TERMINATED, GroupState, Snapshot
 from safe_dist._model.verdict import Affected, Verdict
 
@@ -95,14 +95,14 @@ def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[V
         proven = []
         diagnosis = diagnosis._replace(groups=())
     else:
-        groups = {g: set(g.shown) for g in proven} or _lost_or_late(assessment, culprits)
+        groups = {g: set(g.members) for g in proven} or _lost_or_late(assessment, culprits)
     on_device = any(state.on_device for group in groups for state in group.states.values())
     affected = (
         Affected(
             group.name,
             members=pack(group.members),
-            gone=pack(sorted(everyone(r for r in culprits if _has_left(job, group, r)))),
-            closed=pack(sorted(everyone(closed))),
+            gone=pack(sorted(r for r in culprits if _has_left(job, group, r))),
+            closed=pack(sorted(closed)),
         )
         for group, closed in groups.items()
     )
@@ -116,7 +116,9 @@ def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[V
 
 def _messages_only(state: GroupState) -> GroupState:
     """The ranks' collectives on the group are all doomed, however they differ from now on."""
-    return state._replace(calls=0, digest=0, site_sum=0, balance=0, marks=(), broken=False)
+    return state._replace(
+        calls=0, digest=0, site_sum=0, balance=0, marks=(), earlier=(), broken=False
+    )
 
 
 def still_open(snapshot: Snapshot, errors: Sequence[Verdict]) -> Snapshot:

@@ -7,7 +7,15 @@ from typing import TypeVar
 from safe_dist import _log
 from safe_dist._checks import Check
 from safe_dist._diagnose.rule import Evidence, Rule
-from safe_dist._diagnose.rules import call_sites, deadlock, departures, groups, mismatch, stalls
+from safe_dist._diagnose.rules import (
+    call_sites,
+    deadlock,
+    departures,
+    frozen,
+    groups,
+    mismatch,
+    stalls,
+)
 
 _T = TypeVar("_T")
 
@@ -23,6 +31,7 @@ ERRORS = (
         lambda a: stalls.overdue(a.job, a.timings, a.conditions.max_wait, a.conditions.cut_off),
     ),
     Rule(Evidence.JOURNAL, lambda a: departures.early_read(a.job)),
+    Rule(Evidence.LIVE, lambda a: frozen.overdue(a.job, a.conditions.section_timeout)),
 )
 """In order of cause: each rule's fault would also set off the rules after it."""
 

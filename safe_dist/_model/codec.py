@@ -2,18 +2,23 @@
 
 import contextlib
 import json
+import marshal
 import math
 import types
 import typing
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar, cast
 
 from safe_dist._model.calls import Operation, Record, Site
 from safe_dist._model.ranks import ranges
-from safe_dist._model.snapshot import Snapshot
+from safe_dist._model.snapshot import GroupState, Snapshot, Stack, Training
 
 FORMAT = 1
+
+_REPEATED = (Site, Operation, GroupState, Stack, Training)
+"""The heartbeats of a job mostly have these in common, so each is built once."""
+_CACHED_VALUES = 512
 
 _T = TypeVar("_T")
 _Reader = Callable[[Any], Any]
@@ -78,7 +83,11 @@ def _reader(kind: Any) -> _Reader:
         fields = zip(a_list(value), plain, readers, strict=False)
         return kind(*[v if type(v) is valid else read(v) for v, valid, read in fields])
 
-    return read_fields
+    if kind not in _REPEATED:
+        return read_fields
+    # `marshal` is the quickest way to a hashable key. Its version 2 writes equal values alike.
+    read_key = lru_cache(_CACHED_VALUES)(lambda key: read_fields(marshal.loads(key)))
+    return lambda value: read_key(marshal.dumps(value, 2))
 
 
 def build(kind: type[_T], value: object) -> _T:

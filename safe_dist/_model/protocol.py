@@ -1,47 +1,46 @@
-"""Ranks must agree on these in order to talk through the store."""
+"""The keys and intervals on which the monitors of a job must agree."""
 
 import math
 
-PROTOCOL = 4
-CONTROL = ("lead", "ask", "verdicts", "bye", "noticed", "spared", "census")
-"""A speaker reads these keys for its machine."""
-BEAT = 0.25
-"""A watchdog looks at its rank so often while anything is afoot, and else half as often."""
-SMALL_WORLD = 64
-"""Up to this size no ranks are merged, and one that leaves compares itself with all."""
-_RANKS_IN_A_BLOCK = 128
+from safe_dist._model.finding import Diagnosis
+from safe_dist._model.verdict import Verdict
+
+PROTOCOL = 5
+CONTROL_KEYS = ("lease", "scan", "verdicts", "bye", "noticed", "news", "busy", "running", "failed")
+"""Each monitor reads these whenever it polls the store."""
+STAND_DOWN = Verdict(Diagnosis("stand-down", (), ""))
+"""No finding: a rank has stopped tracing, so no rank's counts can be compared any more."""
+POLL_INTERVAL_S = 0.25
+SMALL_WORLD_RANKS = 64
+"""Up to this size every rank is asked for details, and one that leaves is compared with all."""
+_BLOCK_RANKS = 128
 
 
-def beat_for(world: int) -> float:
-    """A speaker talks at this interval, or at twice that while it can hear the alarm."""
-    return max(BEAT, world / 2048)
+def poll_interval(world: int) -> float:
+    """Return how often a quiet monitor polls the store. It is twice that with an alarm."""
+    return max(POLL_INTERVAL_S, world / 2048)
 
 
-def beat_after_an_error(world: int) -> float:
-    """Word of a save must spread before ranks end, so a speaker then reads at this interval."""
-    return max(BEAT, beat_for(world) / 16)
+def poll_interval_after_error(world: int) -> float:
+    return max(POLL_INTERVAL_S, poll_interval(world) / 16)
 
 
 def verdict_within(world: int) -> float:
-    """A proven fault is reported within about this many seconds. Patience for that adds to it."""
+    """Return about how many seconds it takes to report a proven fault."""
     return 1 + math.sqrt(max(world - 16, 0)) / 64
 
 
 def block_of(rank: int) -> int:
-    """A block has an alarm of its own, so that a question for a few does not wake the whole job."""
-    return rank // _RANKS_IN_A_BLOCK
+    """Return the rank's block. Each block's answers to a scan share one key."""
+    return rank // _BLOCK_RANKS
 
 
 def blocks(world: int) -> range:
     return range(block_of(world - 1) + 1)
 
 
-def ranks_in(block: int, world: int) -> range:
-    return range(world)[block * _RANKS_IN_A_BLOCK : (block + 1) * _RANKS_IN_A_BLOCK]
-
-
 def initial_keys(run: str, world: int) -> list[str]:
-    """These keys exist from the start, because a store waits for one that does not."""
-    own = (f"{kind}/{rank}" for kind in ("heartbeat", "detail") for rank in range(world))
-    reports = (f"reports/{block}" for block in blocks(world))
-    return [f"{run}/{name}" for name in (*CONTROL, "gone", "news", *reports, *own)]
+    """Return the keys that must exist from the start, since a store waits for a missing one."""
+    heartbeats = (f"heartbeat/{rank}" for rank in range(world))
+    answers = (f"answers/{block}" for block in blocks(world))
+    return [f"{run}/{name}" for name in (*CONTROL_KEYS, "gone", *answers, *heartbeats)]

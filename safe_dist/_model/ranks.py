@@ -9,32 +9,6 @@ _RUNS_SHOWN = 8
 _WIDTH = 56
 
 
-class StandIn(int):
-    """This rank also stands for others, which agree with it in all that the rules are shown."""
-
-    ranks: Sequence[int]
-
-    def __new__(cls, rank: int, ranks: Sequence[int]) -> "StandIn":
-        made = super().__new__(cls, rank)
-        made.ranks = ranks
-        return made
-
-
-def everyone(ranks: Iterable[int]) -> list[int]:
-    found: list[int] = []
-    for rank in ranks:
-        found += rank.ranks if isinstance(rank, StandIn) else (rank,)
-    return found
-
-
-def weight(rank: int) -> int:
-    return len(rank.ranks) if isinstance(rank, StandIn) else 1
-
-
-def headcount(ranks: Iterable[int]) -> int:
-    return sum(map(weight, ranks))
-
-
 def _runs(ranks: Sequence[int]) -> list[range]:
     runs = []
     start = 0
@@ -75,7 +49,7 @@ def unpack(text: str) -> tuple[int, ...]:
 
 def list_ranks(ranks: Iterable[int]) -> str:
     """The list reads like `0-3, 7`, and is cut short where it would fill a line."""
-    runs = _runs(sorted(everyone(ranks)))
+    runs = _runs(sorted(ranks))
     words: list[str] = []
     for run in runs[:_RUNS_SHOWN]:
         if sum(map(len, words)) > _WIDTH:
@@ -92,4 +66,4 @@ def list_ranks(ranks: Iterable[int]) -> str:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     distinct = set(ranks)
-    return f"{'rank' if headcount(distinct) == 1 else 'ranks'} {list_ranks(distinct)}"
+    return f"{'rank' if len(distinct) == 1 else 'ranks'} {list_ranks(distinct)}"

@@ -17,6 +17,8 @@ CRASHED = "crashed"
 TERMINATED = "terminated"
 DEAD = "dead"
 """The process was found dead, and had recorded no exit of its own."""
+GOODBYE = "goodbye"
+"""A snapshot that is `answered` so is the rank's last."""
 
 
 UNANSWERED_KEPT = 8
@@ -87,6 +89,8 @@ class GroupState(NamedTuple):
     """The backend's name for the machine of `gpu`."""
     background_idle: float | None = None
     """Seconds since the last progress of a background thread that calls on this group."""
+    earlier: tuple[tuple[int, int, int], ...] = ()
+    """A few recent positions that peers also report, each with its digest and `site_sum`."""
 
     @property
     def wildcard_tags(self) -> set[str]:

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import TypeVar
 
-from safe_dist._model.ranks import headcount
-
 _T = TypeVar("_T")
 
 
@@ -14,7 +12,7 @@ def sides(items: Iterable[tuple[int, _T]], key: Callable[[_T], Hashable]) -> lis
     by_key: dict[Hashable, dict[int, _T]] = defaultdict(dict)
     for rank, item in items:
         by_key[key(item)][rank] = item
-    return sorted(by_key.values(), key=lambda side: (headcount(side), min(side)))
+    return sorted(by_key.values(), key=lambda side: (len(side), min(side)))
 
 
 def first(side: dict[int, _T]) -> _T:
@@ -24,7 +22,7 @@ def first(side: dict[int, _T]) -> _T:
 
 def minority(parties: Iterable[Collection[int]]) -> tuple[int, ...]:
     """Return the ranks outside the largest side, or none if two sides tie for the largest."""
-    *smaller, largest = sorted(parties, key=headcount)
-    if smaller and headcount(smaller[-1]) == headcount(largest):
+    *smaller, largest = sorted(parties, key=len)
+    if smaller and len(smaller[-1]) == len(largest):
         return ()
     return tuple(sorted(rank for party in smaller for rank in party))

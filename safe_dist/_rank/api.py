@@ -20,6 +20,7 @@ from safe_dist._model.calls import Site
 from safe_dist._model.durations import spell
 from safe_dist._model.snapshot import DESTROYED
 from safe_dist._rank import backends
+from safe_dist._rank.agent.agent import Agent
 from safe_dist._rank.evidence.snapshots import Leaving
 from safe_dist._rank.launch.startup import Startup
 from safe_dist._rank.patches import patches
@@ -27,9 +28,10 @@ from safe_dist._rank.patches.patching import Function, divert, replace
 from safe_dist._rank.session import Phase, Session
 from safe_dist._rank.stop.exits import WatchedExit, exits, leaving_here, watch_child_crash
 from safe_dist._rank.stop.last_words import last_words
-from safe_dist._rank.stop.process_exit import killed_after, process_exit
+from safe_dist._rank.stop.process_exit import ended_after
+from safe_dist._rank.stop.termination import termination
 from safe_dist._rank.torch_api import c10d, launchers
-from safe_dist._report import publisher
+from safe_dist._report.folders import unwritable
 from safe_dist._settings import Duration, Keywords, KeywordsButTimeout, Settings
 
 if TYPE_CHECKING:
@@ -142,7 +144,7 @@ def _announce(installation: _Installation, passed: timedelta | None, late: bool)
             _log.say(f"watching this job: {job}", logging.INFO)
     for warning in _settings.unknown_variables(os.environ):
         _log.say(warning)
-    if problem := publisher.unwritable(settings.report_dir):
+    if problem := unwritable(settings.report_dir):
         _log.say(f"report_dir cannot be used ({problem}); findings will go to the temporary folder")
 
 
@@ -156,9 +158,10 @@ def _on_init(original: Function, *args: Any, **kwargs: Any) -> Any:
     passed = call.arguments.get("timeout")
     if settings.timeout:
         call.arguments["timeout"] = settings.timeout
-    process_exit.cancel()
     if session := Session.current:
         session.leave(Leaving())  # Its group was ended by a route that is not patched.
+    if agent := Agent.current:
+        agent.detach()  # A new group ends what the last one's error began.
 
     def call_torch() -> None:
         original(*call.args, **call.kwargs)
@@ -179,15 +182,15 @@ def _destroy_the_job(session: Session, destroy: Callable[[], None]) -> None:
     stopper = exits.last_stopper = session.stopper
     stopper.left_by_destroy = True
     groups = weakref.WeakSet(c10d.all_groups())
-    leftovers = session.leave(leaving_here(DESTROYED))
+    pending = session.leave(leaving_here(DESTROYED))
     line = (
-        f"killing rank {session.recorder.rank}: a call that destroy_process_group waits for has "
-        f"outlasted its limit (timeout={spell(leftovers.limit_on_devices)})"
+        f"ending rank {session.recorder.rank}: a call that destroy_process_group waits for has "
+        f"outlasted its limit (timeout={spell(pending.limit_on_devices)})"
     )
-    with killed_after(leftovers.limit_on_devices, line):
+    with ended_after(pending.limit_on_devices, line):
         destroy()
     if not groups:
-        leftovers.drain()
+        pending.drain()
     if not isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt):
         session.raiser.raise_if_undelivered()
 
@@ -201,8 +204,7 @@ def _on_destroy(original: Function, group: Any = None) -> None:
             session.recorder.device_queue.drop_work_ref()
             session.recorder.traces.close(group, leaving_here(DESTROYED).site or Site())
             session.recorder.drop_destroyed()
-            if session.watchdog:
-                session.watchdog.wake()
+            session.agent.wake()
     original(group)
     if session:
         session.recorder.finish_destroyed()
@@ -266,6 +268,9 @@ def shutdown() -> None:
     global _installed
     if session := Session.current:
         session.leave(Leaving())
+    if (agent := Agent.current) and not agent.stopper.fatal:
+        agent.detach()
+    termination.uninstall()
     if installation := _installed:
         _installed = None
         installation.undo.close()

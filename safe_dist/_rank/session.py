@@ -6,22 +6,28 @@ import threading
 from collections.abc import Callable
 from typing import ClassVar
 
-from safe_dist import _log
+from safe_dist import _log, _threads
+from safe_dist._faults import tolerate
 from safe_dist._journal import layout
+from safe_dist._model import codec
+from safe_dist._model.messages import Hello
+from safe_dist._model.protocol import STAND_DOWN
 from safe_dist._model.snapshot import RUNNING
+from safe_dist._rank.agent.agent import Agent
+from safe_dist._rank.agent.connection import channels
 from safe_dist._rank.evidence.snapshots import Leaving, SnapshotBuilder
 from safe_dist._rank.guards import model_check
 from safe_dist._rank.guards.context import GuardContext
 from safe_dist._rank.launch.handshake import Outcome
-from safe_dist._rank.stop.backstop import Backstop
-from safe_dist._rank.stop.leftovers import Leftovers
+from safe_dist._rank.stop.pending_calls import PendingCalls
 from safe_dist._rank.stop.raiser import Raiser
 from safe_dist._rank.stop.stopper import Stopper
+from safe_dist._rank.stop.termination import termination
 from safe_dist._rank.torch_api.dynamo import uncompiled
 from safe_dist._rank.trace.hooks import Hooks
 from safe_dist._rank.trace.recorder import Current, Recorder
-from safe_dist._rank.watch.watchdog import Watchdog
-from safe_dist._report.publisher import absolute
+from safe_dist._report import error_file
+from safe_dist._report.folders import absolute, claim
 from safe_dist._settings import Settings
 from safe_dist._store.client import StoreClient
 
@@ -29,7 +35,7 @@ Phase = enum.Enum("Phase", ["STARTING", "WATCHING", "UNWATCHED", "CLOSED"])
 
 
 class Session:
-    """The script's threads, the handshake and the watchdog change its phase under the lock."""
+    """The script's threads, the handshake and the agent change its phase under the lock."""
 
     current: ClassVar["Session | None"] = None
 
@@ -40,9 +46,9 @@ class Session:
         self.stopper = stopper = Stopper(self.recorder, self.snapshots)
         self.raiser = raiser = Raiser(self.recorder, stopper)
         self.guards = GuardContext(self.recorder, stopper, raiser, client)
-        self.watchdog: Watchdog | None = None
+        self.agent = agent = Agent(self.recorder, self.snapshots, stopper)
+        stopper.on_error = agent.start
         self.on_leaving: Callable[[], None] = lambda: None
-        self._backstop = Backstop(self.recorder)
         self._strict = None
         if settings.strict:  # It takes effect only if every rank has it from the start.
             from safe_dist._rank.guards.strict import StrictCheck
@@ -57,9 +63,9 @@ class Session:
             retract=self._strict.retract if self._strict else lambda _: None,
             before_wrap=functools.partial(model_check.before_wrap, self.guards),
             report=stopper.report,
-            arm_backstop=self._backstop.arm,
             stand_down=self.stand_down,
-            tell_of_a_section=self._tell_of_a_section,
+            lose_monitor=self._lose_monitor,
+            section_opened=uncompiled(agent.section_opened),
         )
         self.configure(settings)
 
@@ -71,22 +77,19 @@ class Session:
 
     def configure(self, settings: Settings) -> None:
         recorder = self.recorder
-        publisher = self.stopper.findings.publisher
         with self._lock:
-            if settings.report_dir != recorder.settings.report_dir:
-                publisher.report_dir = absolute(settings.report_dir)
+            self.agent.configure(settings, recorder.settings)
+            self.stopper.report_dir = self.agent.config.report_dir
             recorder.settings = settings
             recorder.traces.chosen_timeout = settings.timeout
             recorder.traces.extend = self.phase is Phase.WATCHING and self.stopper.stops
             recorder.traces.awaits_handshake = self.phase is Phase.STARTING and self.stopper.stops
             recorder.traces.apply_timeouts()
-            self._backstop.configure(publisher.report_dir)
 
     def _enter(self, phase: Phase) -> None:
         _log.debug(f"rank {self.recorder.rank} is now {phase.name.lower()}")
         self.phase = phase
-        watchdog = self.watchdog if phase is Phase.WATCHING else None
-        self.stopper.to_watchdog = watchdog.wake if watchdog else None
+        self.stopper.to_monitor = self.agent.report if phase is Phase.WATCHING else None
         self.configure(self.recorder.settings)
 
     def watch(self, run: str, outcome: Outcome) -> None:
@@ -94,30 +97,39 @@ class Session:
             if self.phase is Phase.CLOSED:
                 return
             self.guards.run = run
-            self.stopper.findings.name_run(run)
-            self.stopper.findings.present = outcome.present
+            self.stopper.run = run
             self.snapshots.identity = self.snapshots.identity._replace(run=run)
-            self.recorder.journal.rename(run, self.recorder.rank)
-            self.watchdog = Watchdog(
-                self.recorder,
-                self.snapshots,
-                self.stopper,
-                backstop=self._backstop,
-                client=self.guards.client,
+            journal = self.recorder.journal
+            journal.rename(run, self.recorder.rank)
+            hello = Hello(
+                codec.encode_snapshot(self.snapshots.heartbeat()),
+                self.agent.config,
+                store=self.guards.client.address,
                 store_host=outcome.store_host,
+                present=outcome.present,
+                journal=str(journal.path or ""),
+                error_file=error_file.own() and absolute(error_file.own()),
             )
+            journal.publish(hello.heartbeat)
             if outcome.strict and self._strict:
-                self._strict.start(run, self.watchdog.insist)
-            if self.phase is Phase.STARTING:
+                self._strict.start(run, self.agent.insist)
+            if not self.agent.start(channels(run, hello, self.guards.client)):
+                self._lose_monitor("no thread can be started")
+            elif self.phase is Phase.STARTING:
                 self._enter(Phase.WATCHING)
             else:
-                self.watchdog.stand_down()  # It still has to tell the other ranks.
-            self.watchdog.start()
+                self.agent.stand_down()  # The other ranks still have to be told.
 
-    @uncompiled
-    def _tell_of_a_section(self) -> None:
-        if self.watchdog:
-            self.watchdog.tell_of_a_section()
+    def _lose_monitor(self, reason: str) -> None:
+        """Stand down, and tell the other nodes, which the monitor no longer can."""
+        run, client = self.guards.run, self.guards.client
+
+        def tell_the_others() -> None:
+            with tolerate("telling the other nodes to stand down", Exception):
+                client.append(f"{run}/verdicts", f"\n{codec.dumps(STAND_DOWN)}\n")
+
+        self.stand_down(reason if claim(run, "lost-monitor") else "")
+        _threads.start(tell_the_others)
 
     def stand_down(self, reason: str) -> None:
         """torch gets its timeouts back. The reason is empty where another rank gives it."""
@@ -129,29 +141,30 @@ class Session:
         if reason:
             rank = self.recorder.rank
             _log.say(f"rank {rank} has stopped watching: {reason}; torch's timeouts apply")
-        if self.watchdog:
-            self.watchdog.stand_down()
-        Leftovers(self.recorder, self.stopper, leaving=False).start()
+        self.agent.stand_down()
+        PendingCalls(self.recorder, self.stopper, self.snapshots.age, leaving=False).start()
 
-    def leave(self, how: Leaving) -> Leftovers:
+    def leave(self, how: Leaving) -> PendingCalls:
         """There is a last comparison, unless `how` says that the rank is still running."""
         if self.snapshots.leaving.state == RUNNING:
             self.snapshots.leaving = how
         try:
             self.on_leaving()
-            if self.watchdog:
-                self.watchdog.leave(linger=how.state != RUNNING)
-            if self.recorder.settings.keep_trace and not self.stopper.fatal:
-                self.stopper.findings.save_trace()
+            self.agent.await_last_comparison()
         finally:
+            if not self.stopper.errors:
+                self.agent.detach()
+                termination.uninstall()
             with self._lock:
                 self.make_current(None)
                 self._enter(Phase.CLOSED)
             self.guards.settled.set()
             self.guards.client.close()
-            self.stopper.finish_cutting()
-            leftovers = Leftovers(self.recorder, self.stopper, leaving=how.state != RUNNING)
-            leftovers.take_over()
+            self.stopper.interrupter.finish()
+            pending = PendingCalls(
+                self.recorder, self.stopper, self.snapshots.age, leaving=how.state != RUNNING
+            )
+            pending.take_over()
             if self.recorder.rank == 0:
                 layout.remove_old_files()
-        return leftovers
+        return pending

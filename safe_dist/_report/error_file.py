@@ -10,14 +10,18 @@ from pathlib import Path
 
 from safe_dist._faults import tolerate
 from safe_dist._model.finding import Finding
-from safe_dist._report.files import write_whole
-from safe_dist._report.text import gist
+from safe_dist._report.folders import write_whole
+from safe_dist._report.text import gist, headline
 
 _OPENING = '{"safe_dist": 1, '
 
 
-def _path() -> Path | None:
-    name = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+def own() -> str:
+    """Return the name of this rank's error file, or nothing outside torchrun."""
+    return os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+
+
+def _path(name: str) -> Path | None:
     # A device or a pipe, such as /dev/null, must be neither replaced nor read.
     return Path(name) if name and (os.path.isfile(name) or not os.path.lexists(name)) else None
 
@@ -36,19 +40,19 @@ def _add_below_the_traceback(path: Path, finding: Finding) -> None:
             write_whole(path, json.dumps(record))
 
 
-def write(finding: Finding, when: float, *, over_the_scripts: bool = False) -> None:
+def write(name: str, finding: Finding, when: float, *, over_the_scripts: bool = False) -> None:
     with tolerate("writing torchrun's error file", OSError):
-        if not (path := _path()):
+        if not (path := _path(name)):
             return
         if _is_the_scripts(path) and not over_the_scripts:
             _add_below_the_traceback(path, finding)
         else:
             details = {"py_callstack": gist(finding), "timestamp": str(int(when))}
-            message = {"message": finding.text.partition("\n")[0], "extraInfo": details}
+            message = {"message": headline(finding), "extraInfo": details}
             write_whole(path, f'{_OPENING}"message": {json.dumps(message)}}}')
 
 
 def withdraw() -> None:
     with tolerate("removing torchrun's error file", OSError):
-        if (path := _path()) and not _is_the_scripts(path):
+        if (path := _path(own())) and not _is_the_scripts(path):
             path.unlink(missing_ok=True)

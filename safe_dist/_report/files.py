@@ -5,8 +5,6 @@ import dataclasses
 import json
 import os
 import tempfile
-import time
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +12,7 @@ from typing import NamedTuple
 from safe_dist._model.codec import UnreadableError, build, encode_snapshot, parse
 from safe_dist._model.finding import Diagnosis, Finding, usual_retry
 from safe_dist._model.snapshot import Snapshot
+from safe_dist._report.folders import write_whole
 from safe_dist._report.text import render
 
 FINDING_FORMAT = 1
@@ -28,17 +27,6 @@ class _LaterKeys(NamedTuple):
     retry: bool | None
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
-    """The file appears whole or not at all, since ranks on several machines can write it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def as_json(finding: Finding) -> dict[str, object]:
     return {"format": FINDING_FORMAT, **dataclasses.asdict(finding)}
 
@@ -49,23 +37,27 @@ def _shown(path: Path) -> str:
     return str(path)
 
 
-def save_finding(diagnosis: Diagnosis, folder: Path, number: int) -> Finding:
-    """The finding falls back to the temporary folder, and then to its text alone."""
-    problem = ""
-    places: tuple[Callable[[], Path], ...] = (
+def save_finding(
+    diagnosis: Diagnosis, when: float, folder: Path, number: int, problem: str = ""
+) -> str:
+    """Save the finding, and return where, as the report words it.
+
+    It falls back to the temporary folder, at once if a `problem` with `folder` is known.
+    """
+    places: list[Callable[[], Path]] = [
         lambda: folder,
         lambda: Path(tempfile.mkdtemp(prefix=f"safe_dist_reports-{folder.name}-")),
-    )
-    for place in places:
+    ]
+    for place in places[1:] if problem else places:
         try:
             path = place() / f"finding-{number}.json"
-            finding = render(diagnosis, _shown(path) + (problem and f" ({problem})"), time.time())
-            write_whole(path, json.dumps(as_json(finding), indent=2) + "\n")
+            saved = _shown(path) + (problem and f" ({problem})")
+            write_whole(path, json.dumps(as_json(render(diagnosis, saved, when)), indent=2) + "\n")
         except OSError as error:
             problem = problem or f"report_dir {folder.parent} cannot be written: {error.strerror}"
         else:
-            return finding
-    return render(diagnosis, f"nowhere ({problem})", time.time())
+            return saved
+    return f"nowhere ({problem})"
 
 
 def load_finding(path: Path) -> Finding:

@@ -66,10 +66,10 @@ def render(diagnosis: Diagnosis, saved: str = "", when: float = 0.0) -> Finding:
         lines.append("  " + entry.heading.replace("\n", "\n      "))
         lines += [f"    {line}" for line in entry.lines]
         lines += frame_lines(entry.frames[:shown])
-    advice = [*_labelled("why", diagnosis.why), *_labelled("fix", diagnosis.fix)]
+    closing = [*_labelled("why", diagnosis.why), *_labelled("fix", diagnosis.fix)]
     if saved:
-        advice.append(f"  saved: {saved}")
-    text = printable("\n".join([*lines, "", *advice]))
+        closing.append(f"  saved: {saved}")
+    text = printable("\n".join([*lines, "", *closing]))
     finding = Finding(
         code=diagnosis.code,
         severity=diagnosis.severity,
@@ -82,7 +82,7 @@ def render(diagnosis: Diagnosis, saved: str = "", when: float = 0.0) -> Finding:
         retry=diagnosis.retry,
     )
     fix = printable(" ".join(diagnosis.fix.split()))
-    object.__setattr__(finding, "_advice", Advice(tuple(map(printable, advice)), fix))
+    object.__setattr__(finding, "_advice", Advice(tuple(map(printable, closing)), fix))
     return finding
 
 
@@ -93,11 +93,16 @@ def _advice_of(finding: Finding) -> Advice | None:
 
 def gist(finding: Finding) -> str:
     """Return the report without its evidence, or all of it for a loaded or unpickled finding."""
-    advice = _advice_of(finding)
-    return finding.text if advice is None else "\n".join([headline(finding), *advice.lines])
+    return f"{headline(finding)}\n{advice(finding)}" if _advice_of(finding) else finding.text
+
+
+def advice(finding: Finding) -> str:
+    """Return the report's `why`, `fix` and `saved` lines, or "" if the finding was loaded."""
+    attached = _advice_of(finding)
+    return "\n".join(attached.lines) if attached else ""
 
 
 def fix_line(finding: Finding) -> str:
     """Return the fix as one unwrapped line, or "" if there is none or the finding was loaded."""
-    advice = _advice_of(finding)
-    return f"  fix: {advice.fix}\n" if advice and advice.fix else ""
+    attached = _advice_of(finding)
+    return f"  fix: {attached.fix}\n" if attached and attached.fix else ""

@@ -1,13 +1,14 @@
-"""An alarm lets a rank hear at once that there is something to read, at no cost to the store."""
+"""Let a monitor hear at once that there is something to read, at no cost to the store."""
 
 import threading
 from collections.abc import Callable
 
+from safe_dist import _threads
 from safe_dist._faults import tolerate
 from safe_dist._store.tcp import Listener, TcpClient
 
-_BETWEEN_ATTEMPTS = 1.0
-_TO_END = 0.2
+_RETRY_PAUSE_S = 1.0
+_CLOSE_TIMEOUT_S = 0.2
 
 
 class Alarm:
@@ -17,16 +18,14 @@ class Alarm:
     again, and also the first time: whatever the caller reads then is no older than a lost ring.
     """
 
-    def __init__(self, client: TcpClient, key: str, on_ring: Callable[[], None]) -> None:
+    def __init__(self, client: TcpClient, key: str, on_ring: Callable[[], object]) -> None:
         self.parked = False
-        self._rung = threading.Event()
         self._client = client
         self._key = key
         self._on_ring = on_ring
         self._listener: Listener | None = None
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="safe_dist-alarm", daemon=True)
-        self._thread.start()
+        self._ended = _threads.start(self._run)
 
     def _run(self) -> None:
         while not self._closed.is_set():
@@ -41,22 +40,16 @@ class Alarm:
                     listener.close()
             if self.parked:
                 self._tell(parked=False)  # The store may have gone.
-            self._closed.wait(_BETWEEN_ATTEMPTS)
+            self._closed.wait(_RETRY_PAUSE_S)
 
     def _tell(self, *, parked: bool) -> None:
         self.parked = parked
-        self._rung.set()
         if not self._closed.is_set():
             self._on_ring()
-
-    def has_rung(self) -> bool:
-        """A ring counts once. The caller reads the store afterwards."""
-        if rung := self._rung.is_set():
-            self._rung.clear()
-        return rung
 
     def close(self) -> None:
         self._closed.set()
         if listener := self._listener:
             listener.interrupt()
-        self._thread.join(_TO_END)
+        if self._ended:
+            self._ended.wait(_CLOSE_TIMEOUT_S)

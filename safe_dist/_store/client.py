@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from safe_dist._faults import swallow
+from safe_dist._model.messages import StoreAddress
 from safe_dist._store import requests
 
 _P = ParamSpec("_P")
@@ -24,6 +25,10 @@ class StoreClient(Protocol):
 
     An append or a count that had to be retried can land twice.
     """
+
+    @property
+    def address(self) -> StoreAddress | None:
+        """Where another process finds the same store, if it can."""
 
     def delete(self, key: str) -> None: ...
     def close(self) -> None: ...
@@ -65,6 +70,8 @@ def retried(operation: Callable[_P, _R]) -> Callable[_P, _R]:
 
 class TorchClient:
     """This client goes through any `torch.distributed.Store`."""
+
+    address = None
 
     def __init__(self, store: Any) -> None:
         self._store = store

@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from safe_dist._faults import tolerate
+from safe_dist._model.messages import StoreAddress
 from safe_dist._store.client import StoreGoneError, retried
 from safe_dist._store.requests import as_bytes
 
@@ -17,6 +18,7 @@ class FolderClient:
 
     def __init__(self, store_file: str) -> None:
         self._folder = Path(os.path.abspath(store_file) + ".safe_dist")
+        self.address = StoreAddress(file=os.path.abspath(store_file))
         self._closed = False
 
     def _path(self, key: str) -> Path:

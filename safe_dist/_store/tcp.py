@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from safe_dist import _process
 from safe_dist._faults import tolerate
+from safe_dist._model.messages import StoreAddress
 from safe_dist._store import requests
 from safe_dist._store.client import PREFIX, StoreGoneError, retried
 
@@ -115,6 +116,7 @@ class TcpClient:
 
     def __init__(self, host: str, port: int, prefix: str = PREFIX) -> None:
         self.port = port
+        self.address = StoreAddress(host, port, prefix)
         self._address = host, port
         self._prefix = f"/{prefix}"
         self._mark = f"client/{uuid.uuid4().hex}"

@@ -199,6 +199,14 @@ class Processes:
             return False
         return self._ask("signal", index=range(len(self.pids))[rank], number=number)
 
+    @property
+    def monitors(self):
+        """The pids of the job's monitor processes, which the keeper adopts."""
+        return self._ask("monitors")
+
+    def signal_monitor(self, pid, number):
+        assert self._ask("signal monitor", pid=pid, number=number)
+
     def signal_all(self, number):
         for rank in range(len(self.pids)):
             self.signal(rank, number)
@@ -219,7 +227,9 @@ class Processes:
             time.sleep(0.02)
 
     def finish(self, limit=40):
+        """Waits for the processes to end. Their monitors must then exit by themselves."""
         self.until(lambda: None not in self.statuses, limit)
+        self.until(lambda: not self.monitors, 15)
         return Outcome(self.folder, self.statuses, self.output)
 
 

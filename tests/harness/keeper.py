@@ -6,6 +6,7 @@ knows whether a number is still its child's: a reaped number may belong to anybo
 Each of them ends when its connection closes, and so none outlives even a killed test run.
 """
 
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -65,6 +66,11 @@ class Keeper:
                         return request
                 elif request["do"] == "signal":
                     answer = self.signal(request["index"], request["number"])
+                elif request["do"] == "signal monitor":
+                    answer = request["pid"] in own_children()
+                    answer and os.kill(request["pid"], request["number"])
+                elif request["do"] == "monitors":
+                    answer = list(filter(is_a_monitor, own_children()))
                 else:
                     answer = self.statuses
                 self.connection.send(json.dumps(answer).encode())
@@ -124,6 +130,12 @@ def own_children():
             continue  # It ended meanwhile.
         if int(parent) == os.getpid():
             yield int(process.name)
+
+
+def is_a_monitor(pid):
+    with contextlib.suppress(OSError):
+        return b"safe_dist._monitor" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    return False
 
 
 def enter(request):

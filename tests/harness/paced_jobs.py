@@ -17,11 +17,11 @@ from safe_dist._diagnose.inquiry import Inquiry
 from safe_dist._model.calls import Frame, Operation, Site
 from safe_dist._model.pace import BACKWARD, FORWARD, LOADER, REST
 from safe_dist._model.snapshot import GroupState, Snapshot
+from safe_dist._monitor.comparison import Comparison
 from safe_dist._rank.backends.generic import Backend
 from safe_dist._rank.trace.activity import activity
 from safe_dist._rank.trace.groups import GroupTrace
 from safe_dist._rank.trace.pending import Description
-from safe_dist._rank.watch.exchange import Ring
 
 WARN_AFTER = 5.0
 SHARES = {LOADER: 0.1, FORWARD: 0.3, BACKWARD: 0.55, REST: 0.05}
@@ -106,7 +106,7 @@ class _Rank:
         }
         states = tuple(GroupState(t.name, t.packed) for t in self.traces.values())
         self.identity = Snapshot(rank, world, f"node-{rank // 2}", 1000 + rank, groups=states)
-        self.ring_peers = Ring(rank).peers(self.identity)
+        self.ring_peers = Comparison().ring_peers(self.identity)
         self._descriptions = {}
 
     def call(self, kind, name, phase, until, peer=-1):

@@ -11,7 +11,7 @@ from safe_dist._diagnose.wording.phrases import entries, frames_of, plural, who
 from safe_dist._model.calls import Site
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
-from safe_dist._model.ranks import headcount, name_ranks
+from safe_dist._model.ranks import name_ranks
 from safe_dist._model.replicas import (
     BYPASSED,
     DRIFT,
@@ -95,8 +95,8 @@ class _Parting:
     @cached_property
     def culprits(self) -> tuple[int, ...]:
         """The ranks outside the largest side, unless those without the check could outvote it."""
-        unheard = len(self.group.members) - headcount(self.apart)
-        decided = headcount(self.sides[-1]) > headcount(self.sides[-2]) + unheard
+        unheard = len(self.group.members) - len(self.apart)
+        decided = len(self.sides[-1]) > len(self.sides[-2]) + unheard
         return minority(self.sides) if decided else ()
 
     @cached_property
@@ -144,7 +144,7 @@ def _partings(job: Job, *, from_heartbeats: bool = False) -> Iterator[_Parting]:
         if not faulty or group is None or group.broken:
             continue
         # Ranks can check at different intervals, and a vote needs as many as there are.
-        proof = min(faulty, key=lambda checks: (-headcount(checks), first(checks).tick))
+        proof = min(faulty, key=lambda checks: (-len(checks), first(checks).tick))
         # Ticks fall back after local steps, so only a rank's own list has the checks in order.
         own = replicas[min(proof)].checks
         before = (moments[check.moment] for check in own[: own.index(proof[min(proof)])])
@@ -204,7 +204,7 @@ def _loaded(parting: _Parting) -> _Cause | None:
     if not sites or any(0 < len(side.keys() & sites.keys()) < len(side) for side in parting.sides):
         return None
     # Once training is under way, a load that all ranks made does not explain one odd rank.
-    if len(sites) == len(parting.apart) and parting.steps and headcount(parting.culprits) == 1:
+    if len(sites) == len(parting.apart) and parting.steps and len(parting.culprits) == 1:
         return None
     site = first(sites)
     what = "weights"
@@ -276,7 +276,7 @@ def _unexplained(job: Job, parting: _Parting) -> _Cause:
             "data, or the optimizers' state or settings may differ"
         )
         fix = "make whatever changes weights or gradients outside backward the same on every rank"
-    if headcount(parting.culprits) == 1:
+    if len(parting.culprits) == 1:
         (odd,) = parting.culprits
         machine = job.ranks[odd].host or "its machine"
         why += f". Only rank {odd} differs, so faulty hardware on {machine} is possible"
@@ -326,7 +326,7 @@ def replica_drift(job: Job, *, from_heartbeats: bool = False) -> Diagnosis | Non
     if len(names) > 2:
         count = f"of {plural(parting.differing.total, 'parameter')}, these differ"
         shown.append(Entry(f"{count}: {_listed(names, _MAX_NAMES_SHOWN)}"))
-    unheard = [rank for rank in parting.group.shown if rank not in parting.apart]
+    unheard = [rank for rank in parting.group.members if rank not in parting.apart]
     return Diagnosis(
         DRIFT,
         culprits=parting.culprits,

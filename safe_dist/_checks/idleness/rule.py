@@ -11,8 +11,8 @@ from safe_dist._diagnose.wording.phrases import last_seen, whereabouts
 from safe_dist._model.codes import ERROR, WARNING
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
-from safe_dist._model.ranks import headcount, name_ranks
-from safe_dist._model.snapshot import Snapshot
+from safe_dist._model.ranks import name_ranks
+from safe_dist._model.snapshot import RUNNING, Snapshot
 
 _MIN_IDLE_S = 6.0
 """A pause of a few seconds is not worth a warning, however short the timeout."""
@@ -48,8 +48,13 @@ def _describe_idle(snapshot: Snapshot) -> str:
 
 def job_stalled(job: Job, limits: Limits) -> Diagnosis | None:
     """Report a job whose ranks have all been idle too long, with no call pending."""
-    severity = _severity(job.ranks.values(), limits)
-    if not severity or not all(map(job.heard, job.ranks)):
+    # A rank that has just left was at work until then.
+    severity = _severity((s._replace(state=RUNNING) for s in job.ranks.values()), limits)
+    if (
+        not severity
+        or not all(map(job.heard, job.ranks))
+        or all(s.gone for s in job.ranks.values())
+    ):
         return None
     if job.active or any(waiter.wait.blocked for waiter in job.waiters):
         return None
@@ -58,7 +63,7 @@ def job_stalled(job: Job, limits: Limits) -> Diagnosis | None:
     latest = min((job.ranks[rank] for rank in running), key=lambda snapshot: snapshot.at_rest)
     places = {last_seen(job.ranks[rank]) for rank in running}
     where = places.pop() if len(places) == 1 else ""
-    verb = "is" if headcount(running) == 1 else "are"
+    verb = "is" if len(running) == 1 else "are"
     limit = f"the limit is max_idle={spell(limits.max_idle)}"
     if severity == WARNING and limits.max_idle:
         limit = f"the job goes on until max_idle={spell(limits.max_idle)}"

@@ -20,7 +20,7 @@ def non_finite(job: Job) -> Diagnosis | None:
     rank, call = min(calls.items())
     if (group := job.group_of(rank, name)) is None:
         return None
-    everyone = len(calls) == len(group.shown)
+    everyone = len(calls) == len(group.members)
     return Diagnosis(
         "non-finite",
         culprits=() if everyone else tuple(sorted(calls)),

@@ -41,7 +41,7 @@ def same_samples(job: Job) -> Diagnosis | None:
     for group in job.groups.values():
         found = [job.ranks[rank].samples for rank in group.states]
         own = [samples for samples in found if samples and samples.group == group.name]
-        if len(own) != len(group.shown) or len(group.members) < 2:
+        if len(own) != len(group.members) or len(group.members) < 2:
             continue
         if len({samples.digest for samples in own}) > 1:
             continue

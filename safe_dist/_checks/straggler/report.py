@@ -11,7 +11,7 @@ from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.pace import BACKWARD, FORWARD, LOADER, REST, Pace, Profile
 from safe_dist._model.places import place
-from safe_dist._model.ranks import headcount, name_ranks
+from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import sides
 
 _PHASES = {
@@ -97,7 +97,7 @@ def _waiting_entries(job: Job, paces: Mapping[int, Pace]) -> tuple[Entry, ...]:
         record = records[rank]
         group = job.group_of(rank, record.group)
         on = f", on {group}" if group and group.label != "default" else ""
-        subject = f"rank {rank} " if headcount(ranks) > 1 else ""
+        subject = f"rank {rank} " if len(ranks) > 1 else ""
         return Entry(
             f"{who(job, ranks)}: {subject}{_spends(paces[rank])}",
             frames_of(record.site),

@@ -4,8 +4,6 @@ A rank that is held up by another waits more, and works no more than before. So 
 through any number of groups, is the rank that works longer than those with the same task.
 """
 
-import bisect
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -16,7 +14,6 @@ from safe_dist._diagnose.job import Group, Job
 from safe_dist._diagnose.rule import Evidence, Rule
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.pace import BY_OPTIMIZER, Pace, Spread, stage_of
-from safe_dist._model.ranks import weight
 from safe_dist._model.snapshot import Snapshot
 
 _MIN_SLOWDOWN_RATIO = 0.1
@@ -37,8 +34,7 @@ class _Ranked(NamedTuple):
 
 def _median(ranked: list[_Ranked]) -> _Ranked:
     """Return the median rank of a sorted list."""
-    up_to = list(itertools.accumulate(weight(one.rank) for one in ranked))
-    return ranked[bisect.bisect_left(up_to, up_to[-1] / 2)]
+    return ranked[(len(ranked) - 1) // 2]
 
 
 def _alike(one: Pace, other: Pace) -> bool:

@@ -13,7 +13,7 @@ from safe_dist._diagnose.wording.phrases import call_name, waiter_entries, waite
 from safe_dist._model.calls import FROM_ROOT, TO_ROOT
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.places import at
-from safe_dist._model.ranks import headcount, name_ranks
+from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import first, minority
 
 _MIN_WAIT_AGE_S = 0.4
@@ -42,7 +42,7 @@ def _least_needed(waiter: Waiter) -> _Needed:
         )
         return _Needed((need, "root"), (operation.root,) if absent else ())
     if operation.name == "broadcast":
-        alone = headcount(need.missing) == headcount(need.involved) - 1
+        alone = len(need.missing) == len(need.involved) - 1
         return _Needed((need, "any"), need.missing if alone else (), any_one=True)
     return _Needed(need, need.missing, need.any_one)
 

@@ -34,7 +34,7 @@ def group_mismatch(job: Job) -> Diagnosis | None:
         elsewhere = [
             rank
             for group in used
-            for rank in group.shown
+            for rank in group.members
             if rank not in group.states and rank in job.ranks
             if job.ranks[rank].groups_made > number
             if any(waiter.need.group is group for waiter in job.waiters)

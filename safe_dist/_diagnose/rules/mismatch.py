@@ -18,7 +18,7 @@ from safe_dist._diagnose.wording.phrases import (
 )
 from safe_dist._model.calls import Operation, Record
 from safe_dist._model.finding import Diagnosis
-from safe_dist._model.ranks import headcount, name_ranks, weight
+from safe_dist._model.ranks import name_ranks
 from safe_dist._model.vote import first, minority, sides
 
 CODE = "collective-mismatch"
@@ -38,7 +38,7 @@ class _Piece(NamedTuple):
 
 def _in_step(group: Group) -> bool:
     """Return whether all members have equal counts and digests, and all-to-alls balance."""
-    balance = sum(state.balance * weight(rank) for rank, state in group.states.items())
+    balance = sum(state.balance for state in group.states.values())
     return len({(s.calls, s.digest) for s in group.states.values()}) == 1 and not balance
 
 
@@ -127,7 +127,7 @@ def look_back(job: Job) -> dict[str, int]:
         differ = min((p for p, seen in digests.items() if len(set(seen)) > 1), default=None)
         if differ is None:
             states = group.states.values()
-            if len({s.calls for s in states}) == 1 and len(states) == len(group.shown):
+            if len({s.calls for s in states}) == 1 and len(states) == len(group.members):
                 focus[group.name] = next(iter(states)).calls  # An all-to-all is out of balance.
         elif len({record.before for record in positions.get(differ, {}).values()}) != 1 or len(
             positions[differ]
@@ -153,7 +153,7 @@ def _context(group: Group, calls: _Calls) -> str:
         return f"{text}; the ranks already differed before it, further back than the trace goes"
     if position == 1:
         return text
-    count = headcount(calls)
+    count = len(calls)
     ranks = "both" if count == 2 else f"all {count}" if count == len(group.members) else count
     return f"{text}; {ranks} ranks agreed up to #{position - 1}"
 
@@ -195,7 +195,7 @@ def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Dia
     cause = best_cause(conflict)
     odd = parties[0]
     usual = parties[-1]
-    if cause and headcount(odd) == headcount(usual) and set(cause.culprits) == set(usual):
+    if cause and len(odd) == len(usual) and set(cause.culprits) == set(usual):
         odd, usual = usual, odd
     one = first(odd)
     other = first(usual)
@@ -204,7 +204,7 @@ def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Dia
     if call_name(one) == call_name(other):
         names = arguments(one.operation), arguments(other.operation)
     odd_call, usual_call = names
-    absent = [rank for rank in group.shown if rank not in calls]
+    absent = [rank for rank in group.members if rank not in calls]
     coming = [
         rank
         for rank in absent
@@ -222,7 +222,7 @@ def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Dia
         + cause.entries,
         why=cause.why,
         fix=cause.fix,
-        undecided=bool(coming) and headcount(usual) <= headcount([*parties[-2], *coming]),
+        undecided=bool(coming) and len(usual) <= len([*parties[-2], *coming]),
     )
 
 
@@ -240,7 +240,7 @@ def _report_pieces(job: Job, group: Group, calls: _Calls) -> Diagnosis:
         entries=call_entries(job, {rank: calls[rank] for rank in (source, target)}),
         why="each rank's output splits must be the input splits that the others chose for it",
         fix="exchange the counts first, with an all_to_all_single of one number per rank",
-        undecided=len(calls) < len(group.shown),
+        undecided=len(calls) < len(group.members),
     )
 
 

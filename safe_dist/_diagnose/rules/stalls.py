@@ -20,7 +20,7 @@ from safe_dist._model.calls import Record
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
-from safe_dist._model.ranks import headcount, name_ranks
+from safe_dist._model.ranks import name_ranks
 
 _IF_SLOW_ADVICE = (
     "if it is only slow, call safe_dist.progress() in its loop, or put the work in "
@@ -256,7 +256,7 @@ def long_wait(job: Job, timing: Timing) -> str:
         text += ", although every rank has made the call"
     else:
         example = awaited[0]
-        subject = "" if headcount(awaited) == 1 else f"rank {example}: "
+        subject = "" if len(awaited) == 1 else f"rank {example}: "
         where = last_seen(job.ranks.get(example))
         note = job.ranks[example].note if example in job.ranks else ""
         details = ", ".join(filter(None, (doing(job, example), where.strip(), note)))

@@ -1,7 +1,7 @@
 """Phrases and entries that reports share."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from safe_dist._diagnose.job import Group, Job, Waiter
@@ -9,7 +9,7 @@ from safe_dist._model.calls import NONE, Frame, Operation, Record, Site
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Entry
 from safe_dist._model.places import place
-from safe_dist._model.ranks import headcount, name_ranks
+from safe_dist._model.ranks import name_ranks
 from safe_dist._model.snapshot import Snapshot, Stack
 from safe_dist._model.vote import first, sides
 
@@ -39,9 +39,9 @@ def plural(count: int, noun: str, nouns: str = "") -> str:
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
 
 
-def have(ranks: Iterable[int]) -> str:
+def have(ranks: Collection[int]) -> str:
     """Return `has` or `have`, to agree with these ranks."""
-    return "has" if headcount(ranks) == 1 else "have"
+    return "has" if len(ranks) == 1 else "have"
 
 
 def numbers(values: Sequence[int]) -> str:
@@ -128,7 +128,7 @@ def who(job: Job, ranks: Sequence[int]) -> str:
     """Name the ranks, with a single rank's host and pid, and the first one's progress note."""
     snapshot = job.ranks.get(ranks[0])
     details = []
-    if snapshot and snapshot.host and headcount(ranks) == 1:
+    if snapshot and snapshot.host and len(ranks) == 1:
         details.append(f"{snapshot.host}, pid {snapshot.pid}")
     if snapshot and snapshot.note:
         details.append(snapshot.note)

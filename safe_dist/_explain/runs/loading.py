@@ -18,7 +18,7 @@ from safe_dist._journal.reader import JournalFile
 from safe_dist._model.codec import UnreadableError, decode_snapshot
 from safe_dist._model.digest import MARK_EVERY
 from safe_dist._model.finding import Finding
-from safe_dist._model.protocol import beat_for
+from safe_dist._model.protocol import POLL_INTERVAL_S
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._report.files import load_finding
 
@@ -49,7 +49,7 @@ def _with_process_state(snapshot: Snapshot, path: Path) -> Snapshot:
     The rank must be on this machine, so that its clock can be compared with this one.
     """
     silent = time.time() - last_seen_at(snapshot)
-    if snapshot.gone or silent < SILENT_AFTER + beat_for(snapshot.world):
+    if snapshot.gone or silent < SILENT_AFTER + POLL_INTERVAL_S:
         return snapshot
     known = _process.has_open(snapshot.pid, path)
     return snapshot._replace(

@@ -138,6 +138,10 @@ class Backend:
         """Return the backend's message for a link that has failed without raising, or ""."""
         return ""
 
+    def raises_on_failure(self) -> bool:
+        """Return whether the user has told torch to raise, where it would end the process."""
+        return False
+
     def flight_record(self) -> bytes | None:
         """Return the process's Flight Recorder dump, as `torchfrtrace` reads it, or None."""
         return None

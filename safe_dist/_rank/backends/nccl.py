@@ -109,6 +109,12 @@ class Nccl(Backend):
             return ""
         return f"NCCL says: {nvidia.last_nccl_error() or 'the communicator has failed'}"
 
+    def raises_on_failure(self) -> bool:
+        return nccl.uses_blocking_wait() or os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") in (
+            "0",
+            "2",
+        )
+
     def flight_record(self) -> bytes | None:
         if self._recorder_id is not None:
             return nccl.legacy_dump(self._device) if nccl.has_recorded() else None

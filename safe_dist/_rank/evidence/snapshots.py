@@ -11,6 +11,7 @@ from safe_dist._faults import handler_names
 from safe_dist._journal.reader import JournalReader
 from safe_dist._model.calls import NONE, Site
 from safe_dist._model.snapshot import (
+    CRASHED,
     DESTROYED,
     EXITED,
     RUNNING,
@@ -75,15 +76,21 @@ class SnapshotBuilder:
         self._background: dict[Progress, ProgressClock] = {}
         self._paused = False
 
-    def tick(self, longest_step: float) -> None:
-        """Advance the clock by at most `longest_step` seconds, and finish the completed calls."""
+    def advance_clock(self, longest_step: float) -> float:
+        """Advance the clock by at most `longest_step` seconds, and return the step."""
         monotonic = time.monotonic()
         step = min(monotonic - self._last_tick, longest_step)
         self.now += step
         self._last_tick = monotonic
+        self._tick_progress()
+        return step
+
+    def tick(self, longest_step: float) -> None:
+        """Advance the clock, finish the completed calls, and run the checks' probes."""
+        step = self.advance_clock(longest_step)
         if self._recorder.pending or self._recorder.in_flight.with_rows:
             self._poll_calls(step)
-        self._tick_progress()
+            self._tick_progress()
         settings = self._recorder.settings
         # The compiled tap leaves every call to Python under these two settings.
         if self._recorder.rank == 0 and not (settings.strict or settings.check_finite):
@@ -131,7 +138,7 @@ class SnapshotBuilder:
                 call.description.trace.stop_comparing("a call failed, and no rank is at fault")
                 recorder.finish(call)
 
-    def _age(self, call: Call) -> float:
+    def age(self, call: Call) -> float:
         return 0.0 if call.since is None else self.now - call.since
 
     def _group_state(self, trace: GroupTrace, marks: int, head: Head) -> GroupState:
@@ -156,7 +163,7 @@ class SnapshotBuilder:
         calls = []
         for call in recorder.unfinished():
             trace = call.description.trace
-            if not call.entering or self._age(call) >= _REFUSAL_WINDOW_S:
+            if not call.entering or self.age(call) >= _REFUSAL_WINDOW_S:
                 calls.append(call)
             elif trace in heads and call.before.calls < heads[trace].calls:
                 heads[trace] = call.before
@@ -169,8 +176,7 @@ class SnapshotBuilder:
         # A rank that is leaving must not take a young call on its device for a finished one.
         leaving = self.leaving.state != RUNNING
         if idle >= _STACK_AFTER_IDLE_S or any(
-            c.failed or self._age(c) >= _MIN_REPORTED_WAIT_S or (leaving and c.ticket)
-            for c in calls
+            c.failed or self.age(c) >= _MIN_REPORTED_WAIT_S or (leaving and c.ticket) for c in calls
         ):
             threads = Threads()
             waits, blocked = self._waits(calls, threads)
@@ -202,7 +208,7 @@ class SnapshotBuilder:
             # The rest of it is long, and only a report has a use for it.
             training=training if stacks or waits or marks > 1 else Training(*training[:5]),
             handling=handling,
-            handlers=handler_names(),
+            handlers=handler_names() if leaving else (),
             **recorder.checks.sample(SnapshotRequest(self.leaving.state in (EXITED, DESTROYED))),
         )
 
@@ -224,7 +230,8 @@ class SnapshotBuilder:
             # Some frameworks run the whole script on a daemon thread.
             aside = self._recorder.main_thread_calls or what.operation.name == "recv"
             optional = call.optional or (aside and on_cpu and threads.is_daemon(call.thread))
-            excused = call.excused or idle_message or (optional and call.failed)
+            interrupted = call.interrupted and self.leaving.state != CRASHED
+            excused = call.excused or interrupted or idle_message or (optional and call.failed)
             blocked |= {thread} if thread and not excused else set()
             # On a device, a rank's send can be stuck behind its recv from the same peer.
             link = what.is_message and (what.operation.peer, on_cpu or what.operation.name)
@@ -238,7 +245,7 @@ class SnapshotBuilder:
                 waits.append(
                     Wait(
                         call.record(),
-                        age=round(self._age(call), 3),
+                        age=round(self.age(call), 3),
                         blocked=bool(thread),
                         failed=failed,
                         limit=call.limit or expired,
@@ -287,7 +294,7 @@ class SnapshotBuilder:
         unsure = {
             c.serial
             for c in recorder.unfinished()
-            if c.entering and self._age(c) < _REFUSAL_WINDOW_S
+            if c.entering and self.age(c) < _REFUSAL_WINDOW_S
         }
         unsure.update(recorder.voided.copy())
         history = tuple(row.record for row in reversed(rows) if row.serial not in unsure)

@@ -2,8 +2,10 @@
 
 import os
 import threading
+import time
 from types import FrameType
 
+from safe_dist import _threads
 from safe_dist._errors import DistributedError
 from safe_dist._faults import note_handlers, tolerate
 from safe_dist._model.origins import OURS, PYTHON, TORCH, USER, origin
@@ -27,6 +29,7 @@ _HELPER_THREAD_FILES = (
     "/multiprocessing/resource_sharer.py",
 )
 _MAX_BLOCKED_CPU_S = 0.002
+_CPU_SAMPLE_GAP_S = 0.08
 
 
 def _is_attended_debugger(stack: list[Raw]) -> bool:
@@ -49,7 +52,8 @@ class Threads:
 
     def __init__(self) -> None:
         self._frames: dict[int, FrameType] = current_frames()
-        del self._frames[threading.get_ident()]
+        for ident in (threading.get_ident(), *_threads.idents.copy()):
+            self._frames.pop(ident, None)
         self._threads = {thread.ident: thread for thread in threading.enumerate()}
         self._main = threading.main_thread()
 
@@ -95,9 +99,13 @@ class Threads:
             return 0
         # After a fork, the main thread's `native_id` is still the parent's.
         native_id = os.getpid() if thread is self._main else thread and thread.native_id
-        before = call.cpu_time
-        call.cpu_time = now = thread_cpu_time(native_id) if native_id else None
-        return call.thread if now and before and now - before < _MAX_BLOCKED_CPU_S else 0
+        # Samples that are close together would show any thread as still.
+        if time.monotonic() - call.sampled_at >= _CPU_SAMPLE_GAP_S:
+            before = call.cpu_time
+            call.cpu_time = now = thread_cpu_time(native_id) if native_id else None
+            call.sampled_at = time.monotonic()
+            call.still = bool(now and before and now - before < _MAX_BLOCKED_CPU_S)
+        return call.thread if call.still else 0
 
     def _is_bystander(self, ident: int) -> bool:
         """Return whether the thread never makes a call, like torch's, tqdm's and safe_dist's."""

@@ -35,7 +35,7 @@ class GuardContext:
 
     @property
     def watched(self) -> bool:
-        return self.stopper.to_watchdog is not None
+        return self.stopper.to_monitor is not None
 
 
 def settings() -> Settings:

@@ -39,9 +39,8 @@ def section(name: str, timeout: Duration | None = None) -> Iterator[None]:
         activity.sections[token] = opened
         activity.sections_opened += 1
         activity.ticks += 1
-        activity.section_opened(opened.limit)
         if recorder := Current.recorder:
-            recorder.hooks.tell_of_a_section()
+            recorder.hooks.section_opened(opened.name, opened.limit)
         yield
     finally:
         activity.sections.pop(token, None)

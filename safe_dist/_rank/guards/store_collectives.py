@@ -108,7 +108,7 @@ class StoreCollectives:
         """Raise if the job has failed, or if an optional guard is to be abandoned."""
         if (context := self._context) and self._trace:
             context.raiser.raise_if_doomed(self._call or self._trace)
-            if self._optional and (not context.watched or context.stopper.warned_of_an_error()):
+            if self._optional and (not context.watched or context.stopper.warned_of_an_error):
                 raise AbandonedError(f"{self._kind} is given up")
 
     def _polls(self, gap: float) -> Iterator[None]:

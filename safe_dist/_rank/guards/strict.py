@@ -164,7 +164,7 @@ class StrictCheck:
 
     def _applies(self, call: Call) -> bool:
         what = call.description
-        watched = self._run and self._stopper.to_watchdog and not self._stopper.warned_of_an_error()
+        watched = self._run and self._stopper.to_monitor and not self._stopper.warned_of_an_error
         return bool(watched) and what.trace.compared and not what.is_message
 
     def compare_first(self, call: Call, synchronous: bool) -> None:

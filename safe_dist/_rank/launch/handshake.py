@@ -18,7 +18,7 @@ from safe_dist._model.finding import Diagnosis
 from safe_dist._model.protocol import initial_keys
 from safe_dist._model.rank_info import Presence, RankInfo
 from safe_dist._rank.launch import roster
-from safe_dist._report.publisher import new_run_name
+from safe_dist._report.folders import new_run_name
 from safe_dist._store import polling
 from safe_dist._store.client import StoreClient
 

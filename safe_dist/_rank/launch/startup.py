@@ -192,7 +192,7 @@ class Startup:
         )
 
     def _time_the_set_up(self) -> None:
-        """A device backend connects with no limit, and no watchdog runs before all have come."""
+        """A device backend connects with no limit, and no monitor runs before all have come."""
         stopper = self._session.stopper
         recorder = self._session.recorder
         traces = recorder.traces
@@ -245,8 +245,8 @@ class Startup:
             self._session.stand_down(f"the job's store failed during init ({error})")
 
     def _report(self, diagnosis: Diagnosis) -> None:
-        self._session.stopper.findings.name_run(self._handshake.run)
-        self._session.stopper.act_on(Verdict(diagnosis))
+        self._session.stopper.run = self._handshake.run or self._session.stopper.run
+        self._session.stopper.act_alone(Verdict(diagnosis))
 
     def _refuse_if_failed(self) -> None:
         outcome = self._handshake.outcome

@@ -1,7 +1,4 @@
-"""The script's `on_finding` callbacks run here, each on a thread of its own.
-
-The backstop process imports this module, so it must not import torch.
-"""
+"""Run the script's `on_finding` callbacks, each on a thread of its own."""
 
 import collections
 import inspect
@@ -13,18 +10,18 @@ from queue import SimpleQueue
 from traceback import format_exception_only
 from typing import NamedTuple, TypeVar
 
-from safe_dist import _log
-from safe_dist._faults import tolerate
+from safe_dist import _log, _threads
 from safe_dist._model.digest import fingerprint
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Finding
 from safe_dist._model.places import at
-from safe_dist._model.sites import Raw
+from safe_dist._rank.stop.termination import termination
+from safe_dist._report.folders import claim
 from safe_dist._stacks import frames
 
-PATIENCE = 10.0
+_PATIENCE_S = 10.0
 """The script's error is held back so long for a callback, and a job that goes on waits no more."""
-_LOOK_EVERY = 0.02
+_POLL_INTERVAL_S = 0.02
 
 _Callback = TypeVar("_Callback", bound=Callable[[Finding], object])
 
@@ -34,8 +31,7 @@ class _Delivery(NamedTuple):
     time: float
     limit: float
     stops: bool
-    claim: Callable[[str], bool]
-    """This is true for the first process on the machine that has a topic to speak of."""
+    run: str
 
 
 class _Listener:
@@ -43,32 +39,31 @@ class _Listener:
 
     def __init__(self, callback: Callable[[Finding], object]) -> None:
         self.callback = callback
-        self.thread: threading.Thread | None = None
+        self.ident = 0
+        self._started = False
         self._name = getattr(callback, "__qualname__", type(callback).__name__)
         self._pending: collections.deque[_Delivery] = collections.deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._mentioned: set[str] = set()
 
     def start(self) -> None:
-        if self.thread is None:
-            thread = threading.Thread(target=self._run, name="safe_dist-callback", daemon=True)
-            with tolerate("starting a callback's thread", RuntimeError):
-                thread.start()
-                self.thread = thread
+        self._started = self._started or _threads.start(self._run) is not None
 
     def add(self, delivery: _Delivery) -> None:
         self.start()
-        if self.thread is None:
+        if not self._started:
             return self._mention(delivery, "was not called", ": no thread can be started for it")
         self._pending.append(delivery)
         self._bell.put(None)
 
     def _run(self) -> None:
+        self.ident = threading.get_ident()
         while True:
             self._bell.get()
             with callbacks.lock:
                 delivery = self._pending[0]
             self._call_back(delivery)
+            _threads.unlist()
             self._pending.popleft()
 
     def _call_back(self, delivery: _Delivery) -> None:
@@ -81,7 +76,7 @@ class _Listener:
     def _mention(self, delivery: _Delivery, what: str, details: str) -> None:
         if what not in self._mentioned:
             self._mentioned.add(what)
-            if delivery.claim(f"callback-{fingerprint((self._name, what)):x}"):
+            if claim(delivery.run, f"callback-{fingerprint((self._name, what)):x}"):
                 _log.say(f"the on_finding callback {self._name} {what}{details}")
 
     def seconds_left(self) -> float:
@@ -90,11 +85,13 @@ class _Listener:
             return 0.0
         first = pending[0]
         last = pending[-1]
-        end = max(first.time + first.limit, last.time + min(last.limit, PATIENCE))
+        end = max(first.time + first.limit, last.time + min(last.limit, _PATIENCE_S))
         return max(end - time.monotonic(), 0.0)
 
     def is_prompt(self) -> bool:
-        return any(time.monotonic() - d.time < min(d.limit, PATIENCE) for d in self._pending.copy())
+        return any(
+            time.monotonic() - d.time < min(d.limit, _PATIENCE_S) for d in self._pending.copy()
+        )
 
     def mention_if_slow(self) -> None:
         if (pending := self._pending.copy()) and not self.is_prompt():
@@ -102,7 +99,7 @@ class _Listener:
             limit = (
                 f"for at most section_timeout={spell(first.limit)}" if first.stops else "no more"
             )
-            waited = spell(min(first.limit, PATIENCE))
+            waited = spell(min(first.limit, _PATIENCE_S))
             self._mention(first, "has not returned", f" in {waited}; the job waits for it {limit}")
 
 
@@ -130,29 +127,29 @@ class _Callbacks:
                 self.start()
 
     def start(self) -> None:
-        """A finding can come while Python exits, when some releases of it start no thread."""
+        """Start the threads now: a finding can come while Python exits, and can start none."""
         with self.lock:
             self._started = True
             for listener in self._listeners:
                 listener.start()
+            if self._listeners:
+                termination.install()
 
     def __bool__(self) -> bool:
         return bool(self._listeners)
 
-    def tell(
-        self, finding: Finding, section_timeout: float, claim: Callable[[str], bool], *, stops: bool
-    ) -> None:
-        limit = section_timeout if stops else min(section_timeout, PATIENCE)
+    def tell(self, finding: Finding, section_timeout: float, run: str, *, stops: bool) -> None:
+        limit = section_timeout if stops else min(section_timeout, _PATIENCE_S)
         with self.lock:
             for listener in self._listeners:
-                listener.add(_Delivery(finding, time.monotonic(), limit, stops, claim))
+                listener.add(_Delivery(finding, time.monotonic(), limit, stops, run))
 
     def running(self) -> dict[int, float]:
         """This maps the thread of each callback that still has time to its seconds left."""
         return {
-            listener.thread.ident or 0: left
+            listener.ident: left
             for listener in self._listeners
-            if listener.thread and (left := listener.seconds_left())
+            if (left := listener.seconds_left())
         }
 
     def mention_slow_ones(self) -> None:
@@ -161,19 +158,15 @@ class _Callbacks:
 
     def wait(self, *, briefly: bool = False) -> None:
         """A callback that meets the error in a call of its own waits for none."""
-        if any(listener.thread is threading.current_thread() for listener in self._listeners):
+        if any(listener.ident == threading.get_ident() for listener in self._listeners):
             return
         while any(one.is_prompt() if briefly else one.seconds_left() for one in self._listeners):
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_INTERVAL_S)
             self.mention_slow_ones()
         self.mention_slow_ones()
 
 
 callbacks = _Callbacks()
-
-
-def is_in_a_callback(stack: list[Raw]) -> bool:
-    return any(raw.file == __file__ and raw.function == "_call_back" for raw in stack)
 
 
 def on_finding(callback: _Callback) -> _Callback:

@@ -5,28 +5,33 @@ import functools
 import multiprocessing
 import multiprocessing.process
 import multiprocessing.util
+import opcode
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
 from traceback import format_exception_only
+from types import FrameType
 from typing import Any, NamedTuple
 
 from safe_dist._errors import DistributedError
 from safe_dist._faults import tolerate
 from safe_dist._model.origins import OURS, TORCH, origin
-from safe_dist._model.snapshot import CRASHED, EXITED
+from safe_dist._model.snapshot import CRASHED, EXITED, RUNNING, TERMINATED
+from safe_dist._rank.agent.agent import Agent
 from safe_dist._rank.evidence import plain
+from safe_dist._rank.evidence.interpreter import current_frames
 from safe_dist._rank.evidence.snapshots import Leaving
 from safe_dist._rank.evidence.threads import describe_in_flight
 from safe_dist._rank.patches.patching import Function
 from safe_dist._rank.session import Session
 from safe_dist._rank.stop.callbacks import callbacks
 from safe_dist._rank.stop.last_words import last_words
-from safe_dist._rank.stop.leftovers import Leftovers
-from safe_dist._rank.stop.process_exit import process_exit
+from safe_dist._rank.stop.pending_calls import PendingCalls
+from safe_dist._rank.stop.process_exit import fail_the_exit
 from safe_dist._rank.stop.stopper import Stopper
+from safe_dist._rank.stop.termination import termination
 from safe_dist._rank.torch_api.launchers import SpawnReport, script_has_an_excepthook
 from safe_dist._rank.trace.activity import activity
 from safe_dist._stacks import frames
@@ -86,6 +91,27 @@ def leaving_here(state: str) -> Leaving:
     return Leaving(state, frames.here(), "", time.time())
 
 
+def _outermost_frame() -> FrameType | None:
+    frame = current_frames().get(threading.main_thread().ident or 0)
+    while frame and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def _has_returned(frame: FrameType | None) -> bool:
+    """Return whether the finished frame ran to its end, which for a script means status 0."""
+    return frame is None or "RETURN" in opcode.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def _before_sigterm() -> None:
+    """Give the monitor a moment for any verdict, and the callbacks some seconds for that."""
+    if session := Session.current:
+        if session.snapshots.leaving.state == RUNNING:
+            session.snapshots.leaving = Leaving(TERMINATED, when=time.time())
+        session.agent.await_last_comparison()
+    callbacks.wait(briefly=True)
+
+
 class _AfterExitHandlers:
     """A handler that the script registered before `init` runs after ours, and may make calls.
 
@@ -138,6 +164,7 @@ class _Exits:
         self._pid = 0
         self._noted: _Exit | None = None
         self._inherited: Session | None = None
+        self._outermost: FrameType | None = None
         self.last_stopper: Stopper | None = None
         """An error can go uncaught long after a `finally` block has destroyed its group."""
         if hasattr(os, "register_at_fork"):
@@ -150,6 +177,8 @@ class _Exits:
         if self._pid == os.getpid():
             return
         self._pid = os.getpid()
+        self._outermost = _outermost_frame()
+        termination.before_dying = _before_sigterm
         atexit.register(_AfterExitHandlers(self._at_exit))
         # This runs before Python waits for other threads, one of which may never end.
         getattr(threading, "_register_atexit", atexit.register)(self._main_thread_ended)
@@ -189,19 +218,26 @@ class _Exits:
         if error := ended.uncaught:
             last_words.uncaught(error)
         stopper = Session.current.stopper if Session.current else self.last_stopper
+        if stopper:
+            stopper.failed = ended.fails or how.state == CRASHED
         if session := Session.current:
             session.leave(how)
-        if stopper and how.state == CRASHED:
-            stopper.crashed()
         # A rank that crashed learns of its finding only as it leaves.
         if error and ended.spawn_report and (text := last_words.for_the_parent(error)):
             with tolerate("rewording the error for the parent", OSError):
                 ended.spawn_report.write(text)
 
-    def _finish(self, fails: bool, *, after_python: bool) -> None:
+    def _finish(self, fails: bool, *, python_finalizes: bool) -> None:
         callbacks.wait()
-        if not fails and os.getpid() == self._pid:
-            process_exit.fail_the_exit(after_python=after_python)
+        if os.getpid() != self._pid or not (agent := Agent.current) or not agent.stopper.errors:
+            return
+        stopper = agent.stopper
+        stopper.failed |= fails or stopper.fails_the_exit
+        agent.await_exit_release()
+        if Session.current is None:
+            agent.detach()
+        if stopper.fatal and stopper.fails_the_exit and not fails:
+            fail_the_exit(stopper.rank, stopper.fatal.code, python_finalizes=python_finalizes)
 
     def _main_thread_ended(self) -> None:
         if (ended := self._how()).how.state == CRASHED:
@@ -225,15 +261,19 @@ class _Exits:
         if crashed or all(thread.daemon for thread in others):
             self._leave(ended)
         self._noted = ended._replace(ticks=activity.ticks, uncaught=None)
-        self._finish(ended.fails, after_python=False)
+        self._finish(ended.fails, python_finalizes=False)
 
     def _at_exit(self) -> Callable[[], None]:
         ended = self._how()
+        if ended.how.site is None or ended.how.state == CRASHED:
+            # Python does not show the status of a `SystemExit`, so that is left as it is.
+            ended = ended._replace(fails=ended.fails or not _has_returned(self._outermost))
+        self._outermost = None
 
         def finish() -> None:
             self._leave(ended._replace(how=ended.how._replace(when=time.time())))
-            Leftovers.before_exit(patient=ended.how.state != CRASHED)
-            self._finish(ended.fails, after_python=True)
+            PendingCalls.before_exit(patient=ended.how.state != CRASHED)
+            self._finish(ended.fails, python_finalizes=True)
 
         return finish
 
@@ -241,8 +281,10 @@ class _Exits:
         # It is kept and never used: freeing it would close what the parent still needs.
         self._inherited = Session.current or self._inherited
         Session.make_current(None)
-        Leftovers.running.clear()
-        process_exit.forget()
+        PendingCalls.running.clear()
+        if agent := Agent.current:
+            agent.close_in_child()
+        self._outermost = None
         last_words.forget()
 
 

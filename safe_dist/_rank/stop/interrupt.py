@@ -1,14 +1,19 @@
-"""The interrupter gets a rank's threads out of their doomed calls."""
+"""Get a rank's threads out of their doomed calls."""
 
+import functools
 import threading
+import time
 from collections.abc import Collection
 
-from safe_dist import _log, _process
+from safe_dist import _log, _process, _threads
 from safe_dist._errors import DistributedError
 from safe_dist._faults import tolerate
 from safe_dist._rank.backends.generic import Backend
 from safe_dist._rank.evidence.interpreter import raise_in
 from safe_dist._rank.trace.groups import GroupTrace
+
+_RELEASE_TIME_S = 0.2
+"""A thread that was waiting for the device has woken this long after the abort."""
 
 
 def unblock(backend: Backend) -> None:
@@ -17,7 +22,7 @@ def unblock(backend: Backend) -> None:
 
 
 class StoreConnections:
-    """These are the connections to the store's port that torch opens from now on."""
+    """The connections to the store's port that torch opens from now on."""
 
     def __init__(self, port: int) -> None:
         self._port = port
@@ -34,39 +39,50 @@ class Interrupter:
     def __init__(self) -> None:
         self.delivered = False
         """The main thread has had the error, or has it coming. A second would break its cleanup."""
-        self._cut: dict[GroupTrace, threading.Thread] = {}
+        self.raised_at: float | None = None
+        """When any of the script's threads was first given the error."""
+        self._cut: dict[GroupTrace, threading.Event | None] = {}
 
     def raising_here(self) -> None:
-        self.delivered |= threading.current_thread() is threading.main_thread()
+        self.delivered |= threading.get_ident() == threading.main_thread().ident
+        self.raised_at = self.raised_at or time.monotonic()
         raise_in(threading.get_ident(), None)
 
     def has_cut(self, trace: GroupTrace) -> bool:
         return trace in self._cut
 
     def cut(self, traces: Collection[GroupTrace]) -> None:
-        fresh = [t for t in traces if t not in self._cut and t.backend.handle is not None]
-        for trace in fresh:
+        for trace in [t for t in traces if t not in self._cut and t.backend.handle is not None]:
             _log.debug(f"cutting the calls of group {trace.name} short")
             # Each has a thread: an abort can wait for a kernel that another communicator holds up.
-            thread = self._cut[trace] = threading.Thread(
-                target=unblock, args=(trace.backend,), name="safe_dist-cut", daemon=True
-            )
-            with tolerate("starting a thread", RuntimeError):  # The interpreter is exiting.
-                thread.start()
-            if thread.ident is None and not trace.on_device:
+            self._cut[trace] = _threads.start(functools.partial(unblock, trace.backend))
+            if self._cut[trace] is None and not trace.on_device:
                 unblock(trace.backend)
 
     def inject(self, threads: Collection[int]) -> None:
-        """Each thread meets the error as soon as the native call that it is in returns."""
+        """Have each thread meet the error as soon as the native call that it is in returns."""
         main = threading.main_thread().ident
         for thread in threads:
             # The thread that has brought the verdict raises by itself.
             if thread != threading.get_ident() and not (thread == main and self.delivered):
                 self.delivered |= thread == main
+                self.raised_at = self.raised_at or time.monotonic()
                 raise_in(thread, DistributedError)
 
+    def withdraw_after_the_abort(self, threads: Collection[int]) -> None:
+        """Take the error back from those of the threads that the abort does not wake."""
+
+        def withdraw() -> None:
+            for done in filter(None, list(self._cut.values())):
+                done.wait()
+            time.sleep(_RELEASE_TIME_S)
+            for thread in threads:
+                raise_in(thread, None)
+
+        if threads:
+            _threads.start(withdraw)
+
     def finish(self) -> None:
-        """A thread that returns from torch while the interpreter exits aborts the process."""
-        for thread in list(self._cut.values()):
-            if thread.is_alive():
-                thread.join(1)
+        """Wait for the cuts. A thread that returns from torch while Python exits aborts it."""
+        for done in filter(None, list(self._cut.values())):
+            done.wait(1)

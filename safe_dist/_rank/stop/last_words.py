@@ -12,7 +12,7 @@ from safe_dist._model.finding import Finding
 from safe_dist._rank.evidence.threads import scripts_own
 from safe_dist._rank.patches.patching import Function
 from safe_dist._report import error_file
-from safe_dist._report.text import fix_line, gist
+from safe_dist._report.text import advice, fix_line, gist
 
 _LONGEST_CHAIN = 16
 
@@ -54,7 +54,7 @@ class _LastWords:
     def note(self, finding: Finding, when: float, *, binding: bool) -> None:
         """The file is written now, since the rank may be ended with no exception."""
         self._noted = _Noted(finding, when, binding)
-        error_file.write(finding, when)
+        error_file.write(error_file.own(), finding, when)
 
     def withdraw(self) -> None:
         """The job has got over its error, which must not be given as the cause of a later one."""
@@ -72,7 +72,9 @@ class _LastWords:
     def uncaught(self, error: BaseException) -> None:
         if finding := self._explanation(error):
             when = self._noted.when if self._noted else time.time()
-            error_file.write(finding, when, over_the_scripts=bool(_echo_of(error)))
+            error_file.write(
+                error_file.own(), finding, when, over_the_scripts=bool(_echo_of(error))
+            )
         else:
             self.withdraw()
 
@@ -93,8 +95,7 @@ class _LastWords:
     def for_the_parent(self, error: BaseException) -> str:
         """A parent that raises its child's traceback gets this in its place, unless it is empty."""
         if finding := _echo_of(error):
-            _, _, why_and_fix = gist(finding).partition("\n")
-            return f"{_name(error)}\n{why_and_fix}"
+            return f"{_name(error)}\n{advice(finding)}"
         if finding := self._explanation(error):
             return "".join([*traceback.format_exception(error), gist(finding)])
         return ""

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from safe_dist._diagnose.wording import guards as guard_reports
 from safe_dist._errors import DistributedError, RendezvousError
 from safe_dist._faults import is_interruption
 from safe_dist._model.calls import Operation, Record, Site
@@ -20,11 +19,8 @@ from safe_dist._rank.trace.groups import GroupTrace
 from safe_dist._rank.trace.pending import Call, Description
 from safe_dist._rank.trace.recorder import Recorder
 
-_BEYOND_A_VERDICT = 2.0
-"""This outlasts SIGTERM's delay, so that a rank which stock torch would have ended raises nothing.
-
-It must stay short: a preempted job gets no verdict, and may have a checkpoint to save.
-"""
+_VERDICT_MARGIN_S = 2.0
+"""Kept short: a preempted job gets no verdict, and may have a checkpoint to save."""
 
 
 class Raiser:
@@ -51,8 +47,8 @@ class Raiser:
         return failure if failure and "pair closure" not in failure else "Connection closed by peer"
 
     def _await(self, done: Callable[[], object]) -> None:
-        deadline = time.monotonic() + verdict_within(self._stopper.world) + _BEYOND_A_VERDICT
-        while not (done() or self._stopper.warned_of_an_error()) and time.monotonic() < deadline:
+        deadline = time.monotonic() + verdict_within(self._stopper.world) + _VERDICT_MARGIN_S
+        while not (done() or self._stopper.warned_of_an_error) and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def fail(self, diagnosis: Diagnosis) -> None:
@@ -63,7 +59,7 @@ class Raiser:
     def fail_unless_told_better(self, diagnosis: Diagnosis) -> None:
         """The store's first verdict is the one that every rank acts on."""
         self._await(lambda: self._stopper.fatal)
-        self._stopper.act_on(Verdict(diagnosis))
+        self._stopper.act_alone(Verdict(diagnosis))
         if self._stopper.fatal:
             self._raise(self._stopper.fatal)
 
@@ -76,9 +72,12 @@ class Raiser:
             or self._stopper.interrupter.has_cut(what.trace)
             or any(error.verdict.dooms(rank, record) for error in self._stopper.errors)
         ):
+            self._stopper.end_if_swallowed()
             self._raise(self._stopper.fatal)
         if this_thread.guard and len(what.trace.members) > 1:
-            self.fail(guard_reports.violation(rank, this_thread.guard, record))
+            from safe_dist._diagnose.wording.guards import violation
+
+            self.fail(violation(rank, this_thread.guard, record))
 
     def raise_if_doomed(self, awaited: Call | GroupTrace) -> None:
         """The thread waits for a call, or else for the whole of a group."""
@@ -101,6 +100,8 @@ class Raiser:
     def explain(self, failure: BaseException, failed: list[Call]) -> None:
         if isinstance(failure, DistributedError) or is_interruption(failure):
             return
+        for call in self._recorder.unfinished():
+            call.interrupted = False
 
         def explained() -> dict[Call, Finding]:
             return {
@@ -108,11 +109,11 @@ class Raiser:
             }
 
         if failed and not explained():
-            if wake := self._stopper.to_watchdog:
+            if wake := self._stopper.to_monitor:
                 wake(None)
                 self._await(explained)
             elif diagnosis := self._stopper.explain_unwatched():
-                self._stopper.act_on(Verdict(diagnosis))
+                self._stopper.act_alone(Verdict(diagnosis))
         if self._stopper.fatal:
             self._raise(self._stopper.fatal)
         if found := explained():

@@ -1,42 +1,41 @@
-"""The stopper decides what a verdict does to this rank. docs/settings.md has its policy as a table.
+"""Carry out a verdict in this rank, and tell the monitor's stop policy how the rank stands.
 
 Every error cuts the calls that it dooms short, and they raise. If stock torch would have raised
 there too, the error is recoverable and that is all. Any other is fatal: it also dooms every call
-outside spared work and, under `on_error="stop"`, the process.
+outside spared work.
 """
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from safe_dist import _log
-from safe_dist._diagnose.scope import STALLS
 from safe_dist._errors import DistributedError
-from safe_dist._journal.local_ranks import LocalRanks
+from safe_dist._faults import tolerate
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Finding
-from safe_dist._model.protocol import beat_after_an_error
+from safe_dist._model.messages import Found, Status
+from safe_dist._model.protocol import verdict_within
 from safe_dist._model.ranks import unpack
-from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
+from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED
 from safe_dist._model.verdict import Verdict
 from safe_dist._rank.evidence.snapshots import SnapshotBuilder
-from safe_dist._rank.stop import spared
+from safe_dist._rank.stop import device_abort, spared
 from safe_dist._rank.stop.callbacks import callbacks
-from safe_dist._rank.stop.device_abort import DeviceAbort
-from safe_dist._rank.stop.findings import Findings
 from safe_dist._rank.stop.interrupt import Interrupter
-from safe_dist._rank.stop.process_exit import process_exit
+from safe_dist._rank.stop.last_words import last_words
+from safe_dist._rank.stop.unwatched import tell_loggers
 from safe_dist._rank.trace.groups import GroupTrace
 from safe_dist._rank.trace.pending import Call
 from safe_dist._rank.trace.recorder import Recorder
-from safe_dist._report.publisher import tell_loggers
+from safe_dist._report.folders import absolute, new_run_name
+from safe_dist._report.text import render
 
-_TO_FAIL_BY_ITSELF = 4.0
+_MESSAGE_FAILS_WITHIN_S = 4.0
 """A message to a rank that is exiting soon fails, and cutting it would close the other links."""
-
-_BEATS_TO_HEAR_OF_A_SAVE = 6
-"""The verdict passes through a speaker to the rank that saves, and its word through another."""
+_CULPRIT_EXITS_WITHIN_S = 2.0
+_WAKES_WITHIN_S = 0.3
+_ITS_OWN_END = ("rank-crashed", "rank-exited")
 
 
 class Error(NamedTuple):
@@ -44,46 +43,53 @@ class Error(NamedTuple):
     finding: Finding
     time: float
     progressed: float
-    """This is when the rank had last made progress, on the watchdog's clock."""
+    """When the rank had last made progress, on the agent's clock."""
 
 
 class Stopper:
-    """The watchdog, the init handshake and the script's threads all bring verdicts here.
+    """The agent, the init handshake and the script's threads all bring verdicts here.
 
-    One lock covers claiming a verdict and cutting calls. Readers take none, since what they
-    read is replaced whole.
+    One lock covers taking a verdict and cutting calls. Readers take none, since what they read is
+    replaced whole.
     """
 
     def __init__(self, recorder: Recorder, snapshots: SnapshotBuilder) -> None:
         self._recorder = recorder
         self._snapshots = snapshots
+        self.rank = recorder.rank
         self.world = snapshots.identity.world
-        self.findings = Findings(recorder, snapshots)
-        self.verdicts: tuple[Verdict, ...] = ()
+        self.run = new_run_name()
+        self.report_dir = absolute(recorder.settings.report_dir)
         self.errors: tuple[Error, ...] = ()
         self.reported: frozenset[str] = frozenset()
         self.fatal: Finding | None = None
-        self.to_watchdog: Callable[[Verdict | None], None] | None = None
-        """This wakes the watchdog, if there is one, which tells all ranks of the verdict."""
+        self.warned_of_an_error = False
+        """Under `on_error="warn"`, an error has been reported."""
+        self.to_monitor: Callable[[Verdict | None], None] | None = None
+        """Sends a heartbeat at once, and any verdict for all ranks, while the job is watched."""
+        self.on_error: Callable[[], object] = lambda: None
         self.explain_unwatched: Callable[[], Diagnosis | None] = lambda: None
-        self.peers_spared = False
         self.left_by_destroy = False
+        self.fails_the_exit = False
+        """The process must not exit with status 0."""
+        self.exiting = False
+        self.failed = False
+        """The process is on its way to a status other than 0."""
+        self.must_end = ""
+        """Why the script cannot be given the error, or not again."""
         self.interrupter = Interrupter()
-        self._device_abort = DeviceAbort(recorder)
-        self._abandoned_since: float | None = None
         self._doomed_since: dict[Call, float] = {}
+        self._positions: dict[int, tuple[int, int]] = {}
+        self._moved_at = 0.0
         self._lock = threading.RLock()
 
     @property
     def stops(self) -> bool:
         return self._recorder.settings.on_error != "warn"
 
-    def warned_of_an_error(self) -> bool:
-        return not self.stops and any(v.diagnosis.severity == "error" for v in self.verdicts)
-
     @property
     def unsettled(self) -> bool:
-        """A rank has recovered from an error once its calls work again, well after it."""
+        """Whether the rank is still under an error: its calls have not worked since, for long."""
         if not self.errors:
             return False
         error_time = time.time() - (time.monotonic() - self.errors[-1].time)
@@ -96,45 +102,71 @@ class Stopper:
         idle = self._snapshots.now - self._snapshots.progressed
         limit = self._recorder.settings.section_timeout.total_seconds()
         work = spared.work(self.errors[-1].time, idle, limit)
-        # Whatever else waits for a call that is neither finished nor aborted would wait for good.
-        refused = self._device_abort.refusal
-        return [one for one in work if not refused or one.name == spared.SAVE]
+        # A section that waits for a call which is neither finished nor aborted would wait for good.
+        return [one for one in work if not (self.must_end and one.is_section)]
+
+    def spared_threads(self) -> set[int]:
+        return {work.thread for work in self.spared_work()} if self.fatal else set()
 
     def report(self, diagnosis: Diagnosis) -> None:
-        (self.to_watchdog or self.act_on)(Verdict(diagnosis))
+        (self.to_monitor or self.act_alone)(Verdict(diagnosis))
 
-    def act_on(self, verdict: Verdict, local_ranks: LocalRanks | None = None) -> None:
-        """The traces of those `local_ranks` that cannot save their own are saved too."""
+    def act_alone(self, verdict: Verdict) -> None:
+        """Publish a verdict that no monitor has brought, and act on it."""
+        from safe_dist._report.publisher import Publisher, topic_of
+
         diagnosis = verdict.diagnosis
         stops = self.stops and diagnosis.severity == "error"
-        # A callback that keeps the GIL must find the timers set.
+        ignored = diagnosis.severity != "error" and diagnosis.code in self._recorder.settings.ignore
+        with self._lock:
+            if self.fatal or ignored or (diagnosis.code in self.reported and not stops):
+                return
+            step = diagnosis.step or self._recorder.training.steps or None
+            verdict = verdict._replace(diagnosis=diagnosis._replace(step=step))
+            publisher = Publisher(self.run, self.report_dir)
+            topic = topic_of(diagnosis, len(self.errors) if stops else None)
+            saved = publisher.publish(verdict, topic, when := time.time(), len(self.reported) + 1)
+            publisher.save_trace(self._snapshots.details(2000, {}))
+            self.act_on(Found(verdict, saved, when))
+
+    def act_on(self, found: Found) -> None:
+        diagnosis = found.verdict.diagnosis
+        stops = self.stops and diagnosis.severity == "error"
+        # No callback begins, and takes the GIL, before the calls are seen to be doomed.
         with self._lock, callbacks.lock:
-            kinds = {(known.diagnosis.code, known.diagnosis.severity) for known in self.verdicts}
-            repeats = (diagnosis.code, diagnosis.severity) in kinds
-            if verdict in self.verdicts or (repeats and not stops):
-                return
-            self.verdicts += (verdict,)
-            if diagnosis.severity != "error" and diagnosis.code in self._recorder.settings.ignore:
-                self.reported |= {diagnosis.code}  # So nobody goes on looking into it.
-                return
-            is_news = not (self.fatal or (stops and self._is_echo(verdict)))
-            _log.debug(
-                f"verdict {diagnosis.code}: recoverable {verdict.recoverable}, new {is_news}"
-            )
+            is_news = not (self.fatal or (self.errors and not found.is_news))
             if is_news:
-                finding = self.findings.publish(verdict, local_ranks, stops=stops)
+                finding = render(diagnosis, found.saved, found.time)
+                limit = self._recorder.settings.section_timeout.total_seconds()
+                callbacks.tell(finding, limit, self.run, stops=stops)
             else:
                 finding = self.fatal or self.errors[-1].finding
+            if stops and is_news:
+                self._note_last_words(found.verdict, finding)
             if stops:
-                self._stop(verdict, finding)
+                self._stop(found.verdict, finding)
+            self.warned_of_an_error |= diagnosis.severity == "error" and not stops
             self.reported |= {diagnosis.code}
+            self._recorder.checks.stop(diagnosis.code)
         if is_news:
             tell_loggers(finding)
 
-    def _is_echo(self, verdict: Verdict) -> bool:
-        """Two ranks can reach one verdict, in different words, when the store is slow."""
-        known = {group for error in self.errors for group in error.verdict.groups}
-        return bool(self.errors) and (verdict.echo or set() < set(verdict.groups) <= known)
+    def _note_last_words(self, verdict: Verdict, finding: Finding) -> None:
+        blamed = self._recorder.rank in finding.culprits
+        # The blame can also fall on a rank that stayed, for a call that only it made.
+        has_left = blamed and self._snapshots.leaving.state != RUNNING
+        binding = not verdict.recoverable or (has_left and finding.code in _ITS_OWN_END)
+        # torchrun's Root Cause is the earliest, which should be a rank that crashed or was killed.
+        follows = finding.code in ("rank-crashed", "rank-lost") and not blamed
+        later = verdict_within(self.world) + _CULPRIT_EXITS_WITHIN_S
+        last_words.note(finding, time.time() + (later if follows else -1), binding=binding)
+
+    def flight_record(self) -> bytes | None:
+        """Return the Flight Recorder's dump, which torch saves only after errors of its own."""
+        with tolerate("reading the flight recorder", Exception):
+            dumps = (trace.backend.flight_record() for trace in self._recorder.traces.all)
+            return next(filter(None, dumps), None)
+        return None
 
     def _stop(self, verdict: Verdict, finding: Finding) -> None:
         recorder = self._recorder
@@ -144,49 +176,23 @@ class Stopper:
         DistributedError._latest = finding
         catchable = verdict.recoverable and all(t.backend.fails_catchably for t in affected)
         # The script's threads may raise as soon as they see the error, so this comes first.
-        error = Error(verdict, finding, time.monotonic(), self._snapshots.progressed)
-        if not catchable:
-            self._become_fatal(error)
-        self._abandoned_since = None
-        self.errors += (error,)
+        if not (catchable or self.fatal):
+            self._become_fatal(finding)
+        self.errors += (Error(verdict, finding, time.monotonic(), self._snapshots.progressed),)
         recorder.stopping = True
-        # An abort would mark the unfinished calls as completed.
-        self.findings.save_flight_record(trace.backend for trace in recorder.traces.all)
         # As on stock torch, a call that finishes just after its time is up saves nobody.
-        self._cut(t for t in affected if catchable and self.timed_out(t))
+        self.interrupter.cut([t for t in affected if catchable and self.timed_out(t)])
         self.cut_doomed_calls()
-        if not catchable and recorder.settings.on_error == "stop":
-            self.findings.give_up_on(finding, on_device=self._uses_a_device())
+        self.on_error()
 
-    def _become_fatal(self, error: Error) -> None:
-        recorder = self._recorder
-        finding = self.fatal = self.fatal or error.finding
-        if self.findings.trace_saved:
-            recorder.journal.unlink()
+    def _become_fatal(self, finding: Finding) -> None:
         # A rank that left the group, and is blamed only for leaving, is no longer in the job.
-        left = finding.code in ("rank-exited", "rank-crashed") and recorder.rank in finding.culprits
-        if left and self.left_by_destroy:
-            self.interrupter.delivered = True
-        elif recorder.settings.on_error == "stop":
-            process_exit.begin(recorder.rank, finding.code, recorder.settings, self._spared_for)
-
-    def may_yet_hear_of_a_save(self) -> bool:
-        """Word that another rank is saving takes some beats to come, however short the grace."""
-        patience = _BEATS_TO_HEAR_OF_A_SAVE * beat_after_an_error(self.world)
-        return bool(self.errors) and time.monotonic() - self.errors[0].time < patience
-
-    def _spared_for(self) -> float:
-        # A rank that ended now would have its launcher end the one that is saving.
-        own = [] if self._device_abort.blocked else self.spared_work()
-        limit = self._recorder.settings.section_timeout.total_seconds()
-        in_time = bool(self.errors) and time.monotonic() - self.errors[-1].time < limit
-        held_up = self._device_abort.blocked or self._device_abort.refusal
-        writing = in_time and not held_up and spared.WRITE in spared.doing().values()
-        others = self.peers_spared or writing or (self.may_yet_hear_of_a_save() and not held_up)
-        return max((work.seconds_left for work in own), default=float(others))
-
-    def _uses_a_device(self) -> bool:
-        return any(trace.on_device for trace in self._recorder.traces.all)
+        left = finding.code in _ITS_OWN_END and self._recorder.rank in finding.culprits
+        self.interrupter.delivered = left and self.left_by_destroy
+        self.interrupter.raised_at = None
+        stops = self._recorder.settings.on_error == "stop"
+        self.fails_the_exit = stops and not self.interrupter.delivered
+        self.fatal = finding
 
     def timed_out(self, trace: GroupTrace) -> bool:
         rank = self._recorder.rank
@@ -200,31 +206,8 @@ class Stopper:
                 return error.finding
         return None if call.thread in spared_threads else self.fatal
 
-    def spared_threads(self) -> set[int]:
-        return {work.thread for work in self.spared_work()} if self.fatal else set()
-
-    def _cut(self, traces: Iterable[GroupTrace]) -> None:
-        chosen = set(traces)
-        self.interrupter.cut([trace for trace in chosen if not trace.on_device])
-        if any(trace.on_device and not self.interrupter.has_cut(trace) for trace in chosen):
-            self._abort_devices()
-
-    def _abort_devices(self) -> None:
-        recorder = self._recorder
-        work = self.spared_work()
-        allowed = self._device_abort.allowed(work)
-        process_exit.spare_if_frozen(not self._device_abort.put_off)
-        if allowed:
-            # A main thread that is leaving meets the error at the end of its destroy, if at all.
-            if self._snapshots.leaving.state in (RUNNING, TERMINATED):
-                self.interrupter.inject(self._device_abort.threads(work))
-            # A device's queues hold each other up, so all are aborted.
-            self.interrupter.cut([trace for trace in recorder.traces.all if trace.on_device])
-        elif self._device_abort.refusal and self.fatal:
-            process_exit.hurry(self._device_abort.refusal, self.world)
-
     def cut_doomed_calls(self) -> None:
-        """The watchdog calls this at each beat, since a doomed call can be made at any time."""
+        """Cut short the calls that have become doomed. One can be made at any time."""
         if not self.errors:
             return
         with self._lock:
@@ -237,62 +220,130 @@ class Stopper:
                 for call in calls
                 if self.finding_for(call, threads)
             }
-            self._cut(
+            on_cpu = {
                 what.trace
                 for call, since in self._doomed_since.items()
-                if not ((what := call.description).is_message and len(what.trace.members) > 2)
-                or self.fatal
-                or now - since > _TO_FAIL_BY_ITSELF
-            )
+                if not (what := call.description).trace.on_device
+                and (
+                    not (what.is_message and len(what.trace.members) > 2)
+                    or self.fatal
+                    or now - since > _MESSAGE_FAILS_WITHIN_S
+                )
+            }
+            self.interrupter.cut(on_cpu)
+            # A thread that is not seen to wait may be in local code, which is left alone.
+            if waiting := {c.waiter or c.thread for c in self._doomed_on_devices() if _blocks(c)}:
+                self.abort_devices(waiting)
 
-    def end_if_abandoned(self, others: Iterable[Snapshot]) -> None:
-        """A stuck rank would hold its machine for good, once the error has killed the others."""
+    def wake_main_thread(self, groups: Collection[str]) -> None:
+        """Fail its collective on one of these groups, as a member's leaving does on stock torch.
+
+        Python then runs any signal handler that is due, whose exception takes the error's place.
+        """
+        main = threading.main_thread().ident
+        calls = [
+            call
+            for call in self._recorder.unfinished()
+            if (what := call.description).trace.name in groups
+            and what.trace.backend.fails_catchably
+            and not (what.is_message or call.failed or call.thread != main)
+        ]
+        if not any(call.waiter or call.still for call in calls):
+            return
+        for call in calls:
+            call.interrupted = True
         with self._lock:
-            # The other ranks' exits bring further verdicts, which only follow from the first.
-            error = next(e for e in self.errors if e.finding is self.errors[-1].finding)
-            diagnosis = error.verdict.diagnosis
-            blamed = diagnosis.code in STALLS and self._recorder.rank in diagnosis.culprits
-            cut_in_vain = any(
-                time.monotonic() - since > _TO_FAIL_BY_ITSELF + 1
+            self.interrupter.cut({call.description.trace for call in calls})
+        deadline = time.monotonic() + _WAKES_WITHIN_S
+        while calls[0].interrupted and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def _doomed_on_devices(self) -> list[Call]:
+        traces = ((call, call.description.trace) for call in self._doomed_since)
+        return [c for c, trace in traces if trace.on_device and not self.interrupter.has_cut(trace)]
+
+    def abort_devices(self, waiting: Iterable[int] = (), *, ordered: bool = False) -> None:
+        """Abort the doomed calls for the `waiting` threads, or on the stop policy's order."""
+        recorder = self._recorder
+        with self._lock:
+            if self.must_end or not self._doomed_on_devices():
+                return
+            working = {work.thread for work in self.spared_work() if not work.is_section}
+            if working.difference(waiting) and not ordered:
+                return  # A save or a callback could read garbage.
+            calls = [call for call in recorder.unfinished() if call.description.trace.on_device]
+            stops = recorder.settings.on_error == "stop"
+            if stops and (danger := device_abort.danger(recorder, calls)):
+                self.must_end = danger
+                return
+            main = threading.main_thread().ident or 0
+            callers = device_abort.scripts_threads() & {call.thread for call in calls}
+            involved = {main, *callers, *working}
+            # Stock torch would end these with the process, so one that wakes may lose no more.
+            others = device_abort.still_threads() - involved if stops else set()
+            # A main thread that is leaving meets the error at the end of its destroy, if at all.
+            if self._snapshots.leaving.state not in (RUNNING, TERMINATED):
+                involved.clear()
+            self.interrupter.inject(involved | others)
+            # A device's queues hold each other up, so all are aborted.
+            self.interrupter.cut([trace for trace in recorder.traces.all if trace.on_device])
+            self.interrupter.withdraw_after_the_abort(others)
+
+    def follow_up(self) -> Status:
+        """Cut new doomed calls, and return how the rank stands. The agent calls this regularly."""
+        self.cut_doomed_calls()
+        if not self.unsettled:
+            last_words.withdraw()
+        snapshots = self._snapshots
+        # The other ranks' exits bring further verdicts, which only follow from this one.
+        error = next(e for e in self.errors if e.finding is self.errors[-1].finding)
+        work = self.spared_work()
+        doomed = self._doomed_on_devices()
+        threads = {threading.main_thread().ident or 0, *(one.thread for one in work)}
+        positions = device_abort.positions(threads | {call.thread for call in doomed})
+        if positions != self._positions or not doomed:
+            self._positions = positions
+            self._moved_at = snapshots.now
+        idle = min(snapshots.now - snapshots.progressed, time.monotonic() - self.errors[-1].time)
+        crashed_by_itself = snapshots.leaving.state == CRASHED and not self.interrupter.raised_at
+        return Status(
+            fatal=bool(self.fatal) and (self.fails_the_exit or not self.left_by_destroy),
+            met_error=bool(self.interrupter.raised_at or (self.exiting and not crashed_by_itself)),
+            work_left=max((one.seconds_left for one in work), default=0.0),
+            behind_doomed_call=bool(doomed),
+            still_for=min(snapshots.now - self._moved_at, idle),
+            idle_for=idle,
+            progressed=snapshots.progressed != error.progressed,
+            must_end=self.must_end,
+            cut_in_vain=any(
+                _blocks(call) and time.monotonic() - since > _MESSAGE_FAILS_WITHIN_S + 1
                 for call, since in self._doomed_since.items()
-                if call.waiter or not call.description.opaque
-            )
-            # A wait-limit is there for the rank that makes progress and still never comes.
-            idle = error.progressed == self._snapshots.progressed or diagnosis.code == "wait-limit"
-            stuck = (blamed or cut_in_vain) and idle
-            crashed = any(other.state == CRASHED for other in others)
-            abandoned = stuck and not self.fatal and (crashed or self.findings.given_up())
-            settings = self._recorder.settings
-            if not abandoned or settings.on_error != "stop" or self._spared_for():
-                self._abandoned_since = None
-            elif self._abandoned_since is None:
-                # Its spared work may have gone on until just now, so the grace counts from here.
-                self._abandoned_since = self._snapshots.now
-            elif self._snapshots.now - self._abandoned_since > settings.grace.total_seconds():
-                self._become_fatal(error)
-                grace = spell(settings.grace.total_seconds())
-                why = f"it is still stuck grace={grace} after another rank died of the error"
-                process_exit.hurry(why, self.world)
+                if not call.description.trace.on_device
+            ),
+            exiting=self.exiting,
+            failed=self.failed,
+        )
 
-    def crashed(self) -> None:
-        """The process is exiting with an exception that nobody caught."""
-        if self.errors and self._recorder.settings.on_error == "stop":
-            self.findings.give_up_on(self.errors[-1].finding)
-        self.findings.let_culprits_exit_first()
-
-    def finish_cutting(self) -> None:
-        self.interrupter.finish()
+    def end_if_swallowed(self) -> None:
+        """Have the rank ended if its script makes a new call `grace` after a fatal error."""
+        grace = self._recorder.settings.grace.total_seconds()
+        raised_at = self.interrupter.raised_at
+        late = raised_at and time.monotonic() - raised_at > grace
+        if late and self.fails_the_exit and threading.get_ident() not in self.spared_threads():
+            self.must_end = f"it swallowed the error, and makes a call after grace={spell(grace)}"
 
     def before_raising(self) -> None:
-        """The script gets its error after its callbacks, and on a device only after the abort."""
-        on_device = self._uses_a_device()
+        """Return once the script may have its error: after its callbacks, and after the abort."""
+        on_device = any(trace.on_device for trace in self._recorder.traces.all)
         callbacks.wait(briefly=not on_device)
         if on_device:
-            # The abort was put off for the callbacks, or the verdict's thread is still deciding.
-            with self._lock:
-                self.cut_doomed_calls()
-                refused = self._device_abort.refusal
-            # The script's handlers would wait for the device, perhaps with a checkpoint open.
-            while refused and process_exit.begun:
-                time.sleep(0.05)
+            self.cut_doomed_calls()
+            self.abort_devices([threading.get_ident()])
         self.interrupter.raising_here()
+        # The script's handlers would wait for the device, perhaps with a checkpoint open.
+        while self.must_end:
+            time.sleep(0.05)
+
+
+def _blocks(call: Call) -> bool:
+    return bool(call.waiter or call.entering)

@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
@@ -69,7 +68,6 @@ class Activity(Progress):
         self.loading: weakref.ref[Any] | None = None
         """The DataLoader iterator that a thread is waiting for."""
         self.stack_file = -1
-        self.section_opened: Callable[[float], None] = lambda limit: None
 
     def thread_progress(self) -> Progress | None:
         """Return the counters for this thread's work, or None if no rank can be waiting for it."""

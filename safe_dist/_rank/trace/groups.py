@@ -117,15 +117,23 @@ class GroupTrace:
         if progress not in self.background:
             self.background = (*self.background, progress)[-_MAX_BACKGROUND_THREADS:]
 
-    def digest_at(self, position: int) -> int | None:
-        """Return the digest after the call at `position`, or None if it is no longer kept."""
-        if (head := self.recent[position % RECENT]).calls == position:
-            return head.digest
-        return dict(self.marks.copy()).get(position) if position % MARK_EVERY == 0 else None
+    def _earlier(self, calls: int) -> tuple[tuple[int, int, int], ...]:
+        """Return the latest multiples of 2, 8, 32 and 128, which a peer near `calls` has too."""
+        positions = sorted({calls - calls % step for step in (2, 8, 32, MARK_EVERY)} - {0, calls})
+        heads = ((position, self.recent[position % RECENT]) for position in positions)
+        return tuple(head[:3] for position, head in heads if head.calls == position)
+
+    def _latest_marks(self, count: int) -> list[tuple[int, int]]:
+        """Return the last marks, and two coarser ones for a peer that is far from this rank."""
+        marks = list(self.marks)
+        latest = marks[-1][0] // MARK_EVERY if marks else 0
+        coarse = (len(marks) - 1 - latest % step for step in (64, 8))
+        older = sorted({index for index in coarse if 0 <= index < len(marks) - count})
+        return [marks[index] for index in older] + marks[-count:]
 
     def state(self, timeout: float, marks: int, head: Head) -> GroupState:
         """Return the group's part of a snapshot, as of `head`, with its latest `marks` digests."""
-        latest = list(self.marks)[-marks:]
+        latest = self._latest_marks(marks)
         return GroupState(
             name=self.name,
             members=self.packed,
@@ -148,6 +156,7 @@ class GroupTrace:
             gpu=self.gpu or "",
             on_device=self.on_device,
             gpu_host=self.backend.gpu_host() if self.gpu else "",
+            earlier=self._earlier(head.calls),
         )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from safe_dist._model.finding import Diagnosis
-from safe_dist._rank.trace.groups import GroupTrace
 from safe_dist._rank.trace.pending import Call, Description
 
 
@@ -19,6 +18,6 @@ class Hooks(NamedTuple):
     before_wrap: Callable[[Any, bool], None]
     report: Callable[[Diagnosis], None]
     """Report a finding that the rank has made by itself."""
-    arm_backstop: Callable[[GroupTrace], None]
     stand_down: Callable[[str], None]
-    tell_of_a_section: Callable[[], None]
+    lose_monitor: Callable[[str], None]
+    section_opened: Callable[[str, float], None]

@@ -149,6 +149,8 @@ class Call:
     failed_at: float = 0.0
     excused: bool = False
     """The caller expects that the call may fail."""
+    interrupted: bool = False
+    """Its thread was woken, and has not come for the error: a signal handler has taken over."""
     optional: bool = False
     """The caller has given up waiting for the call."""
     limit: float = 0.0
@@ -175,6 +177,9 @@ class Call:
     since: float | None = None
     failed_since: float | None = None
     cpu_time: float | None = None
+    sampled_at: float = 0.0
+    still: bool = False
+    """Its thread used no CPU between the last two samples."""
 
     @classmethod
     def of(cls, description: Description, before: Head, started: float, thread: int) -> "Call":

@@ -52,7 +52,6 @@ class Recorder:
         "__dict__",
         "_by_work",
         "_followed",
-        "armed",
         "by_output",
         "call_cache",
         "device_queue",
@@ -97,8 +96,6 @@ class Recorder:
         self.voided: deque[int] = deque(maxlen=64)
         self.latest_success = 0.0
         """The start time of the last call to finish."""
-        self.armed = False
-        """The backstop is set. Only the watchdog takes that back, since calls come and go fast."""
         self.stopping = False
         """An error has been found, so the hooks have a say in every call."""
         self.store_prefix = ""

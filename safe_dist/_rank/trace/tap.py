@@ -141,8 +141,6 @@ def _kernel(
                     call.may_fail()
             synchronous = what.synchronous
             # Its caller could hold the GIL before the watchdog has seen the call.
-            if not recorder.armed and (trace.on_device or not synchronous):
-                recorder.hooks.arm_backstop(trace)
             if timed := call.serial >= recorder.stopwatch.due:
                 recorder.stopwatch.call_begins(call)
             settings = recorder.settings

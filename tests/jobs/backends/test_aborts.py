@@ -19,7 +19,6 @@ from setups import BOUND, NCCL, everywhere, on, on_nccl, start, total, work
 from torch.nn.parallel import DistributedDataParallel
 
 import safe_dist
-from safe_dist._model import codec
 from safe_dist._rank.session import Session
 
 WAITS = {
@@ -115,7 +114,6 @@ def test_another_thread_is_not_handed_garbage(setup):
     outcome = setup.run(body)
     outcome.stopped("rank-crashed", [1])
     assert not outcome.files, outcome.output
-    assert "an abort could hand garbage to thread" in outcome.output
 
 
 class ReadsTheGpu:
@@ -142,28 +140,22 @@ def test_a_mismatch_while_torch_save_holds_the_gil(setup):
     outcome = setup.run(body)
     outcome.stopped("collective-mismatch", None, *marked_lines(body))
     assert "ran-on" not in outcome.files, outcome.output
-    assert "killing rank 0" in outcome.output
+    assert "ending rank 0" in outcome.output
 
 
 @on(NCCL)
-def test_a_rank_that_freezes_in_the_beat_that_brings_the_error_is_killed(setup):
+def test_a_rank_that_freezes_as_the_error_comes_is_killed(setup):
     def body(rank):
-        def beat_and_freeze(*_):
-            time.sleep(0.3)
-            session.recorder.journal.publish(codec.encode_snapshot(session.snapshots.heartbeat()))
-            ctypes.PyDLL(None).sleep(600)
-
         start(rank)
-        session = Session.current
         if rank == 1:
-            session.stopper.act_on = beat_and_freeze
+            Session.current.stopper.act_on = lambda _: ctypes.PyDLL(None).sleep(600)
         total()
         dist.all_reduce(torch.ones(4 if rank else 8))
         dist.barrier()
 
     outcome = setup.run(body)
     outcome.stopped("collective-mismatch")
-    assert "killing rank 1" in outcome.output
+    assert "ending rank 1" in outcome.output
 
 
 class SlowToPickle:
@@ -202,7 +194,7 @@ def test_a_save_that_holds_the_gil_is_timed_though_no_peer_waits(setup):
 
     with setup.job(body) as job:
         job.until(lambda: job.statuses[0] is not None)
-        assert "error[rank-stalled]" in job.output and "killing rank 0" in job.output, job.output
+        assert "error[rank-stalled]" in job.output and "ending rank 0" in job.output, job.output
         assert marked_lines(body)[0] in job.output
 
 

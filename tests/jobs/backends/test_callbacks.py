@@ -52,9 +52,9 @@ def test_a_callback_outlasts_the_grace_and_the_script_then_gets_its_error(setup)
 
 @on(NCCL)
 @pytest.mark.parametrize("work", ["reads", "keeps the GIL"])
-def test_one_that_waits_for_the_doomed_call_gets_only_the_grace(setup, work):
+def test_one_that_waits_for_the_doomed_call_is_ended_no_later_than_by_stock_torch(setup, work):
     def body(rank, work):
-        start(rank, grace=0.5)
+        start(rank, 5, grace=0.5)
         waits_for_a_crashed_rank(rank, work)
 
     outcome = setup.run(body, 2, work)

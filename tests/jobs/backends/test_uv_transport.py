@@ -45,9 +45,11 @@ def test_a_call_that_torch_times_out_names_the_rank_that_never_came(working):
     assert "DistributedError" in outcome.output
 
 
-def test_a_mismatch_ends_the_job_although_no_call_returns():
+def test_a_mismatch_is_reported_at_once_and_raised_at_torchs_timeout():
     def body(rank):
-        start(600)
+        start(5)
         dist.all_reduce(torch.ones(1)) if rank else dist.recv(torch.ones(1), 1)
 
-    run(body, start=None).stopped("deadlock", None, "recv", "all_reduce")
+    outcome = run(body, start=None)
+    outcome.stopped("deadlock", None, "recv", "all_reduce")
+    assert outcome.output.count("DistributedError: [deadlock]") == 2

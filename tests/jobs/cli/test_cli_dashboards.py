@@ -75,6 +75,7 @@ def test_two_jobs_on_one_machine_and_the_finding_that_outlives_one(cli, tmp_path
         with Job(rank_one_stays_away, 2, args=(True,), on_error="warn", **shared) as wrong:
             stuck.ready()
             wrong.until(lambda: "findings" in scrape() and waits() == 3)
+            wrong.until(lambda: min(scrape()["rank_idle_seconds"].values()) > 0.5)
             found = scrape()
             assert "error[collective-mismatch]" in cli("status").out
             wrong.signal_all(signal.SIGSTOP)

@@ -87,14 +87,14 @@ def test_machines_that_share_the_folder_but_not_its_locks():
     run(body, start=None).healthy()
 
 
-def test_the_backstop_process_imports_nothing_from_the_working_folder():
+def test_the_monitor_imports_nothing_from_the_working_folder():
     def body(rank):
-        for name in ("json", "struct", "logging"):
+        for name in ("json", "struct", "asyncio"):
             Path(f"{name}.py").write_text("open('imported', 'w')")
-        with pytest.raises(safe_dist.DistributedError):
-            dist.recv(torch.empty(1), 1 - rank)
-        sum(range(10**14 * rank))
+        os.environ["PYTHONPATH"] = os.getcwd()
+        safe_dist.init("gloo")
+        dist.recv(torch.empty(1), 1 - rank)
 
-    outcome = run(body, grace=0.2)
-    assert outcome.statuses == [1, -9]
+    outcome = run(body, start=None)
+    outcome.stopped("deadlock")
     assert not (outcome.folder / "imported").exists()

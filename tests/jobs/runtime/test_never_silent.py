@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import run
+from jobs import on_machines, run
 
 import safe_dist
 from safe_dist._rank.session import Session
@@ -42,7 +42,8 @@ def test_a_lost_store_is_said_once():
             time.sleep(0.25)
             dist.barrier(pair)
 
-    assert run(body, 3).healthy().output.count("has lost the job's store") == 1
+    outcome = run(body, 3, env=on_machines([0, 1, 1])).healthy()
+    assert outcome.output.count("has lost the job's store") == 1
 
 
 def test_a_group_that_is_no_longer_compared_is_said_once():

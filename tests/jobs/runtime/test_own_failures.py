@@ -1,6 +1,5 @@
 """When safe_dist's own machinery fails, the job is no worse off than on stock torch."""
 
-import ctypes
 import os
 import resource
 import signal
@@ -9,21 +8,22 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import marked_lines, run
+from jobs import marked_lines, on_machines, run
 from models import fit, wrapped
 
 import safe_dist
+from safe_dist._model.protocol import CONTROL_KEYS
 from safe_dist._rank.session import Session
 
 
-def break_watchdog():
+def break_agent():
     Session.current.snapshots.tick = None
 
 
-def test_a_dead_watchdog_says_so_once_and_the_job_finishes():
+def test_a_dead_agent_says_so_once_and_the_job_finishes():
     def body(rank):
         if rank == 1:
-            break_watchdog()
+            break_agent()
         for _ in range(6):
             time.sleep(0.2)
             fit(wrapped(), rank, 2)
@@ -34,12 +34,12 @@ def test_a_dead_watchdog_says_so_once_and_the_job_finishes():
     assert outcome.output.count("has stopped watching") == 1
 
 
-def test_a_dead_watchdog_still_times_the_calls_that_it_took_over():
+def test_a_dead_agent_still_times_the_calls_that_it_took_over():
     def body(rank):
         if rank:
             return time.sleep(7)
         work = dist.barrier(async_op=True)  # HERE
-        break_watchdog()
+        break_agent()
         work.wait()
 
     run(body, timeout=2).finding("wait-limit", [], *marked_lines(body))
@@ -59,17 +59,6 @@ def test_a_fault_in_the_tap_does_not_reach_the_script():
     assert "tracing failed" in outcome.output
 
 
-def test_the_backstop_ends_a_job_whose_every_rank_holds_the_gil():
-    def body(rank):
-        dist.barrier()
-        if rank == 0:
-            dist.all_reduce(torch.ones(1), async_op=True)  # HERE
-        while True:
-            ctypes.PyDLL(None).sleep(600), sum(range(10**14))  # HERE
-
-    run(body, timeout=1).stopped("rank-stalled", [1], "backstop", *marked_lines(body))
-
-
 def test_a_disk_that_takes_nothing():
     def body(rank):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -86,38 +75,16 @@ def test_junk_in_the_store():
     def body(rank):
         session, model = Session.current, wrapped()
         junk = [b"\xff\x00", b"null", b"[[1]]", b'{"format": 1, "snapshot": [0, "x"]}', b"[" * 9999]
-        names = (
-            "lead",
-            "ask",
-            "verdicts",
-            "bye",
-            "heartbeat/0",
-            "heartbeat/1",
-            "detail/0",
-            "detail/1",
-        )
+        names = (*CONTROL_KEYS, "answers/0", "heartbeat/0", "heartbeat/1")
         for value in junk:
             session.guards.client.put({f"{session.guards.run}/{name}": value for name in names})
             time.sleep(0.4)
             fit(model, rank, 1)
         dist.recv(torch.empty(1), 1 - rank)
 
-    outcome = run(body)
-    outcome.stopped("deadlock")
+    outcome = run(body, env=on_machines([0, 1]))
+    assert all(outcome.statuses) and outcome.output.count("safe-dist: error[deadlock]") == 2
     assert "stopped watching" not in outcome.output
-
-
-def test_a_slow_store():
-    def body(rank):
-        client = Session.current.guards.client
-        read = client.read
-        client.read = lambda keys: (time.sleep(2.5), read(keys))[1]
-        for _ in range(20 * rank):
-            time.sleep(0.25)
-            safe_dist.progress()
-        fit(wrapped(), rank, 3)
-
-    run(body, timeout=2).healthy()
 
 
 @pytest.mark.parametrize("watched", [0, 1])

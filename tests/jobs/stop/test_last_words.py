@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import run, run_torchrun
+from jobs import marked_lines, run, run_torchrun
 from torch.distributed.elastic.multiprocessing.errors import (
     ChildFailedError,
     ProcessFailure,
@@ -53,11 +53,11 @@ def mismatch(rank):
 
 
 @pytest.mark.patient
-def test_torchrun_ends_with_the_verdict_on_a_killed_rank_and_spares_a_callback():
+def test_torchrun_names_a_killed_rank_and_its_signal_and_callbacks_still_run():
     def body(rank):
         @safe_dist.on_finding
         def slow(finding):
-            time.sleep(4 * (rank == 0))  # This outlasts the grace, and the usual delay of SIGTERM.
+            time.sleep(4 * (rank == 0))  # torchrun's SIGTERM comes meanwhile.
             Path(f"heard-{rank}").touch()
 
         dist.barrier()
@@ -67,10 +67,27 @@ def test_torchrun_ends_with_the_verdict_on_a_killed_rank_and_spares_a_callback()
         dist.barrier()
 
     outcome = run_torchrun(body, 4, grace=0.5)
-    last_lines = "\n".join(outcome.output.splitlines()[-40:])
-    assert_has_the_verdict(last_lines.partition("Root Cause")[2], outcome.finding("rank-lost", [2]))
+    outcome.finding("rank-lost", [2])
+    cause = outcome.output.partition("Root Cause")[2]
+    assert "rank      : 2 " in cause and "SIGKILL" in cause, outcome.output
     assert "]: Traceback" not in outcome.output
     assert [name for name in outcome.files if "heard" in name] == ["heard-0", "heard-1", "heard-3"]
+
+
+@pytest.mark.patient
+def test_the_monitor_reports_a_killed_rank_though_torchrun_ends_all_the_others():
+    def body(rank):
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        dist.barrier()
+        if rank == 2:
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()  # HERE
+
+    outcome = run_torchrun(body, 3)
+    outcome.finding("rank-lost", [2], *marked_lines(body))
+    assert len(list(outcome.folder.rglob("trace-*.jsonl"))) == 3
+    assert not list(outcome.folder.rglob("*.journal"))
 
 
 def test_an_uncaught_error_takes_two_lines_and_replaces_its_own_record():
@@ -118,7 +135,7 @@ def test_a_rank_that_is_ended_with_no_exception_leaves_the_verdict():
             time.sleep(600)
         raise SystemExit(75)
 
-    outcome = run(body, env=error_files, grace=3)
+    outcome = run(body, env=error_files, grace=0.5, section_timeout=2)
     assert outcome.statuses == [75, 1]
     assert_has_the_verdict(root_cause(outcome), outcome.finding("collective-mismatch"))
 
@@ -204,7 +221,7 @@ def test_only_a_plain_file_is_written(tmp_path, monkeypatch):
     os.mkfifo(pipe := tmp_path / "pipe")
     for path in (pipe, pipe / "below", tmp_path / "error.json"):
         monkeypatch.setenv(VARIABLE, str(path))
-        error_file.write(finding, 5, over_the_scripts=True)
+        error_file.write(error_file.own(), finding, 5, over_the_scripts=True)
     assert stat.S_ISFIFO(pipe.stat().st_mode)
     assert json.loads(path.read_text())["message"]["message"] == finding.text.partition("\n")[0]
 
@@ -213,7 +230,9 @@ def test_only_a_plain_file_is_written(tmp_path, monkeypatch):
 def test_a_scripts_file_of_another_form_is_left_alone(tmp_path, monkeypatch, own):
     (path := tmp_path / "error.json").write_text(own)
     monkeypatch.setenv(VARIABLE, str(path))
-    error_file.write(render(Diagnosis("deadlock", (), "headline", why="w", fix="f")), 5)
+    error_file.write(
+        error_file.own(), render(Diagnosis("deadlock", (), "headline", why="w", fix="f")), 5
+    )
     assert path.read_text() == own
 
 

@@ -81,6 +81,7 @@ def test_exceptions_from_signal_handlers_reach_the_script(kind):
 
 def test_sigterm_on_a_thread_that_is_not_pythons_is_noticed():
     def body(rank):
+        safe_dist.on_finding(print)
         pythons = {thread.native_id for thread in threading.enumerate()}
         tasks = Path("/proc/self/task").iterdir()
         unmasked = f"SigBlk:\t{0:016}"
@@ -88,9 +89,8 @@ def test_sigterm_on_a_thread_that_is_not_pythons_is_noticed():
         ctypes.CDLL(None).tgkill(os.getpid(), max(natives), signal.SIGTERM)
         time.sleep(600)
 
-    outcome = run(body, env={"SAFE_DIST_DEBUG": "1"})
+    outcome = run(body)
     assert outcome.statuses == [-signal.SIGTERM] * 2
-    assert outcome.output.count("debug: SIGTERM has come") == 2
     assert len(list(outcome.folder.rglob("*.journal"))) == 2
 
 

@@ -21,6 +21,7 @@ from models import digest, fit, inputs, network, wrapped
 from programs import correct, execute
 
 import safe_dist
+from safe_dist import _threads
 
 
 def same_as_stock(body, ranks=2, args=(), **settings):
@@ -245,7 +246,7 @@ def test_shutdown_undoes_every_patch():
         safe_dist.shutdown()
         safe_dist.shutdown()
         assert state() == before
-        assert not [t.name for t in threading.enumerate() if t.name.startswith("safe_dist")]
+        assert not _threads.idents
         fit(torch.nn.parallel.DistributedDataParallel(network()), rank, 2)
 
     run(body, start=None).healthy()

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import compare, run
+from jobs import compare, run, signal_ready
 from models import digest, fit, wrapped
 from torch.distributed import distributed_c10d
 
@@ -62,6 +62,27 @@ def test_a_smaller_world_while_one_rank_computes():
         return total()
 
     assert compare(body, 3, grace=0.2, timeout=20).same().results == [2, 2]
+
+
+@pytest.mark.parametrize("wait", ["backward", "all_reduce"])
+def test_a_signal_whose_handler_raises_on_every_rank_is_no_fault(wait):
+    def body(rank, wait):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        model = wrapped()
+        try:
+            signal_ready()
+            time.sleep(600 * rank)
+            fit(model, rank, 1) if wait == "backward" else total()
+        except KeyboardInterrupt:
+            time.sleep(1 - rank)
+            return "saved"
+
+    def interrupt(job):
+        job.ready()
+        time.sleep(1.5)
+        job.signal_all(signal.SIGINT)
+
+    assert compare(body, args=[wait], during=interrupt).same().healthy().results == ["saved"] * 2
 
 
 def test_an_asynchronous_call_fails_at_its_wait():

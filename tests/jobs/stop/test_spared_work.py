@@ -2,9 +2,7 @@
 
 import contextlib
 import ctypes
-import functools
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -14,11 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import compare, run, run_torchrun, signal_ready
+from jobs import Job, compare, on_machines, run, run_torchrun, signal_ready
 
 import safe_dist
 from safe_dist import _process
-from safe_dist._rank.session import Session
 
 
 class Slow:
@@ -40,16 +37,6 @@ def deadlock(group=None):
     dist.recv(torch.empty(1), 3 - dist.get_rank(), group)
 
 
-def in_a_handler(seconds):
-    def handler(seconds, *_):
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        time.sleep(seconds)
-
-    signal.signal(signal.SIGUSR1, functools.partial(handler, seconds))
-    time.sleep(0.6)  # The watchdog sees the handler at its next beat.
-    signal.raise_signal(signal.SIGUSR1)
-
-
 def in_a_section(seconds):
     with safe_dist.section("upload"):
         time.sleep(seconds)
@@ -65,21 +52,35 @@ def in_a_background_save(seconds):
     saver.join()
 
 
-@pytest.mark.parametrize("work", [in_a_handler, in_a_section, in_torch_save, in_a_background_save])
-def test_spared_work_finishes_and_the_process_then_ends(work):
+def in_local_code(seconds):
+    time.sleep(seconds)
+
+
+@pytest.mark.parametrize("work", [in_local_code, in_a_section, in_torch_save, in_a_background_save])
+@pytest.mark.parametrize("machines", [[0, 0, 0], [0, 1, 1]])
+def test_the_ranks_that_were_failed_early_stay_until_the_job_is_at_rest(work, machines):
     def body(rank, work):
+        dist.all_gather_object(pids := [0] * 3, os.getpid())
         if rank:
             deadlock()
-        globals()[work](3.5)
-        Path("finished").touch()
-        time.sleep(600)
+        if work != "in_local_code":
+            with contextlib.suppress(safe_dist.DistributedError):
+                dist.barrier()
+        globals()[work](4)
+        Path("peers").write_text(str(sum(map(_process.is_running, pids))))
 
-    outcome = run(body, 3, args=[work.__name__], grace=0.5)
-    outcome.stopped("deadlock")
-    assert (outcome.folder / "finished").exists()
-    assert (
-        "ending rank 0: it is still running after error[deadlock] (on_error=stop" in outcome.output
-    )
+    outcome = run(body, 3, args=[work.__name__], env=on_machines(machines), grace=0.5)
+    assert all(outcome.statuses), outcome.output
+    assert (outcome.folder / "peers").read_text() == "3", outcome.output
+
+
+def test_they_stay_no_longer_than_stock_torch_would_have_left_them_waiting():
+    def body(rank):
+        deadlock() if rank else time.sleep(600)
+
+    with Job(body, 3, timeout=3) as job:
+        job.until(lambda: None not in job.statuses[1:])
+        assert job.statuses == [None, 1, 1] and "error[deadlock]" in job.output
 
 
 def test_local_code_gets_no_exception_until_its_next_call():
@@ -97,14 +98,18 @@ def test_local_code_gets_no_exception_until_its_next_call():
     assert outcome.results == ["undisturbed"]
 
 
-def test_a_section_is_spared_only_up_to_its_limit():
+def test_a_section_is_waited_for_only_up_to_its_limit():
     def body(rank):
         if rank:
             deadlock()
         with safe_dist.section("upload", "2s"):
+            with contextlib.suppress(safe_dist.DistributedError):
+                dist.barrier()
             time.sleep(600)
 
-    run(body, 3, grace=0.2).stopped("deadlock")
+    with Job(body, 3) as job:
+        job.until(lambda: None not in job.statuses[1:])
+        assert job.statuses == [None, 1, 1] and "error[deadlock]" in job.output
 
 
 def test_a_doomed_call_raises_inside_a_section_too():
@@ -113,23 +118,6 @@ def test_a_doomed_call_raises_inside_a_section_too():
             dist.recv(torch.empty(1), 1 - rank)
 
     run(body).stopped("deadlock")
-
-
-@pytest.mark.parametrize("saving", [True, False])
-def test_the_kernel_timer_spares_a_save_that_keeps_the_gil_and_says_when_it_kills(saving):
-    def body(rank, saving):
-        with contextlib.suppress(safe_dist.DistributedError):
-            dist.recv(torch.empty(1), 1 - rank)
-        if rank and saving:
-            torch.save(Slow(5, keep_the_gil=True), "last.pt")
-        elif rank:
-            sum(range(10**14))
-        return "finished"
-
-    outcome = run(body, args=[saving], grace=0.5)
-    assert outcome.statuses == [1, 1 if saving else -signal.SIGKILL]
-    assert len(outcome.results) == 1 + saving
-    assert "safe-dist: ending rank 1" in outcome.output
 
 
 @pytest.mark.patient
@@ -142,7 +130,6 @@ def test_under_torchrun_the_others_stay_until_the_save_is_whole():
                 dist.destroy_process_group()
         torch.save(Slow(5), "last.pt")
         Path("peers").write_text(str([p.name for p in Path().glob("pid-*") if lives(p)]))
-        time.sleep(600)
 
     outcome = run_torchrun(body, 3, grace=0)
     outcome.stopped("deadlock")
@@ -154,15 +141,8 @@ def lives(pid_file):
 
 
 @pytest.mark.parametrize("keep_the_gil", [False, True])
-def test_a_rank_that_exits_within_the_beat_of_the_error_stays_for_a_save(keep_the_gil):
+def test_the_others_stay_for_a_save_that_begins_as_the_error_is_raised(keep_the_gil):
     def body(rank, keep_the_gil):
-        def act_and_dawdle(*args):
-            act_on(*args)
-            time.sleep(0.3)
-
-        stopper = Session.current.stopper
-        act_on = stopper.act_on
-        stopper.act_on = act_and_dawdle
         dist.all_gather_object(pids := [0] * 3, os.getpid())
         try:
             dist.barrier() if rank == 1 else dist.all_reduce(torch.ones(1))
@@ -175,19 +155,6 @@ def test_a_rank_that_exits_within_the_beat_of_the_error_stays_for_a_save(keep_th
     outcome = run(body, 3, args=[keep_the_gil])
     outcome.stopped("collective-mismatch")
     assert (outcome.folder / "peers").read_text() == "3"
-
-
-def test_a_launchers_sigterm_waits_for_the_save_after_an_error():
-    def body(rank):
-        if rank:
-            deadlock()
-        threading.Timer(2.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
-        torch.save(Slow(7), "last.pt")
-        time.sleep(600)
-
-    outcome = run(body, 3, on_error="raise")
-    assert outcome.statuses == [-signal.SIGTERM, 1, 1]
-    assert torch.load(outcome.folder / "last.pt", weights_only=False) == 0
 
 
 @pytest.mark.patient
@@ -244,24 +211,24 @@ def test_a_background_save_outlives_an_uncaught_exception(crashing):
     assert (outcome.folder / "tmp/last/.metadata").exists(), outcome.output
 
 
-@pytest.mark.parametrize("work", ["handler", "pickle"])
-def test_a_rank_that_saves_is_not_ended_when_its_peer_dies_of_the_timeout(work):
-    def body(rank, work):
-        def handler(*_):
-            end = time.monotonic() + 6
-            while time.monotonic() < end:
-                ctypes.PyDLL(None).sleep(6)
-
-        signal.signal(signal.SIGUSR1, handler)
-        time.sleep(0.6)
+@pytest.mark.parametrize("keep_the_gil", [False, True])
+def test_a_rank_that_saves_is_not_ended_when_its_peer_dies_of_the_timeout(keep_the_gil):
+    def body(rank, keep_the_gil):
         if rank:
             dist.barrier()
-        with open("last", "wb") as file:
-            if work == "handler":
-                signal.raise_signal(signal.SIGUSR1)
-            pickle.dump(Slow(5 * (work == "pickle")), file)
+        torch.save(Slow(8, keep_the_gil), "tmp/last")
 
-    assert compare(body, args=[work], timeout=1.5, grace=0.2).same().statuses == [0, 1]
+    outcome = run(body, args=[keep_the_gil], timeout=1.5, grace=0.2)
+    assert outcome.statuses == [0, 1], outcome.output
+
+
+def test_a_save_that_never_returns_does_not_hold_a_rank_that_has_timed_out():
+    def body(rank):
+        torch.save(Slow(600), "tmp/last") if rank else dist.barrier()
+
+    with Job(body, timeout=1.5) as job:
+        job.until(lambda: job.statuses[0] is not None)
+        assert job.statuses == [1, None] and "error[rank-stalled]" in job.output
 
 
 def test_a_handler_that_runs_as_a_wait_returns_is_no_stall():
@@ -275,21 +242,3 @@ def test_a_handler_that_runs_as_a_wait_returns_is_no_stall():
         time.sleep(3.5)
 
     compare(body, timeout=1.5).same().healthy()
-
-
-def test_sigterm_is_not_held_once_the_job_has_recovered():
-    def body(rank):
-        trainers, side = dist.new_group([0, 1]), dist.new_group([0, 2])
-        dist.barrier()
-        if rank == 2:
-            os._exit(0)
-        with contextlib.suppress(RuntimeError):
-            rank or dist.barrier(side)
-        dist.barrier(trainers)
-        time.sleep(1)
-        dist.barrier(trainers)
-        with safe_dist.section("evaluate"):
-            os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(600)
-
-    assert run(body, 3, grace=0.2).statuses == [-signal.SIGTERM, -signal.SIGTERM, 0]

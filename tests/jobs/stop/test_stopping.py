@@ -1,10 +1,14 @@
 """What happens to the process after an error."""
 
+import contextlib
 import json
 import pickle
+import signal
+import sys  # noqa: F401  (a script's ending uses it)
 import time
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from jobs import free_port, run
@@ -33,14 +37,50 @@ def test_a_swallowed_error_still_fails_the_job_and_finally_runs_undisturbed():
     assert outcome.results == ["deadlock"] * 2
 
 
-def test_a_rank_that_goes_on_is_ended_after_its_grace():
+def test_a_script_that_swallows_the_error_is_ended_at_its_first_call_after_the_grace():
     def body(rank):
-        try:
+        with contextlib.suppress(safe_dist.DistributedError):
             fall_out_of_step(rank)
-        except safe_dist.DistributedError:
-            time.sleep(600)
+        time.sleep(2)  # No timer cuts its own course short.
+        Path(f"uploaded-{rank}").touch()
+        with contextlib.suppress(safe_dist.DistributedError):
+            dist.barrier()
+        Path("ran-on").touch()
 
-    run(body, grace=1).stopped("deadlock")
+    outcome = run(body, grace=0.5)
+    outcome.stopped("deadlock")
+    assert list(outcome.files) == ["uploaded-0", "uploaded-1"]
+    assert outcome.output.count("it swallowed the error, and makes a call after grace=0.5s") == 2
+
+
+def test_a_rank_that_makes_no_progress_after_the_error_is_ended_after_section_timeout():
+    def body(rank):
+        with contextlib.suppress(safe_dist.DistributedError):
+            fall_out_of_step(rank)
+        sum(range(10**14)) if rank else time.sleep(600)
+
+    outcome = run(body, grace=0.5, section_timeout=1.5)
+    outcome.stopped("deadlock")
+    assert outcome.statuses == [1, -signal.SIGKILL]
+    assert outcome.output.count("it makes no progress (on_error=stop, section_timeout=1.5s") == 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("pass", 1), ("sys.exit(0)", 1), ("sys.exit(75)", 75), ("raise SystemExit(75)", 75)],
+)
+def test_only_a_status_of_0_is_changed_and_the_scripts_open_files_are_flushed(ending, status):
+    def body(rank, ending):
+        global log
+        log = open(f"log-of-{rank}", "w")  # noqa: SIM115
+        with contextlib.suppress(safe_dist.DistributedError):
+            fall_out_of_step(rank)
+        log.write("buffered")
+        exec(ending)
+
+    outcome = run(body, args=[ending])
+    assert outcome.statuses == [status] * 2, outcome.output
+    assert (outcome.folder / "log-of-1").read_text() == "buffered"
 
 
 def test_a_new_init_cancels_the_ending():

@@ -34,12 +34,15 @@ def secrets(seed):
 
 
 def copy_what_leaves_the_rank(rank):
-    """Save all that goes to the store, the journal and a callback, as files of the job."""
+    """Save all that goes to the store, the monitor, the journal and a callback, as files."""
 
-    def sendall(connection, data, *flags):
-        with open(f"store-{rank}", "ab") as file:
-            file.write(data)
-        return super(socket.socket, connection).sendall(data, *flags)
+    def spy(name):
+        def send(connection, data, *flags):
+            with open(f"store-{rank}", "ab") as file:
+                file.write(data)
+            return getattr(super(socket.socket, connection), name)(data, *flags)
+
+        setattr(socket.socket, name, send)
 
     def copy_journal(memory):
         while True:
@@ -47,7 +50,8 @@ def copy_what_leaves_the_rank(rank):
                 file.write(bytes(memory).replace(b"\0", b""))
             time.sleep(0.2)
 
-    socket.socket.sendall = sendall
+    spy("sendall")
+    spy("send")
     safe_dist.on_finding(lambda found: Path(f"callback-{rank}").write_text(repr(found)))
     memory = Current.recorder.journal.memory
     threading.Thread(target=copy_journal, args=[memory], daemon=True).start()
@@ -144,7 +148,7 @@ def test_no_text_of_the_scripts_leaves_it(seed, ending):
     assert outcome.findings, outcome.output
     files = [path for path in outcome.folder.rglob("*") if path.is_file()]
     assert {"store-0", "journal-1", "callback-0"} <= {path.name for path in files}
-    assert b"heartbeat" in (outcome.folder / "store-0").read_bytes()
+    assert b'"Answer"' in (outcome.folder / "store-0").read_bytes()
     # The logs hold Python's own tracebacks too.
     written = [path for path in files if not path.name.startswith("log-")]
     assert not [path.name for path in written if f"{MARK}-".encode() in path.read_bytes()]

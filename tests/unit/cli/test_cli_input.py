@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -119,14 +120,16 @@ def test_the_latest_of_several_runs_is_explained(cli, monkeypatch):
 def test_folders_gathered_from_machines_are_one_run(cli):
     diagnosis = Diagnosis("rank-stalled", (2,), "rank 2 is stuck")
     for host, snapshots in (("a", stalled(4, 2)[:2]), ("b", stalled(4, 2)[2:])):
-        save_finding(diagnosis, saved(snapshots, Path("original", host)) / RUN, 1)
+        save_finding(diagnosis, time.time(), saved(snapshots, Path("original", host)) / RUN, 1)
         shutil.copytree(Path("original", host, RUN), host)
     found = cli("explain", "a", "b", "a", "--json").json
     assert (len(found["findings"]), found["missing"], found["run"]) == (1, [], RUN)
 
 
 def test_a_warning_does_not_hide_a_later_hang(cli):
-    save_finding(Diagnosis("replica-drift", (), "drift"), saved(stalled(2, 1), Path()) / RUN, 1)
+    save_finding(
+        Diagnosis("replica-drift", (), "drift"), time.time(), saved(stalled(2, 1), Path()) / RUN, 1
+    )
     codes = [finding["code"] for finding in cli("explain", ".", "--json").json["findings"]]
     assert codes == ["rank-stalled", "replica-drift"]
 
@@ -136,7 +139,9 @@ def test_a_warning_does_not_hide_a_later_hang(cli):
 )
 def test_a_rank_lost_in_the_kill_does_not_hide_the_hang(cli, lost, codes):
     ranks = [s._replace(state=DEAD if s.rank == lost else TERMINATED) for s in stalled(3, 2)]
-    save_finding(Diagnosis("rank-lost", (lost,), "died"), saved(ranks, Path()) / RUN, 1)
+    save_finding(
+        Diagnosis("rank-lost", (lost,), "died"), time.time(), saved(ranks, Path()) / RUN, 1
+    )
     assert [f["code"] for f in cli("explain", ".", "--json").json["findings"]] == codes
 
 

@@ -1,11 +1,11 @@
 """The alarm, on both of torch's TCPStore servers."""
 
 import queue
-import threading
 
 import pytest
 import torch.distributed as dist
 
+from safe_dist import _threads
 from safe_dist._store.alarm import Alarm
 from safe_dist._store.tcp import TcpClient
 
@@ -32,24 +32,23 @@ def park(client):
         rings = queue.SimpleQueue()
         alarms.append(Alarm(client, key, lambda: rings.put(None)))
         rings.get(timeout=20)
-        assert alarms[-1].parked and alarms[-1].has_rung()
+        assert alarms[-1].parked
         return alarms[-1], rings
 
     yield parked
     for alarm in alarms:
         alarm.close()
-    assert "safe_dist-alarm" not in {thread.name for thread in threading.enumerate()}
+    assert not _threads.idents
 
 
 def test_each_ring_wakes_all_on_its_key_and_no_other(client, park):
     rung = [park("a"), park("a")]
-    other, _ = park("b")
+    _, other_rings = park("b")
     for _ in range(5):
         client.ring(["a"])
-        for alarm, rings in rung:
+        for _, rings in rung:
             rings.get(timeout=20)
-            assert alarm.has_rung() and not alarm.has_rung()
-    assert not other.has_rung()
+    assert other_rings.empty() and all(rings.empty() for _, rings in rung)
 
 
 def test_a_key_that_a_dead_ringer_left_behind_does_not_ring_for_good(client, park):

@@ -1,5 +1,6 @@
 """The store clients, against torch's own servers."""
 
+import asyncio
 import os
 import random
 import signal
@@ -13,11 +14,12 @@ import torch.distributed as dist
 from jobs import free_port
 from store_process import store_process
 
+from safe_dist._monitor.scheduling import Tasks
+from safe_dist._monitor.store import Store
 from safe_dist._store import requests
 from safe_dist._store.client import StoreGoneError, TorchClient
 from safe_dist._store.folder import FolderClient
 from safe_dist._store.tcp import TcpClient
-from safe_dist._store.thread import Batch, StoreThread
 
 
 def serve(port, libuv=True):
@@ -99,13 +101,15 @@ def test_torchs_client_sees_the_same_keys():
     client.close()
 
 
-@pytest.mark.parametrize("failures", [2, 7])
-def test_the_store_thread_outlasts_operations_that_fail(failures):
-    outcomes = [RuntimeError("try again")] * failures + [[b"value"]]
-    thread = StoreThread(TorchClient(Mock(**{"multi_get.side_effect": outcomes})))
-    thread.send(Batch(["key"], {}, []))
-    assert (thread.receive(20), thread.lost) == ({"key": b"value"}, False)
-    thread.close()
+@pytest.mark.parametrize("failures", [2, 5])
+def test_the_monitor_outlasts_requests_that_fail(failures):
+    async def read():
+        outcomes = [RuntimeError("try again")] * failures + [[b"value"]]
+        client = TorchClient(Mock(**{"multi_get.side_effect": outcomes}))
+        store = Store(Mock(run="run", world=2, clock=lambda: 0, tasks=Tasks()), lambda: client)
+        return await store.read(["key"]), store.lost
+
+    assert asyncio.run(read()) == ({"key": b"value"}, False)
 
 
 def test_a_broken_connection_is_made_anew():

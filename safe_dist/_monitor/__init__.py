@@ -1,0 +1,1 @@
+"""The monitor: one process a node, without torch, that compares, judges and keeps deadlines."""

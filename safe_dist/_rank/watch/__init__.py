@@ -1,1 +1,0 @@
-"""This package has the ranks compare notes, and finds the verdicts."""

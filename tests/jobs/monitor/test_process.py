@@ -1,0 +1,229 @@
+"""The monitor is one process a node, which the script cannot see and the job does not need."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import Job, compare, on_machines, run, run_command, run_torchrun, signal_ready
+from models import fit, wrapped
+
+import safe_dist
+
+
+def wait_for(name):
+    signal_ready()
+    while not os.path.exists(name):
+        time.sleep(0.02)
+
+
+def deadlock(rank):
+    dist.recv(torch.empty(1), 1 - rank)
+
+
+def test_each_node_has_one_monitor_which_imports_no_torch():
+    def body(rank):
+        with pytest.raises(safe_dist.DistributedError):
+            dist.barrier() if rank else dist.broadcast(torch.ones(1), 1)
+        wait_for("go")
+
+    with Job(body, 4, env=on_machines([0, 0, 0, 1])) as job:
+        job.ready()
+        maps = [Path(f"/proc/{pid}/maps").read_text() for pid in job.monitors]
+        assert len(maps) == 2 and not any("libtorch" in text for text in maps)
+        (job.folder / "go").touch()
+        job.finish()
+
+
+def test_the_script_sees_no_thread_child_or_handler():
+    def body(rank):
+        safe_dist.on_finding(print) if rank else None
+        fit(wrapped(), rank, 2)
+        for thread in threading.enumerate():
+            if thread is not threading.current_thread():
+                thread.join()
+        with pytest.raises(ChildProcessError):
+            os.wait()
+        return threading.active_count(), rank or signal.getsignal(signal.SIGTERM)
+
+    assert compare(body).same().healthy().results == [[1, signal.SIG_DFL], [1, 1]]
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("machines", [[0, 0], [0, 1]])
+def test_without_its_monitor_a_job_trains_on_and_a_stall_still_times_out(fate, machines):
+    def body(rank):
+        safe_dist.check_same({"greeted": True})
+        wait_for("go")
+        fit(wrapped(), rank, 3)
+        while rank and not Path("raised").exists():
+            time.sleep(0.05)
+        if rank == 0:
+            with pytest.raises(RuntimeError):
+                dist.barrier()
+            Path("raised").touch()
+        os._exit(0)
+
+    with Job(body, env=on_machines(machines), timeout=4) as job:
+        job.ready()
+        job.until(lambda: len(job.monitors) == len(set(machines)))
+        job.until(lambda: all(has_greeted(pid) for pid in job.monitors))
+        for pid in job.monitors:
+            job.signal_monitor(pid, fate)
+        (job.folder / "go").touch()
+        job.until(lambda: None not in job.statuses)
+        assert job.statuses == [0, 0], job.output
+        if fate == signal.SIGKILL:
+            assert job.output.count("its monitor has gone") == len(set(machines)), job.output
+
+
+def has_greeted(monitor):
+    return ".journal" in Path(f"/proc/{monitor}/maps").read_text()
+
+
+def test_a_healthy_job_finishes_beside_a_frozen_monitor():
+    def body(rank):
+        wait_for("go")
+        fit(wrapped(), rank, 3)
+
+    with Job(body) as job:
+        job.ready()
+        job.until(lambda: job.monitors)
+        job.signal_monitor(*job.monitors, signal.SIGSTOP)
+        (job.folder / "go").touch()
+        job.until(lambda: None not in job.statuses)
+        assert job.statuses == [0, 0] and job.output.count("safe-dist:") == 1, job.output
+        job.signal_monitor(*job.monitors, signal.SIGCONT)
+        job.finish().healthy()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_a_schedulers_signal_to_every_process_leaves_the_monitor_at_work(number):
+    def body(rank):
+        wait_for("go")
+        deadlock(rank)
+
+    with Job(body) as job:
+        job.ready()
+        job.until(lambda: job.monitors and has_greeted(*job.monitors))
+        job.signal_monitor(*job.monitors, number)
+        (job.folder / "go").touch()
+        job.finish().stopped("deadlock")
+
+
+@pytest.mark.parametrize("executable", ["", "/nonexistent", "/bin/false", "/bin/true"])
+def test_where_no_process_can_be_started_the_monitor_is_a_thread(executable):
+    def body(rank, executable):
+        sys.executable = executable
+        safe_dist.init("gloo")
+        assert threading.active_count() == 1
+        deadlock(rank)
+
+    run(body, args=[executable], start=None).stopped("deadlock")
+
+
+def test_a_store_of_the_scripts_own_is_reached_from_a_thread():
+    def body(rank):
+        safe_dist.init("gloo", store=dist.HashStore(), rank=0, world_size=1, max_idle=1, grace=0.2)
+        signal_ready()
+        time.sleep(600)
+
+    with Job(body, 1, start=None) as job:
+        job.ready()
+        assert not job.monitors
+        job.finish().stopped("job-stalled")
+
+
+def test_a_second_init_gets_a_new_monitor_and_the_first_exits():
+    def body(rank):
+        dist.destroy_process_group()
+        safe_dist.init("gloo", f"file://{os.getcwd()}/tmp/again", world_size=2, rank=rank)
+        wait_for("go")
+        deadlock(rank)
+
+    with Job(body) as job:
+        job.ready()
+        job.until(lambda: len(job.monitors) == 1)
+        (job.folder / "go").touch()
+        job.finish().stopped("deadlock")
+
+
+@pytest.mark.patient
+def test_each_restart_is_watched():
+    def body(rank):
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            deadlock(rank)
+        dist.barrier() if rank else dist.broadcast(torch.ones(1), 1)
+
+    outcome = run_torchrun(body, options=["--max-restarts=1"])
+    codes = sorted(finding["code"] for finding in outcome.findings)
+    assert codes == ["collective-mismatch", "deadlock"], outcome.output
+
+
+@pytest.mark.patient
+def test_a_rank_that_is_process_1():
+    unshare = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("no process namespace can be made here")
+    script = (
+        "import os, time, safe_dist; assert os.getpid() == 1; "
+        "safe_dist.init('gloo', f'file://{os.getcwd()}/tmp/store', rank=0, world_size=1, "
+        "max_idle=1, grace=0.2); time.sleep(600)"
+    )
+    outcome = run_command([*unshare, sys.executable, "-c", script])
+    outcome.stopped("job-stalled")
+    assert len(list(outcome.folder.rglob("trace-0.jsonl"))) == 1
+
+
+def test_the_report_goes_to_the_lowest_ranks_stderr():
+    def body(rank):
+        time.sleep(0.3 * (rank == 0))
+        safe_dist.init("gloo")
+        deadlock(rank)
+
+    outcome = run(body, start=None)
+    assert "safe-dist: error[deadlock]" in (outcome.folder / "log-0").read_text()
+
+
+def test_a_loader_worker_does_not_hide_its_ranks_death():
+    def body(rank):
+        if rank and os.fork() == 0:
+            time.sleep(600)
+        dist.barrier()
+        if rank:
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()
+
+    run(body).stopped("rank-lost", [1])
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_with_a_callback_sigterm_still_ends_the_rank(blocked):
+    def body(rank, blocked):
+        safe_dist.on_finding(print)
+        signal_ready()
+        dist.barrier() if blocked and rank == 0 else time.sleep(600)
+
+    with Job(body, args=[blocked]) as job:
+        job.ready()
+        job.signal(0, signal.SIGTERM)
+        job.until(lambda: job.statuses[0] is not None)
+        assert job.statuses[0] == -signal.SIGTERM
+
+
+def test_a_handler_that_calls_the_one_before_it_is_not_ended_by_ours():
+    def body(rank):
+        safe_dist.on_finding(print)
+        before = signal.signal(signal.SIGTERM, lambda *a: callable(before) and before(*a))
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(1)
+        dist.barrier()
+
+    compare(body).same().healthy()
