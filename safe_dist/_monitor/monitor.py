@@ -12,7 +12,7 @@ from safe_dist._model import messages
 from safe_dist._model.channel import Channel
 from safe_dist._model.messages import Hello, StoreAddress
 from safe_dist._model.protocol import POLL_INTERVAL_S, STAND_DOWN, verdict_within
-from safe_dist._model.snapshot import CRASHED, DEAD, Snapshot, Wait
+from safe_dist._model.snapshot import CRASHED, TERMINATED, Snapshot, Wait
 from safe_dist._model.verdict import Verdict
 from safe_dist._monitor.comparison import CALLS, Comparison
 from safe_dist._monitor.coordinator import Coordinator
@@ -295,8 +295,8 @@ class Monitor:
         if self._stood_down or node.errors or not deaths:
             return True
         if self._exchange.in_use and not self._exchange.cut_off:
-            # Only another node's ranks can be waiting for a rank that was killed here.
-            return all(one.heartbeat.state != DEAD for one in deaths)
+            # Another node may yet have a verdict, unless a SIGTERM has ended the ranks here.
+            return all(one.heartbeat.state == TERMINATED for one in node.ranks.values())
         coordinator = self._coordinator
         noticed = self._reasons >= {one.rank for one in deaths}
         return noticed and not (coordinator.has_news or coordinator.scanning)
