@@ -1,7 +1,7 @@
 """What safe_dist costs a healthy job, as ratios to stock torch.
 
 The contenders take short turns in the same processes, in random order, and every ratio is to the
-stock turn of the same round. For a stock turn the tap and all patches are taken out; the watchdog
+stock turn of the same round. For a stock turn the tap and all patches are taken out; the agent
 stays, and footprint.py measures it. `--gpu` uses NCCL, with a rank on each of up to two GPUs.
 These are whole calls and steps, waits included; tap_cost.py resolves the tap's own microseconds.
 """

@@ -1,7 +1,7 @@
 """What the checks for drift, repeated data and stragglers add to a training step.
 
 A share of 0.3% is lost in the noise between two runs, so every way into the checks is timed where
-it is called, as its thread's CPU time, on the script's thread and the watchdog's.
+it is called, as its thread's CPU time, on the script's thread and the agent's.
 """
 
 import argparse

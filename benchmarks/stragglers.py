@@ -13,7 +13,7 @@ from paced_jobs import WARN_AFTER, PacedJob, draw
 
 
 def cpu_share(rank, pause, calls, steps):
-    """This is the CPU time in the stopwatch and the watchdog's part, over the steps' time."""
+    """This is the CPU time in the stopwatch and the agent's part, over the steps' time."""
     from safe_dist._checks.straggler.pace import PaceTracker
     from safe_dist._checks.straggler.stopwatch import Stopwatch
 
@@ -69,7 +69,7 @@ def accuracy(seeds):
     print(f"precision: {counts['right']} of {counts['warned']} warnings named exactly the culprits")
     print(f"recall: {counts['right']} of {counts['faulty']} jobs with a slow rank")
     print(f"median time to the warning: {statistics.median(delays):.1f} x warn_after")
-    print(f"{counts['healthy with a look']} of {counts['healthy']} healthy jobs ever had a leader")
+    print(f"{counts['healthy with a look']} of {counts['healthy']} healthy jobs ever had a scan")
 
 
 def main():

@@ -125,7 +125,7 @@ def contend(name, device, rank, port, pipe):
     if name == "no recorder":
         os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     # Under an unknown name, the tap could not see a call end, and would follow DDP's in Python.
-    _backends._CLASSES["solitary"] = _backends.Nccl if device == "cuda" else _backends.Gloo
+    _backends._CLASSES["solitary"] = _backends._CLASSES["nccl" if device == "cuda" else "gloo"]
     if device == "cuda":
         torch.autograd.set_multithreading_enabled(False)  # Only this thread's time counts.
     create = solitary_nccl if device == "cuda" else solitary_backend

@@ -1,9 +1,7 @@
-"""The kernel says these things about a process, its threads and its sockets."""
+"""Ask the kernel about this process's threads and sockets."""
 
-import contextlib
 import os
 import select
-import signal
 import socket
 import struct
 import sys
@@ -14,13 +12,10 @@ from pathlib import Path
 from safe_dist._faults import swallow, tolerate
 
 _UCRED = struct.Struct("iII")
-# These are from linux/pidfd.h. The structure has `mask` first and `exit_code` last.
-_PIDFD_INFO = struct.Struct("Q52xi")
-_PIDFD_GET_INFO = 0xC040FF0B
-_PIDFD_INFO_EXIT = 8
 
 
-def _status(pid: int, field: str) -> str:
+def status_field(pid: int, field: str) -> str:
+    """Return a field of /proc/PID/status, or "" if there is no such process."""
     with tolerate("reading a process's status", OSError):
         for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
             if line.startswith(field + ":"):
@@ -29,83 +24,13 @@ def _status(pid: int, field: str) -> str:
 
 
 def catches(pid: int, signal_number: int) -> bool:
-    return bool(int(_status(pid, "SigCgt") or "0", 16) >> (signal_number - 1) & 1)
-
-
-def is_running(pid: int) -> bool:
-    return _status(pid, "State") not in ("", "Z")
-
-
-def is_stopped(pid: int) -> bool:
-    return _status(pid, "State") == "T"
-
-
-def is_in_debugger(pid: int) -> bool:
-    return _status(pid, "State") == "t"
-
-
-class Process:
-    """Another process on this machine, whose exit status only its parent is told."""
-
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self._handle: int | None = None
-        with tolerate("opening a pidfd", OSError, AttributeError):
-            self._handle = os.pidfd_open(pid)
-
-    def is_running(self) -> bool:
-        return self.pid == os.getpid() or is_running(self.pid)
-
-    def is_stopped(self) -> bool:
-        return is_stopped(self.pid)
-
-    def is_in_debugger(self) -> bool:
-        return is_in_debugger(self.pid)
-
-    def exit_status(self) -> int | None:
-        """Return the status, negative for a signal, of a process that is exiting or has exited.
-
-        /proc shows it until the parent reaps the process, and from Linux 6.15 a pidfd afterwards.
-        """
-        with tolerate("reading an exit status", OSError, ValueError):
-            wait_status = Path(f"/proc/{self.pid}/stat").read_bytes().split()[-1]
-            return os.waitstatus_to_exitcode(int(wait_status))
-        with tolerate("asking a pidfd for the exit status", OSError, ValueError):
-            if self._handle is not None:
-                import fcntl
-
-                request = _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)
-                answer = fcntl.ioctl(self._handle, _PIDFD_GET_INFO, request)
-                known, code = _PIDFD_INFO.unpack(answer)
-                return os.waitstatus_to_exitcode(code) if known & _PIDFD_INFO_EXIT else None
-        return None
-
-    def kill(self) -> None:
-        with tolerate(f"killing process {self.pid}", OSError):
-            if self._handle is not None:
-                signal.pidfd_send_signal(self._handle, signal.SIGKILL)
-            else:
-                os.kill(self.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-
-    def close(self) -> None:
-        if self._handle is not None:
-            os.close(self._handle)
-        self._handle = None
+    return bool(int(status_field(pid, "SigCgt") or "0", 16) >> (signal_number - 1) & 1)
 
 
 def peer_user(connection: socket.socket) -> int:
     """Return the user of the process at the other end of a Unix socket."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
     return int(_UCRED.unpack(credentials)[1])
-
-
-def has_open(pid: int, path: Path) -> bool:
-    """A pid from a file can mean another process here, in another container."""
-    for link in Path(f"/proc/{pid}/fd").glob("*"):
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            if os.readlink(link).removesuffix(" (deleted)") == os.path.realpath(path):
-                return True
-    return False
 
 
 def thread_cpu_time(native_id: int) -> float | None:

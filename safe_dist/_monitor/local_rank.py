@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from safe_dist import _process
+from safe_dist import _other_process
 from safe_dist._diagnose.job import SILENT_AFTER
 from safe_dist._faults import tolerate
 from safe_dist._journal.reader import JournalFile
@@ -39,7 +39,7 @@ class LocalRank:
         self.error_file = hello.error_file
         self.heartbeat = first = codec.decode_snapshot(hello.heartbeat)
         self.rank = first.rank
-        self.process = _process.Process(first.pid)
+        self.process = _other_process.Process(first.pid)
         self.stderr: int | None = None
         self.status: Status | None = None
         self.status_at = 0.0

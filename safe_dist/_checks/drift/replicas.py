@@ -24,7 +24,7 @@ from safe_dist._model.calls import Site
 from safe_dist._model.digest import fingerprint, roll
 from safe_dist._model.replicas import Check, Replica, Weights, weights_key
 from safe_dist._rank.evidence.training import TrainingLog
-from safe_dist._rank.torch_api import cuda, ddp, tensors
+from safe_dist._rank.torch_api import ddp, tensors
 from safe_dist._rank.trace.groups import GroupTrace, GroupTraces
 from safe_dist._rank.trace.sites import Sites
 
@@ -292,7 +292,7 @@ class Replicas:
         trace = model.trace
         model.followed &= trace.compared and trace.destroyed is None and not self.open_joins
         model.followed &= model.source.kept_equal
-        if not model.followed or cuda.is_capturing():
+        if not model.followed or tensors.is_capturing():
             model.due = model.followed
             return
         model.due = False

@@ -11,7 +11,7 @@ from safe_dist._checks.probe import Probe
 from safe_dist._model.calls import Record
 from safe_dist._rank.patches.integration import Integration
 from safe_dist._rank.patches.patching import Function
-from safe_dist._rank.torch_api import cuda, dispatcher
+from safe_dist._rank.torch_api import dispatcher, tensors
 from safe_dist._rank.torch_api.dynamo import transparent
 from safe_dist._rank.trace.events import Events, SnapshotRequest
 from safe_dist._rank.trace.pending import Call
@@ -74,7 +74,7 @@ class NonFiniteProbe(Probe):
         # An infinity is the usual starting value of a minimum or a maximum.
         nan_only = call.description.operation.reduce in ("min", "max", "")
         for tensor in _float_tensors(inputs):
-            if tensor.is_cuda and cuda.is_capturing():
+            if tensor.is_cuda and tensors.is_capturing():
                 continue
             # Both ends are finite only if everything is, and this needs no full-size temporary.
             ends = torch.stack(torch.aminmax(tensor))

@@ -13,7 +13,7 @@ from safe_dist._model.digest import fingerprint
 from safe_dist._model.replicas import STEPS_COMPARED, Samples
 from safe_dist._rank.evidence import plain
 from safe_dist._rank.evidence.training import TrainingLog
-from safe_dist._rank.torch_api import cuda, tensors
+from safe_dist._rank.torch_api import tensors
 from safe_dist._rank.trace.activity import activity
 from safe_dist._rank.trace.groups import GroupTrace, GroupTraces
 from safe_dist._rank.trace.pending import Description
@@ -95,7 +95,7 @@ class SampleLog:
         window = self.window
         if window is None or len(window.steps[-1]) == _MAX_FORWARDS_PER_STEP:
             return
-        if not torch.is_grad_enabled() or cuda.is_capturing():
+        if not torch.is_grad_enabled() or tensors.is_capturing():
             return
         # Whatever cannot be read may be what differs, so it ends the window, as an error does.
         self.window = None

@@ -11,7 +11,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safe_dist._faults import swallow
 from safe_dist._model.calls import Record
@@ -19,10 +19,12 @@ from safe_dist._model.pace import BY_BACKWARD, BY_LOOP, BY_OPTIMIZER, FORWARD, R
 from safe_dist._rank.evidence.training import TrainingLog
 from safe_dist._rank.torch_api.dispatcher import in_backward
 from safe_dist._rank.torch_api.dynamo import uncompiled
-from safe_dist._rank.torch_api.events import DeviceClock
 from safe_dist._rank.trace.activity import activity
 from safe_dist._rank.trace.pending import Call, Description
 from safe_dist._rank.trace.step_timer import StepTimer
+
+if TYPE_CHECKING:
+    from safe_dist._rank.torch_api.events import DeviceClock
 
 _MAX_LAPS = 256
 _MAX_MARKS = 1 << 14
@@ -63,12 +65,14 @@ class Lap(NamedTuple):
 class _OpenLap:
     """A step being timed. Each mark is a moment and what begins there: a phase, or a wait."""
 
-    def __init__(self, first: Call, kind: Kind, began: float, clock: Callable[[], Any]) -> None:
+    def __init__(
+        self, first: Call, kind: Kind, began: float, device_clock: "DeviceClock | None"
+    ) -> None:
         self.first = first.description
         self.serial = first.serial
         self.kind = kind
         self.began = began
-        self.clock = clock
+        self.device_clock = device_clock
         self.sections = activity.sections_opened
         self.marks: list[tuple[Any, str | Description]] = []
         self.descriptions: set[Description] = set()
@@ -76,14 +80,14 @@ class _OpenLap:
         self.ddp_may_wait = False
         self.calls = 0
         self.on_cpu = 0.0
-        self._origin = clock.at_once() if isinstance(clock, DeviceClock) else None
+        self._origin = device_clock.at_once() if device_clock else None
 
     def read(self) -> Lap | None:
         """Return the lap's times, or None while the GPU is still in it."""
         times = [moment for moment, _ in self.marks]
         backlog = 0.0
-        if self._origin and isinstance(self.clock, DeviceClock):
-            if (reading := self.clock.read(self._origin, times)) is None:
+        if self._origin and self.device_clock:
+            if (reading := self.device_clock.read(self._origin, times)) is None:
                 return None
             times, backlog = reading
         spent: dict[str | Description, float] = defaultdict(float)
@@ -161,7 +165,7 @@ class Stopwatch(StepTimer):
     def _mark(self, lap: _OpenLap, what: str | Description) -> None:
         """Record that a phase, or a wait for a call, begins now."""
         try:
-            moment = lap.clock()
+            moment = (lap.device_clock or self._clock)()
         except RuntimeError as error:
             swallow("marking a moment on the GPU", error)
             moment = None
@@ -207,9 +211,7 @@ class Stopwatch(StepTimer):
             else (BY_BACKWARD if training.backwards else BY_LOOP, training.backwards)
         )
         what = call.description
-        unknown = self._device_clock is None and what.trace.on_device
-        if unknown and (gpu := what.trace.backend.gpu_index()) is not None:
-            self._device_clock = DeviceClock(gpu)
+        self._device_clock = self._device_clock or what.trace.backend.device_clock()
         lap = self.lap
         if count[0] == BY_LOOP:
             # With no sign of training, a step is over when a call comes round again.
@@ -223,7 +225,7 @@ class Stopwatch(StepTimer):
             self._finish(lap, call.serial)
         self.lap = None
         if self.due <= call.serial and not activity.sections:
-            self.lap = _OpenLap(call, kind, self._clock(), self._device_clock or self._clock)
+            self.lap = _OpenLap(call, kind, self._clock(), self._device_clock)
 
     def _finish(self, lap: _OpenLap, serial: int) -> None:
         """Close a lap, choose how many steps to skip, and read the laps that the GPU has ended."""
@@ -272,8 +274,8 @@ class Stopwatch(StepTimer):
 
     def times(self, stream: object) -> bool:
         """Return whether a lap is being timed on this CUDA stream."""
-        clock = self.lap and self.lap.clock
-        return isinstance(clock, DeviceClock) and clock.stream == stream
+        clock = self.lap.device_clock if self.lap else None
+        return clock is not None and clock.stream == stream
 
     @uncompiled
     def enter(self, phase: str) -> None:

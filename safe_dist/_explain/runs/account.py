@@ -57,7 +57,7 @@ def _render(diagnosis: Diagnosis, saved: SavedRun) -> Finding:
 
 def _reports(run: Run) -> list[Finding]:
     """Return the saved findings, and what can be diagnosed from the snapshots."""
-    # What the watchdog saved rests on more than the files do: it could ask the ranks.
+    # What the monitor saved rests on more than the files do: it could ask the ranks.
     reports = sorted(run.findings, key=lambda finding: finding.severity != "error")
     if not run.saved.snapshots:
         return reports

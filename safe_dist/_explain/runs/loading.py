@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from safe_dist import _process
+from safe_dist import _other_process
 from safe_dist._diagnose import Assessment
 from safe_dist._diagnose.job import SILENT_AFTER
 from safe_dist._explain.runs.saved_run import RankFile, SavedRun, last_seen_at
@@ -51,11 +51,11 @@ def _with_process_state(snapshot: Snapshot, path: Path) -> Snapshot:
     silent = time.time() - last_seen_at(snapshot)
     if snapshot.gone or silent < SILENT_AFTER + POLL_INTERVAL_S:
         return snapshot
-    known = _process.has_open(snapshot.pid, path)
+    known = _other_process.has_open(snapshot.pid, path)
     return snapshot._replace(
         silent=silent,
-        process="stopped" if known and _process.is_stopped(snapshot.pid) else "alive",
-        paused=known and _process.is_in_debugger(snapshot.pid),
+        process="stopped" if known and _other_process.is_stopped(snapshot.pid) else "alive",
+        paused=known and _other_process.is_in_debugger(snapshot.pid),
         stacks=(),
     )
 

@@ -186,7 +186,7 @@ def differed_earlier(job: Job, focus: Mapping[str, int]) -> Diagnosis | None:
                 culprits=(),
                 summary=f"the ranks' calls on {group} likely differed at or before "
                 f"#{focus[group.name]}, further back than the records go",
-                fix="rerun the job: the watchdog reports a mismatch when it happens",
+                fix="rerun the job: safe_dist reports a mismatch when it happens",
             )
     return None
 

@@ -1,16 +1,23 @@
 """One class for each backend. No code outside this package tells gloo from NCCL."""
 
+import pkgutil
 from datetime import timedelta
 
 from safe_dist._rank.backends.generic import Backend
-from safe_dist._rank.backends.gloo import Gloo
-from safe_dist._rank.backends.nccl import Nccl
 from safe_dist._rank.torch_api import c10d
 
-_CLASSES: dict[str, type[Backend]] = {
-    "gloo": Gloo,
-    **dict.fromkeys(("nccl", "nccl2", "nccl-legacy", "nccl-lazy"), Nccl),
+_CLASSES = {
+    "gloo": "gloo:Gloo",
+    **dict.fromkeys(("nccl", "nccl2", "nccl-legacy", "nccl-lazy"), "nccl:Nccl"),
 }
+
+
+def _class_for(name: str) -> type[Backend]:
+    """Import and return a backend's class, so that a rank holds only the code that it uses."""
+    found: type[Backend] = pkgutil.resolve_name(
+        f"{__name__}.{_CLASSES.get(name, 'generic:Backend')}"
+    )
+    return found
 
 
 def by_device(spec: object) -> dict[str, Backend]:
@@ -20,8 +27,7 @@ def by_device(spec: object) -> dict[str, Backend]:
     """
     names = c10d.device_backends(spec)
     made = {
-        name: _CLASSES.get(name, Backend)(name, serves_cpu=names.get("cpu") == name)
-        for name in names.values()
+        name: _class_for(name)(name, serves_cpu=names.get("cpu") == name) for name in names.values()
     }
     devices = sorted(names, key=lambda device: (names[device] == names.get("cpu"), device != "cpu"))
     return {device: made[names[device]] for device in devices}
@@ -39,4 +45,4 @@ def has_store(spec: object) -> bool:
 
 def default_timeout(spec: object) -> timedelta:
     """Return the timeout that torch gives a group of this backend."""
-    return _CLASSES.get(str(spec).lower(), Backend).default_timeout(spec)
+    return _class_for(str(spec).lower()).default_timeout(spec)

@@ -4,9 +4,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safe_dist._rank.torch_api import c10d
+
+if TYPE_CHECKING:
+    from safe_dist._rank.torch_api.events import DeviceClock
 
 
 class Ticket:
@@ -161,8 +164,8 @@ class Backend:
         """
         return ""
 
-    def gpu_index(self) -> int | None:
-        """Return the CUDA device on which the calls are made, once that is known."""
+    def device_clock(self) -> "DeviceClock | None":
+        """Return a clock for the device on which the calls are made, once that is known."""
         return None
 
     def gpu_host(self) -> str:

@@ -13,6 +13,7 @@ from safe_dist._rank.backends.generic import ABLE, UNPROVEN, Ability, Backend, G
 from safe_dist._rank.backends.gpus import visible_gpus
 from safe_dist._rank.backends.nccl_progress import OutcomeQueue, RecorderCounter
 from safe_dist._rank.torch_api import c10d, cuda, nccl, nvidia
+from safe_dist._rank.torch_api.events import DeviceClock
 
 
 def _sharing_allowed() -> bool:
@@ -132,8 +133,8 @@ class Nccl(Backend):
             )
         return "" if _sharing_allowed() else cuda.uuid_of(device.index)
 
-    def gpu_index(self) -> int | None:
-        return None if self._device == cuda.CURRENT else self._device
+    def device_clock(self) -> DeviceClock | None:
+        return None if self._device == cuda.CURRENT else DeviceClock(self._device)
 
     def gpu_host(self) -> str:
         return f"{fingerprint(nccl.host_id()):x}"

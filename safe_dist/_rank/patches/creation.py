@@ -19,7 +19,7 @@ from safe_dist._model.digest import fingerprint
 from safe_dist._rank.backends import by_device, default_timeout
 from safe_dist._rank.patches.patching import Function
 from safe_dist._rank.torch_api import c10d
-from safe_dist._rank.trace.groups import BACKSTOP, GroupTrace
+from safe_dist._rank.trace.groups import LONG_TIMEOUT, GroupTrace
 from safe_dist._rank.trace.pending import Call
 from safe_dist._rank.trace.recorder import Current, Recorder
 
@@ -66,8 +66,8 @@ def connecting(recorder: Recorder, call: Call, link: int) -> Iterator[None]:
             with tolerate("lengthening the store's timeout", KeyError, RuntimeError):
                 store = c10d.group_store(trace.group)
                 # The groups share one client, so another thread may have lengthened it first.
-                if (before := store.timeout) < BACKSTOP:
-                    store.set_timeout(BACKSTOP)
+                if (before := store.timeout) < LONG_TIMEOUT:
+                    store.set_timeout(LONG_TIMEOUT)
                     undo.callback(store.set_timeout, before)
                 trace.was_extended = True
         elif not (trace.connected or trace.links) and trace.extended:
@@ -189,7 +189,7 @@ def _create(recorder: Recorder, call_torch: Function, given: dict[str, Any]) -> 
     trace.created = recorder.sites.find(sys._getframe()).site
     trace.label = "default" if is_default else str(given.get("group_desc") or "")
     # DeviceMesh passes on the limit from options that it has used before, which is then ours.
-    if given["timeout"] == BACKSTOP:
+    if given["timeout"] == LONG_TIMEOUT:
         given["timeout"] = default_timeout(given["backend"])
     trace.torch_timeout = given["timeout"]
     trace.own_timeout = not is_default and not c10d.is_torchs_default(trace.torch_timeout)
@@ -198,7 +198,7 @@ def _create(recorder: Recorder, call_torch: Function, given: dict[str, Any]) -> 
     for backend in backends:
         backend.prepare()
     if traces.extend and all(b.timeout_is_fixed() and b.can_replace_timeout() for b in backends):
-        given["timeout"] = max(BACKSTOP, trace.torch_timeout)
+        given["timeout"] = max(LONG_TIMEOUT, trace.torch_timeout)
     try:
         if is_default and trace.connected and trace.on_device and trace.backend in eager:
             result = _connect_default(recorder, trace, call_torch)

@@ -5,7 +5,7 @@ The table of patches in docs/architecture.md is generated from the declarations.
 
 import contextlib
 
-from safe_dist._compiled_tap import built, compiled
+from safe_dist._compiled_tap import built
 from safe_dist._rank.evidence import serving
 from safe_dist._rank.patches import (
     caught,
@@ -27,6 +27,8 @@ from safe_dist._stacks import stack_dump
 
 def _install_tap(_: object, undo: contextlib.ExitStack) -> None:
     if module := built.load():
+        from safe_dist._compiled_tap import compiled
+
         compiled.install(module, undo)
     else:
         undo.callback(dispatcher.register(tap.kernels()))

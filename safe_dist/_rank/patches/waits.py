@@ -14,7 +14,7 @@ from safe_dist._rank.patches.patching import Function
 from safe_dist._rank.torch_api import dispatcher
 from safe_dist._rank.torch_api.dynamo import uncompiled
 from safe_dist._rank.trace.activity import this_thread
-from safe_dist._rank.trace.groups import BACKSTOP
+from safe_dist._rank.trace.groups import LONG_TIMEOUT
 from safe_dist._rank.trace.pending import Call
 from safe_dist._rank.trace.recorder import Current, Recorder
 
@@ -86,7 +86,7 @@ def for_work(original: Function) -> Function:
             call.may_fail()
         elif is_message and call.description.trace.extended:
             # gloo times a message by the limit that its group was created with.
-            timeout = (BACKSTOP,)
+            timeout = (LONG_TIMEOUT,)
             named = {}
         recorder.stopwatch.wait_begins(call)
         try:

@@ -83,11 +83,11 @@ class PendingCalls:
 
     @classmethod
     def before_exit(cls, *, patient: bool) -> None:
-        for leftovers in list(cls.running):
-            leftovers.drain(patient=patient)
-            leftovers._abandoned = True
-            if leftovers._ended:
-                leftovers._ended.wait(1)
+        for pending in list(cls.running):
+            pending.drain(patient=patient)
+            pending._abandoned = True
+            if pending._ended:
+                pending._ended.wait(1)
 
     def _run(self, then: Callable[[], object]) -> None:
         recorder = self._recorder

@@ -56,10 +56,6 @@ def current_stream(index: int) -> int:
     return int(_C._cuda_getCurrentRawStream(index))
 
 
-def is_capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
 def gauges(index: int) -> tuple[Callable[[], bool], Callable[[], int]]:
     """Return native versions of `is_capturing` and `current_stream`, for a device in use."""
     return _C._cuda_isCurrentStreamCapturing, functools.partial(_C._cuda_getCurrentRawStream, index)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safe_dist._rank.torch_api import cuda, nvidia
+from safe_dist._rank.torch_api import cuda, nvidia, tensors
 
 _cuda: Any = torch.cuda
 
@@ -35,7 +35,7 @@ class DeviceClock:
     @staticmethod
     def _moment(stream: Any) -> Moment | None:
         """Record an event on a stream. Return None while the thread captures a graph."""
-        if cuda.is_capturing():
+        if tensors.is_capturing():
             return None
         event = _cuda.Event(enable_timing=True)
         event.record(stream)
@@ -53,7 +53,7 @@ class DeviceClock:
 
         `origin` comes from `at_once`.
         """
-        if cuda.is_capturing():
+        if tensors.is_capturing():
             return None
         with nvidia.relaxed_capture_mode(), cuda.device(self._device):
             if not (cuda.is_reached(origin.event) and cuda.is_reached(moments[-1].event)):

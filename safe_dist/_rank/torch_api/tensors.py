@@ -58,3 +58,8 @@ def sharded_names() -> dict[int, str]:
         for name, parameter in module.named_parameters():
             names[id(parameter)] = max(name, names.get(id(parameter), ""), key=len)
     return names
+
+
+def is_capturing() -> bool:
+    """Return whether this thread is capturing a CUDA graph."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

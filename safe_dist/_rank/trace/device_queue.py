@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from safe_dist._rank.torch_api import cuda
+from safe_dist._rank.torch_api import tensors
 from safe_dist._rank.trace.groups import GroupTrace
 from safe_dist._rank.trace.pending import Call, Join
 
@@ -37,7 +37,7 @@ class DeviceQueue:
         """Take a ticket for calls that were queued as one. Return whether their end will show."""
         last = calls[-1]
         trace = last.description.trace
-        if (trace.left_to_torch and not trace.completion_known) or cuda.is_capturing():
+        if (trace.left_to_torch and not trace.completion_known) or tensors.is_capturing():
             return False
         messages = last.description.is_message and all(c.description.is_message for c in calls)
         if (ticket := trace.backend.ticket(work, messages=messages)) is None:

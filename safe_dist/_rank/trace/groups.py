@@ -23,7 +23,7 @@ RECENT = 256
 MAX_CHANNELS = 128
 _MAX_DESTROYED_GROUPS = 16
 _MAX_BACKGROUND_THREADS = 16
-BACKSTOP = timedelta(days=20)
+LONG_TIMEOUT = timedelta(days=20)
 """The backend's timeout while safe_dist keeps the real one. In ms it fits 32 bits."""
 
 
@@ -259,8 +259,8 @@ class GroupTraces:
         trace.label = "default" if group is dist.group.WORLD else c10d.group_label(group)
         usual = default_timeout(dist.get_backend(group))
         found = c10d.group_timeout(group)
-        # A split group inherits its parent's limit, which may be the backstop.
-        trace.torch_timeout = found if found and found != BACKSTOP else usual
+        # A split group inherits its parent's limit, which may be the lengthened one.
+        trace.torch_timeout = found if found and found != LONG_TIMEOUT else usual
         trace.own_timeout = trace.torch_timeout != usual and trace.label != "default"
         self.default = trace if trace.label == "default" else self.default
         self.bind(trace, group, backends)
@@ -338,7 +338,7 @@ class GroupTraces:
         for trace in self.all:
             wanted = self.extend and trace.extendable
             if (handle := trace.backend.handle) is not None and wanted != trace.extended:
-                limit = max(BACKSTOP, trace.torch_timeout) if wanted else trace.torch_timeout
+                limit = max(LONG_TIMEOUT, trace.torch_timeout) if wanted else trace.torch_timeout
                 trace.extended = c10d.set_timeout(handle, limit) and wanted
                 trace.was_extended |= trace.extended
 
@@ -346,8 +346,8 @@ class GroupTraces:
         """Take over a timeout that the script has just given the backend."""
         if trace.first_timeout is None:
             trace.first_timeout = trace.torch_timeout, trace.own_timeout
-        # A script that puts back what it had read from the backend gives the backstop.
-        restored = trace.extended and timeout == BACKSTOP
+        # A script that puts back what it had read from the backend gives `LONG_TIMEOUT`.
+        restored = trace.extended and timeout == LONG_TIMEOUT
         trace.torch_timeout, trace.own_timeout = (
             trace.first_timeout if restored else (timeout, True)
         )
@@ -357,5 +357,5 @@ class GroupTraces:
     def notice_new_timeout(self, trace: GroupTrace) -> None:
         """Take over a timeout that was written into the backend's options, past its methods."""
         current = c10d.get_timeout(trace.backend.handle) if trace.extended else None
-        if current is not None and current != max(BACKSTOP, trace.torch_timeout):
+        if current is not None and current != max(LONG_TIMEOUT, trace.torch_timeout):
             self.change_timeout(trace, current)

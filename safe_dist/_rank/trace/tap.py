@@ -140,7 +140,7 @@ def _kernel(
                 else:
                     call.may_fail()
             synchronous = what.synchronous
-            # Its caller could hold the GIL before the watchdog has seen the call.
+            # Its caller could hold the GIL before the agent has seen the call.
             if timed := call.serial >= recorder.stopwatch.due:
                 recorder.stopwatch.call_begins(call)
             settings = recorder.settings

@@ -13,7 +13,7 @@ from safe_dist._rank.backends.generic import Ability
 from safe_dist._rank.backends.gloo import Gloo
 from safe_dist._rank.session import Session
 from safe_dist._rank.torch_api import c10d
-from safe_dist._rank.trace.groups import BACKSTOP
+from safe_dist._rank.trace.groups import LONG_TIMEOUT
 
 TIMEOUT = 20
 NOTICE = "keep torch's timeout"
@@ -37,7 +37,7 @@ def test_with_both_abilities_the_timeout_is_lengthened(setup):
         return timeouts_after_a_call()
 
     outcome = setup.run(body).healthy()
-    assert outcome.results == [[BACKSTOP.total_seconds()] * 2] * 2
+    assert outcome.results == [[LONG_TIMEOUT.total_seconds()] * 2] * 2
     assert NOTICE not in outcome.output
 
 
@@ -80,7 +80,7 @@ def test_a_flight_recorder_that_is_off(setup, variable_stays):
     if LEGACY and torch.__version__ >= "2.8":
         assert_torch_keeps_the_timeout(outcome, "Flight Recorder off")
     else:  # Every call returns a `Work`.
-        assert outcome.healthy().results == [[BACKSTOP.total_seconds()] * 2] * 2
+        assert outcome.healthy().results == [[LONG_TIMEOUT.total_seconds()] * 2] * 2
 
 
 @on(GLOO, NCCL)
@@ -93,7 +93,7 @@ def test_a_script_that_changes_the_timeout_and_puts_back_what_it_had_read(setup)
         seen = []
         for seconds in (5, before):
             set_timeout(seconds)
-            assert c10d.group_timeout(dist.group.WORLD) == BACKSTOP
+            assert c10d.group_timeout(dist.group.WORLD) == LONG_TIMEOUT
             seen.append(traces.timeout(traces.default))
         return seen
 

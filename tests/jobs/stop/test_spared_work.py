@@ -15,7 +15,7 @@ import torch.distributed as dist
 from jobs import Job, compare, on_machines, run, run_torchrun, signal_ready
 
 import safe_dist
-from safe_dist import _process
+from safe_dist import _other_process
 
 
 class Slow:
@@ -67,7 +67,7 @@ def test_the_ranks_that_were_failed_early_stay_until_the_job_is_at_rest(work, ma
             with contextlib.suppress(safe_dist.DistributedError):
                 dist.barrier()
         globals()[work](4)
-        Path("peers").write_text(str(sum(map(_process.is_running, pids))))
+        Path("peers").write_text(str(sum(map(_other_process.is_running, pids))))
 
     outcome = run(body, 3, args=[work.__name__], env=on_machines(machines), grace=0.5)
     assert all(outcome.statuses), outcome.output
@@ -150,7 +150,7 @@ def test_the_others_stay_for_a_save_that_begins_as_the_error_is_raised(keep_the_
             if rank == 2:
                 with safe_dist.section("save") if keep_the_gil else contextlib.nullcontext():
                     torch.save(Slow(5, keep_the_gil), "last.pt")
-                Path("peers").write_text(str(sum(map(_process.is_running, pids))))
+                Path("peers").write_text(str(sum(map(_other_process.is_running, pids))))
 
     outcome = run(body, 3, args=[keep_the_gil])
     outcome.stopped("collective-mismatch")
