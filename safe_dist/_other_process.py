@@ -77,7 +77,7 @@ class Process:
 
 
 def has_open(pid: int, path: Path) -> bool:
-    """A pid from a file can mean another process here, in another container."""
+    """Return whether the process has the file open. In a container, a pid can mean another."""
     for link in Path(f"/proc/{pid}/fd").glob("*"):
         with contextlib.suppress(FileNotFoundError, PermissionError):
             if os.readlink(link).removesuffix(" (deleted)") == os.path.realpath(path):

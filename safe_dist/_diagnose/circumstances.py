@@ -1,4 +1,4 @@
-"""This module adds to a diagnosis what a program acts on: the machines, the step, and `retry`."""
+"""Add to a diagnosis what a program acts on: the machines, the step, and `retry`."""
 
 import re
 from collections.abc import Mapping
@@ -14,13 +14,13 @@ _HARDWARE = re.compile(
 
 
 def _by_accident(snapshot: Snapshot) -> bool:
-    """A rank that left from a signal handler was likely preempted."""
+    """Return whether the rank left on a hardware error, or from a signal handler."""
     signalled = any(frame.function in snapshot.handlers for frame in frames_of(snapshot.left_at))
     return signalled or bool(_HARDWARE.search(snapshot.error))
 
 
 def with_circumstances(diagnosis: Diagnosis, ranks: Mapping[int, Snapshot]) -> Diagnosis:
-    """Whatever the diagnosis says of these already is kept."""
+    """Return the diagnosis with its hosts, step and `retry` filled in, where it lacks them."""
     blamed = [ranks[rank] for rank in diagnosis.culprits if rank in ranks]
     if not diagnosis.hosts:
         diagnosis = diagnosis._replace(hosts=tuple(sorted({s.host for s in blamed if s.host})))

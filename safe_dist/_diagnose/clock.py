@@ -1,4 +1,4 @@
-"""This module times how long each call has waited without progress by the ranks that it needs."""
+"""Time how long each call has waited without progress by the ranks that it needs."""
 
 import math
 from collections import defaultdict
@@ -33,7 +33,7 @@ class Timing(NamedTuple):
 
 
 def _inherit(job: Job, ranked: Iterable[tuple[float, int]]) -> dict[Need, float]:
-    """Each need gets the first of these values among the ranks that it leads to."""
+    """Return for each need the first of these values among the ranks that it leads to."""
     needed_by: dict[int, list[Need]] = defaultdict(list)
     waiting: dict[Need, list[int]] = defaultdict(list)
     for waiter in job.active:
@@ -104,7 +104,7 @@ def timings(job: Job) -> list[Timing]:
 
 
 def follow(job: Job, start: Waiter) -> tuple[list[Waiter], list[int]]:
-    """This returns the waits that `start` leads to, and the awaited ranks that wait for nobody."""
+    """Return the waits that `start` leads to, and the awaited ranks that wait for nobody."""
     roots = set()
     frontier = [start.need]
     seen = {start.need}

@@ -1,4 +1,4 @@
-"""This module works out how the machines' clocks differ, from the collectives that they shared."""
+"""Work out how the machines' clocks differ, from the collectives that they shared."""
 
 from collections.abc import Iterable, Iterator
 from statistics import median
@@ -44,7 +44,7 @@ def keyed_collectives(snapshot: Snapshot) -> Iterator[tuple[CallKey, Record]]:
 
 
 def synchronizing_calls(snapshot: Snapshot) -> Iterator[tuple[CallKey, Record]]:
-    """These finished calls could not finish before every member had begun them."""
+    """Return the finished calls that could not finish before every member had begun them."""
     for key, call in keyed_collectives(snapshot):
         if call.ended and key.family in NEEDS_EVERYONE and call.operation.numel != 0:
             yield key, call
@@ -63,7 +63,7 @@ def _ahead(own: dict[CallKey, _Span], known: dict[CallKey, _Span]) -> float | No
 
 
 def clocks(snapshots: Iterable[Snapshot]) -> dict[str, Clock]:
-    """Each host gets its skew. The ranks leave a collective together, whatever their clocks say."""
+    """Return each host's skew, from the moments at which its ranks left shared collectives."""
     spans: dict[str, dict[CallKey, _Span]] = {}
     for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.rank):
         own = spans.setdefault(snapshot.host, {})

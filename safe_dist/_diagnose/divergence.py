@@ -1,4 +1,4 @@
-"""This module finds where in each group the ranks first part, for the views that mark it."""
+"""Find where in each group the ranks first part, for the views that mark it."""
 
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ def _first_in(job: Job, group: Group, by_line: bool) -> Divergence | None:
 
 
 def divergences(job: Job, code: str) -> list[Divergence]:
-    """The weightiest comes first. Different lines are usual, and count only if `code` says so."""
+    """Return each group's first difference, weightiest first. `code` says if lines count."""
     groups = (group for group in job.groups.values() if not group.broken)
     found = filter(None, (_first_in(job, group, code == "call-site-mismatch") for group in groups))
     return sorted(found, key=lambda divergence: _BY_WEIGHT.index(divergence.kind))

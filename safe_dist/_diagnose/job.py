@@ -36,7 +36,7 @@ class Need:
         self.group = group
         self.involved = involved
         self.missing = missing
-        """These involved ranks have not made their side of the call."""
+        """The involved ranks that have not made their side of the call."""
         self.any_one = False
         """One of the missing ranks would be enough."""
         self.certain = True
@@ -75,18 +75,18 @@ class Job:
         return None
 
     def heard(self, rank: int) -> bool:
-        """A rank is heard if its snapshot is current."""
+        """Return whether the rank's snapshot is current."""
         snapshot = self.ranks.get(rank)
         return snapshot is not None and (snapshot.gone or snapshot.silent < SILENT_AFTER)
 
     def records(self, rank: int) -> Iterator[Record]:
-        """This yields the rank's known calls. An unfinished one can come twice."""
+        """Yield the rank's known calls. An unfinished one can come twice."""
         snapshot = self.ranks[rank]
         yield from snapshot.history
         yield from (wait.record for wait in snapshot.waits)
 
     def collectives(self, group: Group, rank: int) -> dict[int, Record]:
-        """The keys are positions in the group."""
+        """Return the rank's collectives on the group, by position."""
         return {
             record.position: record
             for record in self.records(rank)
@@ -94,7 +94,7 @@ class Job:
         }
 
     def by_position(self, group: Group) -> dict[int, dict[int, Record]]:
-        """Each position of the group gets the calls that the ranks made there."""
+        """Return each rank's call at each position of the group."""
         positions: dict[int, dict[int, Record]] = defaultdict(dict)
         for rank in group.states:
             for position, record in self.collectives(group, rank).items():
@@ -103,7 +103,7 @@ class Job:
 
     @cached_property
     def active(self) -> list[Waiter]:
-        """These waits keep a living rank from finishing."""
+        """The waits that keep a living rank from finishing."""
 
         def in_doubt(waiter: Waiter) -> bool:
             return waiter.wait.opaque and not (waiter.need.missing or waiter.wait.blocked)

@@ -1,4 +1,4 @@
-"""This module finds the rank whose late arrival at collectives costs the others most."""
+"""Find the rank whose late arrival at collectives costs the others most."""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Lateness(NamedTuple):
 
 
 def latest_arriver(job: Job) -> Lateness | None:
-    """The ranks must share a clock."""
+    """Return the rank that kept the others waiting longest. The ranks must share a clock."""
     starts: dict[CallKey, list[tuple[float, int]]] = defaultdict(list)
     for rank, snapshot in job.ranks.items():
         for key, call in synchronizing_calls(snapshot):

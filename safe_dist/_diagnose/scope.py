@@ -1,4 +1,4 @@
-"""These rules say which calls a diagnosis dooms, and what is left to watch afterwards."""
+"""Say which calls a diagnosis dooms, and what is left to watch afterwards."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,14 +26,14 @@ def _has_left(job: Job, group: Group, rank: int) -> bool:
 
 
 def _left_undone(job: Job, need: Need, culprits: set[int]) -> bool:
-    """A rank that made its side of a call before it left in good order harms nobody."""
+    """Return whether a culprit was killed, or left without making its side of the call."""
     left = {rank for rank in culprits & set(need.involved) if _has_left(job, need.group, rank)}
     killed = any(job.ranks[rank].state in (DEAD, TERMINATED) for rank in left)
     return killed or not left.isdisjoint(need.missing)
 
 
 def _lost_or_late(assessment: Assessment, culprits: set[int]) -> dict[Group, set[int]]:
-    """This returns the groups with a doomed call, and for each the ranks whose time is up."""
+    """Return the groups with a doomed call, and for each the ranks whose time is up."""
     job = assessment.job
     waiters = [waiter for waiter in job.waiters if not waiter.wait.excused]
     groups: dict[Group, set[int]] = defaultdict(set)
@@ -48,7 +48,7 @@ def _lost_or_late(assessment: Assessment, culprits: set[int]) -> dict[Group, set
 
 
 def _first_to_time_out(assessment: Assessment, diagnosis: Diagnosis) -> dict[Group, set[int]]:
-    """A wait with a shorter limit than the rest of its cycle ends it on stock torch, catchably."""
+    """Return a cycle's waits with the shortest limit, at which stock torch would raise."""
     cycle = deadlock.cycle(assessment.job)
     names = {waiter.need.group.name for waiter in cycle}
     if names != set(diagnosis.groups) or any(waiter.wait.on_device for waiter in cycle):
@@ -63,7 +63,7 @@ def _first_to_time_out(assessment: Assessment, diagnosis: Diagnosis) -> dict[Gro
 
 
 def _follows_from(job: Job, diagnosis: Diagnosis, earlier: Sequence[Verdict]) -> bool:
-    """A rank leaves, or its launcher ends it, because of an error that was reported."""
+    """Return whether the fault is only a consequence of an earlier verdict, as an exit can be."""
     if not all(verdict.recoverable for verdict in earlier):
         return True
     blamed = {rank for verdict in earlier for rank in _at_the_root(verdict.diagnosis)}
@@ -85,7 +85,7 @@ def _follows_from(job: Job, diagnosis: Diagnosis, earlier: Sequence[Verdict]) ->
 
 
 def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[Verdict]) -> Verdict:
-    """`errors` are the earlier verdicts that cut calls short."""
+    """Return the diagnosis with the calls that it dooms. `errors` are the earlier verdicts."""
     if diagnosis.severity != "error":
         return Verdict(diagnosis)
     job = assessment.job
@@ -115,14 +115,14 @@ def verdict_for(assessment: Assessment, diagnosis: Diagnosis, errors: Sequence[V
 
 
 def _messages_only(state: GroupState) -> GroupState:
-    """The ranks' collectives on the group are all doomed, however they differ from now on."""
+    """Return the group's state without its collectives, which are all doomed already."""
     return state._replace(
         calls=0, digest=0, site_sum=0, balance=0, marks=(), earlier=(), broken=False
     )
 
 
 def still_open(snapshot: Snapshot, errors: Sequence[Verdict]) -> Snapshot:
-    """This leaves out what the verdicts have settled, which would otherwise hide the next fault."""
+    """Leave out what the verdicts have settled, which would otherwise hide the next fault."""
     rank = snapshot.rank
     for verdict in errors:
         groups = (

@@ -1,4 +1,4 @@
-"""This module words sets of ranks, and packs them so that thousands cost a few bytes."""
+"""Word sets of ranks, and pack them so that thousands cost a few bytes."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -26,7 +26,7 @@ def _runs(ranks: Sequence[int]) -> list[range]:
 
 
 def pack(ranks: Sequence[int]) -> str:
-    """The text keeps the order, which is the order of group ranks."""
+    """Return the ranks as a short text that keeps their order, which is that of the group ranks."""
     return ",".join(f"{run.start}:{run.stop}:{run.step}" for run in _runs(ranks))
 
 
@@ -48,7 +48,7 @@ def unpack(text: str) -> tuple[int, ...]:
 
 
 def list_ranks(ranks: Iterable[int]) -> str:
-    """The list reads like `0-3, 7`, and is cut short where it would fill a line."""
+    """Return a list such as `0-3, 7`, cut short where it would fill a line."""
     runs = _runs(sorted(ranks))
     words: list[str] = []
     for run in runs[:_RUNS_SHOWN]:

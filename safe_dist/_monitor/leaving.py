@@ -113,7 +113,7 @@ class Leaving:
             await asyncio.sleep(QUICK_POLL_S / 2 if now - began < 0.2 else QUICK_POLL_S)
 
     def _awaits_its_device(self, own: Snapshot) -> bool:
-        """torch would wait for these calls too, with nobody left to say why they never finish."""
+        """Return whether a leaving rank has queued calls, for which torch would wait unwatched."""
         timed = own.state == DESTROYED and self._node.config.on_error != "warn"
         return timed and any(wait.on_device and not wait.excused for wait in own.waits)
 

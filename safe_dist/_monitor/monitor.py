@@ -256,7 +256,7 @@ class Monitor:
         return rank.heartbeat.state == CRASHED or now - rank.leaving_since > long_wait(node.world)
 
     def _mention_lost_store(self, local: dict[int, Snapshot]) -> None:
-        """Every job loses its store as it ends, so only one that makes further calls is told."""
+        """Say that the store is lost, if calls go on. Every job loses its store as it ends."""
         store = self._exchange.store
         lost = store.lost or store.unanswered_for > _LOST_STORE_NOTICE_S
         if not (lost and self._exchange.in_use) or self._mentioned_lost_store:

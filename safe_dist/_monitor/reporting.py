@@ -61,7 +61,7 @@ class Reporter:
             node.tasks.start(self._report(verdict, stops=stops, is_news=is_news))
 
     def _is_echo(self, verdict: Verdict) -> bool:
-        """Two monitors can reach one verdict, in different words, when the store is slow."""
+        """Return whether an earlier verdict, perhaps in other words, covers this one."""
         errors = self._node.errors
         known = {group for error in errors for group in error.groups}
         return bool(errors) and (verdict.echo or set() < set(verdict.groups) <= known)

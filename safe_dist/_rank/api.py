@@ -26,8 +26,8 @@ from safe_dist._rank.launch.startup import Startup
 from safe_dist._rank.patches import patches
 from safe_dist._rank.patches.patching import Function, divert, replace
 from safe_dist._rank.session import Phase, Session
+from safe_dist._rank.stop.error_summary import error_summary
 from safe_dist._rank.stop.exits import WatchedExit, exits, leaving_here, watch_child_crash
-from safe_dist._rank.stop.last_words import last_words
 from safe_dist._rank.stop.process_exit import ended_after
 from safe_dist._rank.stop.termination import termination
 from safe_dist._rank.torch_api import c10d, launchers
@@ -70,14 +70,14 @@ class _Installation:
         return _settings.resolve(self.keywords, os.environ)
 
     def begin_group(self) -> None:
-        """A group that the script makes with torch's own function has the timeout given there."""
+        """Switch to the next group's settings. The last group's `timeout` does not carry over."""
         self.for_this_group.pop("timeout", None)
         if self.for_next_group is not None:
             self.for_this_group = self.for_next_group
             self.for_next_group = None
 
     def start_tracing(self) -> bool:
-        """A process that never makes a group is left as it is."""
+        """Apply the patches once the first group is made, and return whether they are in force."""
         if not self.tracing and not self.problem:
             try:
                 if not (problem := c10d.unsupported()):
@@ -85,7 +85,7 @@ class _Installation:
                     self.undo.callback(replace((sys, "exit"), WatchedExit))
                     # A hook of the script's own decides for itself what is printed.
                     if launchers.is_plain_excepthook(sys.excepthook):
-                        self.undo.callback(replace((sys, "excepthook"), last_words.shorten))
+                        self.undo.callback(replace((sys, "excepthook"), error_summary.shorten))
                     if sys.version_info >= (3, 13):
                         self.undo.callback(replace((traceback, "print_exc"), watch_child_crash))
             except Exception as error:
@@ -112,7 +112,7 @@ def _install() -> _Installation:
 
 
 def _given(keywords: dict[str, object]) -> dict[str, object]:
-    """This raises for a wrong key, value or variable, before anything is changed."""
+    """Raise for a wrong key, value or variable, before anything is changed."""
     _settings.resolve(keywords, os.environ)
     return {name: value for name, value in keywords.items() if value is not None}
 
@@ -211,7 +211,7 @@ def _on_destroy(original: Function, group: Any = None) -> None:
 
 
 def init(*args: Any, **kwargs: "Unpack[_InitKeywords]") -> None:
-    """This is `torch.distributed.init_process_group`, watched.
+    """Call `torch.distributed.init_process_group`, and watch the job.
 
     It takes that function's arguments, and the settings as keywords. `timeout` is the longest wait
     without progress: a `timedelta`, seconds, or text such as "10m".
@@ -240,7 +240,7 @@ def init(*args: Any, **kwargs: "Unpack[_InitKeywords]") -> None:
 
 
 def install(**settings: "Unpack[Keywords]") -> None:
-    """This watches the group that a framework is going to create, or has created.
+    """Watch the group that a framework is going to create, or has created.
 
     Calling it again changes only the settings that it is given.
     """
@@ -264,7 +264,7 @@ def install(**settings: "Unpack[Keywords]") -> None:
 
 
 def shutdown() -> None:
-    """This undoes every patch and gives the timeouts back to torch. The process group stays."""
+    """Undo every patch, and give the timeouts back to torch. The process group stays."""
     global _installed
     if session := Session.current:
         session.leave(Leaving())

@@ -1,4 +1,4 @@
-"""These wrappers give each of torch's collectives a `timeout` for that one call."""
+"""Give each of torch's collectives a `timeout` for that one call."""
 
 import inspect
 from collections.abc import Callable

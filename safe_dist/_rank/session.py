@@ -132,7 +132,7 @@ class Session:
         _threads.start(tell_the_others)
 
     def stand_down(self, reason: str) -> None:
-        """torch gets its timeouts back. The reason is empty where another rank gives it."""
+        """Give torch its timeouts back. `reason` is empty where another rank prints it."""
         with self._lock:
             if self.phase in (Phase.UNWATCHED, Phase.CLOSED):
                 return
@@ -145,7 +145,7 @@ class Session:
         PendingCalls(self.recorder, self.stopper, self.snapshots.age, leaving=False).start()
 
     def leave(self, how: Leaving) -> PendingCalls:
-        """There is a last comparison, unless `how` says that the rank is still running."""
+        """Close the session, after a last comparison unless `how` says that the rank runs on."""
         if self.snapshots.leaving.state == RUNNING:
             self.snapshots.leaving = how
         try:

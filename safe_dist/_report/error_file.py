@@ -31,7 +31,7 @@ def _is_the_scripts(path: Path) -> bool:
 
 
 def _add_below_the_traceback(path: Path, finding: Finding) -> None:
-    """The script's record stays the cause, but a long traceback must not bury the verdict."""
+    """Add the verdict to the script's own error record, where its traceback cannot bury it."""
     with tolerate("adding to the script's error file", ValueError, LookupError, TypeError):
         record = json.loads(path.read_bytes())
         details = record["message"]["extraInfo"]

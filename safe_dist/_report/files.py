@@ -1,4 +1,4 @@
-"""This module saves and loads findings and traces."""
+"""Save and load findings and traces."""
 
 import contextlib
 import dataclasses
@@ -92,5 +92,5 @@ def save_trace(snapshot: Snapshot, folder: Path) -> None:
 
 
 def save_flight_record(rank: int, dump: bytes, folder: Path) -> None:
-    """`torchfrtrace` wants a folder in which all names differ only in a last number."""
+    """Save the dump in a folder where, as `torchfrtrace` wants, names differ only in the rank."""
     write_whole(folder / "flight_recorder" / f"rank_{rank}", dump)

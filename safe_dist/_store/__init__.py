@@ -1,1 +1,1 @@
-"""This package talks to the job's store."""
+"""Talk to the job's store."""

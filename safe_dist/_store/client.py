@@ -34,22 +34,22 @@ class StoreClient(Protocol):
     def close(self) -> None: ...
 
     def put(self, values: Mapping[str, str | bytes]) -> None:
-        """The values land in order. One of over 4 MiB reads as empty while it is on its way."""
+        """Write the values in order. One of over 4 MiB reads as empty while it is on its way."""
 
     def append(self, key: str, text: str | bytes) -> None:
         """Another rank's append can land inside a text only if that has over 4 MiB."""
 
     def put_first(self, key: str, value: bytes) -> bytes:
-        """Every caller gets the short value that came first. Only `delete` shares its key."""
+        """Set a short value unless one came first, and return the winner. Never `put` this key."""
 
     def count(self, key: str, more: int) -> int:
-        """This raises a count that began at 0, and returns it. Only `delete` shares its key."""
+        """Add to a count that began at 0, and return it. Only `delete` shares its key."""
 
     def read(self, keys: Sequence[str]) -> list[bytes]:
-        """The keys must exist: a store waits for one that does not."""
+        """Return the values. The keys must exist: a store waits for one that does not."""
 
     def peek(self, key: str) -> bytes:
-        """The value is empty if there is no such key."""
+        """Return the value, which is empty if there is no such key."""
 
 
 def retried(operation: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -69,7 +69,7 @@ def retried(operation: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 class TorchClient:
-    """This client goes through any `torch.distributed.Store`."""
+    """A client that goes through any `torch.distributed.Store`."""
 
     address = None
 

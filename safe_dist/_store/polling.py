@@ -5,10 +5,10 @@ _LINES_A_SECOND = 65536
 
 
 def gap(ranks: int) -> float:
-    """So many ranks, which each look once in this time, keep a store only partly busy."""
+    """Return the polling interval at which so many ranks keep a store only partly busy."""
     return ranks / _LOOKS_A_SECOND
 
 
 def gap_for_a_list(lines: int) -> float:
-    """One rank reads a line from each of the others, which keeps its GIL for a while."""
+    """Return the polling interval for a list of so many lines, parsed with the GIL held."""
     return lines / _LINES_A_SECOND

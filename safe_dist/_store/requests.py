@@ -1,4 +1,4 @@
-"""These functions cut what a client is asked to do into requests that a TCPStore takes well.
+"""Cut what a client is asked to do into requests that a TCPStore takes well.
 
 torch's server reads 4 KiB at a time and parses an unfinished request again from its start, so its
 time grows with the square of a request's size. It drops the connection for more than 131,072 keys
@@ -73,7 +73,7 @@ def writes(values: Mapping[str, str | bytes]) -> Iterator[Write]:
 
 
 def whole(value: bytes) -> bytes:
-    """A value is empty until its last piece has come."""
+    """Return a value that was written in pieces, or nothing until its last piece has come."""
     if not value.startswith(_MARK) or len(value) < _HEAD.size:
         return value
     _, length, checksum = _HEAD.unpack_from(value)

@@ -1,4 +1,4 @@
-"""This client speaks to torch's TCPStore server directly.
+"""Speak to torch's TCPStore server directly.
 
 torch's own client cannot be left to a background thread of a healthy job. When the store's host
 exits it prints a page of C++ frames, it cannot be woken from a frozen store, it never reconnects,
@@ -60,7 +60,7 @@ class _Connection:
         self.send(_GREETING)
 
     def was_closed(self) -> bool:
-        """No answer may be owed. A write gets none, so it would be lost here without a sign."""
+        """Return whether the server has hung up. Call it only while no answer is due."""
         return bool(_process.readable([self.socket.fileno()], 0))
 
     def send(self, data: bytes) -> None:
@@ -88,7 +88,7 @@ class Listener:
         self._key = key
 
     def park(self) -> None:
-        """The server confirms no wait, so a check for a key that never exists follows it."""
+        """Begin to wait for the key. The server confirms no wait, so a `check` follows it."""
         connection = self._connection
         request = _of_many(_WAIT, [self._key]) + _of_many(_CHECK, [_sized(b"/safe_dist/never")])
         connection.send(request)
@@ -101,7 +101,7 @@ class Listener:
         self._connection.take(1)
 
     def interrupt(self) -> None:
-        """The server prints a warning if it rings for a wait whose connection is closing."""
+        """Cancel the wait, then close. The server warns about a wait on a closing connection."""
         with tolerate("cancelling the wait for the alarm", OSError):
             self._connection.send(_CANCEL_WAIT)
         with tolerate("interrupting the wait for the alarm", OSError):
@@ -120,7 +120,7 @@ class TcpClient:
         self._address = host, port
         self._prefix = f"/{prefix}"
         self._mark = f"client/{uuid.uuid4().hex}"
-        """This key tells the job's store from a later one on the same port."""
+        """A key that tells the job's store from a later one on the same port."""
         self._lock = threading.RLock()
         self._gone = False
         self._latest = _Connection(self._address)
@@ -147,7 +147,7 @@ class TcpClient:
         return self._key(key) + _sized(value)
 
     def _reconnect(self) -> _Connection | None:
-        """The answer is None if the job's store has gone."""
+        """Return a new connection, or None if the job's store has gone."""
         try:
             connection = self._latest = _Connection(self._address)
         except ConnectionRefusedError:
@@ -162,7 +162,7 @@ class TcpClient:
         return None
 
     def still_served(self) -> bool:
-        """This also works once the client is closed."""
+        """Return whether the job's store is still there, also once the client is closed."""
         with tolerate("looking for the last store", OSError):
             if connection := self._reconnect():
                 connection.socket.close()
@@ -239,12 +239,12 @@ class TcpClient:
         return self._talk(exchange)
 
     def listener(self, key: str) -> Listener:
-        """It has a connection of its own: cancelling a wait makes the server scan all waits."""
+        """Return a listener on its own connection: cancelling makes the server scan all waits."""
         return Listener(_Connection(self._address), self._key(key))
 
     @retried
     def ring(self, keys: Sequence[str]) -> None:
-        """Each key exists just long enough to wake the listeners that are parked on it."""
+        """Wake the listeners that wait for these keys, by setting and deleting each."""
 
         def exchange(connection: _Connection) -> None:
             made = (_of_many(_MULTI_SET, [self._pair(key, b"")]) for key in keys)
@@ -255,7 +255,7 @@ class TcpClient:
         self._talk(exchange)
 
     def close(self) -> None:
-        """This wakes a thread that is waiting for a frozen store."""
+        """Wake a thread that is waiting for a frozen store."""
         self._gone = True
         with tolerate("closing the store's connection", OSError):
             self._latest.socket.shutdown(socket.SHUT_RDWR)

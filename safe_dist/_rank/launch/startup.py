@@ -1,4 +1,4 @@
-"""This module starts a session around torch's `init_process_group`, or after it."""
+"""Start a session around torch's `init_process_group`, or after it."""
 
 import os
 import time
@@ -48,7 +48,7 @@ class Startup:
         self._settings = settings
         self._began = time.monotonic()
         self._torchs_connections: StoreConnections | None = None
-        """This is set while the calling thread is inside torch's rendezvous."""
+        """Set while the calling thread is inside torch's rendezvous."""
         self._finished = False
         self._set_up_began: float | None = None
 
@@ -164,8 +164,9 @@ class Startup:
         self._refuse_if_failed()
 
     def _begin_afresh(self, limit: float) -> None:
-        """gloo would dial the last attempt's addresses, so torch gets a fresh prefix too.
+        """Wait for every rank of a restart, and give torch a fresh prefix in the store.
 
+        gloo would dial the last attempt's addresses, so torch gets a fresh prefix too.
         All ranks had safe_dist last time, so here it is safe to wait for every one of them.
         """
         handshake = self._handshake
@@ -185,14 +186,14 @@ class Startup:
         return launch.incomplete(self._info, outcome.present, time.monotonic() - self._began)
 
     def _lazy(self) -> bool:
-        """On gloo, `init` returns only once everyone has come, with or without safe_dist."""
+        """Return whether torch's `init` can return before all ranks have come, as gloo's cannot."""
         traces = self._session.recorder.traces.all
         return not self._place.attached_late and all(
             trace.on_device and trace.head.calls <= 2 for trace in traces
         )
 
     def _time_the_set_up(self) -> None:
-        """A device backend connects with no limit, and no monitor runs before all have come."""
+        """Time a device backend's connecting, which has no limit, until the monitor runs."""
         stopper = self._session.stopper
         recorder = self._session.recorder
         traces = recorder.traces
@@ -265,7 +266,7 @@ class Startup:
     def _refuse(
         self, diagnosis: Diagnosis, run: str, *, linger: bool = False, torchs_words: str = ""
     ) -> NoReturn:
-        """This only raises, whatever `on_error` says: no job exists yet, and a script may retry."""
+        """Raise, whatever `on_error` says: no job exists yet, and a script may retry."""
         finding = publish_unwatched(diagnosis, self._settings, run)
         if linger:
             # The others read the verdict from this process's store.
@@ -282,7 +283,7 @@ class Startup:
 
     @staticmethod
     def _let_the_last_store_go(place: Rendezvous) -> None:
-        """Its host lingers for a last comparison, and must not be taken for the new one."""
+        """Wait for the previous group's store to close, lest it be taken for the new one."""
         last = Startup._last_client
         if last and place.is_fresh and place.rank != 0 and last.port == place.port:
             deadline = time.monotonic() + _FOR_THE_LAST_STORE * verdict_within(place.world)

@@ -1,1 +1,1 @@
-"""This package alone raises into a thread, cuts a call short, signals or ends a process."""
+"""Raise into threads, cut calls short and end the process. No other part of a rank does."""

@@ -43,7 +43,7 @@ class _Listener:
         self._started = False
         self._name = getattr(callback, "__qualname__", type(callback).__name__)
         self._pending: collections.deque[_Delivery] = collections.deque()
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._wakeup: SimpleQueue[None] = SimpleQueue()
         self._mentioned: set[str] = set()
 
     def start(self) -> None:
@@ -54,12 +54,12 @@ class _Listener:
         if not self._started:
             return self._mention(delivery, "was not called", ": no thread can be started for it")
         self._pending.append(delivery)
-        self._bell.put(None)
+        self._wakeup.put(None)
 
     def _run(self) -> None:
         self.ident = threading.get_ident()
         while True:
-            self._bell.get()
+            self._wakeup.get()
             with callbacks.lock:
                 delivery = self._pending[0]
             self._call_back(delivery)
@@ -80,7 +80,7 @@ class _Listener:
                 _log.say(f"the on_finding callback {self._name} {what}{details}")
 
     def seconds_left(self) -> float:
-        """A callback that is stuck on an old finding gets little time for a new one."""
+        """Return the time left. A callback stuck on an old finding gets little for a new one."""
         if not (pending := self._pending.copy()):
             return 0.0
         first = pending[0]
@@ -145,7 +145,7 @@ class _Callbacks:
                 listener.add(_Delivery(finding, time.monotonic(), limit, stops, run))
 
     def running(self) -> dict[int, float]:
-        """This maps the thread of each callback that still has time to its seconds left."""
+        """Return the seconds left to each running callback, by its thread."""
         return {
             listener.ident: left
             for listener in self._listeners
@@ -157,7 +157,7 @@ class _Callbacks:
             listener.mention_if_slow()
 
     def wait(self, *, briefly: bool = False) -> None:
-        """A callback that meets the error in a call of its own waits for none."""
+        """Wait for the running callbacks, unless the caller is one of them."""
         if any(listener.ident == threading.get_ident() for listener in self._listeners):
             return
         while any(one.is_prompt() if briefly else one.seconds_left() for one in self._listeners):
@@ -170,7 +170,7 @@ callbacks = _Callbacks()
 
 
 def on_finding(callback: _Callback) -> _Callback:
-    """This has `callback(finding)` called in this process, once for each error and warning.
+    """Have `callback(finding)` called in this process, once for each error and warning.
 
     It can be used as a decorator, and before `init`. The callback runs on a thread of its own,
     before the script gets the error, and must not make collective calls.

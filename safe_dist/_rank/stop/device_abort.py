@@ -27,7 +27,7 @@ def positions(threads: Collection[int] | None = None) -> dict[int, tuple[int, in
 
 
 def _holds_something_up(call: Call) -> bool:
-    """torch's own code, such as DDP's reducer, waits for its calls unseen."""
+    """Return whether anything waits for the call. torch's own code, as in DDP, does so unseen."""
     return bool(call.join or call.entering or call.waiter or call.description.site.via)
 
 

@@ -1,4 +1,4 @@
-"""This module notices how the process leaves: by an exception, `sys.exit`, or the script's end."""
+"""Notice how the process leaves: by an exception, `sys.exit`, or the script's end."""
 
 import atexit
 import functools
@@ -27,7 +27,7 @@ from safe_dist._rank.evidence.threads import describe_in_flight
 from safe_dist._rank.patches.patching import Function
 from safe_dist._rank.session import Session
 from safe_dist._rank.stop.callbacks import callbacks
-from safe_dist._rank.stop.last_words import last_words
+from safe_dist._rank.stop.error_summary import error_summary
 from safe_dist._rank.stop.pending_calls import PendingCalls
 from safe_dist._rank.stop.process_exit import fail_the_exit
 from safe_dist._rank.stop.stopper import Stopper
@@ -61,7 +61,7 @@ def _caller() -> str | None:
 
 
 def _is_a_cause(error: BaseException | None) -> bool:
-    """A script that leaves after safe_dist's error, in whatever words, keeps its own course."""
+    """Return whether the exception is a fault of its own, and no sequel to safe_dist's error."""
     if error is None or isinstance(error, SystemExit | GeneratorExit):
         return False
     stopper = Session.current.stopper if Session.current else exits.last_stopper
@@ -78,7 +78,7 @@ def _status(code: object) -> str:
 
 
 def leaving_here(state: str) -> Leaving:
-    """From inside a `finally` or `except` block, the exception in flight is the cause."""
+    """Describe a departure from this line. An exception in flight is taken for its cause."""
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
         if _failed(error.code) and error.__context__ and _is_a_cause(error.__context__):
@@ -130,7 +130,7 @@ class _AfterExitHandlers:
 
 
 class WatchedExit:
-    """This stands in for `sys.exit`. A function would bind itself where it is a class attribute."""
+    """Wraps `sys.exit`. A function would bind itself where it is a class attribute."""
 
     def __init__(self, original: Function) -> None:
         self._original = original
@@ -146,7 +146,7 @@ class WatchedExit:
 
 
 def watch_child_crash(print_exc: Function) -> Function:
-    """From Python 3.13, a crashed child of multiprocessing shows its exception only to this."""
+    """Wrap `traceback.print_exc`, to which alone a child shows its crash from Python 3.13."""
 
     def note_and_print(*args: Any, **kwargs: Any) -> Any:
         by_multiprocessing = sys._getframe(1).f_globals is vars(multiprocessing.process)
@@ -173,7 +173,7 @@ class _Exits:
     def listen(self) -> None:
         self._noted = self.last_stopper = None
         callbacks.start()
-        last_words.withdraw()
+        error_summary.withdraw()
         if self._pid == os.getpid():
             return
         self._pid = os.getpid()
@@ -216,14 +216,14 @@ class _Exits:
             return
         how = ended.how
         if error := ended.uncaught:
-            last_words.uncaught(error)
+            error_summary.uncaught(error)
         stopper = Session.current.stopper if Session.current else self.last_stopper
         if stopper:
             stopper.failed = ended.fails or how.state == CRASHED
         if session := Session.current:
             session.leave(how)
         # A rank that crashed learns of its finding only as it leaves.
-        if error and ended.spawn_report and (text := last_words.for_the_parent(error)):
+        if error and ended.spawn_report and (text := error_summary.for_the_parent(error)):
             with tolerate("rewording the error for the parent", OSError):
                 ended.spawn_report.write(text)
 
@@ -245,7 +245,7 @@ class _Exits:
             self._leave(ended)
 
     def _process_target_ended(self) -> None:
-        """A forked child of multiprocessing runs no `atexit` function."""
+        """Leave the job from a child of multiprocessing. A forked one runs no `atexit` function."""
         ended = self._how()
         if (error := sys.exc_info()[1]) is not None and ended.how.site is None:
             if isinstance(error, SystemExit):
@@ -285,7 +285,7 @@ class _Exits:
         if agent := Agent.current:
             agent.close_in_child()
         self._outermost = None
-        last_words.forget()
+        error_summary.forget()
 
 
 exits = _Exits()

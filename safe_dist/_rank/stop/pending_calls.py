@@ -25,7 +25,7 @@ class PendingCalls:
     def __init__(
         self, recorder: Recorder, stopper: Stopper, age: Callable[[Call], float], *, leaving: bool
     ) -> None:
-        """A rank that is `leaving` its group makes no finding, as stock torch raises no error."""
+        """Collect the calls. A rank that is `leaving` raises for none, as on stock torch."""
         self._recorder = recorder
         self._stopper = stopper
         self._leaving = leaving
@@ -51,7 +51,7 @@ class PendingCalls:
         ]
 
     def take_over(self) -> None:
-        """The recorder lets go of everything else now, and of these calls once they are over."""
+        """Close the recorder once these calls are over, and release the rest of it now."""
         recorder = self._recorder
         # torch waits for the calls that are queued on a device when it destroys their group.
         queued = (call.description.trace for call in recorder.unfinished())
@@ -74,7 +74,7 @@ class PendingCalls:
         return [call for call in self.calls if not (call.waiter or call.entering)]
 
     def drain(self, *, patient: bool = True) -> None:
-        """torch waits for the calls that nobody else waits for, when it frees their group."""
+        """Wait for the calls that nobody else waits for, as torch does when it frees a group."""
         self._overdue = not patient
         while self._ended and not self._ended.is_set() and self._unawaited():
             self._ended.wait(0.02)

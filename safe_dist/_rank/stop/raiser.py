@@ -1,4 +1,4 @@
-"""The raiser gives the script's threads their `DistributedError`, at the calls that they make."""
+"""Give the script's threads their `DistributedError`, at the calls that they make."""
 
 import sys
 import threading
@@ -40,7 +40,7 @@ class Raiser:
         raise error._saying(torchs_words) from scripts_own(sys.exc_info()[1])
 
     def _torchs_words(self, call: Call, failure: str = "") -> str:
-        """Stock torch would have said this, had safe_dist not cut the call short."""
+        """Return the message that stock torch's error would have had."""
         trace = call.description.trace
         if self._stopper.timed_out(trace):
             return "Timed out"
@@ -52,19 +52,19 @@ class Raiser:
             time.sleep(0.02)
 
     def fail(self, diagnosis: Diagnosis) -> None:
-        """This reports an error that the thread found, and raises it unless the job is to go on."""
+        """Report an error that the thread found, and raise it unless the job is to go on."""
         self._stopper.report(diagnosis)
         self.fail_unless_told_better(diagnosis)
 
     def fail_unless_told_better(self, diagnosis: Diagnosis) -> None:
-        """The store's first verdict is the one that every rank acts on."""
+        """Raise the job's first verdict, or this diagnosis if none comes in time."""
         self._await(lambda: self._stopper.fatal)
         self._stopper.act_alone(Verdict(diagnosis))
         if self._stopper.fatal:
             self._raise(self._stopper.fatal)
 
     def admit(self, what: Description) -> None:
-        """After a recoverable error a call goes ahead, and fails where it would on stock torch."""
+        """Raise if a new call is doomed by a fatal error, or forbidden by a guard."""
         rank = self._recorder.rank
         record = Record(what.trace.name, 0, what.operation, what.site)
         if self._stopper.fatal and (
@@ -80,7 +80,7 @@ class Raiser:
             self.fail(violation(rank, this_thread.guard, record))
 
     def raise_if_doomed(self, awaited: Call | GroupTrace) -> None:
-        """The thread waits for a call, or else for the whole of a group."""
+        """Raise if the awaited call, or the awaited group, can never finish."""
         if not self._stopper.errors:
             return
         if isinstance(awaited, GroupTrace):

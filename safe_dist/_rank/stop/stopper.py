@@ -22,8 +22,8 @@ from safe_dist._model.verdict import Verdict
 from safe_dist._rank.evidence.snapshots import SnapshotBuilder
 from safe_dist._rank.stop import device_abort, spared
 from safe_dist._rank.stop.callbacks import callbacks
+from safe_dist._rank.stop.error_summary import error_summary
 from safe_dist._rank.stop.interrupt import Interrupter
-from safe_dist._rank.stop.last_words import last_words
 from safe_dist._rank.stop.unwatched import tell_loggers
 from safe_dist._rank.trace.groups import GroupTrace
 from safe_dist._rank.trace.pending import Call
@@ -142,7 +142,7 @@ class Stopper:
             else:
                 finding = self.fatal or self.errors[-1].finding
             if stops and is_news:
-                self._note_last_words(found.verdict, finding)
+                self._note_error_summary(found.verdict, finding)
             if stops:
                 self._stop(found.verdict, finding)
             self.warned_of_an_error |= diagnosis.severity == "error" and not stops
@@ -151,7 +151,7 @@ class Stopper:
         if is_news:
             tell_loggers(finding)
 
-    def _note_last_words(self, verdict: Verdict, finding: Finding) -> None:
+    def _note_error_summary(self, verdict: Verdict, finding: Finding) -> None:
         blamed = self._recorder.rank in finding.culprits
         # The blame can also fall on a rank that stayed, for a call that only it made.
         has_left = blamed and self._snapshots.leaving.state != RUNNING
@@ -159,7 +159,7 @@ class Stopper:
         # torchrun's Root Cause is the earliest, which should be a rank that crashed or was killed.
         follows = finding.code in ("rank-crashed", "rank-lost") and not blamed
         later = verdict_within(self.world) + _CULPRIT_EXITS_WITHIN_S
-        last_words.note(finding, time.time() + (later if follows else -1), binding=binding)
+        error_summary.note(finding, time.time() + (later if follows else -1), binding=binding)
 
     def flight_record(self) -> bytes | None:
         """Return the Flight Recorder's dump, which torch saves only after errors of its own."""
@@ -293,7 +293,7 @@ class Stopper:
         """Cut new doomed calls, and return how the rank stands. The agent calls this regularly."""
         self.cut_doomed_calls()
         if not self.unsettled:
-            last_words.withdraw()
+            error_summary.withdraw()
         snapshots = self._snapshots
         # The other ranks' exits bring further verdicts, which only follow from this one.
         error = next(e for e in self.errors if e.finding is self.errors[-1].finding)

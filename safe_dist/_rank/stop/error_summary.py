@@ -1,4 +1,4 @@
-"""This module makes the verdict the last thing that a failed job prints, whatever launched it."""
+"""Make the verdict the last thing that a failed job prints, whatever launched it."""
 
 import sys
 import time
@@ -32,7 +32,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _echo_of(error: BaseException) -> Finding | None:
-    """The traceback of such an error would add nothing to the report, and bury it."""
+    """Return the finding of an error whose traceback would add nothing to the report."""
     if not isinstance(error, DistributedError) or not error.finding.text or _log.is_debugging():
         return None
     return None if scripts_own(error) else error.finding
@@ -42,7 +42,7 @@ def _name(error: BaseException) -> str:
     return _log.printable("".join(traceback.format_exception_only(error)).strip())
 
 
-class _LastWords:
+class _ErrorSummary:
     """The process has one. A verdict's thread notes the finding, and the main thread leaves."""
 
     def __init__(self) -> None:
@@ -52,12 +52,12 @@ class _LastWords:
         self._noted: _Noted | None = None
 
     def note(self, finding: Finding, when: float, *, binding: bool) -> None:
-        """The file is written now, since the rank may be ended with no exception."""
+        """Write the error file now, since the rank may be ended with no exception."""
         self._noted = _Noted(finding, when, binding)
         error_file.write(error_file.own(), finding, when)
 
     def withdraw(self) -> None:
-        """The job has got over its error, which must not be given as the cause of a later one."""
+        """Forget an error that the job has got over, which is not the cause of a later one."""
         if self._noted:
             self.forget()
             error_file.withdraw()
@@ -93,7 +93,7 @@ class _LastWords:
         return print_briefly
 
     def for_the_parent(self, error: BaseException) -> str:
-        """A parent that raises its child's traceback gets this in its place, unless it is empty."""
+        """Return what `mp.spawn`'s parent shows in place of the traceback, or nothing."""
         if finding := _echo_of(error):
             return f"{_name(error)}\n{advice(finding)}"
         if finding := self._explanation(error):
@@ -101,4 +101,4 @@ class _LastWords:
         return ""
 
 
-last_words = _LastWords()
+error_summary = _ErrorSummary()
