@@ -113,6 +113,8 @@ class Status(NamedTuple):
     exiting: bool = False
     failed: bool = False
     """Its exit status will not be 0."""
+    aborted: bool = False
+    """Its device's calls have been aborted, where stock torch would have ended the process."""
 
 
 class FlightRecord(NamedTuple):

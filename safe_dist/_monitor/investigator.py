@@ -90,7 +90,7 @@ class Investigator:
             return None
         self._cycle = _cycle(assessment, suspicion)
         # The ranks' variables are read only once the job has failed, as that can keep tensors.
-        failed = differs or bool(suspicion and suspicion.code in _PROVEN_BY_HEARTBEATS)
+        failed = suspicion is not None and suspicion.code in _PROVEN_BY_HEARTBEATS
         return Scan(
             detailed=pack(ranks_to_ask(assessment.job, suspicion, calls_differ=differs)),
             stuck=suspicion.culprits[:64] if suspicion and suspicion.code in scope.STALLS else (),

@@ -48,6 +48,8 @@ class LocalRank:
         """Its details from when it left the job, or died."""
         self.died = False
         """It ended before it had been seen off."""
+        self.gave_up = False
+        """It waited too long for this monitor, and runs on unwatched."""
         self.disconnected_at: float | None = None
         self.exit_status: int | None = None
         self.heard_at = clock()
@@ -80,14 +82,15 @@ class LocalRank:
             future.set_result(codec.decode_snapshot(message.text))
 
     def disconnect(self) -> None:
-        """Note that the socket has closed. Unless the rank had left, it has died."""
+        """Note that the socket has closed. Unless the rank had left or given up, it has died."""
         self.disconnected_at = self._clock()
         self.exit_status = self.process.exit_status()
         if self.final is None:
-            self.died = True
             last = self._read_journal(256, {})
+            self.gave_up = last.answered == GOODBYE and not last.gone
+            self.died = not self.gave_up
             state = TERMINATED if self.exit_status == -signal.SIGTERM else DEAD
-            if not last.gone:
+            if self.died and not last.gone:
                 last = last._replace(state=state, taken=time.time(), stacks=())
             self.finish(last)
         while self._asks:
@@ -177,9 +180,11 @@ class LocalRank:
         return [[Raw(*frame) for frame in stack] for stack in found]
 
     def time_until_stock_timeout(self) -> float:
-        """Return how soon stock torch would time out a call that this rank has made, or makes."""
+        """Return how soon stock torch would fail a call that this rank has made, or makes."""
         snapshot = self.snapshot()
         timeouts = {group.name: group.timeout for group in snapshot.groups}
+        if any(wait.failed and not wait.excused for wait in snapshot.waits):
+            return 0.0
         left = [
             (wait.limit or timeouts.get(wait.record.group, math.inf)) - wait.age - snapshot.silent
             for wait in snapshot.waits

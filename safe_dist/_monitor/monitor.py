@@ -142,6 +142,8 @@ class Monitor:
         self.node.choose_stderr()
         if rank.died:
             self.node.tasks.start(self._leaving.say_goodbye(rank))
+        elif rank.gave_up and not self._stood_down:
+            self.announce(STAND_DOWN)
         self._compare_at = 0.0
         self._wakeup.set()
 
@@ -290,6 +292,8 @@ class Monitor:
     def _is_finished(self) -> bool:
         node = self.node
         if any(node.connected()) or not self._reporter.is_idle or self.node.unconfirmed:
+            return False
+        if self._stopping.finalizing():
             return False
         deaths = [one for one in node.ranks.values() if self._is_departing(one, node.clock())]
         if self._stood_down or node.errors or not deaths:

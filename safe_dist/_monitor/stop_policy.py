@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from safe_dist._model.durations import spell
 from safe_dist._model.messages import Config, Status
+from safe_dist._model.protocol import TEARDOWN_S
 
 
 class Action(enum.Enum):
@@ -61,6 +62,17 @@ def is_at_rest(rank: RankState, config: Config) -> bool:
     if rank.stalled or _is_stuck_on_device(rank, config):
         return True
     return (status.met_error or status.exiting) and status.work_left <= 0
+
+
+def decide_exit(finalizing_for: float, config: Config) -> Decision:
+    """Return what to do with a rank that has run its exit handlers after an abort, and lives on.
+
+    torch's destructors wait for the device, which a stuck kernel never frees.
+    """
+    if config.on_error != "stop" or finalizing_for < max(config.grace, TEARDOWN_S):
+        return Decision(Action.NOTHING)
+    limit = f"on_error=stop, grace={spell(config.grace)}"
+    return Decision(Action.END, f"its exit hangs after the abort of its calls ({limit})")
 
 
 def decide(rank: RankState, job: JobState, config: Config) -> Decision:

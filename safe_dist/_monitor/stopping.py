@@ -1,6 +1,7 @@
 """Apply the stop policy to the ranks on this node, once there has been an error."""
 
 import math
+import os
 import time
 
 from safe_dist._diagnose.scope import STALLS
@@ -15,7 +16,14 @@ from safe_dist._monitor.local_rank import LocalRank
 from safe_dist._monitor.node import Node
 from safe_dist._monitor.reporting import Reporter
 from safe_dist._monitor.scheduling import in_thread, until, within
-from safe_dist._monitor.stop_policy import Action, JobState, RankState, decide, is_at_rest
+from safe_dist._monitor.stop_policy import (
+    Action,
+    JobState,
+    RankState,
+    decide,
+    decide_exit,
+    is_at_rest,
+)
 from safe_dist._report import error_file
 from safe_dist._report.text import render
 from safe_dist._stacks import frames
@@ -38,6 +46,7 @@ class Stopping:
         self._told_of_hold = False
         self._worked_at: dict[int, float] = {}
         self._ending: set[int] = set()
+        self._killed: set[int] = set()
         self._saving: dict[int, float] = {}
         """A frozen rank was seen inside a save, in the silence that began at this time."""
 
@@ -69,7 +78,8 @@ class Stopping:
             status = self._while_frozen(rank, status, quiet)
         if any(error.diagnosis.code == "wait-limit" for error in self._errors):
             # That limit is there for the rank that makes progress and still never comes.
-            status = status._replace(progressed=False)
+            idle_for = max(status.idle_for, rank.config.grace)
+            status = status._replace(progressed=False, idle_for=idle_for)
         if status.work_left > 0:
             self._worked_at[rank.rank] = node.clock()
         # What follows a save, such as its rename, gets the whole of `grace`.
@@ -151,6 +161,24 @@ class Stopping:
             elif action is Action.END and rank.rank not in self._ending:
                 self._ending.add(rank.rank)
                 self._node.tasks.start(self._end(rank, state, why, reporter))
+        for rank, since in self.finalizing().items():
+            action, why = decide_exit(self._node.clock() - since, rank.config)
+            if action is Action.END:
+                self._killed.add(rank.rank)
+                self._node.say(f"ending rank {rank.rank}: {why}")
+                rank.process.kill()
+
+    def finalizing(self) -> dict[LocalRank, float]:
+        """Return the ranks whose agents have ended after an abort, and since when, if they live."""
+        return {
+            rank: rank.disconnected_at
+            for rank in self._node.ranks.values()
+            if rank.disconnected_at is not None
+            and (rank.status and rank.status.aborted and rank.status.exiting)
+            and rank.config.on_error == "stop"
+            and not (rank.rank in self._killed or rank.process.pid == os.getpid())
+            and rank.process.is_running()
+        }
 
     def _mention_hold(self, held: LocalRank, states: dict[LocalRank, RankState]) -> None:
         """Say once why a job that has printed its error is still there."""

@@ -134,8 +134,9 @@ def look_back(job: Job) -> dict[str, int]:
         ) < sum(state.calls >= differ for state in group.states.values()):
             focus[group.name] = differ
     for need, wait in {waiter.need: waiter.wait for waiter in job.active}.items():
-        # Digests leave an all-to-all's splits out. A peer that ran ahead shows its own if asked.
-        uneven = wait.record.operation.sends and not need.missing
+        # Digests leave an all-to-all's splits out, and ranks whose CPUs have run ahead by unequal
+        # amounts may show none for the same position. Their calls show both, if asked for.
+        uneven = not need.missing and (wait.record.operation.sends or not _in_step(need.group))
         # A rank that waits for its device with the GIL held has its last calls only in its journal.
         frozen = wait.on_device and not all(map(job.heard, need.missing))
         if (uneven or frozen) and wait.age >= _MIN_WAIT_TO_LOOK_BACK_S and not need.group.broken:

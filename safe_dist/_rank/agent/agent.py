@@ -278,6 +278,8 @@ class Agent:
         self._beat_at = min(self._beat_at, now + self._pause_after(heartbeat))
         if self._leaving or self._is_overdue(heartbeat):
             self._expect_an_answer()
+        elif not self.stopper.errors:
+            self._unanswered_since = None  # The monitor answers only a rank that still waits.
 
     def _pause_after(self, heartbeat: Snapshot) -> float:
         if any(0 < wait.age < 1 for wait in heartbeat.waits):
@@ -314,12 +316,19 @@ class Agent:
         since = self._unanswered_since
         silent = since is not None and self._snapshots.now - since > _MONITOR_TIMEOUT_S
         if self._channel is None or silent or self._channel.closed:
+            if self._watching:
+                self._say_goodbye()
             self._close_channel()
             if self._watching and not (self._leaving or self.stopper.fatal):
                 what = "does not answer" if silent else "has gone"
                 self._recorder.hooks.lose_monitor(f"its monitor {what}")
             self._watching = False
             self._left.set()
+
+    def _say_goodbye(self) -> None:
+        """Mark the journal, so that no reader takes the closing of the socket for a death."""
+        final = self._snapshots.heartbeat()._replace(answered=GOODBYE)
+        self._recorder.journal.publish(codec.encode_snapshot(final))
 
     def _follow_up(self, status: Status) -> None:
         if not self._watching:
@@ -355,8 +364,7 @@ class Agent:
             case messages.ReleaseExit():
                 self._exit_released.set()
             case messages.Left():
-                final = self._snapshots.heartbeat()._replace(answered=GOODBYE)
-                self._recorder.journal.publish(codec.encode_snapshot(final))
+                self._say_goodbye()
                 self._watching = self._leaving = False
                 self._left.set()
             case messages.StandDown():

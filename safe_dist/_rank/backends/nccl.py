@@ -121,6 +121,12 @@ class Nccl(Backend):
             return nccl.legacy_dump(self._device) if nccl.has_recorded() else None
         return nccl.dump(self.handle) if nccl.is_builtin(self.handle) else None
 
+    def unblock(self) -> None:
+        # An abort waits for the whole device, and ProcessGroupNCCL2 would hold a lock meanwhile
+        # that the other groups' aborts need. torch groups its own abort of all groups too.
+        with nvidia.nccl_group():
+            super().unblock()
+
     def gpu_at(self, device: Any) -> str | None:
         if device.type != "cuda" or device.index is None:
             return None

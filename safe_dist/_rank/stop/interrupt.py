@@ -42,6 +42,7 @@ class Interrupter:
         self.raised_at: float | None = None
         """When any of the script's threads was first given the error."""
         self._cut: dict[GroupTrace, threading.Event | None] = {}
+        self._cut_at = 0.0
 
     def raising_here(self) -> None:
         self.delivered |= threading.get_ident() == threading.main_thread().ident
@@ -51,9 +52,19 @@ class Interrupter:
     def has_cut(self, trace: GroupTrace) -> bool:
         return trace in self._cut
 
+    @property
+    def has_aborted(self) -> bool:
+        return any(trace.on_device for trace in self._cut.copy())
+
+    def aborting_for(self) -> float:
+        """Return for how long the abort of a device's calls has been running, or 0."""
+        aborts = (done for trace, done in self._cut.copy().items() if trace.on_device and done)
+        return 0.0 if all(done.is_set() for done in aborts) else time.monotonic() - self._cut_at
+
     def cut(self, traces: Collection[GroupTrace]) -> None:
         for trace in [t for t in traces if t not in self._cut and t.backend.handle is not None]:
             _log.debug(f"cutting the calls of group {trace.name} short")
+            self._cut_at = time.monotonic()
             # Each has a thread: an abort can wait for a kernel that another communicator holds up.
             self._cut[trace] = _threads.start(functools.partial(unblock, trace.backend))
             if self._cut[trace] is None and not trace.on_device:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from safe_dist import _log, _threads
+from safe_dist._faults import tolerate
 from safe_dist._model.durations import spell
 from safe_dist._model.ranks import pack
 from safe_dist._model.verdict import Affected, Verdict
@@ -115,13 +116,15 @@ class PendingCalls:
         rank = self._recorder.rank
         trace = call.description.trace
         if not self._leaving:
-            from safe_dist._diagnose.rules import stalls
+            # A process that can open no more files cannot import, and its call must still end.
+            with tolerate("reporting a timeout", ImportError, OSError):
+                from safe_dist._diagnose.rules import stalls
 
-            group = Affected(trace.name, trace.packed, closed=pack([rank]))
-            diagnosis = stalls.timed_locally(rank, call.record(), limit)
-            self._stopper.act_alone(Verdict(diagnosis, (group,), recoverable=True))
-            self._stopper.interrupter.finish()
-            return
+                group = Affected(trace.name, trace.packed, closed=pack([rank]))
+                diagnosis = stalls.timed_locally(rank, call.record(), limit)
+                self._stopper.act_alone(Verdict(diagnosis, (group,), recoverable=True))
+                self._stopper.interrupter.finish()
+                return
         if not self._overdue:
             name = call.description.operation.name
             _log.say(

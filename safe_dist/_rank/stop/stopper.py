@@ -15,7 +15,7 @@ from safe_dist._faults import tolerate
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Finding
 from safe_dist._model.messages import Found, Status
-from safe_dist._model.protocol import verdict_within
+from safe_dist._model.protocol import TEARDOWN_S, verdict_within
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED
 from safe_dist._model.verdict import Verdict
@@ -35,6 +35,7 @@ _MESSAGE_FAILS_WITHIN_S = 4.0
 """A message to a rank that is exiting soon fails, and cutting it would close the other links."""
 _CULPRIT_EXITS_WITHIN_S = 2.0
 _WAKES_WITHIN_S = 0.3
+_ABORT_HANGS = "the abort of its calls does not return"
 _ITS_OWN_END = ("rank-crashed", "rank-exited")
 
 
@@ -301,20 +302,24 @@ class Stopper:
         doomed = self._doomed_on_devices()
         threads = {threading.main_thread().ident or 0, *(one.thread for one in work)}
         positions = device_abort.positions(threads | {call.thread for call in doomed})
-        if positions != self._positions or not doomed:
+        aborting_for = self.interrupter.aborting_for()
+        if positions != self._positions or not (doomed or aborting_for):
             self._positions = positions
             self._moved_at = snapshots.now
         idle = min(snapshots.now - snapshots.progressed, time.monotonic() - self.errors[-1].time)
+        still_for = min(snapshots.now - self._moved_at, idle)
+        grace = self._recorder.settings.grace.total_seconds()
+        abort_hangs = min(aborting_for, still_for) > max(grace, TEARDOWN_S)
         crashed_by_itself = snapshots.leaving.state == CRASHED and not self.interrupter.raised_at
         return Status(
             fatal=bool(self.fatal) and (self.fails_the_exit or not self.left_by_destroy),
             met_error=bool(self.interrupter.raised_at or (self.exiting and not crashed_by_itself)),
             work_left=max((one.seconds_left for one in work), default=0.0),
             behind_doomed_call=bool(doomed),
-            still_for=min(snapshots.now - self._moved_at, idle),
+            still_for=still_for,
             idle_for=idle,
             progressed=snapshots.progressed != error.progressed,
-            must_end=self.must_end,
+            must_end=self.must_end or (_ABORT_HANGS if abort_hangs else ""),
             cut_in_vain=any(
                 _blocks(call) and time.monotonic() - since > _MESSAGE_FAILS_WITHIN_S + 1
                 for call, since in self._doomed_since.items()
@@ -322,6 +327,7 @@ class Stopper:
             ),
             exiting=self.exiting,
             failed=self.failed,
+            aborted=self.interrupter.has_aborted,
         )
 
     def end_if_swallowed(self) -> None:

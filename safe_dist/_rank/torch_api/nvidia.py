@@ -20,6 +20,7 @@ _CAPTURE_MODE_RELAXED = 2
 _EVENT_DISABLE_TIMING = 2
 _ERROR_NOT_READY = 600
 _DRIVER_LIBRARY = "libcuda.so.1"
+_NCCL_LIBRARY = "libnccl.so.2"
 _RUNTIME_LIBRARY = f"libcudart.so.{str(torch.version.cuda).partition('.')[0]}"
 
 
@@ -113,9 +114,21 @@ def started_gpus() -> tuple[str, ...] | None:
     return tuple(found)
 
 
+@contextlib.contextmanager
+def nccl_group() -> Iterator[None]:
+    """Run the block between `ncclGroupStart` and `ncclGroupEnd`, where its calls then block."""
+    start, end = (_function(_NCCL_LIBRARY, f"ncclGroup{edge}") for edge in ("Start", "End"))
+    started = start is not None and start() == 0
+    try:
+        yield
+    finally:
+        if started:
+            end()
+
+
 def last_nccl_error() -> str:
     """Return NCCL's last warning in this process, which torch's errors also quote."""
-    if (last_error := _function("libnccl.so.2", "ncclGetLastError")) is None:
+    if (last_error := _function(_NCCL_LIBRARY, "ncclGetLastError")) is None:
         return ""
     last_error.restype = ctypes.c_char_p
     return " ".join((last_error(None) or b"").decode(errors="replace").split())

@@ -116,6 +116,40 @@ def test_another_thread_is_not_handed_garbage(setup):
     assert not outcome.files, outcome.output
 
 
+@on(NCCL)
+def test_the_error_comes_though_several_groups_have_queued_calls(setup):
+    def body(rank):
+        start(rank, grace=1, on_error="raise")
+        groups = [dist.new_group() for _ in range(3)]
+        for group in groups:
+            total(group)
+        rank_one_crashes(rank)
+        value = torch.ones(1)
+        with pytest.raises(safe_dist.DistributedError):
+            for group in groups[1:]:
+                dist.all_reduce(value, group=group)
+            value.item()
+        return "caught"
+
+    outcome = setup.run(body)
+    outcome.finding("rank-crashed", [1])
+    assert outcome.results == ["caught"], outcome.output
+
+
+@on(NCCL)
+def test_a_rank_whose_abort_hangs_is_ended(setup):
+    def body(rank):
+        start(rank, grace=1)
+        for trace in Session.current.recorder.traces.all:
+            trace.backend.unblock = threading.Event().wait
+        rank_one_crashes(rank)
+        total()
+
+    outcome = setup.run(body)
+    outcome.stopped("rank-crashed", [1])
+    assert "rank 0 after error[rank-crashed]: the abort of its calls does not" in outcome.output
+
+
 class ReadsTheGpu:
     """Pickling this waits for the GPU with the GIL held, as a tensor does on older torch."""
 

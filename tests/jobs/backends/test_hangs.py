@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import marked_lines
+from jobs import Outcome, marked_lines
 from setups import (
     BOUND,
     GLOO,
@@ -361,7 +361,8 @@ def test_a_link_error_is_reported_at_once_in_nccls_words(setup, handling):
             "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "15000",  # This is torch's default.
         }
 
-    outcome = setup.run(body, env=on_two_machines, limit=25)
-    (finding,) = outcome.findings
+    with setup.job(body, env=on_two_machines) as job:
+        job.until(lambda: job.statuses[0] is not None, 25)
+    (finding,) = Outcome(job.folder, job.statuses, job.output).findings
     assert "Connection closed by remote peer" in finding["text"], finding["text"]
     assert marked_lines(body)[0] in finding["text"], finding["text"]

@@ -62,10 +62,13 @@ def run_mmengine(body, *args):
     return NCCL.run(body, 2, *args, env=QUICK_END, preload=preload, limit=90)
 
 
-def build(rank, kind, options, forward=None):
+def build(rank, kind, options, losses=None):
     import mmengine_parts as parts
 
-    if forward:
+    def forward(self, x, mode):
+        return losses(self, x, mode)
+
+    if losses:
         parts.Net.forward = forward
     return parts.build(rank, parts.ON_GPUS + RUNNERS[kind], options)
 

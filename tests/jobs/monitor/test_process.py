@@ -104,6 +104,39 @@ def test_a_healthy_job_finishes_beside_a_frozen_monitor():
         job.finish().healthy()
 
 
+def test_a_rank_that_gave_its_monitor_up_is_not_taken_for_dead():
+    def body(rank):
+        wait_for("go")
+        while rank == 1 and not os.path.exists("thawed"):
+            time.sleep(0.02)
+        dist.barrier()
+        time.sleep(2 * (rank == 0))  # Rank 1 now waits for the rank that has closed its socket.
+        dist.barrier()
+
+    with Job(body, timeout=9) as job:
+        job.ready()
+        job.until(lambda: job.monitors and all(map(has_greeted, job.monitors)))
+        job.signal_monitor(*job.monitors, signal.SIGSTOP)
+        (job.folder / "go").touch()
+        job.until(lambda: "its monitor does not answer" in job.output)
+        (job.folder / "thawed").touch()
+        job.signal_monitor(*job.monitors, signal.SIGCONT)
+        outcome = job.finish()
+    assert outcome.statuses == [0, 0] and not outcome.findings, outcome.output
+
+
+def test_a_wait_that_ends_near_its_timeout_leaves_the_monitor_trusted():
+    def body(rank):
+        for pause in (0.3, 0.3, 0.3):
+            time.sleep(pause * rank)
+            dist.barrier()
+        for _ in range(35):
+            time.sleep(0.2)
+            safe_dist.progress()
+
+    run(body, timeout=4).healthy()
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_schedulers_signal_to_every_process_leaves_the_monitor_at_work(number):
     def body(rank):

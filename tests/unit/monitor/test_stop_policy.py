@@ -5,7 +5,14 @@ import random
 import pytest
 
 from safe_dist._model.messages import Config, Status
-from safe_dist._monitor.stop_policy import Action, JobState, RankState, decide, is_at_rest
+from safe_dist._monitor.stop_policy import (
+    Action,
+    JobState,
+    RankState,
+    decide,
+    decide_exit,
+    is_at_rest,
+)
 
 CONFIG = Config(grace=10, section_timeout=100)
 WORDS = {
@@ -102,6 +109,19 @@ def test_the_table(rank, job, under_stop, under_raise):
 )
 def test_who_is_at_rest(rank, rests):
     assert is_at_rest(rank_that_is(rank.split()), CONFIG) == rests
+
+
+@pytest.mark.parametrize(
+    ("seconds", "changes", "action"),
+    [
+        (9, {}, "NOTHING"),
+        (10, {}, "END"),
+        (4, {"grace": 0}, "NOTHING"),
+        (100, {"on_error": "raise"}, "NOTHING"),
+    ],
+)
+def test_an_exit_that_hangs_after_an_abort(seconds, changes, action):
+    assert decide_exit(seconds, CONFIG._replace(**changes)).action.name == action
 
 
 def test_what_holds_for_every_state():
