@@ -62,7 +62,7 @@ test-nccl: nccl-venv
 	if python -c 'import torch; raise SystemExit(torch.cuda.device_count() < 2)'; then \
 		echo "== NCCL on this machine's GPUs"; pytest -q -m gpu $(NCCL_TESTS); \
 	else \
-		echo "== NCCL on simulated GPUs"; tests/nccl_sim/run pytest -q -n 4 -m gpu $(NCCL_TESTS); \
+		echo "== NCCL on simulated GPUs"; tests/nccl_sim/run pytest -q -n 6 -m gpu $(NCCL_TESTS); \
 	fi
 
 # 2.14 is the last release in which "nccl" means the legacy class, and 2.16 does not ship it.

@@ -103,6 +103,12 @@ def timings(job: Job) -> list[Timing]:
     ]
 
 
+def _in_passing(job: Job, waiter: Waiter) -> bool:
+    """Return whether a background thread's call is too young to be what holds its rank up."""
+    in_background = waiter.need.group.states[waiter.rank].background_idle is not None
+    return in_background and waiter.wait.age < job.ranks[waiter.rank].idle / 2
+
+
 def follow(job: Job, start: Waiter) -> tuple[list[Waiter], list[int]]:
     """Return the waits that `start` leads to, and the awaited ranks that wait for nobody."""
     roots = set()
@@ -112,7 +118,7 @@ def follow(job: Job, start: Waiter) -> tuple[list[Waiter], list[int]]:
     while frontier:
         need = frontier.pop()
         for rank in need.ranks:
-            own = job.active_by_rank.get(rank, [])
+            own = [w for w in job.active_by_rank.get(rank, []) if not _in_passing(job, w)]
             if not own and (need.missing or not job.heard(rank)):
                 roots.add(rank)
             if rank in visited:

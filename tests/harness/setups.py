@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import safe_dist
+from safe_dist._rank.session import Session
 from safe_dist._rank.torch_api import nccl
 
 LEGACY = nccl.is_legacy("nccl")
@@ -118,6 +119,13 @@ def total(group=None):
     one = torch.ones(1)
     dist.all_reduce(one, group=group)
     return one.item()
+
+
+def until_the_error():
+    """Stand for local work, whose next call comes only once the job's finding has."""
+    while not Session.current.stopper.errors:
+        time.sleep(0.05)
+    total()
 
 
 def work(seconds):

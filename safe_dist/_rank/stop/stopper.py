@@ -104,7 +104,11 @@ class Stopper:
         limit = self._recorder.settings.section_timeout.total_seconds()
         work = spared.work(self.errors[-1].time, idle, limit)
         # A section that waits for a call which is neither finished nor aborted would wait for good.
-        return [one for one in work if not (self.must_end and one.is_section)]
+        # So would a save that has made a doomed call itself.
+        lost = {call.thread for call in self._doomed_on_devices() if spared.is_part_of_a_save(call)}
+        return [
+            one for one in work if not (self.must_end if one.is_section else one.thread in lost)
+        ]
 
     def spared_threads(self) -> set[int]:
         return {work.thread for work in self.spared_work()} if self.fatal else set()
@@ -247,6 +251,7 @@ class Stopper:
             for call in self._recorder.unfinished()
             if (what := call.description).trace.name in groups
             and what.trace.backend.fails_catchably
+            and call.work_id  # A guard polls the store in Python, where handlers run anyway.
             and not (what.is_message or call.failed or call.thread != main)
         ]
         if not any(call.waiter or call.still for call in calls):

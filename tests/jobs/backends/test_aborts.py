@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from jobs import marked_lines
 from models import network
-from setups import BOUND, NCCL, everywhere, on, on_nccl, start, total, work
+from setups import BOUND, NCCL, everywhere, on, on_nccl, start, total, until_the_error, work
 from torch.nn.parallel import DistributedDataParallel
 
 import safe_dist
@@ -269,7 +269,7 @@ def test_torchfrtrace_reads_the_dump_beside_the_finding(setup):
         total()
         value = torch.ones(1)
         dist.broadcast(value, 0) if rank else dist.all_reduce(value)
-        time.sleep(30)
+        until_the_error()
 
     outcome = setup.run(body)
     outcome.stopped("collective-mismatch")

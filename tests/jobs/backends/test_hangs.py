@@ -22,6 +22,7 @@ from setups import (
     set_timeout,
     start,
     total,
+    until_the_error,
 )
 
 from safe_dist._rank.torch_api import store
@@ -40,7 +41,7 @@ def test_a_mismatch_while_the_cpu_runs_ahead(setup):
         for _ in range(50):
             dist.all_reduce(one)
         one.item()
-        time.sleep(30)
+        until_the_error()
 
     setup.run(body).stopped("collective-mismatch", None, *marked_lines(body))
 

@@ -13,7 +13,7 @@ import pytest
 import taps
 import torch
 import torch.distributed as dist
-from setups import BOUND, GLOO, LAZY, NCCL, on, start
+from setups import BOUND, GLOO, LAZY, NCCL, on, start, until_the_error
 from tap_programs import (
     KINDS,
     RANKS,
@@ -237,7 +237,7 @@ def test_a_planted_fault_gets_the_same_finding(setup, fault):
     """The odd call is one that the culprit has made before, so it too takes the compiled path."""
 
     def body(rank, fault, culprit, seed):
-        start(rank, 4 if fault == "stall" else 60, grace=2)
+        start(rank, 4 if fault in ("stall", "order") else 60, grace=2)
         groups = new_groups()
         usual = Call("broadcast" if fault == "root" else "all_reduce", depth=seed % 9)
         changes = {
@@ -264,7 +264,7 @@ def test_a_planted_fault_gets_the_same_finding(setup, fault):
                     os.kill(os.getpid(), 9)
                 time.sleep(600 * (rank == culprit and fault == "stall"))
             make(call, rank, groups)
-        time.sleep(60)
+        until_the_error()
 
     seed = list(FAULTS).index(fault)
     culprit = 1 + seed % 2

@@ -18,6 +18,7 @@ from setups import (
     on_nccl,
     start,
     total,
+    until_the_error,
     work,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -128,7 +129,7 @@ def test_gather_into_tensor_is_compared(setup):
         start(rank)
         total()
         dist.gather_single(torch.ones(1), torch.ones(2), dst=rank)
-        time.sleep(30)
+        until_the_error()
 
     if not hasattr(dist, "gather_single"):
         pytest.skip("this torch has no gather_single")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -106,14 +107,16 @@ def test_a_healthy_job_finishes_beside_a_frozen_monitor():
 
 def test_a_rank_that_gave_its_monitor_up_is_not_taken_for_dead():
     def body(rank):
+        side = dist.new_group(timeout=timedelta(seconds=30))
         wait_for("go")
-        while rank == 1 and not os.path.exists("thawed"):
-            time.sleep(0.02)
-        dist.barrier()
+        if rank == 0:
+            with pytest.raises(RuntimeError):
+                dist.barrier()
+        wait_for("thawed")
         time.sleep(2 * (rank == 0))  # Rank 1 now waits for the rank that has closed its socket.
-        dist.barrier()
+        dist.barrier(side)
 
-    with Job(body, timeout=9) as job:
+    with Job(body, timeout=3) as job:
         job.ready()
         job.until(lambda: job.monitors and all(map(has_greeted, job.monitors)))
         job.signal_monitor(*job.monitors, signal.SIGSTOP)
@@ -122,7 +125,7 @@ def test_a_rank_that_gave_its_monitor_up_is_not_taken_for_dead():
         (job.folder / "thawed").touch()
         job.signal_monitor(*job.monitors, signal.SIGCONT)
         outcome = job.finish()
-    assert outcome.statuses == [0, 0] and not outcome.findings, outcome.output
+    assert outcome.statuses == [0, 0] and "rank-lost" not in outcome.output, outcome.output
 
 
 def test_a_wait_that_ends_near_its_timeout_leaves_the_monitor_trusted():

@@ -20,7 +20,7 @@ def test_a_heartbeat_thread_does_not_hide_a_stuck_main_thread(tap):
         def beat(group):
             while True:
                 dist.all_reduce(torch.ones(1), group=group)
-                time.sleep(0.1)
+                time.sleep(0.4 * (rank == 0))  # Rank 1's thread is nearly always in a call.
 
         threading.Thread(target=beat, args=[dist.new_group()], daemon=True).start()
         threading.Event().wait() if rank else dist.barrier()
