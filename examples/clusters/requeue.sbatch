@@ -7,8 +7,8 @@
 attempt=${SLURM_RESTART_COUNT:-0}
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export SAFE_DIST=1
-export SAFE_DIST_REPORT_DIR=$PWD/safe_dist_reports/$SLURM_JOB_ID-$attempt  # All nodes share this.
-export TMPDIR=${TMPDIR:-/tmp}/job-$SLURM_JOB_ID-$attempt                   # Each has its own.
+export SAFE_DIST_REPORT_DIR=$PWD/safe_dist_reports/$SLURM_JOB_ID  # All nodes and attempts share this.
+export TMPDIR=${TMPDIR:-/tmp}/job-$SLURM_JOB_ID-$attempt          # Each has its own.
 mkdir -p "$SAFE_DIST_REPORT_DIR"
 
 srun bash -c 'mkdir -p "$TMPDIR" && exec torchrun --node-rank="$SLURM_NODEID" "$@"' bash \
@@ -21,13 +21,14 @@ timeout 60 srun bash -c 'find "$TMPDIR" -name "*.journal" -exec cp -t "$SAFE_DIS
 safe-dist explain "$SAFE_DIST_REPORT_DIR"
 ((attempt < ${MAX_RESTARTS:-3})) || exit $status
 
-# This fails unless retry is true. It prints only names from SLURM's own list of the job's nodes.
+# This fails if an error has retry false. It prints only names from SLURM's own list of the job's nodes.
 blamed=$(safe-dist explain --json "$SAFE_DIST_REPORT_DIR" | python -c '
 import json, sys
 verdict = json.loads(sys.stdin.read() or "{}")
-hosts = {host.split(".")[0] for host in verdict.get("hosts", [])}
+hosts = {host.split(".")[0] for host in verdict["hosts"]} if verdict.get("retry") else ()
 print(",".join(node for node in sys.argv[1].split() if node.split(".")[0] in hosts))
-sys.exit(verdict.get("retry") is not True)' "$nodes") || exit $status
+failed = any(finding["severity"] == "error" for finding in verdict.get("findings", []))
+sys.exit(failed and verdict["retry"] is False)' "$nodes") || exit $status
 
 # Only a pending job can be given nodes to avoid, and requeueing sends this script SIGTERM.
 earlier=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%x)

@@ -13,7 +13,7 @@ from safe_dist._cli.terminal import CANNOT_TELL, FAULT, OK, InputError, print_re
 from safe_dist._diagnose.job import Job
 from safe_dist._explain.dumps import dump_search
 from safe_dist._explain.dumps.dumped_run import DumpedRun
-from safe_dist._explain.runs import search
+from safe_dist._explain.runs import attempt_list, search
 from safe_dist._explain.runs.account import account_of
 from safe_dist._explain.runs.loading import Run
 from safe_dist._model.codes import CODES, JOB_CODES, Code
@@ -94,6 +94,8 @@ def _diagnose_run(run: Run, other_runs: list[str], with_calls: bool) -> _Answer:
     if with_calls:
         job = Job(run.saved.at_the_end())
         parts.append(side_by_side(job, account.marks(job)))
+    if len(run.attempts) > 1:
+        parts.append(attempt_list.as_text(run.attempts))
     parts.append("\n".join(f"note: {one_line(note)}" for note in account.notes + other_runs))
     data = {
         "found": bool(account.findings),
@@ -101,6 +103,7 @@ def _diagnose_run(run: Run, other_runs: list[str], with_calls: bool) -> _Answer:
         "run": run.name,
         "missing": sorted(run.saved.unknown),
         "findings": [as_json(finding) for finding in account.findings],
+        "attempts": [attempt_list.as_json(attempt) for attempt in run.attempts],
     }
     status = FAULT if account.findings else OK if account.shows_no_fault else CANNOT_TELL
     return _Answer("\n\n".join(parts), data, status)

@@ -1,5 +1,6 @@
 """Find the saved runs that the arguments name, and choose one."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from safe_dist._cli.terminal import InputError
 from safe_dist._diagnose.wording.phrases import plural
 from safe_dist._explain.dumps import dump_search
 from safe_dist._explain.dumps.dump_loading import load_dumps
-from safe_dist._explain.runs import search
+from safe_dist._explain.runs import attempt_list, search
 from safe_dist._explain.runs.loading import Run, load_run
 from safe_dist._explain.trust import is_untrusted, temporary_folder
 
@@ -103,11 +104,14 @@ def choose_run(arguments: Sequence[str], wanted: str | None) -> tuple[Run, list[
     else:
         name = names[-1]
         run = load_run(name, search.distinct([*local.get(name, ()), *watched[name]]))
+        if run.attempt:
+            run.attempts = attempt_list.up_to(run.attempt, itertools.chain(*watched.values()))
     if not arguments and run.name in watched:
         notes += _note_on_folder(watched[run.name])
-    if others := [other for other in runs if other != run.name]:
+    listed = {run.name, *(attempt.run for attempt in run.attempts)}
+    if others := [other for other in runs if other not in listed]:
         notes.append(f"other runs, for --run: {_list_runs(others)}")
-    if not (run.findings or run.saved.snapshots):
+    if not (run.findings or run.saved.snapshots or run.attempt):
         raise InputError("; ".join([*run.problems[:3], *notes]))
     unlisted = local.keys() - watched.keys() if run.name in watched else ()
     if any(other > run.name and other[0].isdigit() for other in unlisted):

@@ -46,6 +46,8 @@ class Diagnosis(NamedTuple):
     """Whether a restart may help, where the evidence shows it better than the code does."""
     departed: tuple[int, ...] = ()
     """The ranks that have left, whether or not the fault is theirs."""
+    stage: int | None = None
+    """A digest of the weights that the attempt began with and of its steps since, or 0."""
 
     def abridged(self) -> "Diagnosis":
         """Return a copy with the culprits and hosts capped, so that its size is bounded."""

@@ -29,6 +29,22 @@ class StoreAddress(NamedTuple):
     file: str = ""
 
 
+class Launch(NamedTuple):
+    """Which job a process belongs to, and which of its attempts. A record stores it by position."""
+
+    job: str
+    requeues: int = 0
+    """SLURM's count."""
+    agent: int = 0
+    """Identifies one run of torchrun, or is 0."""
+    restarts: int = 0
+    """torchrun's count."""
+
+    @property
+    def is_restart(self) -> bool:
+        return bool(self.requeues or self.restarts)
+
+
 class Hello(NamedTuple):
     """An agent's first message. The rank's stderr is passed along with it."""
 
@@ -39,6 +55,8 @@ class Hello(NamedTuple):
     present: Presence = ()
     journal: str = ""
     error_file: str = ""
+    launch: Launch | None = None
+    previous_fault: int = 0
 
 
 class Heartbeat(NamedTuple):

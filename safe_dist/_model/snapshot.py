@@ -272,6 +272,8 @@ class Snapshot(NamedTuple):
     """Such passes count as progress for so many seconds. Set only while the rank is `looping`."""
     readings: tuple[tuple[str, str], ...] = ()
     """The code of each check that has no field of its own, and its sample as JSON."""
+    origin: int = 0
+    """A digest of the weights that this attempt began with, or 0 if unknown."""
 
     @property
     def gone(self) -> bool:

@@ -37,6 +37,7 @@ class LocalRank:
         self.channel = channel
         self.config = hello.config
         self.error_file = hello.error_file
+        self.launch = hello.launch
         self.heartbeat = first = codec.decode_snapshot(hello.heartbeat)
         self.rank = first.rank
         self.process = _other_process.Process(first.pid)

@@ -14,6 +14,7 @@ from safe_dist._model.messages import Hello, StoreAddress
 from safe_dist._model.protocol import POLL_INTERVAL_S, STAND_DOWN, verdict_within
 from safe_dist._model.snapshot import CRASHED, TERMINATED, Snapshot, Wait
 from safe_dist._model.verdict import Verdict
+from safe_dist._monitor.attempt_log import AttemptLog
 from safe_dist._monitor.comparison import CALLS, Comparison
 from safe_dist._monitor.coordinator import Coordinator
 from safe_dist._monitor.exchange import Exchange
@@ -55,7 +56,8 @@ class Monitor:
         self._exchange = exchange = Exchange(node, store, responder, self._wakeup.set)
         self._coordinator = Coordinator(node, exchange, responder, self.announce)
         self._stopping = Stopping(node, exchange)
-        self._reporter = Reporter(node, self._stopping.note_error)
+        self._attempt = AttemptLog(node, hello)
+        self._reporter = Reporter(node, self._attempt, self._stopping.note_error)
         self._leaving = Leaving(
             node,
             exchange=exchange,
@@ -188,6 +190,7 @@ class Monitor:
                 self._act_on_verdicts()
                 self._review_node()
                 self._serve_ranks()
+                self._attempt.review()
                 if self._stood_down:
                     coordinating.cancel()
                 if node.tasks.failure:
@@ -303,6 +306,7 @@ class Monitor:
 
     async def _finish(self) -> None:
         node = self.node
+        await self._attempt.record_end()
         for rank in node.ranks.values():
             # Any other journal stays: a job that is ended from outside may have been hanging.
             if node.errors and rank.rank in self._reporter.traces_saved:

@@ -10,6 +10,7 @@ from safe_dist._model.messages import Ask, FlightRecord, Found
 from safe_dist._model.rank_info import hosts_of
 from safe_dist._model.snapshot import Snapshot
 from safe_dist._model.verdict import Verdict
+from safe_dist._monitor.attempt_log import AttemptLog
 from safe_dist._monitor.local_rank import LocalRank
 from safe_dist._monitor.node import Node
 from safe_dist._monitor.scheduling import in_thread, until, within
@@ -23,11 +24,14 @@ _WRITE_TIMEOUT_S = 2.0
 
 
 class Reporter:
-    def __init__(self, node: Node, on_error: Callable[[Verdict], None]) -> None:
+    def __init__(
+        self, node: Node, attempt: AttemptLog, on_error: Callable[[Verdict], None]
+    ) -> None:
         self.found: list[Found] = []
         """What the ranks have been told, for one that connects later."""
         self.traces_saved: set[int] = set()
         self._node = node
+        self._attempt = attempt
         self._on_error = on_error
         self._turn = asyncio.Lock()
         self._errors = 0
@@ -74,6 +78,8 @@ class Reporter:
                 for rank in self._node.ranks.values():
                     self.save_trace(rank)
                 found = found._replace(saved=await self._publish(found, stops=stops))
+            if is_news and stops:
+                await self._attempt.record_error(found.verdict.diagnosis)
             if stops:
                 self._on_error(verdict)
             self.found.append(found)
@@ -89,7 +95,7 @@ class Reporter:
         diagnosis = diagnosis._replace(
             hosts=tuple(sorted(hosts)), step=diagnosis.step or steps or None
         )
-        return verdict._replace(diagnosis=diagnosis)
+        return verdict._replace(diagnosis=self._attempt.with_recurrence(diagnosis))
 
     async def _publish(self, found: Found, *, stops: bool) -> str:
         """Save and print the finding, and return where it was saved."""

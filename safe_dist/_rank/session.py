@@ -10,7 +10,7 @@ from safe_dist import _log, _threads
 from safe_dist._faults import tolerate
 from safe_dist._journal import layout
 from safe_dist._model import codec
-from safe_dist._model.messages import Hello
+from safe_dist._model.messages import Hello, Launch
 from safe_dist._model.protocol import STAND_DOWN
 from safe_dist._model.snapshot import RUNNING
 from safe_dist._rank.agent.agent import Agent
@@ -92,7 +92,7 @@ class Session:
         self.stopper.to_monitor = self.agent.report if phase is Phase.WATCHING else None
         self.configure(self.recorder.settings)
 
-    def watch(self, run: str, outcome: Outcome) -> None:
+    def watch(self, run: str, outcome: Outcome, launch: Launch | None) -> None:
         with self._lock:
             if self.phase is Phase.CLOSED:
                 return
@@ -109,6 +109,8 @@ class Session:
                 present=outcome.present,
                 journal=str(journal.path or ""),
                 error_file=error_file.own() and absolute(error_file.own()),
+                launch=launch,
+                previous_fault=outcome.previous_fault,
             )
             journal.publish(hello.heartbeat)
             if outcome.strict and self._strict:

@@ -1,32 +1,22 @@
 """Feed `Replicas` with the events that decide when, and why, the weights are compared."""
 
-import contextlib
 import functools
 import sys
 from types import FrameType
 from typing import Any
 
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from safe_dist._checks.drift.replicas import Replicas
 from safe_dist._checks.probe import Probe
 from safe_dist._model.replicas import Replica
 from safe_dist._rank.patches.integration import Integration
 from safe_dist._rank.patches.patching import Function
-from safe_dist._rank.torch_api.dynamo import transparent, uncompiled
+from safe_dist._rank.patches.training import STEP_START
+from safe_dist._rank.torch_api.dynamo import transparent
 from safe_dist._rank.trace.activity import this_thread
 from safe_dist._rank.trace.events import Events, SnapshotRequest
 from safe_dist._rank.trace.recorder import Current, Recorder
-
-
-@uncompiled
-def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not is_dynamo_compiling() and (recorder := Current.recorder):
-        recorder.events.named("before step")(optimizer, args, kwargs, sys._getframe(1))
-
-
-def _hook_steps(optimizers: Any, undo: contextlib.ExitStack) -> None:
-    undo.callback(optimizers.register_optimizer_step_pre_hook(_before_step).remove)
 
 
 def _load_state_dict(original: Function) -> Function:
@@ -53,13 +43,7 @@ class DriftProbe(Probe):
     field = "replicas"
     needs = ("DDP's constructor", "DDP's forward passes", "backward passes", "optimizer steps")
     integrations = (
-        Integration(
-            "the start of optimizer steps",
-            "torch.optim.optimizer",
-            "Fingerprinting the weights",
-            hook=_hook_steps,
-            shown_as="`register_optimizer_step_pre_hook`",
-        ),
+        STEP_START,
         Integration(
             "load_state_dict",
             "torch.nn",

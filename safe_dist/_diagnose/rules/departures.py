@@ -254,3 +254,30 @@ def _report(job: Job, state: str, culprits: list[int], waiters: list[Waiter]) ->
         why=cause.why,
         fix=cause.fix,
     )
+
+
+def crashed(job: Job) -> Diagnosis | None:
+    """Report the ranks that crashed while no call waited for them, if any.
+
+    A crash that follows a failed call is only a consequence, and is left out.
+    """
+    ranks = {
+        rank: snapshot
+        for rank, snapshot in job.ranks.items()
+        if snapshot.state == CRASHED and not any(wait.failed for wait in snapshot.waits)
+    }
+    if not ranks:
+        return None
+    parties = sides(ranks.items(), lambda s: (s.error, lines_of(s.left_at or Site())))
+    example = job.ranks[min(parties[0])]
+    return Diagnosis(
+        "rank-crashed",
+        culprits=() if len(ranks) == len(job.ranks) else tuple(sorted(ranks)),
+        summary=f"{name_ranks(parties[0])} crashed{at(example.left_at)} with "
+        + example.error.partition("\n")[0][:120],
+        context="no call is seen to have been waiting for it",
+        entries=entries(
+            parties, lambda r, s: Entry(f"{who(job, r)}: {s.error}", frames_of(s.left_at))
+        ),
+        fix="fix that exception",
+    )

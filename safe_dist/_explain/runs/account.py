@@ -8,7 +8,7 @@ from safe_dist._diagnose.divergence import DIFFERENT_CALLS, Divergence, divergen
 from safe_dist._diagnose.job import Job
 from safe_dist._diagnose.wording.phrases import plural
 from safe_dist._explain.dumps.dumped_run import DumpedRun
-from safe_dist._explain.runs import post_mortem, verdicts
+from safe_dist._explain.runs import attempt_list, post_mortem, verdicts
 from safe_dist._explain.runs.loading import Run
 from safe_dist._explain.runs.saved_run import SavedRun, last_seen_at
 from safe_dist._model.codes import NO_FAULT, UNKNOWN
@@ -59,13 +59,19 @@ def _reports(run: Run) -> list[Finding]:
     """Return the saved findings, and what can be diagnosed from the snapshots."""
     # What the monitor saved rests on more than the files do: it could ask the ranks.
     reports = sorted(run.findings, key=lambda finding: finding.severity != "error")
+    has_error = bool(reports) and reports[0].severity == "error"
+    # Only the record knows that a crash of every rank has come before.
+    if run.attempt and not has_error and (run.attempt.recurred or not run.saved.snapshots):
+        recorded = render(attempt_list.diagnose(run.attempt))
+        recorded = dataclasses.replace(recorded, text=recorded.text.rstrip())
+        return [recorded, *reports] if run.attempt.diagnosis else reports or [recorded]
     if not run.saved.snapshots:
         return reports
     if isinstance(run.saved, DumpedRun):
         diagnosis = run.saved.diagnose()
         is_whole = diagnosis.code != NO_FAULT or run.read_whole
         return [_render(diagnosis if is_whole else verdicts.partly_read(diagnosis), run.saved)]
-    if reports and reports[0].severity == "error":
+    if has_error:
         lost = reports[0].culprits if reports[0].code == "rank-lost" else ()
         older = post_mortem.earlier_fault(run.saved, lost)
         return [*reports, _render(older, run.saved)] if older else reports
@@ -125,6 +131,7 @@ def _notes_on_sources(run: Run) -> list[str]:
         (len(run.findings), "saved finding"),
         (len(rank_files) - journals, "trace"),
         (journals, "journal"),
+        (run.attempt is not None, "attempt's record"),
     )
     read = ", ".join(plural(count, noun) for count, noun in counts if count)
     return [

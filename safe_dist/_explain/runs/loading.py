@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,11 +15,13 @@ from safe_dist._explain.runs.search import FINDING_GLOB, JOURNAL_GLOB
 from safe_dist._explain.trust import require_file
 from safe_dist._journal import layout
 from safe_dist._journal.reader import JournalFile
+from safe_dist._model.attempts import Attempt
 from safe_dist._model.codec import UnreadableError, decode_snapshot
 from safe_dist._model.digest import MARK_EVERY
 from safe_dist._model.finding import Finding
 from safe_dist._model.protocol import POLL_INTERVAL_S
 from safe_dist._model.snapshot import Snapshot
+from safe_dist._report.attempt_files import ATTEMPT_GLOB, load_attempt
 from safe_dist._report.files import load_finding
 
 _MAX_TOTAL_CALLS = 200_000
@@ -36,6 +38,9 @@ class Run:
     findings: list[Finding]
     saved: SavedRun
     problems: list[str]
+    attempt: Attempt | None = None
+    attempts: Sequence[Attempt] = ()
+    """The job's attempts up to this one, oldest first."""
 
     @property
     def read_whole(self) -> bool:
@@ -125,6 +130,7 @@ def load_run(name: str, paths: list[Path], max_calls: int = _MAX_CALLS_PER_GROUP
     findings: dict[tuple[str, str], Finding] = {}
     rank_files: dict[Path, RankFile] = {}
     problems = []
+    attempt = None
     # By length first, so that finding-10 follows finding-9.
     for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
         try:
@@ -133,9 +139,11 @@ def load_run(name: str, paths: list[Path], max_calls: int = _MAX_CALLS_PER_GROUP
                 finding = load_finding(path)
                 # Every machine saves its own copy.
                 findings.setdefault((finding.code, finding.summary), finding)
+            elif path.match(ATTEMPT_GLOB):
+                attempt = load_attempt(path)
             else:
                 rank_files[path] = _read_rank(path, per_group, {})
         except (OSError, UnreadableError) as error:
             problems.append(cannot_read(path, error))
     _load_earlier_calls(rank_files, per_group)
-    return Run(name, list(findings.values()), SavedRun(rank_files.values()), problems)
+    return Run(name, list(findings.values()), SavedRun(rank_files.values()), problems, attempt)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from safe_dist._diagnose import Assessment, Conditions
 from safe_dist._diagnose.clock import Timing, follow
 from safe_dist._diagnose.job import Job
-from safe_dist._diagnose.rules import stalls
+from safe_dist._diagnose.rules import departures, stalls
 from safe_dist._diagnose.wording.phrases import lines_of
 from safe_dist._explain.runs import verdicts
 from safe_dist._explain.runs.saved_run import SavedRun
@@ -103,7 +103,7 @@ def _diagnose_without_proof(saved: SavedRun, job: Job, timings: list[Timing]) ->
     if waits and waits[0].code != NO_FAULT:
         return waits[0]
     return (
-        verdicts.crashed(job)
+        departures.crashed(job)
         or verdicts.unexplained_failure(saved)
         or (waits[0] if waits else verdicts.nothing_amiss(saved, job, _MIN_NOTABLE_WAIT_S))
     )

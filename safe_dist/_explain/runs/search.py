@@ -13,6 +13,7 @@ from safe_dist._journal import layout
 from safe_dist._journal.reader import JournalFile
 from safe_dist._model.codec import UnreadableError, decode_snapshot
 from safe_dist._model.snapshot import Snapshot
+from safe_dist._report.attempt_files import ATTEMPT_GLOB, load_attempt
 from safe_dist._report.files import load_finding
 from safe_dist._settings import resolve
 
@@ -33,8 +34,8 @@ def default_report_dir() -> Path:
 
 
 def is_ours(path: Path) -> bool:
-    """Return whether a path is named like a finding, a trace or a journal."""
-    return any(path.match(pattern) for pattern in (FINDING_GLOB, TRACE_GLOB, JOURNAL_GLOB))
+    """Return whether a path is named like a finding, a trace, a journal or an attempt's record."""
+    return any(map(path.match, (FINDING_GLOB, TRACE_GLOB, JOURNAL_GLOB, ATTEMPT_GLOB)))
 
 
 def files_under(path: Path) -> Iterator[Path]:
@@ -129,6 +130,9 @@ def _run_of_file(path: Path) -> str:
     """Return the name of a file's run, from its content or else its path, or ""."""
     if head := _latest_snapshot(path):
         return head.run
+    if path.match(ATTEMPT_GLOB):
+        with contextlib.suppress(OSError, UnreadableError):
+            return load_attempt(path).run
     if path.match(FINDING_GLOB):
         with contextlib.suppress(OSError, UnreadableError):
             trust.require_file(path)

@@ -17,13 +17,12 @@ from safe_dist._diagnose.wording.phrases import (
     who,
 )
 from safe_dist._explain.runs.saved_run import SavedRun
-from safe_dist._model.calls import Site
 from safe_dist._model.codes import NO_FAULT, UNKNOWN
 from safe_dist._model.durations import spell
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.places import at
 from safe_dist._model.ranks import name_ranks
-from safe_dist._model.snapshot import CRASHED, RUNNING, TERMINATED, Snapshot
+from safe_dist._model.snapshot import RUNNING, TERMINATED, Snapshot
 from safe_dist._model.vote import sides
 
 
@@ -120,33 +119,6 @@ def slow(job: Job, waiter: Waiter, chain: list[Waiter], ranks: list[int], why: s
         context=_position(waiter),
         entries=whereabouts(job, ranks, lambda rank: doing(job, rank)) + waiter_entries(job, chain),
         why=why,
-    )
-
-
-def crashed(job: Job) -> Diagnosis | None:
-    """Report the ranks that crashed while no call waited for them, if any.
-
-    A crash that follows a failed call is only a consequence, and is left out.
-    """
-    ranks = {
-        rank: snapshot
-        for rank, snapshot in job.ranks.items()
-        if snapshot.state == CRASHED and not any(wait.failed for wait in snapshot.waits)
-    }
-    if not ranks:
-        return None
-    parties = sides(ranks.items(), lambda s: (s.error, lines_of(s.left_at or Site())))
-    example = job.ranks[min(parties[0])]
-    return Diagnosis(
-        "rank-crashed",
-        culprits=() if len(ranks) == len(job.ranks) else tuple(sorted(ranks)),
-        summary=f"{name_ranks(parties[0])} crashed{at(example.left_at)} with "
-        + example.error.partition("\n")[0][:120],
-        context="no call is seen to have been waiting for it",
-        entries=entries(
-            parties, lambda r, s: Entry(f"{who(job, r)}: {s.error}", frames_of(s.left_at))
-        ),
-        fix="fix that exception",
     )
 
 

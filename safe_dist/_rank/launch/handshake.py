@@ -8,7 +8,7 @@ count.
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from safe_dist import _log
 from safe_dist._faults import swallow, tolerate
@@ -21,6 +21,9 @@ from safe_dist._rank.launch import roster
 from safe_dist._report.folders import new_run_name
 from safe_dist._store import polling
 from safe_dist._store.client import StoreClient
+
+if TYPE_CHECKING:
+    from safe_dist._rank.launch.restarts import Restarts
 
 WAITING = "waiting"
 READY = "ready"
@@ -47,6 +50,10 @@ class Outcome(NamedTuple):
     """Whether an earlier attempt used this store, with safe_dist on every rank."""
     usual_facts: int = 0
     """The fingerprint of rank 0's facts. A rank with the same facts does not send them."""
+    previous_fault: int = 0
+    """The digest of the fault that ended the job's last attempt."""
+    recurred: bool = False
+    """Whether the attempt is refused because a fault came twice."""
 
 
 def _outcome_key(run: str) -> str:
@@ -93,12 +100,14 @@ class InitHandshake:
         warn_after: float,
         waiting: Callable[[], None],
         settled: Callable[[], None],
+        restarts: "Restarts | None" = None,
     ) -> None:
         self._client = client
         self._info = info
         self._fresh_store = fresh_store
         self._waiting = waiting
         self._settled = settled
+        self._restarts = restarts
         self._next_notice = warn_after
         self.error = ""
         """The first line of the store's error, if the store failed."""
@@ -225,11 +234,16 @@ class InitHandshake:
                 return self._post(outcome._replace(state=UNWATCHED))
             for notice in launch.differences(infos):
                 _log.say(notice)
+        if (restarts := self._restarts) and restarts.refusal:
+            restarts.record_refusal(self.run)
+            verdict = restarts.refusal.diagnosis
+            return self._post(outcome._replace(state=FAILED, diagnosis=verdict, recurred=True))
         self._client.put(dict.fromkeys(initial_keys(self.run, self._info.world), ""))
         host = next((info.rank for info in infos if info.hosts_store), None)
         loopback = _loopback_hint(infos)
         strict = all(info.strict for info in infos)
-        self._post(Outcome(READY, outcome.present, loopback, store_host=host, strict=strict))
+        ready = Outcome(READY, outcome.present, loopback, store_host=host, strict=strict)
+        self._post(ready._replace(previous_fault=restarts.previous_fault if restarts else 0))
 
     def _follow(self) -> Iterator[float]:
         """Do another rank's part: join the run that rank 0 names, and wait for the outcome."""

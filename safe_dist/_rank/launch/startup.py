@@ -115,6 +115,14 @@ class Startup:
         self._place = place
         self._client = client
         self._info = rank_info(place, backend, settings, calls, device_id)
+        self._session = session = Session(settings, place.rank, place.world, client)
+        restarts = None
+        if "SLURM_JOB_ID" in os.environ or os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+            from safe_dist._rank.launch.restarts import Restarts
+
+            stopper = session.stopper
+            restarts = Restarts(session.recorder, stopper.report_dir, may_refuse=stopper.stops)
+        self._launch = restarts.launch if restarts else None
         self._handshake = InitHandshake(
             client,
             self._info,
@@ -122,8 +130,8 @@ class Startup:
             warn_after=settings.warn_after.total_seconds(),
             waiting=self._time_the_set_up,
             settled=self._settle,
+            restarts=restarts,
         )
-        self._session = session = Session(settings, place.rank, place.world, client)
         session.stopper.explain_unwatched = self._absentees
         session.on_leaving = self._abandon
         Session.make_current(session)
@@ -220,7 +228,7 @@ class Startup:
         session = self._session
         try:
             if outcome.state == READY:
-                session.watch(self._handshake.run, outcome)
+                session.watch(self._handshake.run, outcome, self._launch)
             elif outcome.state == UNWATCHED:
                 session.stand_down("")
             elif outcome.state == FAILED and outcome.diagnosis and self._finished:
@@ -256,7 +264,10 @@ class Startup:
         if not self._session.stopper.stops:
             return self._report(outcome.diagnosis)
         self._torchs_connections = None
-        self._refuse(outcome.diagnosis, self._handshake.run, linger=self._place.hosts_store)
+        # A script may take a `LaunchError` for a reason to train on its own.
+        kind = DistributedError if outcome.recurred else LaunchError
+        run = self._handshake.run
+        self._refuse(outcome.diagnosis, run, linger=self._place.hosts_store, kind=kind)
 
     def _give_up(self, cause: Diagnosis) -> NoReturn:
         self._torchs_connections = None
@@ -264,7 +275,13 @@ class Startup:
         self._refuse(cause, self._handshake.run)
 
     def _refuse(
-        self, diagnosis: Diagnosis, run: str, *, linger: bool = False, torchs_words: str = ""
+        self,
+        diagnosis: Diagnosis,
+        run: str,
+        *,
+        linger: bool = False,
+        torchs_words: str = "",
+        kind: type[DistributedError] = LaunchError,
     ) -> NoReturn:
         """Raise, whatever `on_error` says: no job exists yet, and a script may retry."""
         finding = publish_unwatched(diagnosis, self._settings, run)
@@ -273,7 +290,7 @@ class Startup:
             time.sleep(_BRIEFLY + polling.gap(self._info.world))
         if diagnosis.code == INCOMPLETE or torchs_words:
             raise RendezvousError(finding)._saying(torchs_words or "Timed out") from None
-        raise LaunchError(finding) from None
+        raise kind(finding) from None
 
     def _abandon(self) -> None:
         self._handshake.close()

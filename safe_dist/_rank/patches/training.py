@@ -4,7 +4,7 @@ import contextlib
 import sys
 from typing import Any
 
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from safe_dist._model.pace import BACKWARD, FORWARD, REST
 from safe_dist._rank.patches.integration import Integration
@@ -115,6 +115,16 @@ def _hook_steps(optimizers: Any, undo: contextlib.ExitStack) -> None:
     undo.callback(optimizers.register_optimizer_step_post_hook(_after_step).remove)
 
 
+@uncompiled
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if not is_dynamo_compiling() and (recorder := Current.recorder):
+        recorder.events.named("before step")(optimizer, args, kwargs, sys._getframe(1))
+
+
+def _hook_step_starts(optimizers: Any, undo: contextlib.ExitStack) -> None:
+    undo.callback(optimizers.register_optimizer_step_pre_hook(_before_step).remove)
+
+
 _DDP = "torch.nn.parallel.distributed"
 
 BACKWARD_PASS = Integration(
@@ -147,4 +157,11 @@ OPTIMIZER_STEP = Integration(
     "Progress; counting steps",
     hook=_hook_steps,
     shown_as="`register_optimizer_step_post_hook`",
+)
+STEP_START = Integration(
+    "the start of optimizer steps",
+    "torch.optim.optimizer",
+    "Fingerprinting the weights, which also tells whether a restarted job gets further",
+    hook=_hook_step_starts,
+    shown_as="`register_optimizer_step_pre_hook`",
 )

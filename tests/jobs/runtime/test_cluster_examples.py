@@ -29,10 +29,11 @@ REQUEUED = ["requeue 42", "update JobId=42 ExcNodeList=node5,node1"]
         ({"retry": True, "hosts": []}, 2, REQUEUED[:1]),
         ({"retry": True, "hosts": ["node1"]}, 3, []),
         ({"retry": False, "hosts": ["node1"]}, 0, []),
-        ({"retry": None, "hosts": ["node1"]}, 0, []),
+        ({"retry": None, "hosts": ["node1"]}, 0, REQUEUED[:1]),
+        ({"retry": False, "severity": "warning"}, 0, REQUEUED[:1]),
     ],
 )
-def test_the_slurm_script_requeues_only_what_may_succeed(keys, attempt, asked):
+def test_the_slurm_script_requeues_unless_the_fault_will_recur(keys, attempt, asked):
     folder = scratch_folder()
     finding = {"format": 1, "code": "rank-lost", "severity": "error", "culprits": [1]}
     finding |= {"summary": "a headline", "text": "the report `touch obeyed`"}

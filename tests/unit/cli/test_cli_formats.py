@@ -100,3 +100,16 @@ def test_later_traces_and_journals_open_whole(cli, tmp_path, pattern):
     )
     assert "`if step == 4 and rank == 2` at train.py:18" in " ".join(answer["text"].split())
     assert "cannot read" not in answer["text"] and "cut short" not in answer["text"]
+
+
+def test_the_records_of_attempts_alone_give_the_verdict_and_the_list(cli, tmp_path):
+    folder = shutil.copytree(SAMPLES.with_name("attempts-1"), tmp_path / "reports")
+    answer = cli("explain", folder, "--json").json
+    assert (answer["code"], answer["step"], answer["retry"]) == ("collective-mismatch", 5, False)
+    assert [one["ending"] for one in answer["attempts"]] == ["failed", "failed", "refused"]
+    assert "train.py:26" in answer["text"]
+
+    last = max(folder.rglob("attempt-*.json"))
+    last.write_text(last.read_text().replace('"format": 1', '"format": 2'))
+    answer = cli("explain", folder)
+    assert answer.status == 2 and "needs another release" in answer.err
