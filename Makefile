@@ -12,7 +12,7 @@ CORE_TESTS = $(filter-out %/cli %/frameworks %/logs %/__pycache__,$(wildcard tes
 # These lean most on torch's private names, operators and messages.
 TORCH_FACING_TESTS = tests/jobs/backends tests/jobs/launch tests/jobs/runtime/test_assumptions.py \
 	tests/jobs/trace/test_mismatches.py tests/jobs/trace/test_origins.py tests/jobs/trace/test_repeats.py
-NCCL_TESTS = tests/jobs/backends tests/jobs/frameworks/test_adapters_on_nccl.py
+NCCL_TESTS = tests/jobs/backends tests/jobs/rescue tests/jobs/frameworks/test_adapters_on_nccl.py
 TAP = safe_dist/_compiled_tap/tap.cpp
 TAP_HEADERS = from safe_dist._compiled_tap.compiler import header_flags; print(*header_flags())
 DEMO = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/demo.py

@@ -20,6 +20,8 @@ if _TYPE_CHECKING:
     from safe_dist._rank.guards.model_check import check_model
     from safe_dist._rank.guards.rank_zero import on_rank_zero, rank_zero_first
     from safe_dist._rank.guards.sections import progress, section
+    from safe_dist._rank.rescue.rescuer import Rescuer
+    from safe_dist._rank.rescue.run import rescue
     from safe_dist._rank.stop.callbacks import on_finding
     from safe_dist._settings import Settings
 
@@ -27,6 +29,7 @@ __all__ = [
     "DistributedError",
     "Finding",
     "RankZeroError",
+    "Rescuer",
     "Settings",
     "all_ranks",
     "any_rank",
@@ -38,6 +41,7 @@ __all__ = [
     "on_rank_zero",
     "progress",
     "rank_zero_first",
+    "rescue",
     "section",
     "shutdown",
 ]
@@ -50,6 +54,8 @@ _EXPORTS = {
     "_rank.guards.sections": ("progress", "section"),
     "_model.finding": ("Finding",),
     "_rank.api": ("init", "install", "shutdown"),
+    "_rank.rescue.rescuer": ("Rescuer",),
+    "_rank.rescue.run": ("rescue",),
     "_settings": ("Settings",),
     "_rank.stop.callbacks": ("on_finding",),
 }

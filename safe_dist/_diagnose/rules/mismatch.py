@@ -222,6 +222,7 @@ def _report(job: Job, group: Group, calls: _Calls, parties: list[_Calls]) -> Dia
         + cause.entries,
         why=cause.why,
         fix=cause.fix,
+        step=min(record.steps for record in calls.values()) or None,
         undecided=bool(coming) and len(usual) <= len([*parties[-2], *coming]),
     )
 

@@ -38,6 +38,8 @@ def danger(recorder: Recorder, calls: list[Call]) -> str:
         return "a call that is still connecting its group cannot be aborted"
     if any(call.connects and not call.description.trace.backend.handle for call in holding):
         return "the creation of a group cannot be aborted"
+    if recorder.weights_held:
+        return ""
     if all(call.description.trace.backend.raises_on_failure() for call in holding):
         return ""
     stack = frames.walk(current_frames().get(threading.main_thread().ident or 0))

@@ -1,4 +1,4 @@
-"""Let `on_finding` callbacks run before a SIGTERM ends the rank. Other scripts get no handler.
+"""Let callbacks and a rescue run before a SIGTERM ends the rank. Other scripts get no handler.
 
 torchrun ends the other ranks a tenth of a second after one dies, before they could hear why.
 """
@@ -38,6 +38,8 @@ class _Termination:
 
     def __init__(self) -> None:
         self.before_dying: Callable[[], None] = lambda: None
+        self.put_off: Callable[[], bool] = lambda: False
+        """Returns True if a rescue takes the signal over, and will call `terminate` itself."""
         self.socket: socket.socket | None = None
         """Becomes readable on a signal, also while the main thread is blocked in torch."""
         self._writer: socket.socket | None = None
@@ -68,28 +70,28 @@ class _Termination:
     def uninstall(self) -> None:
         """Leave SIGTERM as it was. A handler that the script has set meanwhile stays."""
         if self._installed and self._writer and _on_main_thread():
-            if self._in_force():
+            if self.in_force():
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
             self._set_wakeup(-1, instead_of=self._writer.fileno())
             self._installed = None
 
-    def _in_force(self) -> bool:
+    def in_force(self) -> bool:
         ours = signal.getsignal(signal.SIGTERM) == self._handle
         return ours and _native_handler() == self._installed
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # A later handler of the script's may call the one before it, as Lightning's does.
-        if signal.getsignal(signal.SIGTERM) == self._handle:
-            self._terminate()
+        if signal.getsignal(signal.SIGTERM) == self._handle and not self.put_off():
+            self.terminate()
 
     def read_signals(self) -> None:
         """Act on a SIGTERM from the agent's thread, in case the main thread cannot."""
         assert self.socket
         with contextlib.suppress(BlockingIOError):
-            if signal.SIGTERM in self.socket.recv(4096) and self._in_force():
-                _threads.start(self._terminate)
+            if signal.SIGTERM in self.socket.recv(4096) and self.in_force() and not self.put_off():
+                _threads.start(self.terminate)
 
-    def _terminate(self) -> None:
+    def terminate(self) -> None:
         try:
             _log.debug("SIGTERM has come")
             self.before_dying()

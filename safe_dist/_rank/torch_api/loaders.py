@@ -25,6 +25,16 @@ def source(loader_or_batches: Any) -> int:
     return id(loader_or_batches._index_sampler)
 
 
+def index_sampler_name(loader: Any) -> str:
+    """Return the attribute of a DataLoader from which each batch's indices are drawn."""
+    return "batch_sampler" if loader._auto_collation else "sampler"
+
+
+def keeps_workers(loader: Any) -> bool:
+    """Return whether a DataLoader has persistent workers from an earlier pass."""
+    return getattr(loader, "_iterator", None) is not None
+
+
 def fetches_singly(fetcher: Any) -> bool:
     """Return whether a fetcher loads a batch's samples one by one, as it iterates the indices."""
     dataset = getattr(fetcher, "dataset", None)

@@ -9,6 +9,7 @@ from safe_dist._rank.torch_api import ddp
 Target = tuple[Any, str]
 
 WAIT: Target = getattr(torch.distributed, "Work", None), "wait"
+RUN_BACKWARD: Target = torch.autograd, "_engine_run_backward"
 DDP_BEFORE_FORWARD: Target = ddp.DDP, "_pre_forward"
 DDP_AFTER_FORWARD: Target = ddp.DDP, "_post_forward"
 

@@ -17,13 +17,13 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def _is_distributed(tensor: Any) -> bool:
+def is_distributed(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
 def plain(parameter: Any) -> Any:
     """Return a parameter's local tensor, or None unless it is dense in CPU or GPU memory."""
-    tensor = parameter._local_tensor if _is_distributed(parameter) else parameter
+    tensor = parameter._local_tensor if is_distributed(parameter) else parameter
     ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if not ordinary or tensor.layout is not torch.strided or tensor.is_quantized:
         return None
@@ -38,9 +38,34 @@ def version(tensor: Any) -> int:
     return int(tensor._version)
 
 
+def versions(tensors: list[Any]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def window(parameter: Any, count: int) -> Any:
+    """Return a view of up to `count` of a parameter's local values, or None if it is not dense."""
+    if (tensor := plain(parameter)) is None:
+        return None
+    # The first row of an embedding is often the padding, which never changes.
+    size = tensor.numel() if 0 not in tensor.stride() else min(tensor.numel(), 1)
+    count = min(count, size)
+    return tensor.detach().as_strided((count,), (1,), tensor.storage_offset() + (size - count) // 2)
+
+
+def shard_of(parameter: Any) -> tuple[tuple[str, int, int], ...]:
+    """Return how a DTensor is split, into how many pieces, and which is this rank's."""
+    if not is_distributed(parameter) or (own := parameter.device_mesh.get_coordinate()) is None:
+        return ()
+    return tuple(
+        (f"{getattr(placement, 'dim', '')}", parameter.device_mesh.size(dimension), own[dimension])
+        for dimension, placement in enumerate(parameter.placements)
+        if not placement.is_replicate()
+    )
+
+
 def replicating_groups(parameter: Any) -> list[Any]:
     """Return the process groups over which a DTensor's local part is replicated."""
-    if not _is_distributed(parameter) or parameter.device_mesh.get_coordinate() is None:
+    if not is_distributed(parameter) or parameter.device_mesh.get_coordinate() is None:
         return []
     mesh = parameter.device_mesh
     return [

@@ -98,6 +98,8 @@ class Recorder:
         """The start time of the last call to finish."""
         self.stopping = False
         """An error has been found, so the hooks have a say in every call."""
+        self.weights_held = False
+        """A rescue keeps each optimizer step back until the calls before it have finished."""
         self.store_prefix = ""
         """The prefix of the default group's store keys, and so of every other group's."""
         self._by_work: dict[int, Call] = {}

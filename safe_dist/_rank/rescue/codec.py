@@ -1,0 +1,100 @@
+"""Turn small state into bytes and back. Decoding builds plain data only, and runs no other code."""
+
+import collections
+import ctypes
+import importlib
+import io
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_CONTAINERS = (
+    *(collections.Counter, collections.OrderedDict, collections.defaultdict, collections.deque),
+    *(bool, complex, dict, float, int, list, range, set, slice, str, tuple),
+)
+
+
+def tensor_bytes(tensors: Sequence[torch.Tensor]) -> list[bytes]:
+    """Return each dense tensor's values. Those on a GPU come over in one copy for each dtype."""
+    if not all(tensor.is_cpu for tensor in tensors):
+        tensors = _on_cpu(tensors)
+    return [ctypes.string_at(t.data_ptr(), t.nbytes) for t in [t.contiguous() for t in tensors]]
+
+
+def _on_cpu(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    copies = list(tensors)
+    groups = collections.defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        groups[tensor.device, tensor.dtype].append(index)
+    with torch.no_grad():
+        for indices in groups.values():
+            flat = torch.cat([tensors[index].reshape(-1) for index in indices]).cpu()
+            pieces = flat.split([tensors[index].numel() for index in indices])
+            for index, piece in zip(indices, pieces, strict=True):
+                copies[index] = piece
+    return copies
+
+
+def tensor_of(data: bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """Return a flat CPU tensor with these values."""
+    if not data:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=dtype)
+
+
+def _tensor(data: bytes, dtype: str, shape: tuple[int, ...], on_gpu: bool) -> torch.Tensor:
+    tensor = tensor_of(data, vars(torch)[dtype]).reshape(shape)
+    return tensor.cuda() if on_gpu and torch.cuda.is_available() else tensor
+
+
+def _array(data: bytes, dtype: str, shape: tuple[int, ...] | None) -> Any:
+    flat = importlib.import_module("numpy").frombuffer(data, dtype).copy()
+    return flat[0] if shape is None else flat.reshape(shape)
+
+
+# Saved files hold these names, so a function that moves has to stay here under its old one.
+_KNOWN = {(one.__module__, one.__name__): one for one in (*_CONTAINERS, _tensor, _array)}
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            dtype = str(value.dtype).removeprefix("torch.")
+            return _tensor, (*tensor_bytes([value]), dtype, tuple(value.shape), value.is_cuda)
+        numpy = sys.modules.get("numpy")
+        if numpy and isinstance(value, numpy.ndarray | numpy.generic) and not value.dtype.hasobject:
+            shape = value.shape if isinstance(value, numpy.ndarray) else None
+            return _array, (value.tobytes(), value.dtype.str, shape)
+        if isinstance(value, torch.Size):
+            return tuple, (list(value),)
+        if type(value) in _CONTAINERS or any(value is known for known in _KNOWN.values()):
+            return NotImplemented
+        raise TypeError(f"{type(value).__name__} is not plain data")
+
+
+class _Unpickler(pickle.Unpickler):
+    also: Callable[[str, str], bool] | None = None
+
+    def find_class(self, module: str, name: str) -> Any:
+        if self.also and self.also(module, name):
+            return super().find_class(module, name)
+        if (module, name) not in _KNOWN:
+            raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+        return _KNOWN[module, name]
+
+
+def dumps(value: object) -> bytes:
+    """Encode numbers, text, containers, tensors and arrays. Raise `TypeError` for anything else."""
+    buffer = io.BytesIO()
+    _Pickler(buffer, 4).dump(value)
+    return buffer.getvalue()
+
+
+def loads(data: bytes, also: Callable[[str, str], bool] | None = None) -> Any:
+    """Decode the result of `dumps`. `also(module, name)` admits further classes."""
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.also = also
+    return unpickler.load()

@@ -1,0 +1,176 @@
+"""Follow a pass over a loader, and take one up in the middle without loading what it skips."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from safe_dist._rank.guards.sections import progress
+from safe_dist._rank.rescue import codec, rng
+from safe_dist._rank.rescue.records import Record
+from safe_dist._rank.torch_api import loaders
+
+_WRAPPED = ("iterable", "base_dataloader")
+"""Where tqdm and Accelerate keep the loader that they wrap."""
+_NESTED = (*_WRAPPED, "sampler", "batch_sampler")
+_GENERATORS = ("generator", "synchronized_generator")
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Return an object's own attributes. Accelerate's loaders forward the rest, and their class."""
+    return getattr(value, "__dict__", {})
+
+
+def _reach(value: Any, names: tuple[str, ...], path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield an object, and those that it holds under these names, with their paths."""
+    yield path, value
+    for name in names if path.count(".") < 8 else ():
+        if (inner := _attributes(value).get(name)) is not None:
+            yield from _reach(inner, names, f"{path}.{name}")
+
+
+class _Skipping:
+    """Stands in for a loader's sampler, and drops the first indices of one pass.
+
+    A sampler may seed itself from the global RNG, so the step's own RNG is put back only after
+    that: `states` has one for each of the next draws.
+    """
+
+    def __init__(self, sampler: Any, count: int, states: list[bytes]) -> None:
+        self._sampler = sampler
+        self._count = count
+        self._states = states
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._draw(iter(self._sampler))
+
+    def _draw(self, indices: Iterator[Any]) -> Iterator[Any]:
+        # Persistent workers keep this object for the later passes.
+        count, self._count = self._count, 0
+        states, self._states = self._states, []
+        next(itertools.islice(indices, count, count), None)
+        for state in states:
+            rng.restore(state)
+            yield from itertools.islice(indices, 1)
+        yield from indices
+
+
+class Pass:
+    """One pass over a loader, by the thread that trains."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self._loader = loader
+        self._parts = dict(_reach(loader, _NESTED))
+        *outer, self._base = (part for _, part in _reach(loader, _WRAPPED))
+        self._adapter = next((one for one in outer if "base_dataloader" in _attributes(one)), None)
+        """Accelerate's loader, which counts the epochs and fetches one batch ahead."""
+        outermost = self._base if self._adapter is None else self._adapter
+        self._stateful = outermost if _has_state(self._base) else None
+        self._workers = _attributes(self._base).get("num_workers", 0)
+        self.start = b""
+        """What decides the order: the RNG and the loader's state now, and the epoch's first RNG."""
+        self.read_ahead = b""
+
+    def _generators(self) -> dict[str, torch.Generator]:
+        return {
+            f"{path}.{name}": generator
+            for path, part in self._parts.items()
+            for name in _GENERATORS
+            if isinstance(generator := _attributes(part).get(name), torch.Generator)
+        }
+
+    def state(self) -> bytes:
+        """Return what the loader carries from pass to pass, and any place of its own."""
+        generators = self._generators()
+        values = codec.tensor_bytes([generator.get_state() for generator in generators.values()])
+        return codec.dumps(
+            (
+                dict(zip(generators, values, strict=True)),
+                _attributes(self._adapter).get("iteration"),
+                self._stateful is None and loaders.keeps_workers(self._base),
+                None if self._stateful is None else self._stateful.state_dict(),
+            )
+        )
+
+    def _load_state(self, state: bytes, *, is_own: bool = True) -> None:
+        generators, iteration, kept_workers, own = codec.loads(state)
+        if kept_workers and not loaders.keeps_workers(self._base):
+            iter(self._base)  # Only the pass that starts the workers draws a seed for them.
+        for path, generator in self._generators().items():
+            if path in generators:
+                generator.set_state(codec.tensor_of(generators[path]))
+        if iteration is not None and self._adapter is not None:
+            self._adapter.iteration = iteration
+        if is_own and self._stateful is not None:
+            self._stateful.load_state_dict(own)
+
+    def begin(self, epoch_rng: bytes = b"") -> None:
+        """Note the start of a new pass."""
+        self.start = codec.dumps((rng.capture(), self.state(), epoch_rng))
+
+    def take_up(self, own: Record | None, savers: Record, epoch_rng: bytes = b"") -> None:
+        """Go back to the start of an interrupted pass, by this rank's record unless it is lost."""
+        if own is None:
+            # Accelerate keeps the ranks' generators and epochs equal. Others may differ by design.
+            if self._adapter is not None:
+                self._load_state(codec.loads(savers.pass_start)[1], is_own=False)
+            return self.begin(epoch_rng)
+        self.start = own.pass_start or codec.dumps((own.own.rng, own.own.loader, epoch_rng))
+        self.read_ahead = own.read_ahead
+        started_with, state, _ = codec.loads(self.start)
+        self._load_state(state if self._stateful is None else own.own.loader)
+        rng.restore(started_with)
+
+    def batches(self, skip: int = 0, resumed_rng: bytes = b"") -> Iterator[Any]:
+        """Yield the batches after the first `skip`, with the RNG set to `resumed_rng` for them."""
+        reads_ahead = self._adapter is not None and not self._workers
+        with contextlib.ExitStack() as undo:
+            if self._stateful is not None and resumed_rng:
+                skip = 0
+                batches = iter(self._loader)
+                rng.restore(resumed_rng)
+            # Accelerate loads the first two batches in one fetch, with no RNG noted between them.
+            elif skip > reads_ahead and self._can_skip_indices():
+                states = [self.read_ahead, resumed_rng] if reads_ahead else [resumed_rng]
+                name = loaders.index_sampler_name(self._base)
+                sampler = vars(self._base)[name]
+                undo.callback(vars(self._base).update, {name: sampler})
+                vars(self._base)[name] = _Skipping(sampler, skip, states)
+                batches = iter(self._loader)
+            else:
+                batches = iter(self._loader)
+                for _ in itertools.islice(batches, skip):
+                    progress()
+                rng.restore(resumed_rng)
+            self.read_ahead = resumed_rng if reads_ahead else b""
+            # Accelerate makes torch's iterator only at the first fetch.
+            fetched = list(itertools.islice(batches, 1))
+        while fetched:
+            yield fetched.pop()
+            if reads_ahead:
+                self.read_ahead = rng.capture()
+            fetched.extend(itertools.islice(batches, 1))
+
+    def _can_skip_indices(self) -> bool:
+        """Return whether each batch is one draw from a sampler, as it is not under a dispatcher."""
+        plain = isinstance(self._base, DataLoader) and self._stateful is None
+        dispatched = type(self._adapter).__name__ == "DataLoaderDispatcher"
+        return plain and not dispatched and not isinstance(self._base.dataset, IterableDataset)
+
+
+def _has_state(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def epoch_rng(record: Record) -> bytes:
+    """Return the RNG from the top of the record's epoch, where a script may draw its subset."""
+    return bytes(codec.loads(record.pass_start)[2]) if record.pass_start else b""

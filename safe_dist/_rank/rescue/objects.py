@@ -1,0 +1,296 @@
+"""Sort the script's state by how it is kept.
+
+Small state, such as a scheduler's, and buffers are copied at each step. Weights and other large
+state are only watched, so that a save can tell whether they are still those of the last step.
+"""
+
+import copy
+import hashlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from safe_dist._rank.rescue import codec, device
+from safe_dist._rank.torch_api import tensors
+
+_COPIED_BYTES = 64 << 10
+"""A larger object is watched. So is a larger buffer, until it is seen to change."""
+_SAMPLED_TENSORS = 4
+_SAMPLED_VALUES = 16
+_COMMON_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NEEDS_ALL_RANKS = ("FullyShardedDataParallel", "ZeroRedundancyOptimizer", "DeepSpeedEngine")
+
+Group = tuple[str, bool]
+"""An object's name, and whether these of its tensors are trainable."""
+
+
+class Reading(NamedTuple):
+    """Enough of a group's tensors to show a change. `.data` hides one from the versions."""
+
+    versions: list[int]
+    samples: list[bytes]
+
+    def change_from(self, earlier: "Reading") -> tuple[list[int], list[bool]]:
+        """Return the pattern of a change, which is the same each time that the script makes it."""
+        bumps = [new - old for new, old in zip(self.versions, earlier.versions, strict=False)]
+        return bumps, [new != old for new, old in zip(self.samples, earlier.samples, strict=False)]
+
+    def digest(self) -> bytes:
+        return hashlib.blake2b(b"".join(self.samples), digest_size=8).digest()
+
+
+def map_leaves(function: Callable[[Any], Any], state: Any) -> Any:
+    """Return a copy of a state dict with each leaf mapped. A module's keeps its `_metadata`."""
+    if isinstance(state, dict):
+        mapped = copy.copy(state)
+        for key, value in state.items():
+            mapped[key] = map_leaves(function, value)
+        return mapped
+    if type(state) in (list, tuple):
+        return type(state)(map_leaves(function, value) for value in state)
+    return function(state)
+
+
+def _leaves(state: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, state)
+    return found
+
+
+def _tensors_in(state: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in _leaves(state) if isinstance(leaf, torch.Tensor)]
+
+
+def _unwrap(value: Any) -> Any:
+    """Return the module inside DDP's wrapper, or `torch.compile`'s."""
+    if isinstance(value, torch.nn.parallel.DistributedDataParallel):
+        return _unwrap(value.module)
+    return _unwrap(value._orig_mod) if type(value).__name__ == "OptimizedModule" else value
+
+
+def _parameters(optimizer: Any) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _spread(group: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return a few of the tensors, from the first to the last."""
+    last = len(group) - 1
+    indices = {last * step // (_SAMPLED_TENSORS - 1) for step in range(_SAMPLED_TENSORS)}
+    return [group[index] for index in sorted(indices)] if group else []
+
+
+def _check(name: str, value: Any) -> None:
+    parts = value.modules() if isinstance(value, torch.nn.Module) else [value]
+    for kind in {type(part).__name__ for part in parts}.intersection(_NEEDS_ALL_RANKS):
+        raise TypeError(f"safe-dist: {name} cannot be rescued: a {kind} needs every rank to save")
+    if not all(callable(getattr(value, m, None)) for m in ("state_dict", "load_state_dict")):
+        kind = type(value).__name__
+        raise TypeError(f"safe-dist: {name} is a {kind}, without state_dict and load_state_dict")
+
+
+class Objects:
+    """The objects of one rescue. The script's thread uses it, and a save only reads."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.all = {name: _unwrap(value) for name, value in given.items() if value is not None}
+        for name, value in list(self.all.items()):
+            _check(name, value)
+            # Accelerate keeps its GradScaler in the optimizer, and out of the state dict.
+            scaler = vars(value).get("scaler") if isinstance(value, torch.optim.Optimizer) else None
+            if scaler is not None and not any(scaler is other for other in self.all.values()):
+                self.all[f"{name}.scaler"] = scaler
+        self.modules = self._of(torch.nn.Module)
+        self.optimizers = self._of(torch.optim.Optimizer)
+        self.scalers = list(self._of(torch.amp.GradScaler).values())
+        self._module_states: dict[str, dict[str, Any]] = {}
+        self._groups: dict[Group, list[torch.Tensor]] = {}
+        self._sampled: dict[Group, list[torch.Tensor]] = {}
+        self._trained: weakref.WeakKeyDictionary[Any, list[Group]] = weakref.WeakKeyDictionary()
+        self._buffers: dict[tuple[str, str], tuple[dict[str, Any], str]] = {}
+        self._large_buffers: dict[tuple[str, str], tuple[torch.Tensor, int]] = {}
+        self._large: list[str] = []
+        self._small: list[str] = []
+        self.distributed: list[torch.Tensor] = []
+        """The modules' DTensors."""
+        self.scan()
+
+    def _of(self, kind: type) -> dict[str, Any]:
+        return {name: value for name, value in self.all.items() if isinstance(value, kind)}
+
+    def scan(self) -> None:
+        """List the tensors anew, since a script may add, freeze or replace some."""
+        if self.distributed:
+            return  # FSDP's `state_dict` reshards, and its parameters stay as they are.
+        self._groups = {}
+        self._trained.clear()
+        self._buffers, copied = {}, self._buffers
+        for name, module in self.modules.items():
+            state = self._module_states[name] = module.state_dict(keep_vars=True)
+            for key, buffer in module.named_buffers():
+                if key in state and self._is_copied((name, key), buffer, copied):
+                    owner, _, leaf = key.rpartition(".")
+                    self._buffers[name, key] = module.get_submodule(owner)._buffers, leaf
+            watched = {key: one for key, one in state.items() if (name, key) not in self._buffers}
+            for tensor in _tensors_in(watched):
+                self._groups.setdefault((name, tensor.requires_grad), []).append(tensor)
+        self._sampled = {group: _spread(members) for group, members in self._groups.items()}
+        watched_tensors = [tensor for members in self._groups.values() for tensor in members]
+        self.distributed = list(filter(tensors.is_distributed, watched_tensors))
+        for kind in {tensor.device.type for tensor in watched_tensors} - {"cpu", "cuda"}:
+            raise TypeError(f"safe-dist: only CPU and CUDA tensors can be rescued, and not {kind}")
+        others = [n for n in self.all if n not in self.modules and n not in self.optimizers]
+        sizes = {n: sum(t.nbytes for t in _tensors_in(self.all[n].state_dict())) for n in others}
+        self._large = [name for name in others if sizes[name] > _COPIED_BYTES]
+        self._small = [name for name in others if sizes[name] <= _COPIED_BYTES]
+
+    def _is_copied(self, key: tuple[str, str], buffer: torch.Tensor, copied: Any) -> bool:
+        """Copying a quantized model's weights, which are buffers, at each step would be ruinous."""
+        if tensors.plain(buffer) is not buffer:
+            return False
+        if buffer.nbytes <= _COPIED_BYTES or key in copied:
+            return True
+        first, version = self._large_buffers.setdefault(key, (buffer, tensors.version(buffer)))
+        return first is not buffer or version != tensors.version(buffer)
+
+    def check_complete(self) -> None:
+        """Raise if the objects leave out weights that their optimizers train."""
+        known = {id(tensor) for members in self._groups.values() for tensor in members}
+        if not known:
+            raise ValueError("safe-dist: rescue needs the model, as in rescue(folder, model=net)")
+        for name, optimizer in self.optimizers.items():
+            if missing := sum(id(parameter) not in known for parameter in _parameters(optimizer)):
+                raise ValueError(
+                    f"safe-dist: {name} trains {missing} tensors that are in none of the modules "
+                    "given to rescue; pass their module too, or an nn.ParameterList of them"
+                )
+
+    def trained_by(self, optimizer: Any) -> list[Group]:
+        """Return the groups that an optimizer changes. One for another model has none."""
+        if (groups := self._trained.get(optimizer)) is None:
+            own = set(map(id, _parameters(optimizer)))
+            groups = [
+                g for g, members in self._groups.items() if not own.isdisjoint(map(id, members))
+            ]
+            self._trained[optimizer] = groups
+        return groups
+
+    def versions(self, group: Group) -> list[int]:
+        return tensors.versions(self._groups[group])
+
+    def read(self, groups: list[Group] | None = None) -> dict[Group, Reading]:
+        """Return a reading of these groups, or else of all that is watched."""
+        readings = {
+            group: Reading(self.versions(group), _samples(self._sampled[group]))
+            for group in (self._groups if groups is None else groups)
+        }
+        for name in self._large if groups is None else ():
+            state = self.all[name].state_dict()
+            members = _tensors_in(state)
+            rest = codec.dumps([one for one in _leaves(state) if not torch.is_tensor(one)])
+            samples = [*_samples(_spread(members)), rest]
+            readings[name, False] = Reading(tensors.versions(members), samples)
+        return readings
+
+    def small_state(self) -> dict[str, bytes]:
+        """Return a copy of the small objects' state, and of the optimizers' settings."""
+        states = {name: self.all[name].state_dict() for name in self._small}
+        for name, optimizer in self.optimizers.items():
+            states[name] = [{**group, "params": None} for group in optimizer.param_groups]
+        copies = {}
+        for name, state in states.items():
+            try:
+                copies[name] = codec.dumps(state)
+            except TypeError as error:
+                raise TypeError(
+                    f"safe-dist: the state of {name} cannot be saved: {error}"
+                ) from None
+        return copies
+
+    def load_small_state(self, copies: Mapping[str, bytes]) -> None:
+        for name, data in copies.items():
+            if name in self.optimizers:
+                groups = self.all[name].param_groups
+                for group, saved in zip(groups, codec.loads(data), strict=False):
+                    group.update(saved, params=group["params"])
+            else:
+                self.all[name].load_state_dict(codec.loads(data))
+
+    def buffers(self) -> dict[tuple[str, str], bytes]:
+        """Return a copy of the buffers, by the module's name and the buffer's."""
+        live = [owner[leaf] for owner, leaf in self._buffers.values()]
+        if not all(buffer.is_cpu for buffer in live):
+            device.wait()
+        return dict(zip(self._buffers, codec.tensor_bytes(live), strict=True))
+
+    def buffer_tensors(self, copies: Mapping[tuple[str, str], bytes]) -> dict[str, dict[str, Any]]:
+        """Return copied buffers as CPU tensors, by module. One that was resized is left out."""
+        found: dict[str, dict[str, Any]] = {name: {} for name in self.modules}
+        for (name, key), data in copies.items():
+            if (live := self.modules[name].get_buffer(key)).nbytes == len(data):
+                found[name][key] = codec.tensor_of(data, live.dtype).reshape(live.shape)
+        return found
+
+    def load_buffers(self, copies: Mapping[tuple[str, str], bytes]) -> None:
+        for name, values in self.buffer_tensors(copies).items():
+            for key, value in values.items():
+                self.modules[name].get_buffer(key).data.copy_(value)
+
+    def large_state(self) -> dict[str, Any]:
+        """Return the state dicts of the modules, optimizers and large objects, with no copy."""
+        # FSDP's own `state_dict` would reshard a forward pass that another thread is still in.
+        kept = self._module_states if self.distributed else {}
+        names = (*self.modules, *self.optimizers, *self._large)
+        return {n: kept[n].copy() if n in kept else self.all[n].state_dict() for n in names}
+
+    def device_of(self, name: str) -> torch.device:
+        """Return where an object keeps its tensors or, if it has none yet, where the model does."""
+        own = _tensors_in(self.all[name].state_dict()) if name in self._large else []
+        return (own or next(iter(self._groups.values())))[-1].device
+
+    def layout(self) -> dict[str, str]:
+        """Return, by object, a text that is equal wherever one's state fits the other."""
+        layouts = dict.fromkeys(self.all, "")
+        for name, state in self._module_states.items():
+            shapes = [
+                (key, tuple(value.shape), str(value.dtype), tensors.shard_of(value))
+                for key, value in state.items()
+                if isinstance(value, torch.nn.Parameter)
+            ]
+            layouts[name] = hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
+        for name, optimizer in self.optimizers.items():
+            layouts[name] = type(getattr(optimizer, "optimizer", optimizer)).__name__
+        return layouts
+
+    def count(self) -> float:
+        """Return how far training is by the optimizers' counters, or else by the schedulers'."""
+        states = (state for one in self.optimizers.values() for state in one.state.values())
+        steps = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
+        schedulers = (getattr(one, "scheduler", one) for one in self.all.values())
+        return max(map(float, steps or [getattr(one, "last_epoch", 0) for one in schedulers]))
+
+    def non_finite(self) -> str:
+        """Return the name of an object with a NaN, or with an infinite weight, or ""."""
+        trainable = {name: members for (name, trains), members in self._groups.items() if trains}
+        for name, state in self.large_state().items():
+            if name in self.modules:  # Copied buffers are saved from the copies.
+                state = [one for key, one in state.items() if (name, key) not in self._buffers]
+            # A mask, or a second moment that has overflowed, may be infinite in a sound job.
+            if any(ends.isnan().any() for ends in _ends(_tensors_in(state))):
+                return name
+            if any(ends.isinf().any() for ends in _ends(trainable.get(name, []))):
+                return name
+        return ""
+
+
+def _samples(members: list[torch.Tensor]) -> list[bytes]:
+    windows = (tensors.window(tensor, _SAMPLED_VALUES) for tensor in members)
+    return codec.tensor_bytes([window for window in windows if window is not None])
+
+
+def _ends(members: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Yield each tensor's least and greatest value, which needs no temporary of its size."""
+    for tensor in map(tensors.plain, members):
+        if tensor is not None and tensor.numel() and tensor.dtype in _COMMON_FLOATS:
+            yield torch.stack(torch.aminmax(tensor.detach()))
