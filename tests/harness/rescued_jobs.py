@@ -254,10 +254,12 @@ class Story(NamedTuple):
     folder: Path
     attempts: list
 
-    def events(self, kind, rank=0):
+    def log(self, rank):
         path = self.folder / f"log-{rank}"
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [fields for name, *fields in map(json.loads, lines) if name == kind]
+        return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+
+    def events(self, kind, rank=0):
+        return [fields for name, *fields in self.log(rank) if name == kind]
 
     @property
     def starts(self):

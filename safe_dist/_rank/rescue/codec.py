@@ -4,6 +4,7 @@ import collections
 import ctypes
 import importlib
 import io
+import itertools
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -17,25 +18,15 @@ _CONTAINERS = (
 )
 
 
-def tensor_bytes(tensors: Sequence[torch.Tensor]) -> list[bytes]:
-    """Return each dense tensor's values. Those on a GPU come over in one copy for each dtype."""
-    if not all(tensor.is_cpu for tensor in tensors):
-        tensors = _on_cpu(tensors)
-    return [ctypes.string_at(t.data_ptr(), t.nbytes) for t in [t.contiguous() for t in tensors]]
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    """Return a dense tensor's values. `numpy()` would need NumPy, which torch does not."""
+    tensor = tensor.cpu().contiguous()
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
-def _on_cpu(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    copies = list(tensors)
-    groups = collections.defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        groups[tensor.device, tensor.dtype].append(index)
-    with torch.no_grad():
-        for indices in groups.values():
-            flat = torch.cat([tensors[index].reshape(-1) for index in indices]).cpu()
-            pieces = flat.split([tensors[index].numel() for index in indices])
-            for index, piece in zip(indices, pieces, strict=True):
-                copies[index] = piece
-    return copies
+def split(data: bytes, sizes: Sequence[int]) -> list[bytes]:
+    ends = itertools.accumulate(sizes)
+    return [data[end - size : end] for size, end in zip(sizes, ends, strict=True)]
 
 
 def tensor_of(data: bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
@@ -63,7 +54,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             dtype = str(value.dtype).removeprefix("torch.")
-            return _tensor, (*tensor_bytes([value]), dtype, tuple(value.shape), value.is_cuda)
+            return _tensor, (bytes_of(value), dtype, tuple(value.shape), value.is_cuda)
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.ndarray | numpy.generic) and not value.dtype.hasobject:
             shape = value.shape if isinstance(value, numpy.ndarray) else None

@@ -69,32 +69,33 @@ class Pass:
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self._loader = loader
-        self._parts = dict(_reach(loader, _NESTED))
+        self._generators = {
+            f"{path}.{name}": generator
+            for path, part in _reach(loader, _NESTED)
+            for name in _GENERATORS
+            if isinstance(generator := _attributes(part).get(name), torch.Generator)
+        }
         *outer, self._base = (part for _, part in _reach(loader, _WRAPPED))
         self._adapter = next((one for one in outer if "base_dataloader" in _attributes(one)), None)
         """Accelerate's loader, which counts the epochs and fetches one batch ahead."""
         outermost = self._base if self._adapter is None else self._adapter
         self._stateful = outermost if _has_state(self._base) else None
         self._workers = _attributes(self._base).get("num_workers", 0)
+        persists = _attributes(self._base).get("persistent_workers")
+        has_parts = self._adapter is not None or self._stateful is not None
+        self._carries_state = bool(self._generators or persists or has_parts)
         self.start = b""
         """What decides the order: the RNG and the loader's state now, and the epoch's first RNG."""
         self.read_ahead = b""
 
-    def _generators(self) -> dict[str, torch.Generator]:
-        return {
-            f"{path}.{name}": generator
-            for path, part in self._parts.items()
-            for name in _GENERATORS
-            if isinstance(generator := _attributes(part).get(name), torch.Generator)
-        }
-
     def state(self) -> bytes:
         """Return what the loader carries from pass to pass, and any place of its own."""
-        generators = self._generators()
-        values = codec.tensor_bytes([generator.get_state() for generator in generators.values()])
+        if not self._carries_state:
+            return b""
+        generators = {path: codec.bytes_of(g.get_state()) for path, g in self._generators.items()}
         return codec.dumps(
             (
-                dict(zip(generators, values, strict=True)),
+                generators,
                 _attributes(self._adapter).get("iteration"),
                 self._stateful is None and loaders.keeps_workers(self._base),
                 None if self._stateful is None else self._stateful.state_dict(),
@@ -102,10 +103,12 @@ class Pass:
         )
 
     def _load_state(self, state: bytes, *, is_own: bool = True) -> None:
+        if not state:
+            return
         generators, iteration, kept_workers, own = codec.loads(state)
         if kept_workers and not loaders.keeps_workers(self._base):
             iter(self._base)  # Only the pass that starts the workers draws a seed for them.
-        for path, generator in self._generators().items():
+        for path, generator in self._generators.items():
             if path in generators:
                 generator.set_state(codec.tensor_of(generators[path]))
         if iteration is not None and self._adapter is not None:

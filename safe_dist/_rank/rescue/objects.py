@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from safe_dist._rank.rescue import codec, device
+from safe_dist._rank.rescue.copier import Copier
+from safe_dist._rank.rescue.records import Buffers
 from safe_dist._rank.torch_api import tensors
 
 _COPIED_BYTES = 64 << 10
@@ -20,6 +22,7 @@ _COPIED_BYTES = 64 << 10
 _SAMPLED_TENSORS = 4
 _SAMPLED_VALUES = 16
 _COMMON_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_DENSE_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NEEDS_ALL_RANKS = ("FullyShardedDataParallel", "ZeroRedundancyOptimizer", "DeepSpeedEngine")
 
 Group = tuple[str, bool]
@@ -75,7 +78,8 @@ def _parameters(optimizer: Any) -> Iterator[torch.Tensor]:
 
 
 def _spread(group: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Return a few of the tensors, from the first to the last."""
+    """Return a few of the dense tensors, from the first to the last."""
+    group = [tensor for tensor in group if tensors.plain(tensor) is not None]
     last = len(group) - 1
     indices = {last * step // (_SAMPLED_TENSORS - 1) for step in range(_SAMPLED_TENSORS)}
     return [group[index] for index in sorted(indices)] if group else []
@@ -106,9 +110,11 @@ class Objects:
         self.scalers = list(self._of(torch.amp.GradScaler).values())
         self._module_states: dict[str, dict[str, Any]] = {}
         self._groups: dict[Group, list[torch.Tensor]] = {}
-        self._sampled: dict[Group, list[torch.Tensor]] = {}
+        self._sampled: dict[Group, tuple[Copier, list[torch.Tensor]]] = {}
         self._trained: weakref.WeakKeyDictionary[Any, list[Group]] = weakref.WeakKeyDictionary()
         self._buffers: dict[tuple[str, str], tuple[dict[str, Any], str]] = {}
+        self._copier = Copier()
+        self._buffer_names = b""
         self._large_buffers: dict[tuple[str, str], tuple[torch.Tensor, int]] = {}
         self._large: list[str] = []
         self._small: list[str] = []
@@ -135,7 +141,11 @@ class Objects:
             watched = {key: one for key, one in state.items() if (name, key) not in self._buffers}
             for tensor in _tensors_in(watched):
                 self._groups.setdefault((name, tensor.requires_grad), []).append(tensor)
-        self._sampled = {group: _spread(members) for group, members in self._groups.items()}
+        self._sampled = {
+            group: (Copier(_SAMPLED_VALUES), _spread(members))
+            for group, members in self._groups.items()
+        }
+        self._copier = Copier()
         watched_tensors = [tensor for members in self._groups.values() for tensor in members]
         self.distributed = list(filter(tensors.is_distributed, watched_tensors))
         for kind in {tensor.device.type for tensor in watched_tensors} - {"cpu", "cuda"}:
@@ -182,14 +192,14 @@ class Objects:
     def read(self, groups: list[Group] | None = None) -> dict[Group, Reading]:
         """Return a reading of these groups, or else of all that is watched."""
         readings = {
-            group: Reading(self.versions(group), _samples(self._sampled[group]))
+            group: Reading(self.versions(group), _samples(*self._sampled[group]))
             for group in (self._groups if groups is None else groups)
         }
         for name in self._large if groups is None else ():
             state = self.all[name].state_dict()
             members = _tensors_in(state)
             rest = codec.dumps([one for one in _leaves(state) if not torch.is_tensor(one)])
-            samples = [*_samples(_spread(members)), rest]
+            samples = [*_samples(Copier(_SAMPLED_VALUES), _spread(members)), rest]
             readings[name, False] = Reading(tensors.versions(members), samples)
         return readings
 
@@ -217,22 +227,24 @@ class Objects:
             else:
                 self.all[name].load_state_dict(codec.loads(data))
 
-    def buffers(self) -> dict[tuple[str, str], bytes]:
-        """Return a copy of the buffers, by the module's name and the buffer's."""
-        live = [owner[leaf] for owner, leaf in self._buffers.values()]
-        if not all(buffer.is_cpu for buffer in live):
+    def buffers(self) -> Buffers:
+        """Return a copy of the buffers."""
+        copier = self._copier
+        if copier.aim([owner[leaf] for owner, leaf in self._buffers.values()]):
+            self._buffer_names = codec.dumps(list(self._buffers))
+        if copier.on_gpu:
             device.wait()
-        return dict(zip(self._buffers, codec.tensor_bytes(live), strict=True))
+        return self._buffer_names, copier.copy()
 
-    def buffer_tensors(self, copies: Mapping[tuple[str, str], bytes]) -> dict[str, dict[str, Any]]:
+    def buffer_tensors(self, copies: Buffers) -> dict[str, dict[str, Any]]:
         """Return copied buffers as CPU tensors, by module. One that was resized is left out."""
         found: dict[str, dict[str, Any]] = {name: {} for name in self.modules}
-        for (name, key), data in copies.items():
+        for (name, key), data in zip(codec.loads(copies[0]), copies[1], strict=True):
             if (live := self.modules[name].get_buffer(key)).nbytes == len(data):
                 found[name][key] = codec.tensor_of(data, live.dtype).reshape(live.shape)
         return found
 
-    def load_buffers(self, copies: Mapping[tuple[str, str], bytes]) -> None:
+    def load_buffers(self, copies: Buffers) -> None:
         for name, values in self.buffer_tensors(copies).items():
             for key, value in values.items():
                 self.modules[name].get_buffer(key).data.copy_(value)
@@ -284,9 +296,10 @@ class Objects:
         return ""
 
 
-def _samples(members: list[torch.Tensor]) -> list[bytes]:
-    windows = (tensors.window(tensor, _SAMPLED_VALUES) for tensor in members)
-    return codec.tensor_bytes([window for window in windows if window is not None])
+def _samples(copier: Copier, members: list[torch.Tensor]) -> list[bytes]:
+    local = (one if type(one) in _DENSE_TYPES else tensors.plain(one) for one in members)
+    copier.aim([tensor for tensor in local if tensor is not None])
+    return copier.copy()
 
 
 def _ends(members: list[torch.Tensor]) -> Iterator[torch.Tensor]:

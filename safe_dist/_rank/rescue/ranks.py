@@ -102,6 +102,6 @@ def _copy(path: Path, source: int, size: int, *, writes: bool) -> None:
             chunk = codec.tensor_of(sent.read(length) if sent else bytes(length)).to(where)
             dist.broadcast(chunk, source)
             if received:
-                received.write(*codec.tensor_bytes([chunk]))
+                received.write(codec.bytes_of(chunk))
     if writes:
         draft.replace(path)

@@ -5,6 +5,7 @@ a peer can finish a step that this rank never does, but only after this rank's g
 """
 
 import os
+import pickle
 import struct
 import zlib
 from collections.abc import Iterable
@@ -13,31 +14,35 @@ from typing import Any, NamedTuple
 
 from safe_dist._rank.rescue import codec
 
-_HEADER = struct.Struct("<4I")
+_HEADER = struct.Struct("<2I")
+"""The size and the CRC-32 of what follows. A file has the start of a pass, and then the rest."""
 _HISTORY_ENTRY = struct.Struct("<q8s")
 _SLOTS = ("boundary-0", "boundary-1", "backward-0", "backward-1")
 _HISTORY = "history"
+
+Buffers = tuple[bytes, list[bytes]]
+"""The encoded names of the modules and their buffers, and the buffers' values."""
 
 
 class Own(NamedTuple):
     """The state in which ranks differ by design."""
 
     rng: bytes
-    buffers: dict[tuple[str, str], bytes]
+    buffers: Buffers
     loader: bytes
 
 
 class Record(NamedTuple):
+    own: Own
     number: int
     """The boundary at which, or after which, it was written. An attempt's first is 0."""
-    at_boundary: bool
     updates: int
     backwards: int
-    own: Own
     read_ahead: bytes
     """The RNG from before the latest fetch, for a loader that loads each batch one fetch early."""
     late: tuple[bool, ...]
     """The values of `opens_pass` at which `own` has differed from the last backward pass's."""
+    at_boundary: bool = False
     step: int = 0
     opens_pass: bool = False
     place: Any = None
@@ -70,13 +75,24 @@ class Saved(NamedTuple):
 
 
 def encode(record: Record) -> tuple[bytes, bytes]:
-    fields = tuple(record._replace(own=tuple(record.own)))  # type: ignore[arg-type]
-    return record.pass_start, codec.dumps(fields[:-1])
+    # Every field is plain data already, so the slower `codec.dumps` has nothing to convert.
+    return record.pass_start, pickle.dumps((tuple(record.own), *record[1:-1]), 4)
 
 
 def decode(pass_start: bytes, body: bytes) -> Record:
     record = Record(*codec.loads(body))
     return record._replace(own=Own(*record.own), pass_start=pass_start)
+
+
+def _framed(data: bytes) -> bytes:
+    return _HEADER.pack(len(data), zlib.crc32(data)) + data
+
+
+def _unframed(data: bytes) -> bytes | None:
+    """Return what `_framed` was given, from bytes that begin with its result, unless it is torn."""
+    size, crc = _HEADER.unpack_from(data) if len(data) >= _HEADER.size else (0, None)
+    content = data[_HEADER.size : _HEADER.size + size]
+    return content if zlib.crc32(content) == crc else None
 
 
 def file_names(rank: int) -> list[str]:
@@ -89,20 +105,20 @@ class Writer:
     def __init__(self, folder: Path, rank: int) -> None:
         names = (*file_names(rank), f"rank-{rank}.{_HISTORY}")
         self._files = [open(folder / name, "wb", buffering=0) for name in names]  # noqa: SIM115
-        self._starts = [(b"", 0)] * len(_SLOTS)
+        self._starts: list[bytes | None] = [None] * len(_SLOTS)
 
     def write(self, record: Record) -> None:
         slot = record.number % 2 if record.at_boundary else 2 + record.updates % 2
         file = self._files[slot]
         start, body = encode(record)
-        if start is not self._starts[slot][0]:
-            file.seek(_HEADER.size)
-            file.write(start)
-            self._starts[slot] = start, zlib.crc32(start)
-        file.seek(_HEADER.size + len(start))
-        file.write(body)
-        file.seek(0)
-        file.write(_HEADER.pack(len(start), self._starts[slot][1], len(body), zlib.crc32(body)))
+        if start is self._starts[slot]:
+            file.seek(_HEADER.size + len(start))
+            file.write(_framed(body))
+        else:
+            # Until the new start is whole, the old record must not be read with it.
+            file.truncate(file.seek(0))
+            file.write(_framed(start) + _framed(body))
+            self._starts[slot] = start
 
     def note_weights(self, step: int, digests: Iterable[bytes]) -> None:
         """Append to the history, by which a later attempt dates the script's own checkpoint."""
@@ -128,12 +144,9 @@ def read(folder: Path, rank: int) -> list[Record]:
     """Return those of a rank's records that are whole."""
     found = []
     for data in (_content(folder / name) for name in file_names(rank)):
-        if len(data) > _HEADER.size:
-            start_size, start_crc, size, crc = _HEADER.unpack_from(data)
-            start = data[_HEADER.size :][:start_size]
-            body = data[_HEADER.size + start_size :][:size]
-            if body and (zlib.crc32(start), zlib.crc32(body)) == (start_crc, crc):
-                found.append(decode(start, body))
+        start = _unframed(data)
+        if start is not None and (body := _unframed(data[_HEADER.size + len(start) :])):
+            found.append(decode(start, body))
     return found
 
 

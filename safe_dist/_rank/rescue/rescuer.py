@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from safe_dist import _log
-from safe_dist._faults import is_interruption, tolerate
+from safe_dist._faults import is_interruption, swallow, tolerate
 from safe_dist._model.ranks import name_ranks, pack
 from safe_dist._model.replicas import DRIFT
 from safe_dist._rank import api
@@ -224,12 +224,13 @@ class Rescuer:
         self._rescan = True
         return self._pass
 
-    def _record(self, number: int, *, at_boundary: bool) -> Record:
-        current = self._pass
-        own = Own(rng.capture(), self.objects.buffers(), current.state() if current else b"")
-        ahead, start = (current.read_ahead, current.start) if current else (b"", b"")
+    def _own(self) -> Own:
+        return Own(rng.capture(), self.objects.buffers(), self._pass.state() if self._pass else b"")
+
+    def _record(self, own: Own, number: int, **fields: Any) -> Record:
+        ahead, start = (self._pass.read_ahead, self._pass.start) if self._pass else (b"", b"")
         counts = self._updates, self._backwards
-        return Record(number, at_boundary, *counts, own, ahead, self._late, pass_start=start)
+        return Record(own, number, *counts, ahead, self._late, pass_start=start, **fields)
 
     def own_records(self) -> list[Record]:
         assert self._window
@@ -241,59 +242,50 @@ class Rescuer:
 
         `state` goes to `write`. If a SIGTERM has come, this saves and the process dies of it.
         """
-        self._mark(step, state)
+        self._mark(int(step), state)
         self.stop_if_terminated()
 
-    def _mark(self, step: int, state: Any, resumed: Record | None = None, **fields: Any) -> None:
+    def _mark(self, step: int, state: Any, resumed: Own | None = None, **fields: Any) -> None:
         device.wait()
-        with self._lock, self._guarded():
-            last = self._window
-            number = last.record.number + 1 if last else 0
-            closing = now = self.objects.read()
-            # Lazy state, such as a moving average's, appears during the first step.
-            if self._rescan or number == 1:
-                self._rescan = False
-                self.objects.scan()
-                now = self.objects.read()
-            record = resumed or self._record(number, at_boundary=True)
-            backward = self._last_backward
-            if backward and backward.number == number - 1 and backward.own != record.own:
-                self._late = tuple({*self._late, fields.get("opens_pass", False)})
-            record = record._replace(
-                number=number,
-                updates=self._updates,
-                backwards=self._backwards,
-                late=self._late,
-                step=step,
-                small=self.objects.small_state(),
-                weights=_digest(now),
-                **fields,
-            )
-            self._window = (
-                last.followed_by(record, state, closing, now)
-                if last
-                else Window(record, state, now)
-            )
-            self._updating = False
-            self._put(record)
+        with self._lock:
+            try:
+                self._window = self._next_window(step, state, resumed, fields)
+                self._updating = False
+                self._put(self._window.record)
+            except Exception as error:
+                self._give_up(error)
+
+    def _next_window(self, step: int, state: Any, resumed: Own | None, fields: Any) -> Window:
+        last = self._window
+        number = last.record.number + 1 if last else 0
+        closing = now = self.objects.read()
+        # Lazy state, such as a moving average's, appears during the first step.
+        if self._rescan or number == 1:
+            self._rescan = False
+            self.objects.scan()
+            now = self.objects.read()
+        own = resumed or self._own()
+        backward = self._last_backward
+        if backward and backward.number == number - 1 and backward.own != own:
+            self._late = tuple({*self._late, fields.get("opens_pass", False)})
+        fields.update(step=step, small=self.objects.small_state(), weights=_digest(now))
+        record = self._record(own, number, at_boundary=True, **fields)
+        return last.followed_by(record, state, closing, now) if last else Window(record, state, now)
 
     def _put(self, record: Record) -> None:
-        # A record that cannot be written, on a full disk say, costs only the exactness.
-        with tolerate("writing a rank's record", OSError):
-            assert self._writer
-            self._writer.write(record)
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """Give up the rescue for a failure in the block, and let the training go on."""
+        assert self._writer
         try:
-            yield
-        except Exception as error:
-            if is_interruption(error) or isinstance(error, dist.DistError):
-                raise
-            if not self._broken:
-                self._broken = f"following the steps failed ({str(error) or repr(error):.200})"
-                self._say_once(f"can no longer save a rescue: {self._broken}")
+            self._writer.write(record)
+        except OSError as error:  # On a full disk, say. It costs only the exactness.
+            swallow("writing a rank's record", error)
+
+    def _give_up(self, error: Exception) -> None:
+        """End the rescue for a failure of its own, and let the training go on."""
+        if is_interruption(error) or isinstance(error, dist.DistError):
+            raise error
+        if not self._broken:
+            self._broken = f"following the steps failed ({str(error) or repr(error):.200})"
+            self._say_once(f"can no longer save a rescue: {self._broken}")
 
     def follows(self, optimizer: Any) -> bool:
         return self._window is not None and bool(self.objects.trained_by(optimizer))
@@ -301,9 +293,11 @@ class Rescuer:
     def before_backward(self) -> None:
         self._backwards += 1
         if self._window and not self._broken:
-            with self._guarded():
-                self._last_backward = self._record(self._window.record.number, at_boundary=False)
+            try:
+                self._last_backward = self._record(self._own(), self._window.record.number)
                 self._put(self._last_backward)
+            except Exception as error:
+                self._give_up(error)
 
     def before_update(self, optimizer: Any) -> None:
         window = self._window
@@ -317,22 +311,25 @@ class Rescuer:
         with self._lock:
             self._updating = True
             self._hold_weights(held=False)
-        with self._guarded():
-            for group in self.objects.trained_by(optimizer):
-                window.replayable &= self.objects.versions(group) == window.expected[group].versions
+        for group in self.objects.trained_by(optimizer):
+            expected = window.expected.get(group)
+            window.replayable &= bool(
+                expected and expected.versions == self.objects.versions(group)
+            )
 
     def after_update(self, optimizer: Any) -> None:
         window = self._window
         assert window
-        with self._guarded():
+        assert self._writer
+        try:
             # Reading the samples also waits for the update's kernels.
             readings = self.objects.read(self.objects.trained_by(optimizer))
             window.expected.update(readings)
-            with tolerate("writing the history of the weights", OSError):
-                assert self._writer
-                self._writer.note_weights(
-                    window.record.step, map(Reading.digest, readings.values())
-                )
+            self._writer.note_weights(window.record.step, map(Reading.digest, readings.values()))
+        except OSError as error:
+            swallow("writing the history of the weights", error)
+        except Exception as error:
+            self._give_up(error)
         window.updates += 1
         self._updates += 1
         self._updating = False

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from safe_dist import _log
 from safe_dist._rank.guards.sections import section
 from safe_dist._rank.rescue import checkpoint, loaders, ranks, resume, rng
-from safe_dist._rank.rescue.records import Record
+from safe_dist._rank.rescue.records import Own
 from safe_dist._rank.rescue.rescuer import Point, Rescuer
 from safe_dist._rank.rescue.resume import Resumption
 from safe_dist._rank.rescue.window import Window
@@ -116,7 +116,7 @@ class _LoopRescuer(Rescuer):
         begun.take_up(found.own, found.replay.record, epoch_rng)
         self._replayed = found if found.replay.updates else None
         self._late = tuple({*found.replay.record.late, *(found.own.late if found.own else ())})
-        self._boundary(step, place, found.own and found.own._replace(pass_start=begun.start))
+        self._boundary(step, place, found.own.own if found.own else None)
         return begun.batches(place.batch, found.own.own.rng if found.own and place.batch else b"")
 
     def reach(self, step: int, place: Place) -> None:
@@ -145,7 +145,7 @@ class _LoopRescuer(Rescuer):
                 self._window, self._unconfirmed, self._replayed = self._unconfirmed, None, None
         self.stop_if_terminated()
 
-    def _boundary(self, step: int, place: Place, resumed: Record | None = None) -> None:
+    def _boundary(self, step: int, place: Place, resumed: Own | None = None) -> None:
         self._mark(step, None, resumed, place=tuple(place), opens_pass=not place.batch)
         self._scales = [scaler.get_scale() for scaler in self.objects.scalers]
 

@@ -1,6 +1,7 @@
 """Look inside DTensors and past tensor modes, without importing either."""
 
 import contextlib
+import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 _C: Any = torch._C
+_VERSION = operator.attrgetter("_version")
 
 
 @contextlib.contextmanager
@@ -39,13 +41,16 @@ def version(tensor: Any) -> int:
 
 
 def versions(tensors: list[Any]) -> list[int]:
-    return [tensor._version for tensor in tensors]
+    return list(map(_VERSION, tensors))
 
 
-def window(parameter: Any, count: int) -> Any:
-    """Return a view of up to `count` of a parameter's local values, or None if it is not dense."""
-    if (tensor := plain(parameter)) is None:
-        return None
+def flattened(tensors: list[Any]) -> Any:
+    """Return the values of tensors of one dtype in a row, with no Python call for each."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def window(tensor: Any, count: int) -> Any:
+    """Return a view of up to `count` values from the middle of a dense tensor's memory."""
     # The first row of an embedding is often the padding, which never changes.
     size = tensor.numel() if 0 not in tensor.stride() else min(tensor.numel(), 1)
     count = min(count, size)
