@@ -110,6 +110,8 @@ def _die_in_mid_save(folder):
 
     def half(state, path):
         save(state, path)
+        if not isinstance(path, Path):
+            return  # It is one of a sharded checkpoint's tensors.
         with contextlib.suppress(FileExistsError):
             Path(folder, f"died-saving-{Path(path).parent.name}").touch(exist_ok=False)
             os.truncate(path, os.path.getsize(path) // 2)

@@ -19,7 +19,7 @@ from safe_dist._rank.torch_api import tensors
 
 _COPIED_BYTES = 64 << 10
 """A larger object is watched. So is a larger buffer, until it is seen to change."""
-_SAMPLED_TENSORS = 4
+_SAMPLED_TENSORS = 12
 _SAMPLED_VALUES = 16
 _COMMON_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DENSE_TYPES = (torch.Tensor, torch.nn.Parameter)

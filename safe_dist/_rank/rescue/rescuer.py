@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from safe_dist import _log
+from safe_dist import _log, _threads
 from safe_dist._faults import is_interruption, swallow, tolerate
+from safe_dist._model.finding import Finding
 from safe_dist._model.ranks import name_ranks, pack
 from safe_dist._model.replicas import DRIFT
 from safe_dist._rank import api
@@ -35,7 +36,10 @@ from safe_dist._report.folders import claim
 _BOUNDARY_WAIT_S = 5.0
 """After a SIGTERM the step gets so long to finish, of the 30 s that torchrun allows."""
 _UPDATE_WAIT_S = 15.0
+_ERROR_WAIT_S = 2.0
+"""A thread that has not met an error after so long is stuck, and its process may soon be ended."""
 _POLL_INTERVAL_S = 0.02
+_OWNER = "the rescue of a stuck rank"
 _COMPARED_REPLICAS = 8
 
 
@@ -86,7 +90,7 @@ class Rescuer:
 
     `write(point)` saves `point.step` on one survivor, with no collective, and returns the path.
     The keywords are the modules that are trained. Only the thread that trains calls the methods.
-    After a SIGTERM another thread may save, under the lock, which keeps any update from beginning.
+    If it is stuck another thread saves, under the lock, which keeps any update from beginning.
     """
 
     fetch = staticmethod(ranks.fetch)
@@ -117,6 +121,7 @@ class Rescuer:
         self._updates = self._backwards = 0
         self._updating = self._saving = False
         self._rescan = False
+        self._answered: Finding | None = None
         self._broken = ""
         """Why nothing can be saved in this attempt any more."""
 
@@ -156,6 +161,9 @@ class Rescuer:
         self._undo.callback(self._hold_weights, held=False)
         self._hold_weights(held=True)
         self._sigterm = Sigterm(self._after_sigterm, self._undo)
+        if context := GuardContext.current:
+            context.recorder.events.tick.subscribe(_OWNER, self._watch_for_errors)
+            self._undo.callback(context.recorder.events.unsubscribe, _OWNER)
 
     def restore(self, step: int) -> bool:
         """Restore this rank's RNG and buffers if a rescue was saved at `step`, and say if one was.
@@ -347,6 +355,21 @@ class Rescuer:
                 self.save()
                 self._sigterm.take_effect()
 
+    @property
+    def _is_midway(self) -> bool:
+        """Whether the step is in its update or, for most formats, past it and not yet over."""
+        return self._updating or (self.stepped and not self._replays_steps)
+
+    def _watch_for_errors(self, *_: float) -> None:
+        """Save for a main thread that an error does not reach: it hangs, or waits for its GPU."""
+        context = GuardContext.current
+        if context and context.stopper.unsettled and not self._is_midway:
+            error = context.stopper.errors[-1]
+            patience = min(_ERROR_WAIT_S, context.recorder.settings.grace.total_seconds() / 2)
+            if error.finding is not self._answered and time.monotonic() - error.time > patience:
+                self._answered = error.finding
+                _threads.start(self.save)
+
     def _after_sigterm(self) -> None:
         """Save for a main thread that does not come to a boundary: it may be stuck, or slow."""
         assert self._sigterm
@@ -358,9 +381,7 @@ class Rescuer:
             overdue = waited > (_BOUNDARY_WAIT_S if failed else _UPDATE_WAIT_S)
             if (failed or waited > _BOUNDARY_WAIT_S) and self._lock.acquire(blocking=False):
                 try:
-                    # Only some formats can hold a step that is past its update and not yet over.
-                    midway = self._updating or (self.stepped and not self._replays_steps)
-                    if overdue or not midway:
+                    if overdue or not self._is_midway:
                         self.stop_if_terminated()
                 finally:
                     self._lock.release()

@@ -74,12 +74,14 @@ def _examine(root: Path, attempt: str, earlier: Survey, objects: Objects) -> Res
         folder.verify(path, manifest)
         weights = path / manifest.file(".pt")
         saved = records.read_saved(path / manifest.file(".records"))
+        if [replay.record.number for replay in saved.replays] != manifest.boundaries:
+            raise UnusableError("its files do not belong together")
         _check_fit(saved.layout, objects.layout())
         own = records.read(path, ranks.rank())
         found = {n: records.exact(own, saved.records, n) for n in manifest.boundaries}
         opinion = _Opinion(
             drifted=records.have_drifted(own, saved.records),
-            behind=_is_behind_the_script(root, earlier, manifest, saved, objects),
+            behind=_is_behind_the_script(path, earlier, manifest, saved, objects),
             exact=tuple(number for number, record in found.items() if record),
         )
     except (UnusableError, OSError, pickle.UnpicklingError) as error:
@@ -127,7 +129,7 @@ def _check_fit(saved: dict[str, str], given: dict[str, str]) -> None:
 
 
 def _is_behind_the_script(
-    root: Path, earlier: Survey, manifest: Manifest, saved: records.Saved, objects: Objects
+    path: Path, earlier: Survey, manifest: Manifest, saved: records.Saved, objects: Objects
 ) -> bool:
     """Return whether the objects already hold a later state than the rescue does."""
     digests = {one.digest() for (_, trains), one in objects.read().items() if trains}
@@ -135,8 +137,11 @@ def _is_behind_the_script(
         return False
     if objects.count() > saved.counted:
         return True
-    # SGD counts nothing, but an attempt that got further has noted its weights.
-    histories = (
-        records.steps_that_gave(root / one, ranks.rank(), digests) for one in earlier.saves
-    )
-    return min((step for steps in histories for step in steps), default=-1) >= manifest.step
+    # SGD counts nothing, but this attempt, or a later one, has noted the weights that it reached.
+    for other in earlier.saves:
+        steps = records.steps_that_gave(path.parent / other, ranks.rank(), digests)
+        if other == path.name:
+            return min(steps, default=-1) >= manifest.step
+        if steps:
+            return True
+    return False

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import pickle
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -67,7 +68,7 @@ class _LoopRescuer(Rescuer):
             try:
                 checkpoint.load(self.objects, found.weights)
                 self._load_small_state(found)
-            except (RuntimeError, ValueError, LookupError) as error:
+            except (RuntimeError, ValueError, LookupError, pickle.UnpicklingError) as error:
                 raise resume.unusable(found.weights.parent, str(error).rstrip(". \n")) from error
             self.objects.scan()
             self._as_loaded = self.objects.read()

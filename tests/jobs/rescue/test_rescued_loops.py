@@ -102,3 +102,11 @@ def test_hsdp_outlives_a_rank():
     pytest.importorskip("torch.distributed.fsdp._fully_shard")
     story = recovers(GLOO, {"shard": 2}, "4 kill 2 forward", ranks=4)
     assert story.starts == [0, 4], story.output
+
+
+def test_a_rank_that_hangs_saves_its_shard_before_it_is_ended():
+    pytest.importorskip("torch.distributed.fsdp._fully_shard")
+    options = {"shard": 1, "launcher": False}
+    story = attempt(new_story(), GLOO, options | {"timeout": 3}, [(4, "hang", 1, "forward")])
+    attempt(story, GLOO, options).ends_as(undisturbed(GLOO, options))
+    assert story.starts == [0, 4], story.output
