@@ -18,7 +18,8 @@ def _saves(raw: Raw) -> bool:
     path = raw.file.replace("\\", "/")
     if "/torch/distributed/checkpoint/" in path:
         return True
-    writes = "/torch/serialization.py" in path or "/safetensors/" in path
+    writers = "/torch/serialization.py", "/safetensors/", "/safe_dist/_rank/rescue/"
+    writes = any(writer in path for writer in writers)
     # A framework's save is several of torch's, with work in between.
     return "save" in raw.function and (writes or is_a_frameworks(raw.file))
 

@@ -44,10 +44,8 @@ _COMPARED_REPLICAS = 8
 
 
 def _digest(readings: dict[Group, Reading]) -> bytes:
-    trainable = [
-        sample for (_, trains), one in readings.items() if trains for sample in one.samples
-    ]
-    return hashlib.blake2b(b"".join(trainable), digest_size=8).digest()
+    samples = [sample for reading in readings.values() for sample in reading.samples]
+    return hashlib.blake2b(b"".join(samples), digest_size=8).digest()
 
 
 class Point:
@@ -368,7 +366,7 @@ class Rescuer:
             patience = min(_ERROR_WAIT_S, context.recorder.settings.grace.total_seconds() / 2)
             if error.finding is not self._answered and time.monotonic() - error.time > patience:
                 self._answered = error.finding
-                _threads.start(self.save)
+                _threads.start(self._save_if_safe)
 
     def _after_sigterm(self) -> None:
         """Save for a main thread that does not come to a boundary: it may be stuck, or slow."""
@@ -420,7 +418,13 @@ class Rescuer:
 
     def save(self) -> None:
         """Save the last finished step if that is safe, and say what was done. It never raises."""
-        with self._lock, workers_unheeded(), section("saving a rescue"):
+        # The section keeps the peers' calls from timing out.
+        with workers_unheeded(), section("saving a rescue"):
+            self._save_if_safe()
+
+    def _save_if_safe(self) -> None:
+        """Save with no sign of progress, which would keep a rank that hangs from being ended."""
+        with self._lock:
             if self._window is None:
                 return
             try:

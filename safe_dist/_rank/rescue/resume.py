@@ -30,6 +30,8 @@ class _Opinion(NamedTuple):
 
     problem: str = ""
     drifted: bool = False
+    saved: tuple[str, bytes] = "", b""
+    """Its shard, and a digest of the weights that it would load. Each machine may have its own."""
     behind: bool = False
     exact: tuple[int, ...] = ()
     """The boundaries for which it has its own state."""
@@ -81,6 +83,7 @@ def _examine(root: Path, attempt: str, earlier: Survey, objects: Objects) -> Res
         found = {n: records.exact(own, saved.records, n) for n in manifest.boundaries}
         opinion = _Opinion(
             drifted=records.have_drifted(own, saved.records),
+            saved=(manifest.ranks, saved.records[0].weights),
             behind=_is_behind_the_script(path, earlier, manifest, saved, objects),
             exact=tuple(number for number, record in found.items() if record),
         )
@@ -110,9 +113,10 @@ def _decide(opinions: list[_Opinion], boundaries: list[int]) -> tuple[Any, ...]:
     """Take the latest boundary for which every rank has its own state, or else the latest."""
     exact = (n for n in boundaries if all(n in opinion.exact for opinion in opinions))
     number = next(exact, boundaries[0])
+    firsts = dict(opinion.saved for opinion in reversed(opinions)).items()
     return (
         next((opinion.problem for opinion in opinions if opinion.problem), ""),
-        [rank for rank, opinion in enumerate(opinions) if opinion.drifted],
+        [rank for rank, one in enumerate(opinions) if one.drifted or one.saved not in firsts],
         any(opinion.behind for opinion in opinions),
         number,
         [number not in opinion.exact for opinion in opinions],
