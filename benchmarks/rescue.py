@@ -143,7 +143,7 @@ def with_torchft(step_s):
 
 
 def losses(folder, step_s):
-    """Yield for each fault that is over its kind, steps repeated, seconds lost and seconds alone."""
+    """Yield each past fault's kind, the steps repeated, and the seconds lost and spent alone."""
     steps = events(folder, "step")
     for when, kind, struck in events(folder, "fault"):
         after = [(then, step, ranks) for then, step, ranks in steps if then > when]
