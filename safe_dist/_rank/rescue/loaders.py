@@ -144,10 +144,9 @@ class Pass:
             # Accelerate loads the first two batches in one fetch, with no RNG noted between them.
             elif skip > reads_ahead and self._can_skip_indices():
                 states = [self.read_ahead, resumed_rng] if reads_ahead else [resumed_rng]
-                name = loaders.index_sampler_name(self._base)
-                sampler = vars(self._base)[name]
-                undo.callback(vars(self._base).update, {name: sampler})
-                vars(self._base)[name] = _Skipping(sampler, skip, states)
+                for attributes, name in loaders.index_sampler_places(self._base):
+                    undo.callback(attributes.update, {name: attributes[name]})
+                    attributes[name] = _Skipping(attributes[name], skip, states)
                 batches = iter(self._loader)
             else:
                 batches = iter(self._loader)

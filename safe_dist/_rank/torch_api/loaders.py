@@ -25,9 +25,10 @@ def source(loader_or_batches: Any) -> int:
     return id(loader_or_batches._index_sampler)
 
 
-def index_sampler_name(loader: Any) -> str:
-    """Return the attribute of a DataLoader from which each batch's indices are drawn."""
-    return "batch_sampler" if loader._auto_collation else "sampler"
+def index_sampler_places(loader: Any) -> list[tuple[dict[str, Any], str]]:
+    """Return the attributes, and the name in them, from which a DataLoader draws its indices."""
+    kept = [(vars(loader._iterator), "_index_sampler")] if keeps_workers(loader) else []
+    return [(vars(loader), "batch_sampler" if loader._auto_collation else "sampler"), *kept]
 
 
 def keeps_workers(loader: Any) -> bool:
