@@ -84,11 +84,14 @@ class Pass:
         persists = _attributes(self._base).get("persistent_workers")
         has_parts = self._adapter is not None or self._stateful is not None
         self._carries_state = bool(self._generators or persists or has_parts)
+        self._opened: Iterator[Any] | None = None
+        self._has_place = False
+        """The loader has been given its own place in the pass."""
         self.start = b""
         """What decides the order: the RNG and the loader's state now, and the epoch's first RNG."""
         self.read_ahead = b""
 
-    def state(self) -> bytes:
+    def state(self, *, with_place: bool = True) -> bytes:
         """Return what the loader carries from pass to pass, and any place of its own."""
         if not self._carries_state:
             return b""
@@ -98,14 +101,15 @@ class Pass:
                 generators,
                 _attributes(self._adapter).get("iteration"),
                 self._stateful is None and loaders.keeps_workers(self._base),
-                None if self._stateful is None else self._stateful.state_dict(),
+                self._stateful.state_dict() if with_place and self._stateful is not None else None,
             )
         )
 
-    def _load_state(self, state: bytes, *, is_own: bool = True) -> None:
+    def _load_state(self, state: bytes) -> None:
+        """Load all of a state but its place."""
         if not state:
             return
-        generators, iteration, kept_workers, own = codec.loads(state)
+        generators, iteration, kept_workers, _ = codec.loads(state)
         if kept_workers and not loaders.keeps_workers(self._base):
             iter(self._base)  # Only the pass that starts the workers draws a seed for them.
         for path, generator in self._generators.items():
@@ -113,34 +117,46 @@ class Pass:
                 generator.set_state(codec.tensor_of(generators[path]))
         if iteration is not None and self._adapter is not None:
             self._adapter.iteration = iteration
-        if is_own and self._stateful is not None:
-            self._stateful.load_state_dict(own)
+
+    def _open(self) -> None:
+        """Make the iterator of a loader with a state. Until then that state is the last pass's."""
+        if self._stateful is not None and self._loader is self._base:
+            self._opened = iter(self._loader)
 
     def begin(self, epoch_rng: bytes = b"") -> None:
         """Note the start of a new pass."""
-        self.start = codec.dumps((rng.capture(), self.state(), epoch_rng))
+        self.start = codec.dumps((rng.capture(), self.state(with_place=False), epoch_rng))
+        self._open()
 
     def take_up(self, own: Record | None, savers: Record, epoch_rng: bytes = b"") -> None:
         """Go back to the start of an interrupted pass, by this rank's record unless it is lost."""
         if own is None:
             # Accelerate keeps the ranks' generators and epochs equal. Others may differ by design.
             if self._adapter is not None:
-                self._load_state(codec.loads(savers.pass_start)[1], is_own=False)
+                self._load_state(codec.loads(savers.pass_start)[1])
             return self.begin(epoch_rng)
         self.start = own.pass_start or codec.dumps((own.own.rng, own.own.loader, epoch_rng))
         self.read_ahead = own.read_ahead
         started_with, state, _ = codec.loads(self.start)
-        self._load_state(state if self._stateful is None else own.own.loader)
+        self._load_state(state)
+        # A wrapper makes the iterator only at its first fetch, too late for a pass's first record.
+        if self._stateful is not None and (self._loader is self._base or not own.opens_pass):
+            self._stateful.load_state_dict(codec.loads(own.own.loader)[-1])
+            self._has_place = True
+        elif self._stateful is not None and _attributes(self._adapter).get("iteration"):
+            self._stateful.load_state_dict({})  # `prepare` has made the first epoch's iterator.
         rng.restore(started_with)
+        self._open()
+        if self._opened is not None:
+            self._load_state(own.own.loader)
+            rng.restore(own.own.rng)
 
     def batches(self, skip: int = 0, resumed_rng: bytes = b"") -> Iterator[Any]:
         """Yield the batches after the first `skip`, with the RNG set to `resumed_rng` for them."""
         reads_ahead = self._adapter is not None and not self._workers
         with contextlib.ExitStack() as undo:
-            if self._stateful is not None and resumed_rng:
-                skip = 0
-                batches = iter(self._loader)
-                rng.restore(resumed_rng)
+            if self._has_place:
+                batches = self._iterator()
             # Accelerate loads the first two batches in one fetch, with no RNG noted between them.
             elif skip > reads_ahead and self._can_skip_indices():
                 states = [self.read_ahead, resumed_rng] if reads_ahead else [resumed_rng]
@@ -149,18 +165,24 @@ class Pass:
                     attributes[name] = _Skipping(attributes[name], skip, states)
                 batches = iter(self._loader)
             else:
-                batches = iter(self._loader)
+                batches = self._iterator()
                 for _ in itertools.islice(batches, skip):
                     progress()
                 rng.restore(resumed_rng)
             self.read_ahead = resumed_rng if reads_ahead else b""
             # Accelerate makes torch's iterator only at the first fetch.
             fetched = list(itertools.islice(batches, 1))
+        if self._has_place and self._opened is None:
+            rng.restore(resumed_rng)  # The wrapper's new iterator has drawn a seed.
+        self._opened = None
         while fetched:
             yield fetched.pop()
             if reads_ahead:
                 self.read_ahead = rng.capture()
             fetched.extend(itertools.islice(batches, 1))
+
+    def _iterator(self) -> Iterator[Any]:
+        return iter(self._loader) if self._opened is None else self._opened
 
     def _can_skip_indices(self) -> bool:
         """Return whether each batch is one draw from a sampler, as it is not under a dispatcher."""

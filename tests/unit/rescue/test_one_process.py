@@ -234,6 +234,21 @@ def test_an_iterable_dataset_is_read_up_to_its_place(tmp_path):
     assert (resumed.begun[0], resumed.weights) == (6, right)
 
 
+@pytest.mark.parametrize("fault", [(4, "backward"), (6, "backward"), (7, "end")])
+def test_torchdatas_loader_goes_on_from_its_own_state(tmp_path, fault):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    def training():
+        made = Training()
+        made.loader = stateful(made.loader.dataset, 4, shuffle=True)
+        return made
+
+    right = training().run(tmp_path).weights
+    training().run(tmp_path, fault)
+    resumed = training().run(tmp_path)
+    assert (resumed.begun[0], resumed.weights) == (fault[0], right)
+
+
 def _checkpoint_after(step, kind, path, fault=None):
     kept = []
 
