@@ -6,7 +6,14 @@ Every Python program pays for this file, so it imports only what the interpreter
 import os
 import sys
 
-from _safe_dist_shared import debug, say, say_on_first_rank, switch, switch_complaint
+from _safe_dist_shared import (
+    debug,
+    rescue_setting,
+    say,
+    say_on_first_rank,
+    switch,
+    switch_complaint,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +25,20 @@ if TYPE_CHECKING:
     Action = Callable[[Any], None]
 
 _C10D = "torch.distributed.distributed_c10d"
+_RESCUE_ADAPTERS = {
+    "transformers.trainer": "_safe_dist_trainer",
+    "lightning.pytorch.trainer.trainer": "_safe_dist_lightning",
+    "pytorch_lightning.trainer.trainer": "_safe_dist_lightning",
+}
+
+
+def _act_on(module: "ModuleType", action: "Action") -> None:
+    """Run an action on a module, and print a notice if it fails."""
+    try:
+        action(module)
+    except Exception as error:
+        say(f"{module.__name__} cannot be adapted ({error!r}); going on without")
+        debug(f"{module.__name__} was left as it is", error)
 
 
 class _PostImportLoader:
@@ -35,11 +56,7 @@ class _PostImportLoader:
         """Restore the module's own loader, execute the module, and run the action."""
         self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        try:
-            self._action(module)
-        except Exception as error:
-            say(f"{module.__name__} cannot be adapted ({error!r}); going on without")
-            debug(f"{module.__name__} was left as it is", error)
+        _act_on(module, self._action)
 
 
 class _PostImportFinder:
@@ -138,6 +155,30 @@ def _adapt_mmengine_runner(runner_class: "Any") -> None:
     adapt(runner_class)
 
 
+def _adapt_for_rescue(actions: "dict[str, Action]") -> None:
+    """Give Trainer and Lightning their rescue, now or when they are imported."""
+    for name, adapter in _RESCUE_ADAPTERS.items():
+        if name not in actions:
+
+            def adapt(module: "Any", adapter: str = adapter) -> None:
+                __import__(adapter).adapt(module.Trainer)
+
+            actions[name] = adapt
+            if name in sys.modules:
+                _act_on(sys.modules[name], adapt)
+
+
+def _follow_rescue_setting(api: "Any", actions: "dict[str, Action]") -> None:
+    """Have safe_dist tell the setting `rescue`, which a script can give as a keyword."""
+
+    def note(is_on: bool) -> None:
+        rescue_setting.given = is_on
+        if is_on:
+            _adapt_for_rescue(actions)
+
+    api.rescue_listeners.append(note)
+
+
 def _is_accelerates_command() -> bool:
     """Return whether this process is Accelerate's command-line tool."""
     if sys.argv[0] == "-m":
@@ -161,7 +202,11 @@ def start() -> None:
         "accelerate.commands.config.config_args": _adapt_accelerate_config,
         "mmengine.runner.runner": lambda m: _adapt_mmengine_runner(m.Runner),
         "mmengine.runner._flexible_runner": lambda m: _adapt_mmengine_runner(m.FlexibleRunner),
+        "safe_dist._rank.api": lambda api: _follow_rescue_setting(api, actions),
     }
+    if rescue_setting.is_on():
+        wanted = True
+        _adapt_for_rescue(actions)
     if wanted and not accelerates_command:
         actions[_C10D] = lambda c10d: _before_first_group(c10d, _install)
         actions["accelerate.state"] = _adapt_accelerate_state

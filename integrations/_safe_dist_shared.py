@@ -22,6 +22,20 @@ def switch() -> "bool | None":
     return parse_switch(os.environ.get("SAFE_DIST", ""))
 
 
+class _RescueSetting:
+    """The setting `rescue`, which the adapters act on."""
+
+    given: "bool | None" = None
+    """Its value once the script has started safe_dist, which beats the variable."""
+
+    def is_on(self) -> bool:
+        wanted = parse_switch(os.environ.get("SAFE_DIST_RESCUE", ""))
+        return switch() is not False and bool(wanted if self.given is None else self.given)
+
+
+rescue_setting = _RescueSetting()
+
+
 def switch_complaint() -> "str | None":
     """Return the notice for an invalid `SAFE_DIST`, or None if it is valid or unset."""
     word = os.environ.get("SAFE_DIST", "")

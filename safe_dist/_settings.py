@@ -84,6 +84,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "report_dir": _folder,
     "max_idle": _duration_or_off,
     "ignore": _warning_codes,
+    "rescue": _switch,
 }
 NAMES = tuple(_PARSERS)
 
@@ -104,6 +105,7 @@ class KeywordsButTimeout(TypedDict, total=False):
     report_dir: str | os.PathLike[str] | None
     max_idle: Duration | None
     ignore: str | Collection[str] | None
+    rescue: bool | int | str | None
 
 
 class Keywords(KeywordsButTimeout, total=False):
@@ -130,6 +132,7 @@ class Settings:
     report_dir: str = "safe_dist_reports"
     max_idle: timedelta | None = None
     ignore: frozenset[str] = frozenset()
+    rescue: bool = False
 
     def __init__(self, /, **values: object) -> None:
         for name, value in values.items():

@@ -4,9 +4,10 @@ from typing import Any
 
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
-from mmengine.runner import FlexibleRunner
+from mmengine.runner import BaseLoop, FlexibleRunner
 
 import safe_dist
+from _safe_dist_shared import rescue_setting, switch
 from safe_dist_mmengine._relay import relay
 from safe_dist_mmengine._sections import cover_checkpoints, cover_metrics
 from safe_dist_mmengine._start import notice, start
@@ -21,6 +22,8 @@ class SafeDistHook(Hook):
         self._settings = settings
         # Now, not in `before_run`: FlexibleRunner wraps the model between the two.
         self._late = start(settings)
+        self._loaded_meta: dict[str, Any] = {}
+        self._rescue: Any = None
 
     def before_run(self, runner: Any) -> None:
         """Start safe_dist if need be, copy its lines to the runner's log, and cover checkpoints."""
@@ -29,6 +32,38 @@ class SafeDistHook(Hook):
             self._late = False
             _warn_of_late_start(runner)
         cover_checkpoints(runner)
+        given = self._settings.get("rescue")
+        wanted = (
+            rescue_setting.is_on() if given is None else safe_dist.Settings(rescue=given).rescue
+        )
+        if wanted and switch() is not False and isinstance(runner._train_loop, BaseLoop):
+            self._rescue_next_run(runner)
+
+    def _rescue_next_run(self, runner: Any) -> None:
+        """Wrap the training loop's next `run`, since no hook is told of an exception."""
+        from safe_dist_mmengine._rescue import RunnerRescue
+
+        loop = runner.train_loop
+
+        def run() -> Any:
+            del loop.run
+            self._rescue = RunnerRescue(runner, lambda: self._loaded_meta)
+            try:
+                return self._rescue.run(loop.run)
+            finally:
+                self._rescue = None
+
+        loop.run = run
+
+    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        """Keep what a checkpoint says of the place in the data."""
+        meta = checkpoint.get("meta")
+        self._loaded_meta = meta.get("safe_dist", {}) if isinstance(meta, dict) else {}
+
+    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        """Under `rescue`, add the place in the data."""
+        if self._rescue:
+            self._rescue.complete(checkpoint)
 
     def after_run(self, runner: Any) -> None:
         """Clear the progress note."""

@@ -99,6 +99,13 @@ class _Installation:
 
 
 _installed: _Installation | None = None
+rescue_listeners: list[Callable[[bool], None]] = []
+"""Each is told the setting `rescue`, which only the frameworks' adapters act on."""
+
+
+def _tell_rescue(settings: Settings) -> None:
+    for listener in rescue_listeners:
+        listener(settings.rescue)
 
 
 def _install() -> _Installation:
@@ -155,6 +162,7 @@ def _on_init(original: Function, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     installation.begin_group()
     settings = installation.settings
+    _tell_rescue(settings)
     passed = call.arguments.get("timeout")
     if settings.timeout:
         call.arguments["timeout"] = settings.timeout
@@ -251,6 +259,7 @@ def install(**settings: "Unpack[Keywords]") -> None:
     installation = _install()
     installation.standing.update(given)
     installation.for_this_group.update(given)
+    _tell_rescue(installation.settings)
     if session := Session.current:
         session.configure(installation.settings)
         session.recorder.checks.configure()

@@ -1,0 +1,247 @@
+"""Rescue Lightning's `fit` as a checkpoint that `ckpt_path="last"` finds.
+
+The same code serves `lightning.pytorch` and `pytorch_lightning`, whose classes differ.
+"""
+
+import contextlib
+import functools
+import importlib
+import itertools
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from _safe_dist_rescue import (
+    FrameworkRescue,
+    copied,
+    decline,
+    numbered,
+    put_buffers,
+    put_settings,
+    replaced,
+    settings_of,
+)
+from _safe_dist_shared import rescue_setting, say_on_first_rank
+
+
+class _State(NamedTuple):
+    entries: dict[str, Any]
+    """These replace the checkpoint's own."""
+    fit_loop: dict[str, Any]
+    optimizers: list[Any]
+    callbacks: dict[str, Any]
+
+
+class _FitRescue(FrameworkRescue):
+    """Follows one `fit`, through a callback that comes just before those that save checkpoints."""
+
+    def __init__(self, trainer: Any, package: str) -> None:
+        saver = trainer.checkpoint_callback
+        folder = getattr(saver, "dirpath", None)
+        super().__init__(folder or Path(trainer.default_root_dir, "checkpoints"))
+        self._trainer = trainer
+        self._package = package
+        self._loop = trainer.fit_loop.epoch_loop
+        self._prefix = f"{getattr(saver, 'CHECKPOINT_NAME_LAST', 'last')}-rescue-"
+        self._suffix = getattr(saver, "FILE_EXTENSION", ".ckpt")
+        if Path(trainer.ckpt_path or "").name.startswith(self._prefix):
+            self.resumed_from = Path(trainer.ckpt_path).resolve()
+
+    def _module(self, name: str = "") -> Any:
+        return importlib.import_module(f"{self._package}.{name}".rstrip("."))
+
+    def follow(self) -> None:
+        trainer = self._trainer
+        self._take_sigterm()
+        if not self.start(trainer.lightning_module):
+            return self.undo.close()
+        is_versioned = self.folder.parent.name.startswith("version_")
+        if not trainer.ckpt_path and (is_versioned or not trainer.checkpoint_callback):
+            say_on_first_rank(
+                'rescue is on, but ckpt_path="last" will find a rescue only if a ModelCheckpoint '
+                "has the same dirpath in every attempt"
+            )
+        self._add_callback()
+        iterators = self._module("utilities.combined_loader")._ModeIterator
+        self.undo.enter_context(replaced(iterators, "__iter__", self._noting(iterators.__iter__)))
+        if self.resumed_from:
+            # The file is like one from `on_train_batch_end`, after which Lightning would go
+            # straight to the next batch, and leave out a validation or the end of the epoch.
+            self._loop.batch_progress.increment_completed()
+
+    def _take_sigterm(self) -> None:
+        """Remove Lightning's handler, whose broadcast would put the ranks out of step.
+
+        It stays if it also calls a handler of the script's.
+        """
+        earlier = self._trainer._signal_connector._original_handlers.get(signal.SIGTERM)
+        is_ours = str(getattr(earlier, "__module__", "")).startswith("safe_dist.")
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if on_main_thread and (is_ours or earlier is signal.SIG_DFL):
+            self.undo.callback(
+                signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, earlier)
+            )
+
+    def _add_callback(self) -> None:
+        trainer, lightning = self._trainer, self._module()
+        callback = type("Rescue", (lightning.Callback,), {})()
+        callback.on_train_start = lambda *_: self._on_train_start()
+
+        def end_batch(*_: Any) -> None:
+            if callback in trainer.callbacks:  # The tuner's trial runs have other callbacks.
+                self.end_batch(trainer.global_step, self._state)
+
+        # The module's own hook comes after every callback's, and may update a moving average.
+        usual = lightning.LightningModule.on_train_batch_end
+        if type(trainer.lightning_module).on_train_batch_end is usual:
+            callback.on_train_batch_end = end_batch
+        else:
+            connector = trainer._logger_connector
+            after_hooks = connector.on_batch_end
+
+            def on_batch_end() -> None:
+                after_hooks()
+                if trainer.training:
+                    end_batch()
+
+            self.undo.enter_context(replaced(connector, "on_batch_end", on_batch_end))
+        trainer.callbacks.insert(
+            len(trainer.callbacks) - len(trainer.checkpoint_callbacks), callback
+        )
+        self.undo.callback(
+            lambda: callback in trainer.callbacks and trainer.callbacks.remove(callback)
+        )
+
+    def _loader(self) -> Any:
+        """Return the loader for training, unless there are several or it keeps its own place."""
+        combined = self._trainer.fit_loop._combined_loader
+        first, *others = combined.flattened if combined is not None else [None]
+        return None if others or hasattr(first, "load_state_dict") else first
+
+    def _noting(self, original: Any) -> Any:
+        """Wrap `_ModeIterator.__iter__`, so that the rescuer sees each pass for training begin."""
+
+        def batches(loader: Any) -> Iterator[Any]:
+            yield from self.rescuer.iterate(loader)
+
+        def begin(modes: Any) -> Any:
+            loaders = modes.iterables
+            if len(loaders) != 1 or loaders[0] is not self._loader() or not self._trainer.training:
+                return original(modes)
+            with replaced(modes, "iterables", [batches(loaders[0])]):
+                return original(modes)
+
+        return begin
+
+    def _on_train_start(self) -> None:
+        step = self._trainer.global_step
+        if self.resumed_from:
+            self.restore(step)
+            self._skip_batches()
+            self._finish_the_step()
+        self.mark(step, self._state)
+
+    def _skip_batches(self) -> None:
+        trainer = self._trainer
+        fetcher = trainer.fit_loop._data_fetcher
+        loaders = trainer.fit_loop._combined_loader.flattened
+        done = self._loop.batch_progress.current.completed
+        for loader in loaders:
+            self._module("loops.fit_loop")._set_sampler_epoch(loader, trainer.current_epoch)
+        if (loader := self._loader()) is not None:
+            iter(fetcher)
+            fetcher.reset()  # It fetches ahead from a loader with no length.
+            fetcher.combined_loader._iterator.iterators = [self.take_up(loader, done)]
+            if fetcher.length is None and hasattr(fetcher, "batches"):
+                fetcher.batches += itertools.islice(fetcher.iterator, 1)
+        elif not any(hasattr(loader, "load_state_dict") for loader in loaders):
+            for _ in itertools.islice(iter(fetcher), done):
+                pass
+            fetcher.fetched -= done  # The loop adds them again.
+            self.rescuer.restore_rng()
+
+    def _finish_the_step(self) -> None:
+        """Make the loop's first turn run only what follows a batch."""
+        loop = self._loop
+        once = self.undo.enter_context(contextlib.ExitStack())
+
+        def advance(_: Any) -> None:
+            once.close()
+            loop.val_loop.restarting = False
+            self._trainer.fit_loop._restarting = False
+
+        once.enter_context(replaced(loop, "advance", advance))
+        # The loop is about to warn that its loader cannot be resumed.
+        module = self._module("loops.training_epoch_loop")
+        once.enter_context(replaced(module, "rank_zero_warn", lambda *_, **__: None))
+
+    def _state(self) -> _State:
+        trainer = self._trainer
+        entries = {
+            "epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
+            "lr_schedulers": [one.scheduler.state_dict() for one in trainer.lr_scheduler_configs],
+        }
+        if scaler := trainer.precision_plugin.state_dict():
+            entries[type(trainer.precision_plugin).__qualname__] = scaler
+        # Early stopping must not count twice a validation that is repeated.
+        early = trainer.early_stopping_callbacks
+        return _State(
+            copied(entries),
+            trainer.fit_loop.state_dict(),
+            list(map(settings_of, trainer.optimizers)),
+            copied({callback.state_key: callback.state_dict() for callback in early}),
+        )
+
+    def write(self, point: Any, draft: Path) -> Path:
+        state = point.state
+        checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        checkpoint.update(state.entries)
+        checkpoint["loops"]["fit_loop"] = state.fit_loop
+        checkpoint["callbacks"].update(state.callbacks)
+        put_buffers(checkpoint["state_dict"], point)
+        for saved, settings in zip(checkpoint["optimizer_states"], state.optimizers, strict=True):
+            put_settings(saved, settings)
+        torch.save(checkpoint, draft)
+        return self.folder / f"{self._prefix}{point.step}{self._suffix}"
+
+    def rescues(self) -> dict[Path, int]:
+        return numbered(self.folder, self._prefix, self._suffix)
+
+
+def _obstacle(trainer: Any, package: str) -> str:
+    strategies = importlib.import_module(f"{package}.strategies")
+    if not hasattr(trainer.fit_loop.epoch_loop, "restarted_on_train_batch_end"):
+        return "it needs a later release of Lightning"
+    strategy = trainer.strategy
+    is_whole = isinstance(strategy, strategies.DDPStrategy | strategies.SingleDeviceStrategy)
+    if not is_whole or isinstance(strategy, strategies.DeepSpeedStrategy):
+        return f"{type(strategy).__name__} needs every rank to save"
+    if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers):
+        return "its optimizer needs every rank to save"
+    return ""
+
+
+@functools.cache
+def adapt(trainer_class: Any) -> None:
+    """Patch `Trainer._run_stage`, which follows the loading of a checkpoint, to rescue a `fit`."""
+    original = trainer_class._run_stage
+    package = trainer_class.__module__.removesuffix(".trainer.trainer")
+
+    @functools.wraps(original)
+    def run_stage(self: Any) -> Any:
+        if not (self.training and rescue_setting.is_on()):
+            return original(self)
+        if obstacle := _obstacle(self, package):
+            decline(obstacle)
+            return original(self)
+        rescue = _FitRescue(self, package)
+        with rescue.guarding():
+            rescue.follow()
+            return original(self)
+
+    trainer_class._run_stage = run_stage

@@ -1,0 +1,195 @@
+"""What the frameworks share in using `safe_dist.Rescuer`."""
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import safe_dist
+from _safe_dist_shared import debug, say_on_first_rank
+
+_RECORDS_FOLDER = "_safe_dist_rescue"
+"""The underscore keeps Trainer from pushing it to the Hub."""
+_ABSENT = object()
+
+
+def copied(state: Any) -> Any:
+    """Return a copy of a state's dicts, lists and scalar tensors, which shares everything else."""
+    if type(state) is dict:
+        return {key: copied(value) for key, value in state.items()}
+    if type(state) is list:
+        return list(map(copied, state))
+    return state.clone() if isinstance(state, torch.Tensor) and not state.dim() else state
+
+
+def settings_of(optimizer: Any) -> list[dict[str, Any]]:
+    """Return a copy of the learning rate and the like, for each of an optimizer's groups."""
+    groups = optimizer.param_groups
+    return [{key: copied(one[key]) for key in one if key != "params"} for one in groups]
+
+
+def put_settings(state: Mapping[str, Any], settings: list[dict[str, Any]]) -> None:
+    """Write what `settings_of` returned into an optimizer's state dict."""
+    if len(state["param_groups"]) != len(settings):
+        raise RuntimeError("the optimizer's groups have changed since the last step")
+    for group, earlier in zip(state["param_groups"], settings, strict=True):
+        group.update(earlier)
+
+
+def put_buffers(state: dict[str, Any], point: Any) -> None:
+    """Write the buffers of the last finished step into the model's state dict."""
+    for name, buffer in point.buffers["model"].items():
+        if keys := [key for key in (name, f"module.{name}") if key in state]:
+            state[keys[0]] = buffer
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of an instance, a class or a module for the length of the block."""
+    earlier = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if earlier is _ABSENT else setattr(owner, name, earlier)
+
+
+def numbered(folder: Path, prefix: str, suffix: str = "") -> dict[Path, int]:
+    """Return the number in each of a folder's names that is a prefix, a number and a suffix."""
+    pattern = re.compile(rf"{re.escape(prefix)}(\d+){re.escape(suffix)}")
+    names = {path: pattern.fullmatch(path.name) for path in folder.iterdir()}
+    return {path: int(name[1]) for path, name in names.items() if name}
+
+
+def decline(reason: str) -> None:
+    say_on_first_rank(f"this job trains with no rescue: {reason}")
+
+
+def _remove(path: Path) -> None:
+    """Remove a checkpoint. A folder is renamed first, so that no resume finds half of it."""
+    try:
+        if path.is_dir():
+            shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")))
+        else:
+            path.unlink()
+    except OSError as error:
+        debug(f"{path} was not removed", error)
+
+
+class FrameworkRescue:
+    """One run of a framework's training loop. A subclass marks the steps, and writes the format.
+
+    A step is marked before whatever follows it, such as a validation, and a resume repeats that.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).resolve()
+        """The framework looks for its checkpoints here."""
+        self.rescuer: Any = None
+        self.resumed_from: Path | None = None
+        self.undo = contextlib.ExitStack()
+        self._unreadable = False
+
+    def write(self, point: Any, draft: Path) -> Path:
+        """Write the checkpoint at `draft`, and return the path that it is to have."""
+        raise NotImplementedError
+
+    def rescues(self) -> dict[Path, int]:
+        """Return the step of each rescue in the folder."""
+        raise NotImplementedError
+
+    def announce(self, path: Path | None) -> None:
+        """Lead the framework's resume to a new rescue or, given None, away from the old ones."""
+
+    def start(self, model: Any) -> bool:
+        """Begin to follow the training, and return whether it can be rescued. All ranks call it."""
+        if ":/" in self.folder.as_posix()[2:]:
+            decline("its checkpoints go to a URL")
+            return False
+        try:
+            rescuer = safe_dist.Rescuer(self.folder / _RECORDS_FOLDER, self._save, model=model)
+            self.undo.callback(rescuer.close)
+            rescuer.start()
+        except (TypeError, ValueError) as error:
+            decline(str(error).removeprefix("safe-dist: "))
+            return False
+        if rescuer.sharded:
+            rescuer.close()
+            decline("its ranks hold different weights")
+            return False
+        self.rescuer = rescuer
+        return True
+
+    def restore(self, step: int) -> bool:
+        """Restore this rank's RNG and buffers, if a rescue has them. All ranks call it."""
+        safe_dist.check_same({"the step that training resumes at": step})
+        return bool(self.rescuer.restore(step))
+
+    def take_up(self, loader: Iterable[Any], skip: int) -> Iterator[Any]:
+        """Return the rest of an interrupted pass over a loader.
+
+        The first batch is fetched now, since that resets the RNG, which a validation then draws on.
+        """
+        if getattr(loader, "_iterator", None):
+            loader._iterator = None  # type: ignore[attr-defined]  # Persistent workers are ahead.
+        batches = self.rescuer.iterate(loader, skip=skip)
+        return itertools.chain(list(itertools.islice(batches, 1)), batches)
+
+    def mark(self, step: int, read_state: Callable[[], Any]) -> None:
+        """Mark a step. If its state cannot be read, the job goes on without the mark."""
+        try:
+            state = read_state()
+        except Exception as error:
+            if not self._unreadable:
+                decline(f"its state cannot be read ({error!r:.200})")
+            self._unreadable = True
+            self.rescuer.stop_if_terminated()
+        else:
+            self.rescuer.mark(step, state)
+
+    def end_batch(self, step: int, read_state: Callable[[], Any]) -> None:
+        """Mark the step, unless its gradients are still being accumulated."""
+        if self.rescuer.stepped:
+            self.mark(step, read_state)
+        else:
+            self.rescuer.stop_if_terminated()
+
+    def _save(self, point: Any) -> Path:
+        draft = self.rescuer.attempt / f"draft-{self.rescuer.rank}"
+        path = self.write(point, draft)
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            with file.open("r+b") as written:
+                os.fsync(written.fileno())
+        point.confirm()
+        draft.replace(path)
+        self.announce(path)
+        # The script may name the rescue that it resumed from, and then needs it again.
+        for older, step in self.rescues().items():
+            if step < point.step and older != self.resumed_from:
+                _remove(older)
+        return path
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Save if the block fails, and remove the rescues if it trains to the end."""
+        with self.undo:
+            try:
+                yield
+            except BaseException:
+                if self.rescuer:
+                    self.rescuer.save()
+                raise
+            finished = self.rescuer and self.rescuer.finish()
+        if finished and not (dist.is_initialized() and dist.get_rank()):
+            self.announce(None)
+            for path in self.rescues():
+                _remove(path)
+            with contextlib.suppress(OSError):
+                (self.folder / _RECORDS_FOLDER).rmdir()
