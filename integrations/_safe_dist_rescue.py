@@ -163,6 +163,7 @@ class FrameworkRescue:
 
     def _save(self, point: Any) -> Path:
         draft = self.rescuer.attempt / f"draft-{self.rescuer.rank}"
+        _remove(draft)  # An earlier save may have failed.
         path = self.write(point, draft)
         for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
             with file.open("r+b") as written:

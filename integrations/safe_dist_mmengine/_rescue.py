@@ -267,7 +267,7 @@ class RunnerRescue(FrameworkRescue):
             # Both of these do nothing except on rank 0.
             save = inspect.unwrap(Runner.save_checkpoint)
             if isinstance(runner, FlexibleRunner):
-                save = FlexibleRunner.save_checkpoint
+                save = inspect.unwrap(FlexibleRunner.save_checkpoint)
                 on_any_rank = inspect.unwrap(type(runner.strategy).save_checkpoint)
                 bound = on_any_rank.__get__(runner.strategy)
                 undo.enter_context(replaced(runner.strategy, "save_checkpoint", bound))
