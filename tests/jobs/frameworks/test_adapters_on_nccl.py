@@ -5,9 +5,11 @@ import runpy
 import time
 from pathlib import Path
 
+import faulty_trainings
 import models
 import pytest
 import torch
+from jobs import scratch_folder
 from mends import gives
 from setups import NCCL
 from torch.utils.data import DataLoader
@@ -251,3 +253,23 @@ def evaluate_alone(rank):
 )
 def test_accelerate_stops_a_call_on_the_main_process_alone(kind, body, fix):
     gives(run_accelerate(body, kind), fix, "if accelerator.is_main_process")
+
+
+@needs("mmengine")
+def test_a_runner_is_rescued_and_refused_once_its_fault_has_come_twice():
+    def attempt(home, fault="", count=0, job="1"):
+        env = QUICK_END | {"SLURM_JOB_ID": job, "SLURM_RESTART_COUNT": str(count)}
+        args = "mmengine", str(home), fault, True, {}
+        options = {"env": env, "preload": ["mmengine_preload"], "limit": 100}
+        return NCCL.run(faulty_trainings.attempt, 2, *args, **options)
+
+    def weights(home):
+        return [line for line in (home / "events").read_text().splitlines() if "0 weights" in line]
+
+    plain, home = scratch_folder(), scratch_folder()
+    attempt(plain)
+    outputs = [attempt(home, "8:raise:1:begin", count).output for count in range(4)]
+    assert "rescued step 8" in outputs[0], outputs[0]
+    assert ["this came twice" in output for output in outputs] == [False] * 3 + [True], outputs
+    last = attempt(home, job="2")
+    assert last.statuses == [0, 0] and weights(home) == weights(plain) != [], last.output
