@@ -259,6 +259,9 @@ def lightning(rank, *, averages=False, workers=0, **arguments):
     torch.manual_seed(rank)
     saver = ModelCheckpoint(Diary.home / "out", save_last=True)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    scaler = torch.amp.GradScaler("cpu", init_scale=2, growth_interval=2)
+    if averages:
+        arguments["plugins"] = [lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)]
     job = lightning.Trainer(
         accelerator="cpu",
         devices=2,
@@ -269,6 +272,7 @@ def lightning(rank, *, averages=False, workers=0, **arguments):
     )
     batches = torch.utils.data.DataLoader(Rows(), 4, shuffle=True, num_workers=workers)
     job.fit(model, batches, torch.utils.data.DataLoader(Rows(noted=False), 4), ckpt_path="last")
+    Diary.note("weights", scaler.get_scale())
     Diary.note_weights(model)
 
 

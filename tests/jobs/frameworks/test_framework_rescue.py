@@ -4,6 +4,7 @@ Every job has six batches in an epoch on each of two ranks, and validates after 
 """
 
 import importlib.util
+from pathlib import Path
 
 import faulty_trainings
 import pytest
@@ -15,6 +16,7 @@ PRELOADS = {
     "trainer": "transformers.trainer",
     "lightning": "lightning",
 }
+MARKER = Path(__file__).parents[2] / "formats" / "trainer-rescue-1" / "safe_dist.json"
 pytestmark = pytest.mark.patient
 
 
@@ -102,6 +104,8 @@ def test_the_framework_resumes_from_a_rescue_without_safe_dist(framework, option
     job = Attempts(framework, **options)
     job.run("15:kill:0:begin")
     assert name in job.rescues()
+    if framework == "trainer":
+        assert (job.out / name / MARKER.name).read_text() == MARKER.read_text()
     job.run(rescue=False, SAFE_DIST="0")
     assert job.noted("step") == list(map(str, [*range(16), 15, 16, 17]))
 
