@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from safe_dist._faults import tolerate
 from safe_dist._model import codec
 from safe_dist._model.messages import KINDS
 
@@ -23,8 +24,10 @@ def encode(message: tuple[Any, ...]) -> bytes:
 class Channel:
     """One end of the connection. No method blocks. Any thread may send, and one receives."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, *, takes_descriptors: bool = False) -> None:
         connection.setblocking(False)
+        self.descriptors: list[int] | None = [] if takes_descriptors else None
+        """Those that have come, for the messages that announce them."""
         self.socket = connection
         self.closed = False
         """The other end has gone."""
@@ -55,20 +58,28 @@ class Channel:
         finally:
             self._lock.release()
 
+    def send_with_descriptors(self, message: tuple[Any, ...], descriptors: list[int]) -> bool:
+        """Send a short message and the descriptors now, or return False and send nothing."""
+        with self._lock, tolerate("passing a descriptor", OSError):
+            if not self._unsent:
+                socket.send_fds(self.socket, [encode(message)], descriptors, _NO_SIGPIPE)
+                return True
+        return False
+
     def flush(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         while self._unsent and time.monotonic() < deadline:
             time.sleep(0.001)
             self.send()
 
-    def receive(self, *, descriptors: list[int] | None = None) -> Sequence[Any]:
-        """Return the messages that have come. Any descriptor that came is added to the list."""
+    def receive(self) -> Sequence[Any]:
+        """Return the messages that have come."""
         try:
-            if descriptors is None:
+            if self.descriptors is None:
                 data = self.socket.recv(_READ_BYTES)
             else:
                 data, passed, _, _ = socket.recv_fds(self.socket, _READ_BYTES, 1)
-                descriptors += passed
+                self.descriptors += passed
         except BlockingIOError:
             return ()
         except OSError:

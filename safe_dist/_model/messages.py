@@ -46,7 +46,7 @@ class Launch(NamedTuple):
 
 
 class Hello(NamedTuple):
-    """An agent's first message. The rank's stderr is passed along with it."""
+    """An agent's first message."""
 
     heartbeat: str
     config: Config
@@ -57,6 +57,12 @@ class Hello(NamedTuple):
     error_file: str = ""
     launch: Launch | None = None
     previous_fault: int = 0
+
+
+class Stderr(NamedTuple):
+    """The rank's stderr has changed. If it is open, its descriptor comes with this message."""
+
+    is_open: bool
 
 
 class Heartbeat(NamedTuple):
@@ -181,5 +187,5 @@ class Alive(NamedTuple):
 
 KINDS = (
     *(Hello, Config, Heartbeat, SectionOpened, Answer, Report, Status, FlightRecord, Leave, Insist),
-    *(Ask, Found, Notice, End, Abort, ReleaseExit, Left, Alive, StandDown),
+    *(Stderr, Ask, Found, Notice, End, Abort, ReleaseExit, Left, Alive, StandDown),
 )

@@ -73,11 +73,9 @@ class Monitor:
         self._calls_when_cut_off: int | None = None
         self._mentioned_lost_store = False
 
-    def add(self, channel: Channel, hello: Hello, stderr: int | None = None) -> LocalRank:
+    def add(self, channel: Channel, hello: Hello) -> LocalRank:
         rank = LocalRank(channel, hello, self.node.clock)
-        rank.stderr = stderr
         self.node.ranks[rank.rank] = rank
-        self.node.choose_stderr()
         asyncio.get_running_loop().add_reader(channel.socket, self._receive, rank)
         channel.send(messages.StandDown() if self._stood_down else messages.Alive())
         for found in self._reporter.found:
@@ -106,6 +104,9 @@ class Monitor:
                     return
             case messages.SectionOpened():
                 return rank.take_section(message)
+            case messages.Stderr(is_open):
+                passed = rank.channel.descriptors
+                return node.change_stderr(rank, passed.pop(0) if is_open and passed else None)
             case messages.Answer():
                 return rank.take_answer(message)
             case messages.Config():
@@ -141,7 +142,7 @@ class Monitor:
         rank.disconnect()
         rank.channel.socket.close()
         self.node.classify_deaths()
-        self.node.choose_stderr()
+        self.node.change_stderr(rank, None)
         if rank.died:
             self.node.tasks.start(self._leaving.say_goodbye(rank))
         elif rank.gave_up and not self._stood_down:
@@ -293,6 +294,7 @@ class Monitor:
                 rank.channel.send()
 
     def _is_finished(self) -> bool:
+        """Return whether the ranks have gone, and no report on a death is still to come."""
         node = self.node
         if any(node.connected()) or not self._reporter.is_idle or self.node.unconfirmed:
             return False

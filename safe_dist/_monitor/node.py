@@ -35,7 +35,6 @@ class Node:
         self.unconfirmed: dict[Verdict, float] = {}
         """When each verdict was announced that has not come back from the store yet."""
         self.got_sigterm_at = -math.inf
-        self._printing_for: LocalRank | None = None
 
     @property
     def is_whole_job(self) -> bool:
@@ -76,18 +75,20 @@ class Node:
         if listener := min(self.connected(), key=lambda one: one.rank, default=None):
             listener.channel.send(Notice(f"safe-dist: {text}"))
 
-    def choose_stderr(self) -> None:
-        """Print where the lowest living rank does, since a launcher may show only that one."""
-        offered = [rank for rank in self.connected() if rank.stderr is not None]
-        lowest = min(offered, key=lambda one: one.rank, default=self._printing_for)
-        if lowest and lowest.stderr is not None and lowest is not self._printing_for:
-            os.dup2(lowest.stderr, 2)
-            self._printing_for = lowest
-        # A launcher may be waiting for the end of a dead rank's output.
-        for rank in self.ranks.values():
-            if not rank.connected and rank.stderr is not None:
-                os.close(rank.stderr)
-                rank.stderr = None
+    def change_stderr(self, rank: LocalRank, descriptor: int | None) -> None:
+        """Replace a rank's stderr, and print to the lowest rank's: a launcher may show only that.
+
+        Whoever reads the old one may be waiting for its end. Only the last rank's is kept beyond
+        its death, for the report.
+        """
+        if rank.stderr is not None:
+            os.close(rank.stderr)
+        rank.stderr = descriptor
+        offered = (one.stderr for _, one in sorted(self.ranks.items()) if one.stderr is not None)
+        if (lowest := next(offered, None)) is not None:
+            os.dup2(lowest, 2)
+        elif rank.connected:
+            os.dup2(1, 2)  # The monitor's stdout is the null device.
 
     def classify_deaths(self) -> None:
         """Take a death of unknown cause for a SIGTERM if others suggest one, so as not to blame it.

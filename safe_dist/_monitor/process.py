@@ -42,19 +42,20 @@ class _Server:
         connection, _ = self._listener.accept()
         # Any process in the network namespace can reach an abstract address.
         if _process.peer_user(connection) == os.geteuid():
-            self._loop.add_reader(connection, self._greet, Channel(connection), [])
+            channel = Channel(connection, takes_descriptors=True)
+            self._loop.add_reader(connection, self._greet, channel)
         else:
             connection.close()
 
-    def _greet(self, channel: Channel, descriptors: list[int]) -> None:
-        hello, *later = channel.receive(descriptors=descriptors) or [None]
+    def _greet(self, channel: Channel) -> None:
+        hello, *later = channel.receive() or [None]
         if hello is None and not channel.closed:
             return
         self._loop.remove_reader(channel.socket)
         if not isinstance(hello, Hello):
             return channel.socket.close()
         self.monitor = self.monitor or Monitor(hello, self._clock, _connect)
-        rank = self.monitor.add(channel, hello, next(iter(descriptors), None))
+        rank = self.monitor.add(channel, hello)
         for message in later:
             self.monitor.take(rank, message)
 

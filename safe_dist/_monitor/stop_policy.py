@@ -37,6 +37,8 @@ class JobState(NamedTuple):
     """The job has failed, and for so long only the ranks blamed for the stall have been left."""
     culprit_exiting: bool = False
     """A local rank has crashed, and its launcher should see that exit first."""
+    culprit_finishing: bool = False
+    """A local rank has crashed, and its threads or exit handlers may still be at work."""
 
 
 class Decision(NamedTuple):
@@ -61,7 +63,7 @@ def is_at_rest(rank: RankState, config: Config) -> bool:
     status = rank.status
     if rank.stalled or _is_stuck_on_device(rank, config):
         return True
-    return (status.met_error or status.exiting) and status.work_left <= 0
+    return bool(status.met_error or status.exiting or status.must_end) and status.work_left <= 0
 
 
 def decide_exit(finalizing_for: float, config: Config) -> Decision:
@@ -69,10 +71,9 @@ def decide_exit(finalizing_for: float, config: Config) -> Decision:
 
     torch's destructors wait for the device, which a stuck kernel never frees.
     """
-    if config.on_error != "stop" or finalizing_for < max(config.grace, TEARDOWN_S):
+    if config.on_error != "stop" or finalizing_for < TEARDOWN_S:
         return Decision(Action.NOTHING)
-    limit = f"on_error=stop, grace={spell(config.grace)}"
-    return Decision(Action.END, f"its exit hangs after the abort of its calls ({limit})")
+    return Decision(Action.END, "its exit hangs after the abort of its calls (on_error=stop)")
 
 
 def decide(rank: RankState, job: JobState, config: Config) -> Decision:
@@ -81,7 +82,8 @@ def decide(rank: RankState, job: JobState, config: Config) -> Decision:
     waited_enough = job.at_rest or rank.overdue
     if status.exiting and not rank.frozen:
         failed_early = status.fatal and status.met_error and not waited_enough
-        hold = failed_early or (job.culprit_exiting and status.met_error)
+        for_culprit = job.culprit_exiting or (job.culprit_finishing and not rank.overdue)
+        hold = failed_early or (for_culprit and status.met_error)
         return Decision(Action.HOLD_EXIT if hold else Action.RELEASE_EXIT)
     stuck = _is_stuck_on_device(rank, config)
     if stuck and not (status.must_end or rank.frozen):

@@ -119,16 +119,24 @@ class Stopping:
             self._abandoned_at = None
         elif self._abandoned_at is None:
             self._abandoned_at = now
-        crashed = {rank for error in self._errors for rank in error.diagnosis.departed}
-        patience = _EXIT_TIMEOUT_S + verdict_within(node.world)
+        departed = {rank for error in self._errors for rank in error.diagnosis.departed}
+        # A process lives on for a while after its agent has closed the socket.
+        living = (
+            states[rank].status if rank in states else rank.status or Status()
+            for rank in node.ranks.values()
+            if rank.rank in departed
+            and rank.heartbeat.state == CRASHED
+            and rank.process.is_running()
+        )
+        crashed = [status for status in living if not status.met_error]
+        since_error = now - self._error_at
+        in_grace = since_error < node.config.grace
         return JobState(
             at_rest=not (busy or exchange.is_kept_alive("busy", self._error_at)),
             abandoned_for=None if self._abandoned_at is None else now - self._abandoned_at,
-            culprit_exiting=now - self._error_at < patience
-            and any(
-                rank.rank in crashed and rank.heartbeat.state == CRASHED and not s.status.met_error
-                for rank, s in states.items()
-            ),
+            culprit_exiting=bool(crashed)
+            and since_error < _EXIT_TIMEOUT_S + verdict_within(node.world),
+            culprit_finishing=any(in_grace or status.work_left > 0 for status in crashed),
         )
 
     def _has_failed(self) -> bool:

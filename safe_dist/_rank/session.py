@@ -153,6 +153,8 @@ class Session:
         try:
             self.on_leaving()
             self.agent.await_last_comparison()
+            if how.state != RUNNING:
+                self.stopper.abort_before_leaving()
         finally:
             if not self.stopper.errors:
                 self.agent.detach()

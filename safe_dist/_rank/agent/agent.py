@@ -19,6 +19,7 @@ from safe_dist._model.channel import Channel
 from safe_dist._model.messages import Ask, Config, Status
 from safe_dist._model.snapshot import GOODBYE, Snapshot
 from safe_dist._model.verdict import Verdict
+from safe_dist._rank.agent.connection import ProcessChannel
 from safe_dist._rank.evidence.snapshots import SnapshotBuilder
 from safe_dist._rank.evidence.workers import with_worker_stacks
 from safe_dist._rank.stop.callbacks import callbacks
@@ -230,6 +231,8 @@ class Agent:
 
     def _step(self) -> None:
         self._stepped_at = now = time.monotonic()
+        if isinstance(self._channel, ProcessChannel):
+            self._channel.share_stderr()
         # The heartbeat that goes before a message must be from after it was queued.
         queued = [self._outbox.get() for _ in range(self._outbox.qsize())]
         if self._watching and (queued or now >= self._beat_at or self._has_new_wait()):

@@ -1,6 +1,7 @@
 """Connect this rank to its node's monitor, which the first rank to come starts."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from safe_dist._faults import tolerate
 from safe_dist._journal import layout
 from safe_dist._model.channel import Channel, encode
 from safe_dist._model.digest import fingerprint
-from safe_dist._model.messages import Hello
+from safe_dist._model.messages import Hello, Stderr
 from safe_dist._store.client import StoreClient
 
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[3])
@@ -68,17 +69,42 @@ def _connect(address: str) -> socket.socket:
     return connection
 
 
+class ProcessChannel(Channel):
+    """A channel to a monitor in another process, which prints to this rank's stderr."""
+
+    _shared: tuple[int, int] | None = None
+
+    def share_stderr(self) -> None:
+        """Replace the monitor's copy of stderr if that has changed, or its pipe could not end."""
+        current = None
+        with tolerate("looking at stderr", OSError):
+            if _log.has_stderr():
+                current = (status := os.fstat(2)).st_dev, status.st_ino
+        if current != self._shared:
+            message = Stderr(is_open=current is not None)
+            if self.send_with_descriptors(message, [2] if current else []):
+                self._shared = current
+
+
 def _to_process(run: str, hello: Hello) -> Channel:
     connection = _connect(_address(run))
-    data = encode(hello)
     try:
-        stderr = [2] if _log.has_stderr() else []
-        sent = socket.send_fds(connection, [data], stderr, socket.MSG_NOSIGNAL)
-        connection.sendall(data[sent:], socket.MSG_NOSIGNAL)
+        connection.sendall(encode(hello), socket.MSG_NOSIGNAL)
     except BaseException:
         connection.close()
         raise
-    return Channel(connection)
+    channel = ProcessChannel(connection)
+    channel.share_stderr()
+    return channel
+
+
+def _may_start_a_process() -> bool:
+    # A frozen application's `sys.executable` is no interpreter, and would run the script again.
+    if sys.platform != "linux" or not sys.executable or hasattr(sys, "frozen"):
+        return False
+    # A script's own handler would take the end of the first fork for that of one of its children.
+    handler = signal.getsignal(signal.SIGCHLD)
+    return not callable(handler) or str(getattr(handler, "__module__", "")).startswith("torch.")
 
 
 def channels(run: str, hello: Hello, client: StoreClient) -> Generator[Channel, None, None]:
@@ -86,8 +112,7 @@ def channels(run: str, hello: Hello, client: StoreClient) -> Generator[Channel, 
 
     Where no process can be started, or the store is out of its reach, the monitor is a thread.
     """
-    # A frozen application's `sys.executable` is no interpreter, and would run the script again.
-    if sys.platform == "linux" and hello.store and sys.executable and not hasattr(sys, "frozen"):
+    if hello.store and _may_start_a_process():
         for _ in range(_ATTEMPTS):
             channel = None
             with tolerate("reaching the monitor", OSError, subprocess.SubprocessError):

@@ -15,6 +15,7 @@ from traceback import format_exception_only
 from types import FrameType
 from typing import Any, NamedTuple
 
+from safe_dist import _threads
 from safe_dist._errors import DistributedError
 from safe_dist._faults import tolerate
 from safe_dist._model.origins import OURS, TORCH, origin
@@ -26,6 +27,7 @@ from safe_dist._rank.evidence.snapshots import Leaving
 from safe_dist._rank.evidence.threads import describe_in_flight
 from safe_dist._rank.patches.patching import Function
 from safe_dist._rank.session import Session
+from safe_dist._rank.stop import spared
 from safe_dist._rank.stop.callbacks import callbacks
 from safe_dist._rank.stop.error_summary import error_summary
 from safe_dist._rank.stop.pending_calls import PendingCalls
@@ -35,6 +37,8 @@ from safe_dist._rank.stop.termination import termination
 from safe_dist._rank.torch_api.launchers import SpawnReport, script_has_an_excepthook
 from safe_dist._rank.trace.activity import activity
 from safe_dist._stacks import frames
+
+_STUCK_EXIT_S = 1.5
 
 
 class _Exit(NamedTuple):
@@ -79,6 +83,9 @@ def _status(code: object) -> str:
 
 def leaving_here(state: str) -> Leaving:
     """Describe a departure from this line. An exception in flight is taken for its cause."""
+    # An exit handler may destroy the group after the script has crashed.
+    if not threading.main_thread().is_alive() and (crash := _uncaught()):
+        return _crash(crash, shown=not script_has_an_excepthook())
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
         if _failed(error.code) and error.__context__ and _is_a_cause(error.__context__):
@@ -96,6 +103,13 @@ def _outermost_frame() -> FrameType | None:
     while frame and frame.f_back:
         frame = frame.f_back
     return frame
+
+
+def _uncaught() -> BaseException | None:
+    """Return the exception that ended the script. A console sets `sys.last_value` too."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    traceback = error and error.__traceback__
+    return error if traceback and traceback.tb_frame.f_back is None else None
 
 
 def _has_returned(frame: FrameType | None) -> bool:
@@ -158,10 +172,11 @@ def watch_child_crash(print_exc: Function) -> Function:
 
 
 class _Exits:
-    """The process has one, which only its main thread changes."""
+    """The process has one. Its main thread changes it, and another may announce a crash."""
 
     def __init__(self) -> None:
         self._pid = 0
+        self._leaving = threading.RLock()
         self._noted: _Exit | None = None
         self._inherited: Session | None = None
         self._outermost: FrameType | None = None
@@ -202,10 +217,9 @@ class _Exits:
             self._noted = _Exit(_crash(error, shown=True), True, activity.ticks, error, report)
 
     def _how(self) -> _Exit:
-        if (error := getattr(sys, "last_value", None)) is not None:
-            fails = not (sys.flags.inspect or "pytest" in sys.modules)
+        if (error := _uncaught()) is not None:
             shown = not script_has_an_excepthook()
-            return _Exit(_crash(error, shown=shown), fails, uncaught=error)
+            return _Exit(_crash(error, shown=shown), not sys.flags.inspect, uncaught=error)
         # Any progress since means that the SystemExit was caught.
         if self._noted and self._noted.ticks == activity.ticks:
             return self._noted
@@ -220,14 +234,15 @@ class _Exits:
         stopper = Session.current.stopper if Session.current else self.last_stopper
         if stopper:
             stopper.failed = ended.fails or how.state == CRASHED
-        if session := Session.current:
-            session.leave(how)
+        with self._leaving:
+            if session := Session.current:
+                session.leave(how)
         # A rank that crashed learns of its finding only as it leaves.
         if error and ended.spawn_report and (text := error_summary.for_the_parent(error)):
             with tolerate("rewording the error for the parent", OSError):
                 ended.spawn_report.write(text)
 
-    def _finish(self, fails: bool, *, python_finalizes: bool) -> None:
+    def _finish(self, fails: bool, *, python_finalizes: bool, may_fail: bool = False) -> None:
         callbacks.wait()
         if os.getpid() != self._pid or not (agent := Agent.current) or not agent.stopper.errors:
             return
@@ -236,12 +251,29 @@ class _Exits:
         agent.await_exit_release()
         if Session.current is None:
             agent.detach()
-        if stopper.fatal and stopper.fails_the_exit and not fails:
+        if stopper.fatal and stopper.fails_the_exit and not (fails or may_fail):
             fail_the_exit(stopper.rank, stopper.fatal.code, python_finalizes=python_finalizes)
 
     def _main_thread_ended(self) -> None:
         if (ended := self._how()).how.state == CRASHED:
             self._noted = ended._replace(uncaught=None)
+            if not (Session.current and _threads.start(lambda: self._announce_if_stuck(ended))):
+                self._leave(ended)
+
+    def _announce_if_stuck(self, ended: _Exit) -> None:
+        """Leave the job for a crashed script whose threads or exit handlers keep it from exiting.
+
+        They may still make calls, so they get time while they save, or for a while make progress.
+        """
+        began = active_at = time.monotonic()
+        ticks = activity.ticks
+        while (session := Session.current) and time.monotonic() - active_at < _STUCK_EXIT_S:
+            time.sleep(0.05)
+            pending = session.recorder.pending
+            in_grace = time.monotonic() - began < session.recorder.settings.grace.total_seconds()
+            if spared.is_working() or (in_grace and (activity.ticks != ticks or pending)):
+                active_at, ticks = time.monotonic(), activity.ticks
+        if session:
             self._leave(ended)
 
     def _process_target_ended(self) -> None:
@@ -265,15 +297,15 @@ class _Exits:
 
     def _at_exit(self) -> Callable[[], None]:
         ended = self._how()
-        if ended.how.site is None or ended.how.state == CRASHED:
-            # Python does not show the status of a `SystemExit`, so that is left as it is.
-            ended = ended._replace(fails=ended.fails or not _has_returned(self._outermost))
+        # Python does not show the status of a `SystemExit`, so that is left as it is.
+        unseen = ended.how.site is None or ended.how.state == CRASHED
+        may_fail = unseen and not _has_returned(self._outermost)
         self._outermost = None
 
         def finish() -> None:
             self._leave(ended._replace(how=ended.how._replace(when=time.time())))
             PendingCalls.before_exit(patient=ended.how.state != CRASHED)
-            self._finish(ended.fails, python_finalizes=True)
+            self._finish(ended.fails, python_finalizes=True, may_fail=may_fail)
 
         return finish
 
@@ -285,6 +317,7 @@ class _Exits:
         if agent := Agent.current:
             agent.close_in_child()
         self._outermost = None
+        self._leaving = threading.RLock()
         error_summary.forget()
 
 

@@ -111,6 +111,7 @@ class Stopper:
         ]
 
     def spared_threads(self) -> set[int]:
+        """Return the threads whose calls a fatal error does not doom. Other errors doom none."""
         return {work.thread for work in self.spared_work()} if self.fatal else set()
 
     def report(self, diagnosis: Diagnosis) -> None:
@@ -295,6 +296,12 @@ class Stopper:
             self.interrupter.cut([trace for trace in recorder.traces.all if trace.on_device])
             self.interrupter.withdraw_after_the_abort(others)
 
+    def abort_before_leaving(self) -> None:
+        """Abort the doomed calls on devices, for which torch's teardown would wait for ever."""
+        if self.errors:
+            self.cut_doomed_calls()
+            self.abort_devices(ordered=True)
+
     def follow_up(self) -> Status:
         """Cut new doomed calls, and return how the rank stands. The agent calls this regularly."""
         self.cut_doomed_calls()
@@ -313,8 +320,7 @@ class Stopper:
             self._moved_at = snapshots.now
         idle = min(snapshots.now - snapshots.progressed, time.monotonic() - self.errors[-1].time)
         still_for = min(snapshots.now - self._moved_at, idle)
-        grace = self._recorder.settings.grace.total_seconds()
-        abort_hangs = min(aborting_for, still_for) > max(grace, TEARDOWN_S)
+        abort_hangs = min(aborting_for, still_for) > TEARDOWN_S
         crashed_by_itself = snapshots.leaving.state == CRASHED and not self.interrupter.raised_at
         return Status(
             fatal=bool(self.fatal) and (self.fails_the_exit or not self.left_by_destroy),

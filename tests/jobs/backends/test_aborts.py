@@ -137,6 +137,21 @@ def test_the_error_comes_though_several_groups_have_queued_calls(setup):
 
 
 @on(NCCL)
+@pytest.mark.parametrize("destroys", [False, True])
+def test_ranks_that_leave_with_doomed_calls_queued_end(setup, destroys):
+    def body(rank, destroys):
+        start(rank)
+        dist.recv(torch.ones(1), 0) if rank else dist.send(torch.ones(1), 1)
+        total()
+        dist.recv(torch.ones(1), 1 - rank)
+        dist.send(torch.ones(1), 1 - rank)
+        if destroys:
+            dist.destroy_process_group()
+
+    setup.run(body, 2, destroys).stopped("deadlock")
+
+
+@on(NCCL)
 def test_a_rank_whose_abort_hangs_is_ended(setup):
     def body(rank):
         start(rank, grace=1)

@@ -263,3 +263,31 @@ def test_a_handler_that_calls_the_one_before_it_is_not_ended_by_ours():
         dist.barrier()
 
     compare(body).same().healthy()
+
+
+def test_a_pipe_that_was_stderr_comes_to_its_end():
+    def body(rank):
+        tee = subprocess.Popen(["tee", f"early-{rank}"], stdin=subprocess.PIPE)
+        usual = os.dup(2)
+        os.dup2(tee.stdin.fileno(), 2)
+        safe_dist.init("gloo")
+        dist.barrier()
+        os.dup2(usual, 2)
+        tee.stdin.close()
+        tee.wait()
+        deadlock(rank)
+
+    outcome = run(body, start=None)
+    outcome.stopped("deadlock")
+    assert "deadlock" not in (outcome.folder / "early-0").read_text()
+
+
+def test_a_scripts_sigchld_handler_hears_of_no_child():
+    def body(rank):
+        signal.signal(signal.SIGCHLD, lambda *_: Path("sigchld").touch())
+        safe_dist.init("gloo")
+        deadlock(rank)
+
+    outcome = run(body, start=None)
+    outcome.finding("deadlock")
+    assert not outcome.files, outcome.output

@@ -218,7 +218,7 @@ def test_a_rank_that_saves_is_not_ended_when_its_peer_dies_of_the_timeout(keep_t
             dist.barrier()
         torch.save(Slow(8, keep_the_gil), "tmp/last")
 
-    outcome = run(body, args=[keep_the_gil], timeout=1.5, grace=0.2)
+    outcome = run(body, args=[keep_the_gil], timeout=1.5, grace=2)
     assert outcome.statuses == [0, 1], outcome.output
 
 

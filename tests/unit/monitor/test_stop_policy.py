@@ -34,6 +34,7 @@ JOBS = {
     "just abandoned": JobState(abandoned_for=9.0),
     "abandoned": JobState(abandoned_for=10.0),
     "culprit exiting": JobState(culprit_exiting=True),
+    "culprit finishing": JobState(culprit_finishing=True),
 }
 
 
@@ -57,6 +58,8 @@ TABLE = [
     ("fatal exiting", "busy", "RELEASE_EXIT", "RELEASE_EXIT"),
     ("met exiting", "culprit exiting", "HOLD_EXIT", "HOLD_EXIT"),
     ("exiting", "culprit exiting", "RELEASE_EXIT", "RELEASE_EXIT"),
+    ("met exiting", "culprit finishing", "HOLD_EXIT", "HOLD_EXIT"),
+    ("met exiting overdue", "culprit finishing", "RELEASE_EXIT", "RELEASE_EXIT"),
     # A doomed call on a device is aborted once the rank can do nothing else.
     ("fatal doomed still", "busy", "ABORT", "ABORT"),
     ("fatal doomed overdue", "busy", "ABORT", "ABORT"),
@@ -105,6 +108,7 @@ def test_the_table(rank, job, under_stop, under_raise):
         ("fatal doomed still working frozen", True),
         ("blamed working", True),
         ("exiting", True),
+        ("fatal unabortable", True),
     ],
 )
 def test_who_is_at_rest(rank, rests):
@@ -114,9 +118,8 @@ def test_who_is_at_rest(rank, rests):
 @pytest.mark.parametrize(
     ("seconds", "changes", "action"),
     [
-        (9, {}, "NOTHING"),
-        (10, {}, "END"),
-        (4, {"grace": 0}, "NOTHING"),
+        (4, {}, "NOTHING"),
+        (5, {}, "END"),
         (100, {"on_error": "raise"}, "NOTHING"),
     ],
 )
