@@ -129,6 +129,11 @@ def look_back(job: Job) -> dict[str, int]:
             states = group.states.values()
             if len({s.calls for s in states}) == 1 and len(states) == len(group.members):
                 focus[group.name] = next(iter(states)).calls  # An all-to-all is out of balance.
+            # A rank that has left is compared at its last call, which no digest of the rest shows.
+            most = max(state.calls for state in states)
+            left = (state.calls for rank, state in group.states.items() if job.ranks[rank].gone)
+            if 0 < (last := min(left, default=most)) < most and len(digests[last]) < len(states):
+                focus[group.name] = last
         elif len({record.before for record in positions.get(differ, {}).values()}) != 1 or len(
             positions[differ]
         ) < sum(state.calls >= differ for state in group.states.values()):

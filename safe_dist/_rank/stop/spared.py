@@ -22,6 +22,16 @@ def _saving_threads() -> list[int]:
     return [ident for ident, top in current_frames().items() if frames.is_saving(frames.walk(top))]
 
 
+def copying_threads() -> set[int]:
+    """Return the threads in which `torch.save` is copying a tensor from its device."""
+    tops = {ident: next(frames.walk(top)) for ident, top in current_frames().items()}
+    return {
+        ident
+        for ident, raw in tops.items()
+        if raw.function == "cpu" and raw.file.endswith("/torch/storage.py")
+    }
+
+
 def is_part_of_a_save(call: Call) -> bool:
     """Return whether the call was made inside a known save function."""
     site = call.description.known_site

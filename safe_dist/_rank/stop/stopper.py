@@ -104,11 +104,16 @@ class Stopper:
         limit = self._recorder.settings.section_timeout.total_seconds()
         work = spared.work(self.errors[-1].time, idle, limit)
         # A section that waits for a call which is neither finished nor aborted would wait for good.
-        # So would a save that has made a doomed call itself.
-        lost = {call.thread for call in self._doomed_on_devices() if spared.is_part_of_a_save(call)}
-        return [
-            one for one in work if not (self.must_end if one.is_section else one.thread in lost)
-        ]
+        lost = self._lost_saves() if work else set()
+        return [w for w in work if not (self.must_end if w.is_section else w.thread in lost)]
+
+    def _lost_saves(self) -> set[int]:
+        """Return the threads whose save has made a doomed call, or is stuck behind one."""
+        doomed = self._doomed_on_devices()
+        lost = {call.thread for call in doomed if spared.is_part_of_a_save(call)}
+        grace = self._recorder.settings.grace.total_seconds()
+        still = self._positions and self._snapshots.now - self._moved_at >= max(grace, 1)
+        return lost | spared.copying_threads() if doomed and still else lost
 
     def spared_threads(self) -> set[int]:
         """Return the threads whose calls a fatal error does not doom. Other errors doom none."""

@@ -193,6 +193,23 @@ def test_a_mismatch_while_torch_save_holds_the_gil(setup):
 
 
 @on(NCCL)
+def test_a_save_that_is_stuck_behind_a_doomed_call_is_not_waited_for(setup):
+    def body(rank):
+        start(rank, grace=1)
+        total()
+        value = torch.ones(4 if rank else 8)
+        dist.all_reduce(value)
+        if rank == 0:
+            torch.save(value, "last.pt")
+            Path("ran-on").touch()
+        dist.barrier()
+
+    outcome = setup.run(body)
+    outcome.stopped("collective-mismatch")
+    assert "ran-on" not in outcome.files, outcome.output
+
+
+@on(NCCL)
 def test_a_rank_that_freezes_as_the_error_comes_is_killed(setup):
     def body(rank):
         start(rank)
