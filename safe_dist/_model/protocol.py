@@ -11,7 +11,7 @@ CONTROL_KEYS = ("lease", "scan", "verdicts", "bye", "noticed", "news", "busy", "
 STAND_DOWN = Verdict(Diagnosis("stand-down", (), ""))
 """No finding: a rank has stopped tracing, so no rank's counts can be compared any more."""
 TEARDOWN_S = 5.0
-"""An abort of a device's calls, or the exit after one, is given up after this long."""
+"""An abort of a device's calls, or the exit after one, gets at least this long."""
 POLL_INTERVAL_S = 0.25
 SMALL_WORLD_RANKS = 64
 """Up to this size every rank is asked for details, and one that leaves is compared with all."""

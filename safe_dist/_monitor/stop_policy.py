@@ -71,9 +71,10 @@ def decide_exit(finalizing_for: float, config: Config) -> Decision:
 
     torch's destructors wait for the device, which a stuck kernel never frees.
     """
-    if config.on_error != "stop" or finalizing_for < TEARDOWN_S:
+    if config.on_error != "stop" or finalizing_for < max(config.grace, TEARDOWN_S):
         return Decision(Action.NOTHING)
-    return Decision(Action.END, "its exit hangs after the abort of its calls (on_error=stop)")
+    limit = f"on_error=stop, grace={spell(config.grace)}"
+    return Decision(Action.END, f"its exit hangs after the abort of its calls ({limit})")
 
 
 def decide(rank: RankState, job: JobState, config: Config) -> Decision:

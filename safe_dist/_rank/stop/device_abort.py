@@ -57,6 +57,8 @@ def scripts_threads() -> set[int]:
 
 def still_threads() -> set[int]:
     """Return the script's threads that stand still, as one that waits for the device does."""
-    before = positions(scripts_threads())
+    tops = {ident: top.f_code.co_filename for ident, top in current_frames().items()}
+    # One that waits for a lock or an event, as tqdm's does, is not waiting for the device.
+    before = positions({t for t in scripts_threads() if tops.get(t) != threading.__file__})
     time.sleep(_STILL_FOR_S)
     return {ident for ident, place in positions(before).items() if place == before[ident]}

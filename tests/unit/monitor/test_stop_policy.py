@@ -118,8 +118,9 @@ def test_who_is_at_rest(rank, rests):
 @pytest.mark.parametrize(
     ("seconds", "changes", "action"),
     [
-        (4, {}, "NOTHING"),
-        (5, {}, "END"),
+        (9, {}, "NOTHING"),
+        (10, {}, "END"),
+        (4, {"grace": 0}, "NOTHING"),
         (100, {"on_error": "raise"}, "NOTHING"),
     ],
 )
