@@ -59,6 +59,9 @@ def test_the_script_sees_no_thread_child_or_handler():
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("machines", [[0, 0], [0, 1]])
+@pytest.mark.skipif(
+    not hasattr(dist.ProcessGroupGloo, "set_timeout"), reason="this torch fixes a group's timeout"
+)
 def test_without_its_monitor_a_job_trains_on_and_a_stall_still_times_out(fate, machines):
     def body(rank):
         safe_dist.check_same({"greeted": True})
