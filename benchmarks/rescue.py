@@ -54,7 +54,7 @@ def work(net, rank, step, step_s, *, everyone=True):
         kind, offset = FAULTS[len(faults)]
         if step % CHECKPOINT_EVERY == offset:
             log("fault", kind, step)
-            # torchft goes on without a rank that hangs, and nothing would ever restart that rank.
+            # Under torchft nothing else would end a rank that hangs.
             time.sleep(4 * TIMEOUT.total_seconds() if kind == "hang" else 0)
             os.kill(os.getpid(), 9)
     loss.backward()
@@ -126,17 +126,14 @@ def with_torchft(step_s):
         timeout=TIMEOUT,
         replica_id=f"replica_{rank}",
     )
-    net = torchft.DistributedDataParallel(manager, model)
     optimizer = torchft.Optimizer(manager, adam)
     while True:
         optimizer.zero_grad()
-        work(
-            net,
-            rank,
-            step := manager.current_step(),
-            step_s,
-            everyone=manager.num_participants() == 2,
-        )
+        everyone, step = manager.num_participants() == 2, manager.current_step()
+        work(model, rank, step, step_s, everyone=everyone)
+        # The hook of torchft 0.2.0's own DDP fails an assertion once a peer has died.
+        for call in [manager.allreduce(parameter.grad) for parameter in model.parameters()]:
+            call.wait()
         optimizer.step()
         if rank == 0 and manager.current_step() > step:
             log("step", manager.current_step() - 1, manager.num_participants())
@@ -179,7 +176,7 @@ def measure(contender, step_s):
             time.sleep(1)  # Reading the events more often would take the ranks' CPU time.
             return len(list(losses(folder, step_s))) == len(FAULTS)
 
-        job.until(over, 500)
+        job.until(over, 900)
     return list(losses(folder, step_s))
 
 

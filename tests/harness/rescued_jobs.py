@@ -279,7 +279,7 @@ class Story(NamedTuple):
             for rank in range(len(self.attempts[0].statuses))
             for right in [dict(undisturbed.events("state", rank))]
             for step, state in self.events("state", rank)
-            if state != right[step]
+            if state != right.get(step)
         ]
 
     def ends_as(self, undisturbed):
