@@ -19,13 +19,15 @@ from _safe_dist_rescue import (
     FrameworkRescue,
     copied,
     decline,
-    numbered,
+    is_overridden,
     put_buffers,
     put_settings,
     replaced,
     settings_of,
 )
 from _safe_dist_shared import rescue_setting, say_on_first_rank
+
+_FORMAT = 1
 
 
 class _State(NamedTuple):
@@ -46,6 +48,7 @@ class _FitRescue(FrameworkRescue):
         self._trainer = trainer
         self._package = package
         self._loop = trainer.fit_loop.epoch_loop
+        self._has_begun = False
         self._prefix = f"{getattr(saver, 'CHECKPOINT_NAME_LAST', 'last')}-rescue-"
         self._suffix = getattr(saver, "FILE_EXTENSION", ".ckpt")
         if Path(trainer.ckpt_path or "").name.startswith(self._prefix):
@@ -57,7 +60,9 @@ class _FitRescue(FrameworkRescue):
     def follow(self) -> None:
         trainer = self._trainer
         self._take_sigterm()
-        if not self.start(trainer.lightning_module):
+        owners = trainer.lightning_module, *trainer.callbacks
+        has_hook = is_overridden("on_train_epoch_end", owners, self._package)
+        if not self.start(trainer.lightning_module, has_epoch_hook=has_hook):
             return self.undo.close()
         is_versioned = self.folder.parent.name.startswith("version_")
         if not trainer.ckpt_path and (is_versioned or not trainer.checkpoint_callback):
@@ -68,10 +73,33 @@ class _FitRescue(FrameworkRescue):
         self._add_callback()
         iterators = self._module("utilities.combined_loader")._ModeIterator
         self.undo.enter_context(replaced(iterators, "__iter__", self._noting(iterators.__iter__)))
-        if self.resumed_from:
+        self._mark_between_epochs()
+        if self.resumed_from and not self._is_between_epochs():
             # The file is like one from `on_train_batch_end`, after which Lightning would go
             # straight to the next batch, and leave out a validation or the end of the epoch.
             self._loop.batch_progress.increment_completed()
+
+    def _is_between_epochs(self) -> bool:
+        epochs = self._trainer.fit_loop.epoch_progress.current
+        return bool(epochs.ready == epochs.processed)
+
+    def _mark_between_epochs(self) -> None:
+        """Mark ahead of the hooks at an epoch's start, so that a resume runs all of them."""
+        fit_loop = self._trainer.fit_loop
+        original = fit_loop.on_advance_start
+
+        def on_advance_start() -> None:
+            self.begin_epoch(self._trainer.global_step, lambda: self._state(epoch_ended=True))
+            original()
+
+        self.undo.enter_context(replaced(fit_loop, "on_advance_start", on_advance_start))
+
+    def needs_batches(self) -> bool:
+        watchers = *self._trainer.callbacks, *self._trainer.lr_scheduler_configs
+        monitored = [getattr(one, "monitor", None) for one in watchers]
+        summed = (one.meta.name for one in self._loop._results.values() if one.meta.on_epoch)
+        is_monitored = any(name in monitored or f"{name}_epoch" in monitored for name in summed)
+        return is_monitored or super().needs_batches()
 
     def _take_sigterm(self) -> None:
         """Remove Lightning's handler, whose broadcast would put the ranks out of step.
@@ -93,7 +121,9 @@ class _FitRescue(FrameworkRescue):
 
         def end_batch(*_: Any) -> None:
             if callback in trainer.callbacks:  # The tuner's trial runs have other callbacks.
-                self.end_batch(trainer.global_step, self._state)
+                stepped, is_last = self.rescuer.stepped, self._loop._num_ready_batches_reached()
+                self.end_batch(trainer.global_step, self._state, ends_epoch=is_last)
+                self.awaits_epoch = stepped  # Once an epoch has ended, no resume repeats that.
 
         # The module's own hook comes after every callback's, and may update a moving average.
         usual = lightning.LightningModule.on_train_batch_end
@@ -139,11 +169,31 @@ class _FitRescue(FrameworkRescue):
 
     def _on_train_start(self) -> None:
         step = self._trainer.global_step
+        self._has_begun = True
         if self.resumed_from:
             self.restore(step)
-            self._skip_batches()
-            self._finish_the_step()
+            self._restore_metrics()
+            if self._is_between_epochs():
+                self._begin_as_usual()
+            else:
+                self._skip_batches()
+                self._finish_the_step()
         self.mark(step, self._state)
+
+    def _restore_metrics(self) -> None:
+        """Put back the logged values, which a scheduler or a callback may read before a batch."""
+        trainer = self._trainer
+        saved = vars(trainer._checkpoint_connector).pop("safe_dist_loaded", {})
+        if saved.get("format") == _FORMAT:
+            device = trainer.strategy.root_device
+            metrics = {name: value.to(device) for name, value in saved["metrics"].items()}
+            trainer._logger_connector._callback_metrics.update(metrics)
+
+    def _begin_as_usual(self) -> None:
+        """Have the loops begin the next epoch as if they had just ended one."""
+        self._loop.restarting = False
+        self._loop.on_iteration_done()
+        self._trainer.fit_loop.on_iteration_done()
 
     def _skip_batches(self) -> None:
         trainer = self._trainer
@@ -179,7 +229,18 @@ class _FitRescue(FrameworkRescue):
         module = self._module("loops.training_epoch_loop")
         once.enter_context(replaced(module, "rank_zero_warn", lambda *_, **__: None))
 
-    def _state(self) -> _State:
+    def _loop_state(self, *, epoch_ended: bool) -> dict[str, Any]:
+        state: dict[str, Any] = self._trainer.fit_loop.state_dict()
+        # A resume goes by these counts, which drift apart after some of Lightning's own resumes.
+        for epochs in state["epoch_progress"].values():
+            begun = epochs["processed"] + (not epoch_ended)
+            epochs.update(ready=begun, started=begun, completed=epochs["processed"])
+        if epoch_ended:  # Under `max_steps`, Lightning would end the next epoch at once.
+            batches = state["epoch_loop.batch_progress"]
+            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+        return state
+
+    def _state(self, *, epoch_ended: bool = False) -> _State:
         trainer = self._trainer
         entries = {
             "epoch": trainer.current_epoch,
@@ -188,11 +249,13 @@ class _FitRescue(FrameworkRescue):
         }
         if scaler := trainer.precision_plugin.state_dict():
             entries[type(trainer.precision_plugin).__qualname__] = scaler
+        logged = trainer.callback_metrics.items()
+        metrics = {name: value for name, value in logged if isinstance(value, torch.Tensor)}
         # Early stopping must not count twice a validation that is repeated.
         early = trainer.early_stopping_callbacks
         return _State(
-            copied(entries),
-            trainer.fit_loop.state_dict(),
+            copied(entries) | {"safe_dist": {"format": _FORMAT, "metrics": metrics}},
+            self._loop_state(epoch_ended=epoch_ended),
             list(map(settings_of, trainer.optimizers)),
             copied({callback.state_key: callback.state_dict() for callback in early}),
         )
@@ -209,8 +272,9 @@ class _FitRescue(FrameworkRescue):
         torch.save(checkpoint, draft)
         return self.folder / f"{self._prefix}{point.step}{self._suffix}"
 
-    def rescues(self) -> dict[Path, int]:
-        return numbered(self.folder, self._prefix, self._suffix)
+    def stands_in(self, step: int) -> bool:
+        # Lightning skips a `fit` that resumes at `max_steps`, and writes no checkpoint of its own.
+        return step == self._trainer.global_step and not self._has_begun
 
 
 def _obstacle(trainer: Any, package: str) -> str:
@@ -224,6 +288,19 @@ def _obstacle(trainer: Any, package: str) -> str:
     if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers):
         return "its optimizer needs every rank to save"
     return ""
+
+
+def _keep_loaded_entry(connector_class: Any) -> None:
+    """Patch `resume_end`, which drops the loaded checkpoint, to keep a rescue's own entry."""
+    original = connector_class.resume_end
+
+    @functools.wraps(original)
+    def resume_end(self: Any) -> None:
+        if rescue_setting.is_on():
+            self.safe_dist_loaded = (self._loaded_checkpoint or {}).get("safe_dist", {})
+        original(self)
+
+    connector_class.resume_end = resume_end
 
 
 @functools.cache
@@ -245,3 +322,5 @@ def adapt(trainer_class: Any) -> None:
             return original(self)
 
     trainer_class._run_stage = run_stage
+    connectors = importlib.import_module(f"{package}.trainer.connectors.checkpoint_connector")
+    _keep_loaded_entry(connectors._CheckpointConnector)

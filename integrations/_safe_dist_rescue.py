@@ -1,10 +1,12 @@
 """What the frameworks share in using `safe_dist.Rescuer`."""
 
 import contextlib
+import hashlib
 import itertools
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ from _safe_dist_shared import debug, say_on_first_rank
 
 _RECORDS_FOLDER = "_safe_dist_rescue"
 """The underscore keeps Trainer from pushing it to the Hub."""
+_RECEIPT = re.compile(r"(.+)\.(\d+)\.([0-9a-f]{16})\.written")
+"""An empty file among the records, named for a rescue, its step and its `_stamp`."""
 _ABSENT = object()
 
 
@@ -61,11 +65,10 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         delattr(owner, name) if earlier is _ABSENT else setattr(owner, name, earlier)
 
 
-def numbered(folder: Path, prefix: str, suffix: str = "") -> dict[Path, int]:
-    """Return the number in each of a folder's names that is a prefix, a number and a suffix."""
-    pattern = re.compile(rf"{re.escape(prefix)}(\d+){re.escape(suffix)}")
-    names = {path: pattern.fullmatch(path.name) for path in folder.iterdir()}
-    return {path: int(name[1]) for path, name in names.items() if name}
+def is_overridden(hook: str, owners: Iterable[Any], package: str) -> bool:
+    """Return whether any of the objects has a method `hook` from outside the framework."""
+    modules = (getattr(getattr(one, hook, None), "__module__", package) for one in owners)
+    return not all(f"{module}.".startswith(f"{package}.") for module in modules)
 
 
 def decline(reason: str) -> None:
@@ -83,10 +86,30 @@ def _remove(path: Path) -> None:
         debug(f"{path} was not removed", error)
 
 
+def _stamp(path: Path) -> str:
+    """Return a digest of a checkpoint's files, which changes if one is written or added."""
+    files = (one for one in (path, *path.rglob("*")) if one.is_symlink() or not one.is_dir())
+    found = {str(one.relative_to(path)): one.lstat() for one in files}
+    facts = sorted((name, status.st_size, status.st_mtime_ns) for name, status in found.items())
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _can_write_in(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(b".")
+    except OSError as error:
+        debug(f"{folder} cannot be written", error)
+        return False
+    return True
+
+
 class FrameworkRescue:
     """One run of a framework's training loop. A subclass marks the steps, and writes the format.
 
     A step is marked before whatever follows it, such as a validation, and a resume repeats that.
+    An epoch's end that needs its batches cannot be repeated, so the mark then comes after it.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -95,26 +118,48 @@ class FrameworkRescue:
         self.rescuer: Any = None
         self.resumed_from: Path | None = None
         self.undo = contextlib.ExitStack()
-        self._unreadable = False
+        self.awaits_epoch = False
+        """A step has finished, and is to be marked when the next epoch begins."""
+        self._records = self.folder / _RECORDS_FOLDER
+        self._unreadable = self._has_epoch_hook = self._has_put_off = False
 
     def write(self, point: Any, draft: Path) -> Path:
         """Write the checkpoint at `draft`, and return the path that it is to have."""
         raise NotImplementedError
 
     def rescues(self) -> dict[Path, int]:
-        """Return the step of each rescue in the folder."""
-        raise NotImplementedError
+        """Return the step of each rescue that has the name and the files that it was given."""
+        found = {}
+        receipts = (_RECEIPT.fullmatch(one.name) for one in self._records.glob("*.written"))
+        for name, step, stamp in (receipt.groups() for receipt in receipts if receipt):
+            with contextlib.suppress(OSError):
+                if _stamp(self.folder / name) == stamp:
+                    found[self.folder / name] = int(step)
+        return found
+
+    def stands_in(self, step: int) -> bool:
+        """Return whether a rescue of this step is the finished training's only last checkpoint."""
+        return False
+
+    def needs_batches(self) -> bool:
+        """Return whether the epoch's end may read what its batches have left in memory."""
+        return self._has_epoch_hook
 
     def announce(self, path: Path | None) -> None:
         """Lead the framework's resume to a new rescue or, given None, away from the old ones."""
 
-    def start(self, model: Any) -> bool:
+    def start(self, model: Any, *, has_epoch_hook: bool) -> bool:
         """Begin to follow the training, and return whether it can be rescued. All ranks call it."""
         if ":/" in self.folder.as_posix()[2:]:
             decline("its checkpoints go to a URL")
             return False
+        if not safe_dist.all_ranks(_can_write_in(self._records)):
+            decline(f"not every rank can write in {self._records}")
+            return False
+        self._has_epoch_hook = safe_dist.any_rank(has_epoch_hook)
+        self.awaits_epoch = False
         try:
-            rescuer = safe_dist.Rescuer(self.folder / _RECORDS_FOLDER, self._save, model=model)
+            rescuer = safe_dist.Rescuer(self._records, self._save, model=model)
             self.undo.callback(rescuer.close)
             rescuer.start()
         except (TypeError, ValueError) as error:
@@ -154,12 +199,26 @@ class FrameworkRescue:
         else:
             self.rescuer.mark(step, state)
 
-    def end_batch(self, step: int, read_state: Callable[[], Any]) -> None:
-        """Mark the step, unless its gradients are still being accumulated."""
-        if self.rescuer.stepped:
-            self.mark(step, read_state)
-        else:
+    def end_batch(self, step: int, read_state: Callable[[], Any], *, ends_epoch: bool) -> None:
+        """Mark the step, unless gradients are being accumulated or the epoch must end first."""
+        self.awaits_epoch = ends_epoch and self.rescuer.stepped and self.needs_batches()
+        if not self.rescuer.stepped:
             self.rescuer.stop_if_terminated()
+        elif not self.awaits_epoch:
+            self.mark(step, read_state)
+        elif not self._has_put_off:
+            self._has_put_off = True
+            say_on_first_rank(
+                "a fault between an epoch's last step and the next epoch will save no rescue: a "
+                "hook or a monitored metric at the epoch's end may need what its batches left "
+                "in memory"
+            )
+
+    def begin_epoch(self, step: int, read_state: Callable[[], Any]) -> None:
+        """Mark the step that has waited for the end of the last epoch, if one has."""
+        if self.awaits_epoch:
+            self.awaits_epoch = False
+            self.mark(step, read_state)
 
     def _save(self, point: Any) -> Path:
         draft = self.rescuer.attempt / f"draft-{self.rescuer.rank}"
@@ -169,6 +228,9 @@ class FrameworkRescue:
             with file.open("r+b") as written:
                 os.fsync(written.fileno())
         point.confirm()
+        if path.exists() and path not in self.rescues():
+            raise FileExistsError(f"{path} is in the way, and is not as safe_dist wrote it")
+        (self._records / f"{path.name}.{point.step}.{_stamp(draft)}.written").touch()
         draft.replace(path)
         self.announce(path)
         # The script may name the rescue that it resumed from, and then needs it again.
@@ -190,7 +252,10 @@ class FrameworkRescue:
             finished = self.rescuer and self.rescuer.finish()
         if finished and not (dist.is_initialized() and dist.get_rank()):
             self.announce(None)
-            for path in self.rescues():
-                _remove(path)
+            for path, step in self.rescues().items():
+                if not self.stands_in(step):
+                    _remove(path)
+            for receipt in list(self._records.glob("*.written")):
+                _remove(receipt)
             with contextlib.suppress(OSError):
-                (self.folder / _RECORDS_FOLDER).rmdir()
+                self._records.rmdir()

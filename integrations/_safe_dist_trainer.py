@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import json
+import re
 import tempfile
 import threading
 import time
@@ -20,7 +21,7 @@ from _safe_dist_rescue import (
     FrameworkRescue,
     copied,
     decline,
-    numbered,
+    is_overridden,
     put_buffers,
     put_settings,
     replaced,
@@ -41,6 +42,7 @@ class _State(NamedTuple):
     optimizer: list[dict[str, Any]]
     scheduler: Any
     scaler: Any
+    epoch_ended: bool
 
 
 def _marker_in(folder: Path) -> dict[str, Any]:
@@ -72,18 +74,26 @@ class _TrainerRescue(FrameworkRescue, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.undo.close()  # `auto_find_batch_size` begins again.
         self.rescuer = None
-        if not self.start(self._trainer.model):
+        callbacks = self._trainer.callback_handler.callbacks
+        has_hook = is_overridden("on_epoch_end", callbacks, "transformers")
+        if not self.start(self._trainer.model, has_epoch_hook=has_hook):
             return
         exact = bool(state.global_step) and self.restore(state.global_step)
         self.mark(state.global_step, self._state)
         if marker := self.resumed_from and _marker_in(self.resumed_from):
-            self._finish_the_step(marker["due"])
+            if not marker.get("epoch_ended"):
+                self._finish_the_step(marker["due"])
             if exact:
                 self._keep_rng()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.rescuer:
-            self.end_batch(state.global_step, self._state)
+            ends_epoch = float(state.epoch).is_integer() or control.should_training_stop
+            self.end_batch(state.global_step, self._state, ends_epoch=ends_epoch)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.rescuer:
+            self.begin_epoch(state.global_step, lambda: self._state(epoch_ended=True))
 
     def _finish_the_step(self, due: dict[str, bool]) -> None:
         """Evaluate and save if that was due after the rescued step. Trainer's resume would not."""
@@ -114,7 +124,7 @@ class _TrainerRescue(FrameworkRescue, TrainerCallback):
         load = trainer._load_rng_state
         self.undo.enter_context(replaced(trainer, "_load_rng_state", lambda _: load(folder)))
 
-    def _state(self) -> _State:
+    def _state(self, *, epoch_ended: bool = False) -> _State:
         trainer = self._trainer
         state = copy.copy(trainer.state)
         callbacks = [*trainer.callback_handler.callbacks, trainer.control]
@@ -128,6 +138,7 @@ class _TrainerRescue(FrameworkRescue, TrainerCallback):
             settings_of(trainer.optimizer),
             copied(trainer.lr_scheduler.state_dict()),
             scaler and scaler.state_dict(),
+            epoch_ended,
         )
 
     def _write_model(self, point: Any, folder: Path) -> None:
@@ -167,6 +178,7 @@ class _TrainerRescue(FrameworkRescue, TrainerCallback):
         state.trainer.log_history = state.trainer.log_history[: state.log_entries]
         state.trainer.save_to_json(draft / "trainer_state.json")
         marker = {"format": _FORMAT, "step": point.step, "due": state.due}
+        marker |= {"epoch_ended": True} if state.epoch_ended else {}
         (draft / _MARKER).write_text(json.dumps(marker) + "\n")
         return self.folder / self._name(point.step, state)
 
@@ -175,7 +187,8 @@ class _TrainerRescue(FrameworkRescue, TrainerCallback):
 
         Trainer writes in place, so its own may be half written, now or after the next fault.
         """
-        taken = numbered(self.folder, "checkpoint-").values()
+        names = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in self.folder.iterdir())
+        taken = {int(name[1]) for name in names if name}
         ends_epoch = float(state.trainer.epoch).is_integer()
         by_epoch = self._trainer.args.save_strategy in ("epoch", "best")
         number = step + (any(state.due.values()) or (ends_epoch and by_epoch))
@@ -183,16 +196,11 @@ class _TrainerRescue(FrameworkRescue, TrainerCallback):
             number += 1
         return f"checkpoint-{'' if number == step else '0'}{number}"
 
-    def rescues(self) -> dict[Path, int]:
-        markers = {path: _marker_in(path) for path in self.folder.glob("checkpoint-*")}
-        steps = {path: marker["step"] for path, marker in markers.items() if marker}
+    def stands_in(self, step: int) -> bool:
         # `save_total_limit` may have kept a rescue of the last step in place of Trainer's own.
-        last = self._trainer.state.global_step
-        stands_in = (
-            self._trainer.args.save_total_limit
-            and not (self.folder / f"checkpoint-{last}").exists()
-        )
-        return {path: step for path, step in steps.items() if not (stands_in and step == last)}
+        is_last = step == self._trainer.state.global_step
+        has_own = (self.folder / f"checkpoint-{step}").exists()
+        return bool(is_last and self._trainer.args.save_total_limit and not has_own)
 
 
 def _obstacle(trainer: Any, trial: Any) -> str:

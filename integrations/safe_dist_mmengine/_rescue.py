@@ -18,7 +18,7 @@ from _safe_dist_rescue import (
     FrameworkRescue,
     copied,
     decline,
-    numbered,
+    is_overridden,
     put_buffers,
     put_settings,
     replaced,
@@ -108,8 +108,11 @@ class RunnerRescue(FrameworkRescue):
         elif not isinstance(self._loop, EpochBasedTrainLoop | IterBasedTrainLoop):
             decline(f"{type(self._loop).__name__} extends neither of MMEngine's training loops")
         else:
+            model = getattr(runner.model, "module", runner.model)
+            hooks = "after_train_epoch", "_after_epoch"
+            has_hook = any(is_overridden(hook, runner.hooks, "mmengine") for hook in hooks)
             with self.guarding():
-                if self.start(getattr(runner.model, "module", runner.model)):
+                if self.start(model, has_epoch_hook=has_hook):
                     self._follow()
                 return original()
         return original()
@@ -161,7 +164,10 @@ class RunnerRescue(FrameworkRescue):
             if by_epoch and args:
                 args = args[0] + self._skip, *args[1:]
             result = run_iter(*args, **kwargs)
-            self.end_batch(loop.iter, self._state)
+            is_last = by_epoch and self._place.batches == operator.length_hint(loop.dataloader)
+            self.end_batch(
+                loop.iter, self._state, ends_epoch=is_last or loop.iter == loop.max_iters
+            )
             return result
 
         return run_and_mark
@@ -170,7 +176,9 @@ class RunnerRescue(FrameworkRescue):
         """Have the loop's next pass leave out the batches that it has trained on."""
         loop = self._loop
         loader = loop.dataloader
-        self._skip = self._skip if self._place.epoch == loop.epoch else 0
+        if self._place.epoch != loop.epoch:
+            self._place, self._skip = _Place(loop.epoch), 0
+        self.begin_epoch(loop.iter, self._state)
 
         def begin() -> Iterator[Any]:
             loop.dataloader = loader
@@ -273,9 +281,6 @@ class RunnerRescue(FrameworkRescue):
                 undo.enter_context(replaced(runner.strategy, "save_checkpoint", bound))
             save(runner, str(draft.parent), draft.name, meta={"safe_dist_point": point}, **options)
         return self.folder / f"{_PREFIX}{point.step}.pth"
-
-    def rescues(self) -> dict[Path, int]:
-        return numbered(self.folder, _PREFIX, ".pth")
 
     def _pointed(self) -> str:
         pointer = self.folder / _POINTER

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from safe_dist._diagnose.wording.phrases import frames_of
-from safe_dist._model.attempts import stage_of
+from safe_dist._model.attempts import position_of, stage_of
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.snapshot import Snapshot
 
@@ -30,7 +30,8 @@ def with_circumstances(diagnosis: Diagnosis, ranks: Mapping[int, Snapshot]) -> D
         steps = (min(filter(None, counts), default=None) for counts in counted)
         diagnosis = diagnosis._replace(step=next(filter(None, steps), None))
     if diagnosis.stage is None:
-        diagnosis = diagnosis._replace(stage=stage_of(ranks.values(), blamed or ranks.values()))
+        stage = stage_of(ranks.values(), blamed or ranks.values())
+        diagnosis = diagnosis._replace(stage=stage, position=position_of(blamed or ranks.values()))
     left = diagnosis.code in ("rank-crashed", "rank-exited")
     if left and diagnosis.retry_override is None and any(map(_by_accident, blamed)):
         diagnosis = diagnosis._replace(retry_override=True)

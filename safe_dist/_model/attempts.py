@@ -11,7 +11,7 @@ from typing import NamedTuple
 from safe_dist._model.digest import fingerprint
 from safe_dist._model.finding import Diagnosis, Entry
 from safe_dist._model.messages import Launch
-from safe_dist._model.snapshot import TERMINATED, Snapshot
+from safe_dist._model.snapshot import DEAD, TERMINATED, Snapshot, Training
 
 STARTED = "started"
 """No end is on record: the attempt is running, or was killed together with its monitor."""
@@ -64,9 +64,28 @@ def steps_made(ranks: Iterable[Snapshot]) -> int:
     return max(map(max, counts), default=0)
 
 
-def stage_of(ranks: Collection[Snapshot], blamed: Iterable[Snapshot]) -> int:
+def _has_evaluated(loop: Training) -> bool:
+    """Return whether a rank has done work other than training since its latest step."""
+    through_ddp = loop.last_evaluation and loop.last_evaluation.steps == loop.steps
+    return bool(through_ddp) or loop.spare_batches > _BATCHES_AHEAD
+
+
+def position_of(blamed: Iterable[Snapshot]) -> int:
+    """Return the `Diagnosis.position` of a fault, which tells apart the batches of a validation."""
+    counts = []
+    for one in sorted(blamed, key=lambda one: one.rank):
+        loop = one.training
+        evaluated = (loop.batches, loop.evaluations) if _has_evaluated(loop) else ()
+        counts.append((sum(group.calls for group in one.groups), evaluated))
+    return fingerprint(counts)
+
+
+def stage_of(ranks: Collection[Snapshot], blamed: Collection[Snapshot]) -> int:
     """Return the `Diagnosis.stage` of a fault, or 0 if it is not to be compared with another."""
     if any(one.state == TERMINATED or _NETWORK_ERROR.search(one.error) for one in blamed):
+        return 0
+    # A killed rank's last count of batches is lost, so it may have got further than it shows.
+    if any(one.state == DEAD for one in blamed) and any(_has_evaluated(s.training) for s in ranks):
         return 0
     if steps := steps_made(ranks):
         # Sharded ranks differ in their origins, and a killed one may not have told its own.
@@ -87,7 +106,8 @@ def fault_digest(diagnosis: Diagnosis) -> int:
         return 0
     # Which ranks are seen to wait, and for how long, varies from attempt to attempt.
     words = _RANKS_AND_DURATIONS.sub("", diagnosis.summary)
-    return fingerprint((diagnosis.code, diagnosis.culprits, words, diagnosis.stage))
+    place = diagnosis.stage, diagnosis.position
+    return fingerprint((diagnosis.code, diagnosis.culprits, words, *place))
 
 
 def _outline(diagnosis: Diagnosis) -> object:

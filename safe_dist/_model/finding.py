@@ -48,6 +48,8 @@ class Diagnosis(NamedTuple):
     """The ranks that have left, whether or not the fault is theirs."""
     stage: int | None = None
     """A digest of the weights that the attempt began with and of its steps since, or 0."""
+    position: int = 0
+    """A digest of how far the culprits had got by other counts, such as that of their calls."""
 
     def abridged(self) -> "Diagnosis":
         """Return a copy with the culprits and hosts capped, so that its size is bounded."""

@@ -190,6 +190,8 @@ class Training(NamedTuple):
     """The arguments of the latest DDP wrapper, as names and values."""
     buffers: tuple[tuple[str, str], ...] = ()
     """The buffers that have changed since the wrap, each with its dtype and shape."""
+    spare_batches: int = 0
+    """The number of batches since the latest optimizer step, less that of the forward passes."""
 
 
 LOADER_WORKER = "DataLoader worker"

@@ -53,7 +53,7 @@ class TrainingLog:
         """Either asks for a note in the journal before the next call, which may abort the rank."""
         self.volume = 0
         """The number of elements in all calls so far."""
-        self._batches_before = activity.batches
+        self._batches_before = self._spare_at_step = activity.batches
         self._noted_unfinished = False
         self._last_forward: Forward | None = None
         self._last_evaluation: Forward | None = None
@@ -99,6 +99,7 @@ class TrainingLog:
 
     def stepped(self, optimizer: Any) -> None:
         self.steps += 1
+        self._spare_at_step = activity.batches - self.forwards
         if id(optimizer) in self._stepped or len(self._stepped) == _MAX_OPTIMIZERS:
             self.rounds += 1
             self._stepped.clear()
@@ -176,6 +177,7 @@ class TrainingLog:
         return Training(
             steps=self.steps,
             batches=activity.batches - self._batches_before,
+            spare_batches=activity.batches - self.forwards - self._spare_at_step,
             forwards=self.forwards,
             wraps=self.wraps,
             evaluations=self.evaluations,

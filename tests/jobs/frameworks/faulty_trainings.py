@@ -22,6 +22,17 @@ class Diary:
     home = Path()
     fault = ""
     by_keyword = False
+    collects = False
+    """Whether a hook at each epoch's end reads what the batches have left in memory."""
+    collected = 0
+
+    @classmethod
+    def with_epoch_hook(cls, kind, name):
+        def end_epoch(*_, **__):
+            assert cls.collected, "the epoch's end came with no batch before it"
+            cls.collected = 0
+
+        return type(kind.__name__, (kind,), {name: end_epoch}) if cls.collects else kind
 
     @classmethod
     def note(cls, *words):
@@ -32,6 +43,7 @@ class Diary:
     def reach(cls, step, point):
         if point == "begin":
             cls.note("step", step)
+            cls.collected += 1
         at, kind, rank, where = cls.fault.split(":") if cls.fault else [""] * 4
         if (at, where) != (str(step), point) or rank not in (os.environ["RANK"], "all"):
             return
@@ -99,7 +111,8 @@ def mmengine(rank, *, by_epoch=True, workers=0, accumulate=1, sampler=None, flex
         def before_val_iter(self, runner, batch_idx, data_batch=None):
             Diary.reach(runner.iter, "val")
 
-    for place, kind in ("MODELS", Net), ("METRICS", Mean), ("HOOKS", Faults), ("DATASETS", Rows):
+    hook = Diary.with_epoch_hook(Faults, "after_train_epoch")
+    for place, kind in ("MODELS", Net), ("METRICS", Mean), ("HOOKS", hook), ("DATASETS", Rows):
         getattr(registry, place).register_module(module=kind)
     on_nccl = os.environ.get("TEST_BACKEND") == "nccl"
     if not on_nccl:
@@ -202,16 +215,17 @@ def trainer(rank, *, pretrained=False, **arguments):
         model = transformers.GPT2LMHeadModel(config)
         rows = [dict.fromkeys(["input_ids", "labels"], row) for row in (ROWS * 9).long() % 16]
         held_out = rows[:8]
+    faults = Diary.with_epoch_hook(Faults, "on_epoch_end")()
     job = transformers.Trainer(
-        model, args, train_dataset=rows, eval_dataset=held_out, callbacks=[Faults()]
+        model, args, train_dataset=rows, eval_dataset=held_out, callbacks=[faults]
     )
     job.train(resume_from_checkpoint=get_last_checkpoint(folder))
     Diary.note_weights(model)
 
 
-def lightning(rank, *, averages=False, workers=0, **arguments):
+def lightning(rank, *, averages=False, monitors=False, workers=0, **arguments):
     import lightning
-    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
     import safe_dist
 
@@ -222,7 +236,10 @@ def lightning(rank, *, averages=False, workers=0, **arguments):
 
         def training_step(self, batch):
             Diary.reach(self.trainer.fit_loop.total_batch_idx, "begin")
-            return (self.net(batch["x"]) - batch["labels"]).square().mean()
+            loss = (self.net(batch["x"]) - batch["labels"]).square().mean()
+            if monitors:
+                self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True)
+            return loss
 
         def validation_step(self, batch):
             Diary.reach(self.trainer.fit_loop.total_batch_idx + 1, "val")
@@ -236,6 +253,9 @@ def lightning(rank, *, averages=False, workers=0, **arguments):
                 "scheduler": schedules.LinearLR(optimizer, 1, 0.5, steps),
                 "interval": "step",
             }
+            if monitors:
+                on_loss = schedules.ReduceLROnPlateau(optimizer, factor=0.9, patience=0)
+                by_step.update(scheduler=on_loss, monitor="loss_step")
             plateau = schedules.ReduceLROnPlateau(optimizer, "max", 0.7, patience=0, threshold=9)
             return [optimizer], [by_step, {"scheduler": plateau, "monitor": "error"}]
 
@@ -262,12 +282,14 @@ def lightning(rank, *, averages=False, workers=0, **arguments):
     scaler = torch.amp.GradScaler("cpu", init_scale=2, growth_interval=2)
     if averages:
         arguments["plugins"] = [lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)]
+    faults = Diary.with_epoch_hook(Faults, "on_train_epoch_end")()
+    stoppers = [EarlyStopping("loss_epoch", patience=5)] if monitors else []
     job = lightning.Trainer(
         accelerator="cpu",
         devices=2,
         strategy="ddp",
         max_epochs=3,
-        callbacks=[Faults(), saver],
+        callbacks=[faults, *stoppers, saver],
         **quiet | arguments,
     )
     batches = torch.utils.data.DataLoader(Rows(), 4, shuffle=True, num_workers=workers)
@@ -279,6 +301,7 @@ def lightning(rank, *, averages=False, workers=0, **arguments):
 def attempt(rank, framework, home, fault, by_keyword, options):
     """Train, and return the modules of the rescue that were imported."""
     Diary.home, Diary.fault, Diary.by_keyword = Path(home), fault, by_keyword
+    Diary.collects = options.pop("collects", False)
     numpy.random.seed()  # Forked ranks would draw the same seed in every attempt.
     globals()[framework](rank, **options)
     dist.barrier()

@@ -68,6 +68,10 @@ AVERAGING = {"by_keyword": True, "averages": True, "accumulate_grad_batches": 2,
         ("mmengine", {}, "2:kill:0:end 6:raise:1:begin 9:term:all:begin"),
         ("mmengine", {"by_epoch": False}, "6:kill:0:val 9:kill:1:begin 18:kill:1:val"),
         ("mmengine", {"flexible": True, "workers": 1, "accumulate": 2}, "9:kill:0:begin"),
+        ("mmengine", {"collects": True}, "6:kill:1:begin"),
+        ("trainer", {"collects": True}, "6:kill:1:begin"),
+        ("lightning", {"collects": True, "max_steps": 18}, "5:term:all:begin"),
+        ("lightning", {"monitors": True}, "6:kill:1:begin 9:kill:0:begin"),
         ("trainer", {}, "2:kill:0:end 6:kill:0:save 12:kill:1:val"),
         ("trainer", GPT2, "4:kill:0:begin 7:kill:1:val"),
         ("lightning", {}, "6:kill:1:val 9:term:all:begin 12:raise:1:begin"),
@@ -108,6 +112,30 @@ def test_the_framework_resumes_from_a_rescue_without_safe_dist(framework, option
         assert (job.out / name / MARKER.name).read_text() == MARKER.read_text()
     job.run(rescue=False, SAFE_DIST="0")
     assert job.noted("step") == list(map(str, [*range(16), 15, 16, 17]))
+
+
+def test_an_end_of_epoch_that_needs_its_batches_is_not_saved():
+    job = Attempts("lightning", monitors=True)
+    output = job.run("6:kill:1:val").output
+    assert output.count("the next epoch will save no rescue") == 1, output
+    assert job.rescues() == ["_safe_dist_rescue"]
+
+
+def test_a_rescue_is_kept_where_lightning_has_no_step_left_and_saves_nothing():
+    job = Attempts("lightning", max_steps=6)
+    job.run("6:kill:1:val")
+    job.run()
+    assert [path.name for path in job.out.iterdir()] == ["last-rescue-6.ckpt"]
+
+
+@pytest.mark.parametrize("framework", PRELOADS)
+def test_a_job_whose_records_cannot_be_written_trains_with_no_rescue(framework):
+    job = Attempts(framework)
+    job.out.mkdir()
+    (job.out / "_safe_dist_rescue").touch()  # Permissions would not stop root.
+    output = job.run().output
+    assert output.count("trains with no rescue: not every rank can write") == 1, output
+    assert len(job.noted("step", 0)) == len(job.noted("step", 1)) == 18
 
 
 def test_a_config_with_no_seed_and_no_checkpoints_sees_each_sample_once_and_leaves_no_rescue():

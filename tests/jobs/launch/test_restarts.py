@@ -95,6 +95,18 @@ def test_a_job_that_gets_further_finishes(cli):
     assert "4. " in answer.out and "other runs" not in answer.out
 
 
+def test_kills_at_different_batches_of_a_validation_are_not_the_same_fault():
+    def body(rank, how, home):
+        train(rank, "", home)
+        for batch in torch.utils.data.DataLoader(range(20)):
+            if rank and str(batch.item()) == how:
+                os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()
+
+    job = Requeued(body)
+    assert [all(job.attempt(batch).statuses) for batch in ("5", "15", "")] == [True, True, False]
+
+
 def test_an_edit_or_a_new_launch_is_not_refused():
     def body(rank, how, home):
         import safe_dist

@@ -9,7 +9,16 @@ from safe_dist._model import attempts
 from safe_dist._model.attempts import Attempt
 from safe_dist._model.finding import Diagnosis
 from safe_dist._model.messages import Launch
-from safe_dist._model.snapshot import CRASHED, DEAD, RUNNING, TERMINATED, Snapshot, Training
+from safe_dist._model.snapshot import (
+    CRASHED,
+    DEAD,
+    RUNNING,
+    TERMINATED,
+    Forward,
+    GroupState,
+    Snapshot,
+    Training,
+)
 from safe_dist._rank.launch.restarts import find_launch
 
 KINDS = {
@@ -23,11 +32,13 @@ KINDS = {
 }
 
 
-def fault(kind, origin=7, error="KeyError", others="rank 0", time="8s", **counts):
+def fault(kind, origin=7, error="KeyError", others="rank 0", time="8s", calls=9, **counts):
     code, state, summary = KINDS[kind]
     steps = counts.get("steps", 5)
     training = Training(**{"steps": steps, "forwards": steps, "batches": steps} | counts)
-    first = Snapshot(0, 2, origin=origin, training=training)
+    first = Snapshot(
+        0, 2, origin=origin, training=training, groups=(GroupState("0", "0-1", calls),)
+    )
     second = first._replace(rank=1, state=state, error=error if state == CRASHED else "")
     words = summary.format(error=error, others=others, time=time)
     diagnosis = Diagnosis(code, (1,), words, departed=(1,) if second.gone else ())
@@ -56,6 +67,8 @@ def attempts_that_train(faults):
         *(([fault(kind)] * 5, 2) for kind in ("crash", "stall", "kill", "mismatch")),
         ([fault("stall", others="ranks 0, 2-5", time="1m2s"), *[fault("stall")] * 4], 2),
         ([fault("kill"), *[fault("crash")] * 4], 3),
+        ([fault("crash", batches=25, spare_batches=20)] * 5, 2),
+        ([fault("kill", evaluations=20, last_evaluation=Forward(3, None, steps=3))] * 5, 2),
         ([fault("crash", steps=0, forwards=1)] * 5, 2),
         ([fault("stall"), *[fault("stall", steps=0)] * 4], 3),
     ],
@@ -78,6 +91,11 @@ def test_a_fault_that_comes_twice_ends_the_restarts(faults, trained):
         [fault("crash", steps=0, forwards=9, batches=9)] * 5,
         [fault("kill"), *[fault("kill", steps=0, evaluations=3)] * 4],
         [fault("kill"), *[fault("kill", steps=0, batches=30)] * 4],
+        [fault("kill", calls=n) for n in range(5)],
+        [fault("kill"), *(fault("kill", steps=0, calls=n) for n in range(4))],
+        [fault("stall", batches=5 + n, spare_batches=n) for n in range(3, 8)],
+        [fault("crash", evaluations=n, last_evaluation=Forward(5, None, 5)) for n in range(1, 6)],
+        [fault("kill", batches=25, spare_batches=20)] * 5,
     ],
 )
 def test_what_may_pass_is_never_refused(faults):
