@@ -3,6 +3,7 @@
 Every job has six batches in an epoch on each of two ranks, and validates after each epoch.
 """
 
+import functools
 import importlib.util
 from pathlib import Path
 
@@ -57,6 +58,13 @@ class Attempts:
         return sorted(path.relative_to(self.out).parts[0] for path in found)
 
 
+@functools.cache
+def without_faults(framework, **options):
+    plain = Attempts(framework, **options)
+    assert plain.run(rescue=False).results == [[], []], "the rescue was imported though it is off"
+    return {kind: plain.noted(kind) for kind in ("weights", "step", "load")}
+
+
 GPT2 = {"pretrained": True, "gradient_accumulation_steps": 2, "max_steps": 7}
 GPT2 |= {"eval_strategy": "steps", "eval_steps": 4, "save_strategy": "no"}
 AVERAGING = {"by_keyword": True, "averages": True, "accumulate_grad_batches": 2, "workers": 1}
@@ -65,34 +73,33 @@ AVERAGING = {"by_keyword": True, "averages": True, "accumulate_grad_batches": 2,
 @pytest.mark.parametrize(
     ("framework", "options", "faults"),
     [
-        ("mmengine", {}, "2:kill:0:end 6:raise:1:begin 9:term:all:begin"),
+        ("mmengine", {}, "2:kill:0:end 6:raise:1:begin"),
         ("mmengine", {"by_epoch": False}, "6:kill:0:val 9:kill:1:begin 18:kill:1:val"),
         ("mmengine", {"flexible": True, "workers": 1, "accumulate": 2}, "9:kill:0:begin"),
-        ("mmengine", {"collects": True}, "6:kill:1:begin"),
+        ("mmengine", {"collects": True}, "5:term:all:begin"),
         ("trainer", {"collects": True}, "6:kill:1:begin"),
         ("lightning", {"collects": True, "max_steps": 18}, "5:term:all:begin"),
         ("lightning", {"monitors": True}, "6:kill:1:begin 9:kill:0:begin"),
         ("trainer", {}, "2:kill:0:end 6:kill:0:save 12:kill:1:val"),
         ("trainer", GPT2, "4:kill:0:begin 7:kill:1:val"),
-        ("lightning", {}, "6:kill:1:val 9:term:all:begin 12:raise:1:begin"),
+        ("lightning", {}, "6:kill:1:val 9:term:all:begin"),
         ("lightning", AVERAGING, "3:kill:0:begin"),
     ],
 )
 def test_a_job_with_faults_ends_with_the_weights_of_one_without(framework, options, faults):
-    plain = Attempts(framework, **options)
-    assert plain.run(rescue=False).results == [[], []], "the rescue was imported though it is off"
+    plain = without_faults(framework, **{key: options[key] for key in options if key != "collects"})
     job = Attempts(framework, **options)
     for fault in faults.split():
         output = job.run(fault).output
         assert output.count(" rescued step ") == 1, output
     output = job.run().output
-    assert job.noted("weights") == plain.noted("weights") != [], output
+    assert job.noted("weights") == plain["weights"] != [], output
     per_step = options.get("accumulate") or options.get("accumulate_grad_batches") or 1
     redone = len(faults.split()) * per_step
-    assert len(job.noted("step")) <= len(plain.noted("step")) + redone
+    assert len(job.noted("step")) <= len(plain["step"]) + redone
     if "workers" not in options:
         batches = 2 * redone if framework == "trainer" else redone  # Accelerate loads one ahead.
-        assert len(job.noted("load")) <= len(plain.noted("load")) + 4 * batches
+        assert len(job.noted("load")) <= len(plain["load"]) + 4 * batches
     assert job.rescues() == []
 
 

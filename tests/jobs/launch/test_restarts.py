@@ -26,6 +26,7 @@ def train(rank, how, home):
     if saved.exists():
         weights, first = torch.load(saved)
         net.load_state_dict(weights)
+        dist.barrier()  # Rank 0 may be about to write the file again.
     with open(Path(home, f"starts-{rank}"), "a") as starts:
         starts.write(".")
     for step in range(first, 10):
