@@ -100,10 +100,13 @@ class TrainingLog:
     def stepped(self, optimizer: Any) -> None:
         self.steps += 1
         self._spare_at_step = activity.batches - self.forwards
-        if id(optimizer) in self._stepped or len(self._stepped) == _MAX_OPTIMIZERS:
+        # An optimizer is known by its first parameter, since a script may make it anew each step.
+        groups = getattr(optimizer, "param_groups", ())
+        key = id(groups[0]["params"][0]) if groups and groups[0]["params"] else id(optimizer)
+        if key in self._stepped or len(self._stepped) == _MAX_OPTIMIZERS:
             self.rounds += 1
             self._stepped.clear()
-        self._stepped.add(id(optimizer))
+        self._stepped.add(key)
 
     def compare_buffers(self) -> None:
         """Note which buffers changed since the wrap, before their sync can abort the rank."""

@@ -163,7 +163,7 @@ def data_repeats(rank):
 def straggler(rank):
     model = DistributedDataParallel(torch.nn.Linear(2, 2))
     while not reported():
-        time.sleep(0.15 if rank else 0.005)
+        time.sleep(0.03 if rank else 0.005)
         train([torch.full([2], rank + 1.0)], model)
 
 
