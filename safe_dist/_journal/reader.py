@@ -17,6 +17,9 @@ from safe_dist._model.digest import MARK_EVERY
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import GroupState, Snapshot, Training, Wait
 
+_UNLISTED_AGE_S = 0.3
+"""A heartbeat lists no wait for a call that is younger."""
+
 
 class _Description(NamedTuple):
     """The parts that repeated calls share, which the journal stores once."""
@@ -170,7 +173,7 @@ class JournalReader:
             label = "default" if record.group == "0" else ""
             state = state or GroupState(record.group, members, label=label)
             groups[record.group] = _advance(state, record, after)
-            if not record.ended and record.started >= last.taken:
+            if not record.ended and record.started >= last.taken - _UNLISTED_AGE_S:
                 on_device = groups[record.group].on_device
                 excused = record.operation.is_message and not on_device
                 waits.setdefault(key, Wait(record, excused=excused, on_device=on_device))

@@ -95,9 +95,14 @@ class Stopping:
         limit = snapshot.allowance
         if self._saving.get(rank.rank) == rank.heard_at:
             limit = max(limit, rank.config.section_timeout)
+        # Its last heartbeat can be from before the group's first call, which shows the device.
+        groups = (group for one in self._node.ranks.values() for group in one.heartbeat.groups)
+        on_device = {group.name for group in groups if group.on_device}
         doomed = any(
-            wait.on_device and any(error.dooms(rank.rank, wait.record) for error in self._errors)
+            error.dooms(rank.rank, wait.record)
             for wait in snapshot.waits
+            if wait.on_device or wait.record.group in on_device
+            for error in self._errors
         )
         return status._replace(
             work_left=math.inf if snapshot.paused else max(status.work_left, limit) - since_error,
