@@ -5,7 +5,6 @@ They are a `torch.save` file of state dicts. DTensors go beside it, with
 """
 
 import shutil
-from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,12 +72,11 @@ def write(objects: Objects, stem: Path, point: "Point") -> Path:
     return path
 
 
-def load(objects: Objects, path: Path, names: Collection[str] | None = None) -> None:
-    """Load the objects with these names from a file, or else all that it holds."""
+def load(objects: Objects, path: Path) -> None:
+    """Load all the objects that a file holds."""
     saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     for name, state in saved.items():
-        if names is None or name in names:
-            objects.all[name].load_state_dict(_restored(objects, name, state, path))
+        objects.all[name].load_state_dict(_restored(objects, name, state, path))
 
 
 def _restored(objects: Objects, name: str, state: Any, path: Path) -> Any:

@@ -70,6 +70,18 @@ def next_attempt(earlier: Iterable[str]) -> str:
     return f"rescue-{max(map(number_of, earlier), default=0) + 1:03}-{uuid.uuid4().hex[:8]}"
 
 
+@contextlib.contextmanager
+def writing(root: Path) -> Iterator[None]:
+    """Say what the folder is for, if it cannot be written."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # A signal handler raised it.
+            raise
+        problem = f"safe-dist: cannot keep rescues in {root}: {error.strerror}"
+        raise OSError(error.errno, f"{problem}. Give a folder that every rank can write") from None
+
+
 def attempts(root: Path) -> list[str]:
     return [path.name for path in root.iterdir() if _ATTEMPT.fullmatch(path.name)]
 

@@ -35,11 +35,6 @@ class Reading(NamedTuple):
     versions: list[int]
     samples: list[bytes]
 
-    def change_from(self, earlier: "Reading") -> tuple[list[int], list[bool]]:
-        """Return the pattern of a change, which is the same each time that the script makes it."""
-        bumps = [new - old for new, old in zip(self.versions, earlier.versions, strict=False)]
-        return bumps, [new != old for new, old in zip(self.samples, earlier.samples, strict=False)]
-
     def digest(self) -> bytes:
         return hashlib.blake2b(b"".join(self.samples), digest_size=8).digest()
 
@@ -203,6 +198,11 @@ class Objects:
             readings[name, False] = Reading(tensors.versions(members), samples)
         return readings
 
+    def optimizer_versions(self) -> list[int]:
+        """Return a list that changes with the optimizers' state, which `read` leaves out."""
+        states = [list(optimizer.state.values()) for optimizer in self.optimizers.values()]
+        return tensors.versions(_tensors_in(states))
+
     def small_state(self) -> dict[str, bytes]:
         """Return a copy of the small objects' state, and of the optimizers' settings."""
         states = {name: self.all[name].state_dict() for name in self._small}
@@ -272,7 +272,8 @@ class Objects:
             ]
             layouts[name] = hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
         for name, optimizer in self.optimizers.items():
-            layouts[name] = type(getattr(optimizer, "optimizer", optimizer)).__name__
+            kind = type(getattr(optimizer, "optimizer", optimizer)).__name__
+            layouts[name] = f"{kind} {[len(group['params']) for group in optimizer.param_groups]}"
         return layouts
 
     def count(self) -> float:

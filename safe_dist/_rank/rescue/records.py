@@ -32,6 +32,15 @@ class Own(NamedTuple):
     loader: bytes
 
 
+class Place(NamedTuple):
+    """Where a plain loop stands at a boundary."""
+
+    epoch: int | None
+    """None in a block that has no loop over `epochs`."""
+    batch: int
+    length: int | None
+
+
 class Record(NamedTuple):
     own: Own
     number: int
@@ -49,6 +58,10 @@ class Record(NamedTuple):
     small: dict[str, bytes] | None = None
     weights: bytes = b""
     """A digest of some weights, which is equal on replicas."""
+    no_rescue: str = ""
+    """Why this rank's script could not be resumed exactly from any boundary."""
+    no_replay: str = ""
+    """Why none of its steps may be replayed."""
     pass_start: bytes = b""
     """It is large and seldom changes, so a file keeps it apart from the rest."""
 
@@ -59,8 +72,6 @@ class Replay(NamedTuple):
     record: Record
     updates: int = 0
     """So many optimizer steps after it are already in the weights, and must be left out."""
-    changed: tuple[str, ...] = ()
-    """The script has also changed these objects since, as it does a moving average."""
 
 
 class Saved(NamedTuple):
@@ -189,6 +200,23 @@ def exact(own: list[Record], saver: list[Record], number: int) -> Record | None:
             start = b"" if wanted.opens_pass else record.pass_start
             return wanted._replace(own=record.own, read_ahead=record.read_ahead, pass_start=start)
     return None
+
+
+def _passes(found: list[Record]) -> dict[int | None, tuple[int | None, int]]:
+    """Return, by epoch, the length of its pass and the step at which that began."""
+    places = ((Place(*one.place), one.step) for one in found if one.place)
+    return {place.epoch: (place.length, step - place.batch) for place, step in places}
+
+
+def obstacle(own: list[Record], saver: list[Record], *, replays: bool) -> str:
+    """Return why a rank cannot go on from the saver's boundary, with or without a replay, or ""."""
+    reasons = [one.no_rescue for one in (*own, *saver)]
+    mine, theirs = _passes(own), _passes(saver)
+    if any(theirs.get(epoch, extent) != extent for epoch, extent in mine.items()):
+        reasons.append("the ranks' loaders have different numbers of batches")
+    if replays:
+        reasons += [one.no_replay for one in (*own, *saver)]
+    return next(filter(None, reasons), "")
 
 
 def have_drifted(one: Iterable[Record], other: Iterable[Record]) -> bool:

@@ -40,10 +40,10 @@ _ERROR_WAIT_S = 2.0
 """A thread that has not met an error after so long is stuck, and its process may soon be ended."""
 _POLL_INTERVAL_S = 0.02
 _OWNER = "the rescue of a stuck rank"
-_COMPARED_REPLICAS = 8
+COMPARED_REPLICAS = 8
 
 
-def _digest(readings: dict[Group, Reading]) -> bytes:
+def digest(readings: dict[Group, Reading]) -> bytes:
     samples = [sample for reading in readings.values() for sample in reading.samples]
     return hashlib.blake2b(b"".join(samples), digest_size=8).digest()
 
@@ -122,6 +122,8 @@ class Rescuer:
         self._answered: Finding | None = None
         self._broken = ""
         """Why nothing can be saved in this attempt any more."""
+        self._no_rescue = self._no_replay = ""
+        """As in a `Record`, by which the other ranks learn of them."""
 
     @property
     def sharded(self) -> bool:
@@ -144,16 +146,18 @@ class Rescuer:
         if dist.is_available() and dist.is_initialized() and GuardContext.current is None:
             api.install()
         self.rank = ranks.rank()
-        self.root.mkdir(parents=True, exist_ok=True)
+        with folder.writing(self.root):
+            self.root.mkdir(parents=True, exist_ok=True)
         self._leads = ranks.leads(self.root)
         self._earlier = survey(self.root, leads=self._leads)
         self.attempt = self.root / self._earlier.attempt
 
     def _follow(self) -> None:
         self._gpu = device.current()
-        self._replicas = ranks.alike(f"{self.objects.layout()} {_digest(self.objects.read())!r}")
-        self.attempt.mkdir(exist_ok=True)
-        self._writer = records.Writer(self.attempt, self.rank)
+        self._replicas = ranks.alike(f"{self.objects.layout()} {digest(self.objects.read())!r}")
+        with folder.writing(self.root):
+            self.attempt.mkdir(exist_ok=True)
+            self._writer = records.Writer(self.attempt, self.rank)
         self._undo.callback(self._writer.close)
         StepHooks(self, self._undo)
         self._undo.callback(self._hold_weights, held=False)
@@ -180,7 +184,7 @@ class Rescuer:
                 folder.verify(attempt, manifest)
                 saver = records.read_saved(attempt / manifest.file(".records")).records
                 # The framework may have loaded some other checkpoint of that step.
-                if saver[0].weights == _digest(self.objects.read()):
+                if saver[0].weights == digest(self.objects.read()):
                     own = records.exact(records.read(attempt, self.rank), saver, saver[0].number)
                     self._restored = own, saver[0]
         own = self._restored[0] if self._restored else None
@@ -236,12 +240,12 @@ class Rescuer:
     def _record(self, own: Own, number: int, **fields: Any) -> Record:
         ahead, start = (self._pass.read_ahead, self._pass.start) if self._pass else (b"", b"")
         counts = self._updates, self._backwards
+        fields.update(no_rescue=self._no_rescue, no_replay=self._no_replay)
         return Record(own, number, *counts, ahead, self._late, pass_start=start, **fields)
 
     def own_records(self) -> list[Record]:
         assert self._window
-        earlier = self._window.earlier
-        return [self._window.record, *([earlier.record] if earlier else [])]
+        return [self._window.record, *filter(None, [self._window.previous])]
 
     def mark(self, step: int, state: Any = None) -> None:
         """Note a boundary: the optimizer and the scheduler have stepped, and no batch is fetched.
@@ -274,7 +278,7 @@ class Rescuer:
         backward = self._last_backward
         if backward and backward.number == number - 1 and backward.own != own:
             self._late = tuple({*self._late, fields.get("opens_pass", False)})
-        fields.update(step=step, small=self.objects.small_state(), weights=_digest(now))
+        fields.update(step=step, small=self.objects.small_state(), weights=digest(now))
         record = self._record(own, number, at_boundary=True, **fields)
         return last.followed_by(record, state, closing, now) if last else Window(record, state, now)
 
@@ -478,7 +482,7 @@ class Rescuer:
         point.manifest.files[path.name] = folder.checksum(path)
 
     def _check_values(self) -> None:
-        for other in self._replicas[:_COMPARED_REPLICAS]:
+        for other in self._replicas[:COMPARED_REPLICAS]:
             if records.have_drifted(self.own_records(), records.read(self.attempt, other)):
                 raise RefusedError(f"its weights have drifted apart from rank {other}'s")
         if name := self.objects.non_finite():

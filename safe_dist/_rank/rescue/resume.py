@@ -35,6 +35,8 @@ class _Opinion(NamedTuple):
     behind: bool = False
     exact: tuple[int, ...] = ()
     """The boundaries for which it has its own state."""
+    obstacles: tuple[tuple[int, str], ...] = ()
+    """The boundaries from which it cannot go on, each with the reason."""
 
 
 def unusable(path: Path, problem: object) -> RuntimeError:
@@ -81,15 +83,20 @@ def _examine(root: Path, attempt: str, earlier: Survey, objects: Objects) -> Res
         _check_fit(saved.layout, objects.layout())
         own = records.read(path, ranks.rank())
         found = {n: records.exact(own, saved.records, n) for n in manifest.boundaries}
+        reasons = {
+            one.record.number: records.obstacle(own, saved.records, replays=bool(one.updates))
+            for one in saved.replays
+        }
         opinion = _Opinion(
             drifted=records.have_drifted(own, saved.records),
             saved=(manifest.ranks, saved.records[0].weights),
             behind=_is_behind_the_script(path, earlier, manifest, saved, objects),
             exact=tuple(number for number, record in found.items() if record),
+            obstacles=tuple((number, reason) for number, reason in reasons.items() if reason),
         )
     except (UnusableError, OSError, pickle.UnpicklingError) as error:
         opinion = _Opinion(str(error))
-    problem, drifted, behind, number, lost = ranks.agree(
+    problem, obstacle, drifted, behind, number, lost = ranks.agree(
         tuple(opinion), lambda opinions: _decide([_Opinion(*one) for one in opinions], boundaries)
     )
     if problem:
@@ -97,6 +104,8 @@ def _examine(root: Path, attempt: str, earlier: Survey, objects: Objects) -> Res
     if behind:
         _mention(f"not resuming from {path}: the script has loaded a later checkpoint of its own")
         return None
+    if obstacle:
+        raise IncompleteError(obstacle)
     if drifted:
         raise IncompleteError(f"the weights of {name_ranks(drifted)} had drifted from those saved")
     replay = next(one for one in saved.replays if one.record.number == number)
@@ -111,11 +120,14 @@ def _examine(root: Path, attempt: str, earlier: Survey, objects: Objects) -> Res
 
 def _decide(opinions: list[_Opinion], boundaries: list[int]) -> tuple[Any, ...]:
     """Take the latest boundary for which every rank has its own state, or else the latest."""
+    obstacles = dict(pair for opinion in opinions for pair in opinion.obstacles)
+    boundaries = [n for n in boundaries if n not in obstacles] or boundaries
     exact = (n for n in boundaries if all(n in opinion.exact for opinion in opinions))
     number = next(exact, boundaries[0])
     firsts = dict(opinion.saved for opinion in reversed(opinions)).items()
     return (
         next((opinion.problem for opinion in opinions if opinion.problem), ""),
+        obstacles.get(number, ""),
         [rank for rank, one in enumerate(opinions) if one.drifted or one.saved not in firsts],
         any(opinion.behind for opinion in opinions),
         number,

@@ -1,33 +1,46 @@
 """`rescue`, for a training loop that the script writes itself."""
 
 import contextlib
+import enum
+import functools
 import logging
 import os
 import pickle
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from safe_dist import _log
 from safe_dist._rank.guards.sections import section
-from safe_dist._rank.rescue import checkpoint, loaders, ranks, resume, rng
-from safe_dist._rank.rescue.records import Own
-from safe_dist._rank.rescue.rescuer import Point, Rescuer
+from safe_dist._rank.rescue import checkpoint, folder, loaders, ranks, records, resume, rng, script
+from safe_dist._rank.rescue.records import Own, Place
+from safe_dist._rank.rescue.rescuer import COMPARED_REPLICAS, Point, Rescuer, digest
 from safe_dist._rank.rescue.resume import Resumption
+from safe_dist._rank.rescue.sigterm import came_from_a_handler
 from safe_dist._rank.rescue.window import Window
 
+_OTHER_LOOP = (
+    "an optimizer stepped outside the loop that can be resumed. That is one "
+    "`for epoch in run.epochs(n)` in each block, and in it one `for batch in run.batches(loader)`, "
+    "with any enumerate, tqdm, islice or prefetcher inside the brackets"
+)
+_EARLY_SAVE = (
+    "the script saves before its loop over run.batches, which a resume would repeat with later "
+    "weights. Save before the block, or at the end of the epoch"
+)
+_NO_REPLAY = "the fault came after optimizer.step(), and the step cannot be replayed: {}"
 
-class Place(NamedTuple):
-    """Where the script's loops stand at a boundary."""
+_finished: dict[Path, tuple[int, str]] = {}
+"""By folder, the number of blocks that this process has finished, and the last one's weights."""
 
-    loop: int
-    """Goes up where a loop over `epochs` begins, and where it ends."""
-    epoch: int
-    passes: int
-    """The passes over `batches` that this epoch has already made."""
-    batch: int
-    length: int | None
+
+class _Stage(enum.Enum):
+    BEFORE = enum.auto()
+    """Before the loops, or at the top of an epoch. A resume runs this code with later weights."""
+    TRAINING = enum.auto()
+    """In the pass that is followed, or in the rest of its epoch."""
+    AFTER = enum.auto()
 
 
 class _LoopRescuer(Rescuer):
@@ -39,8 +52,15 @@ class _LoopRescuer(Rescuer):
 
     _replays_steps = True
 
-    def __init__(self, folder: str | os.PathLike[str], objects: dict[str, Any]) -> None:
-        super().__init__(folder, self._write_objects, **objects)
+    def __init__(self, root: str | os.PathLike[str], objects: dict[str, Any]) -> None:
+        super().__init__(root, self._write_objects, **objects)
+        self.stage = _Stage.BEFORE
+        self.other_passes = 0
+        """The number of passes over `batches` that are under way, and are not followed."""
+        self._given_root = self.root
+        self._layout = self.objects.layout()
+        self._has_saved = False
+        """Whether the script has saved anything since the last boundary."""
         self.pending: Resumption | None = None
         """The rescue that was loaded, until the loops have come to its place."""
         self._replayed: Resumption | None = None
@@ -53,10 +73,57 @@ class _LoopRescuer(Rescuer):
     def _write_objects(self, point: Point) -> Path:
         return checkpoint.write(self.objects, self._stem(point.manifest), point)
 
+    @property
+    def backwards(self) -> int:
+        return self._backwards
+
     def start(self) -> None:
+        # The ordinal alone would mislead a script that skips the blocks that it has finished.
+        count, weights = ranks.agree(_finished.get(self.root, (0, "")), max)
+        if count:
+            self.root /= f"block-{count + 1}-{weights}"
         self._prepare()
         self._load()
         self._follow()
+        script.watch_saves(self._note_save, self._undo)
+
+    def finish(self) -> bool:
+        if not super().finish():
+            return False
+        count, _ = _finished.get(self._given_root, (0, ""))
+        _finished[self._given_root] = count + 1, digest(self.objects.read()).hex()
+        for root in self._given_root.glob(f"block-{count + 1}-{'[0-9a-f]' * 16}"):
+            with contextlib.suppress(OSError):  # Another rank may be removing it too.
+                folder.remove(root, folder.attempts(root))
+                root.rmdir()
+        return True
+
+    def is_finish(self, error: BaseException) -> bool:
+        """Return whether an exception is the script's way to end in success."""
+        success = isinstance(error, SystemExit) and error.code in (0, None)
+        return success and not self._terminated and not came_from_a_handler(error)
+
+    def _end_rescuing(self, reason: str) -> None:
+        if not self._no_rescue:
+            self._no_rescue = reason
+            self._say_once(f"can no longer save a rescue: {reason}")
+
+    def _note_save(self) -> None:
+        if not self._saving:
+            self._has_saved = True
+            if self.stage is _Stage.BEFORE:
+                self._end_rescuing(_EARLY_SAVE)
+
+    def _check_layout(self) -> None:
+        for name, layout in self.objects.layout().items():
+            if layout != self._layout[name]:
+                self._end_rescuing(
+                    f"{name} has other parameters than at the start of the block, where a resume "
+                    "would load it. Give each phase a block of its own"
+                )
+
+    def _state(self) -> object:
+        return self.objects.read(), self.objects.optimizer_versions()
 
     def _load(self) -> None:
         began = time.monotonic()
@@ -71,7 +138,7 @@ class _LoopRescuer(Rescuer):
             except (RuntimeError, ValueError, LookupError, pickle.UnpicklingError) as error:
                 raise resume.unusable(found.weights.parent, str(error).rstrip(". \n")) from error
             self.objects.scan()
-            self._as_loaded = self.objects.read()
+            self._as_loaded = self._state()
         if self.rank == 0:
             step, took = found.replay.record.step, time.monotonic() - began
             _log.say(
@@ -84,13 +151,23 @@ class _LoopRescuer(Rescuer):
         record = found.own or found.replay.record
         self.objects.load_small_state(record.small or {})
         self.objects.load_buffers(record.own.buffers)
+        self._no_replay = self._no_replay or record.no_replay
 
     def before_loops(self) -> None:
         """Decide again if the script has set the weights since, as from its own checkpoint."""
-        loaded, self._as_loaded = self._as_loaded, None
-        if loaded is not None and ranks.agree(self.objects.read() != loaded, any):
+        if self.pending and ranks.agree(self._state() != self._as_loaded, any):
             self._load()
-            self._as_loaded = None
+
+    def begin_epochs(self) -> bool:
+        """Return whether a first loop over `epochs` is followed. No update may have come before."""
+        if self._updates:
+            self.stage = _Stage.AFTER
+            return False
+        if self._has_saved:
+            self._end_rescuing(_EARLY_SAVE)
+        with self._lock:
+            self._window = None  # A pass before the loop was not the training's.
+        return True
 
     def abandon(self) -> None:
         """Give the script its own small state back, as its loops have passed over the place."""
@@ -105,13 +182,18 @@ class _LoopRescuer(Rescuer):
         self, loader: Iterable[Any], step: int, place: Place, epoch_rng: bytes
     ) -> Iterator[Any]:
         """Begin a pass, or take up the one that was interrupted if `place` is the rescue's."""
+        self.stage = _Stage.TRAINING
         found, self.pending, self._unconfirmed = self.pending, None, None
         if found is None:
             begun = self._begin_pass(loader)
             begun.begin(epoch_rng)
             self.reach(step, place)
+            self._check_layout()
             return begun.batches()
-        # The code at the top of the epoch has run a second time, and may have stepped a scheduler.
+        # The code at the top of the epoch has run a second time, and may have changed anything.
+        if self._state() != self._as_loaded:
+            with section("loading a rescue"):
+                checkpoint.load(self.objects, found.weights)
         self._load_small_state(found)
         begun = self._begin_pass(loader)
         begun.take_up(found.own, found.replay.record, epoch_rng)
@@ -131,7 +213,6 @@ class _LoopRescuer(Rescuer):
         # A scaler that finds an overflow drops the gradients without any update.
         scales = zip(self.objects.scalers, self._scales, strict=False)
         if self._window is None or self.stepped or any(s.get_scale() < was for s, was in scales):
-            self.undo_replayed_changes()
             with self._lock:
                 last = self._window
                 self._boundary(step, place)
@@ -149,21 +230,33 @@ class _LoopRescuer(Rescuer):
     def _boundary(self, step: int, place: Place, resumed: Own | None = None) -> None:
         self._mark(step, None, resumed, place=tuple(place), opens_pass=not place.batch)
         self._scales = [scaler.get_scale() for scaler in self.objects.scalers]
+        self._has_saved = False
 
-    def undo_replayed_changes(self) -> None:
-        """Reload what the replay has changed a second time, such as a moving average."""
-        if (found := self._replayed) and found.replay.changed:
-            buffers = self.objects.buffers()
-            checkpoint.load(self.objects, found.weights, found.replay.changed)
-            self.objects.load_buffers(buffers)
+    def follows(self, optimizer: Any) -> bool:
+        elsewhere = self.stage is not _Stage.TRAINING or self.other_passes
+        if elsewhere and self.objects.trained_by(optimizer):
+            if self.pending:
+                raise resume.unusable(self.pending.weights.parent, "its job had other loops")
+            self._end_rescuing(_OTHER_LOOP)
+        return super().follows(optimizer)
+
+    def _check_saves(self) -> None:
+        # It holds for the later steps too, where a replay's lower loss could bring about a save.
+        if self._has_saved:
+            self._no_replay = _NO_REPLAY.format("the script saves before its updates")
 
     def before_backward(self) -> None:
+        self._check_saves()
         # The replayed forward pass ran on later weights, and left other statistics.
         if self._replayed and (record := self._replayed.backwards.get(self._backwards + 1)):
             self.objects.load_buffers(record.own.buffers)
         super().before_backward()
 
     def before_update(self, optimizer: Any) -> None:
+        self._check_saves()
+        if not script.needs_gradients(optimizer):
+            kind = type(optimizer).__name__
+            self._no_replay = _NO_REPLAY.format(f"{kind} may change weights that have no gradient")
         super().before_update(optimizer)
         if self._replayed and self._updates < self._replayed.replay.updates:
             for group in optimizer.param_groups:
@@ -180,7 +273,13 @@ class _LoopRescuer(Rescuer):
     def _refusal(self, window: Window) -> str:
         if self._replayed:
             return "the rescue that it resumed from is still the latest"
-        return super()._refusal(window)
+        self._check_layout()
+        reasons = [self._no_rescue, super()._refusal(window)]
+        reasons.append(self._no_replay if window.updates else "")
+        for other in range(min(ranks.world(), COMPARED_REPLICAS)):
+            theirs = records.read(self.attempt, other)
+            reasons.append(records.obstacle(theirs, self.own_records(), replays=self.stepped))
+        return next(filter(None, reasons), "")
 
 
 def _length(loader: Any) -> int | None:
@@ -195,9 +294,9 @@ class Run:
 
     def __init__(self, rescuer: _LoopRescuer) -> None:
         self._rescuer = rescuer
-        self._loop = self._epoch = self._passes = 0
+        self._epoch: int | None = None
         self._epoch_rng = b""
-        self._newest_pass: object = None
+        self._had_epochs = False
         self.step = self._resumed_step()
         """The number of batches since training began."""
 
@@ -205,7 +304,7 @@ class Run:
         return self._rescuer.pending.replay.record.step if self._rescuer.pending else 0
 
     def _target(self) -> Place | None:
-        """Return the place to resume at, until the loops have reached it."""
+        """Return the place to resume at, if there is one. Call it as the outer loop begins."""
         if self._rescuer.pending:
             self._rescuer.before_loops()
             self.step = self._resumed_step()
@@ -217,58 +316,80 @@ class Run:
         return self._epochs(range(*bounds))
 
     def _epochs(self, numbers: range) -> Iterator[int]:
-        self._loop += 1
+        rescuer = self._rescuer
+        later, self._had_epochs = self._had_epochs, True
+        if later or not rescuer.begin_epochs():
+            yield from numbers
+            return
+        self.step = self._resumed_step()
+        if (target := self._target()) and rescuer.pending:
+            if target.epoch is None:
+                raise resume.unusable(rescuer.pending.weights.parent, "its job had other loops")
+            numbers = range(target.epoch, numbers.stop, numbers.step)
         try:
-            if (target := self._target()) and target.loop >= self._loop:
-                first = target.epoch if target.loop == self._loop else numbers.stop
-                numbers = range(first, numbers.stop, numbers.step)
             for epoch in numbers:
-                self._epoch, self._passes = epoch, 0
-                if (found := self._rescuer.pending) and found.own:
+                self._epoch, rescuer.stage = epoch, _Stage.BEFORE
+                if (found := rescuer.pending) and found.own:
                     rng.restore(loaders.epoch_rng(found.own))
                 self._epoch_rng = rng.capture()
                 yield epoch
-                if target and self._rescuer.pending:
-                    self._skip_over(target)
-            self._rescuer.undo_replayed_changes()
+                if target and rescuer.pending:
+                    rescuer.abandon()
+                    self.step += (target.length or target.batch) - target.batch
         finally:
-            self._loop += 1
-            self._epoch = self._passes = 0
-
-    def _skip_over(self, target: Place) -> None:
-        self._rescuer.abandon()
-        self.step += (target.length or target.batch) - target.batch
+            rescuer.stage = _Stage.AFTER
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """Yield a loader's batches, from the one at which the last attempt stopped."""
-        place = Place(self._loop, self._epoch, self._passes, 0, _length(loader))
-        self._passes += 1
-        if target := self._target():
-            if place[:3] < target[:3]:
-                return
-            if place[:3] > target[:3]:
-                self._skip_over(target)
-            elif place.length != target.length and self._rescuer.pending:
-                lengths = (
-                    f"its loader had {target.length} batches, and this job's has {place.length}"
-                )
-                raise resume.unusable(self._rescuer.pending.weights.parent, lengths)
-            else:
-                place = target
-        self._newest_pass = this_pass = object()
+        return script.Batches(functools.partial(self._batches, loader))
+
+    def _batches(self, loader: Iterable[Any], unwrapped: bool) -> Iterator[Any]:
+        found = self._rescuer.pending
+        too_early = found and Place(*found.replay.record.place).epoch != self._epoch
+        if unwrapped and self._rescuer.stage is _Stage.BEFORE and not too_early:
+            return self._counted(self._followed_pass(loader))
+        return self._other_pass(loader)
+
+    def _counted(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Count each batch. One that the loop is left in counts if it had a backward pass."""
+        step = None
+        for batch in batches:
+            step = self.step if step is None else step
+            backwards = self._rescuer.backwards
+            try:
+                yield batch
+            except GeneratorExit:
+                if self.step == step and self._rescuer.backwards > backwards:
+                    self.step += 1
+                raise
+            del batch
+            self.step = step = step + 1
+
+    def _other_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
+        step, backwards = self.step, self._rescuer.backwards
+        self._rescuer.other_passes += 1
+        try:
+            yield from self._counted(loader)
+        finally:
+            self._rescuer.other_passes -= 1
+            if self._rescuer.backwards == backwards:
+                self.step = step  # It was a validation, which some ranks may not make.
+
+    def _followed_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
+        if self._epoch is None:
+            self._target()
+        place = Place(self._epoch, 0, length := _length(loader))
+        if found := self._rescuer.pending:
+            place = Place(*found.replay.record.place)
+            if length != place.length:
+                lengths = f"its loader had {place.length} batches, and this job's has {length}"
+                raise resume.unusable(found.weights.parent, lengths)
         for batch in self._rescuer.begin(loader, self.step, place, self._epoch_rng):
             self._rescuer.confirm_boundary()
             yield batch
             del batch
-            if self._newest_pass is not this_pass:
-                raise RuntimeError(
-                    "safe-dist: run.batches is in use for two loaders at once. Use it for the "
-                    "training's loop alone, as in run.batches(zip(first, second))"
-                )
-            self.step += 1
             place = place._replace(batch=place.batch + 1)
             self._rescuer.reach(self.step, place)
-        self._rescuer.undo_replayed_changes()
 
 
 @contextlib.contextmanager
@@ -277,15 +398,18 @@ def rescue(folder: str | os.PathLike[str], /, **objects: Any) -> Iterator[Run]:
 
     The keywords are any objects with `state_dict` and `load_state_dict`: the model, the optimizer,
     a scheduler, a `GradScaler`. Every rank must enter the block, and loop over `run.epochs` and
-    `run.batches`. When all have left it without an exception, the rescue is removed.
+    `run.batches`. When all have left it without a fault, the rescue is removed.
     """
     rescuer = _LoopRescuer(folder, objects)
     try:
         rescuer.start()
         try:
             yield Run(rescuer)
-        except BaseException:
-            rescuer.save()
+        except BaseException as error:
+            if rescuer.is_finish(error):
+                rescuer.finish()
+            else:
+                rescuer.save()
             raise
         rescuer.finish()
     finally:

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -32,6 +33,12 @@ def workers_unheeded() -> Iterator[None]:
         yield
     finally:
         signal.signal(number, handler)
+
+
+def came_from_a_handler(error: BaseException) -> bool:
+    """Return whether the handler of any signal raised an exception."""
+    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class Sigterm:

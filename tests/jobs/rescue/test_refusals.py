@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import jobs
+import pytest
 import setups
 import torch
 import torch.distributed as dist
@@ -99,17 +100,17 @@ def test_the_step_before_a_deadlock_is_saved():
 def behind_a_dead_link(rank, folder):
     setups.start(rank, 3, grace=1)
     net, optimizer = parts()
-    weights = None
+    weights = begun = None
     try:
         with safe_dist.rescue(folder, model=net, optimizer=optimizer) as run:
             for _ in run.batches(range(20)):
-                if run.step == 3:
+                if (begun := run.step) == 3:
                     weights = net.module.weight.tolist()
                     dist.barrier()
                     Path("frozen").touch()
                 step(net, optimizer)
     except safe_dist.DistributedError:
-        return run.step, weights, net.module.weight.tolist()
+        return begun, weights, net.module.weight.tolist()
 
 
 @needs_simulator
@@ -163,6 +164,42 @@ def test_a_script_that_leaves_its_loop_for_a_sigterm_has_not_finished():
         done = job.finish()
     assert done.results == [True, True], done.output
     assert saves(done.folder) == ["step-4.4-shard-0.json"]
+
+
+def unlike_ranks(rank, folder, kind, fails):
+    """Rank 0 does something that rank 1 does not, and dies after the update of step 5."""
+    net, optimizer = parts()
+    with safe_dist.rescue(folder.format(rank), model=net, optimizer=optimizer) as run:
+        if not fails:
+            return run.step
+        for _ in run.epochs(3):
+            for _ in run.batches(range(4 + (rank if kind == "uneven" else 0))):
+                if kind == "saves" and not rank:
+                    torch.save(net.state_dict(), "own.pt")
+                step(net, optimizer)
+                if run.step == 5 and not rank:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                dist.barrier()
+                if run.step % 4 == 3:
+                    break
+            if kind == "validates" and not rank:
+                for _ in run.batches(range(2)):
+                    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "folder", "start", "words"),
+    [
+        ("validates", "rescue", 5, "rank 1 rescued step 5 "),
+        ("uneven", "rescue", 0, "saves no rescue: the ranks' loaders have different numbers"),
+        ("saves", "rescue-{}", 0, "cannot be replayed: the script saves before its updates"),
+    ],
+)
+def test_what_one_rank_does_counts_for_all(tmp_path, kind, folder, start, words):
+    first = jobs.run(unlike_ranks, args=[f"{tmp_path}/{folder}", kind, True])
+    second = jobs.run(unlike_ranks, args=[f"{tmp_path}/{folder}", kind, False])
+    assert second.results == [start, start], first.output + second.output
+    assert words in first.output + second.output
 
 
 def dies_at_the_very_end(rank):

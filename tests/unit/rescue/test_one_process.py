@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader, IterableDataset
 import safe_dist
 from safe_dist._rank.rescue import codec, folder, records, rng
 
+pytestmark = pytest.mark.usefixtures("new_processes")
+
 SAMPLE = Path(__file__).parents[2] / "formats" / "rescue-1"
 
 
@@ -63,11 +65,6 @@ class Training:
         for name, state in copy.deepcopy(checkpoint).items():
             self.objects[name].load_state_dict(state)
         return self
-
-
-@pytest.fixture(autouse=True)
-def own_temporary_folder(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("tmp")))
 
 
 @pytest.fixture
@@ -161,12 +158,12 @@ class Average:
         self.state = state
 
 
-@pytest.mark.parametrize("fault", [(5, "backward"), (5, "end"), (7, "end"), (11, "end")])
-def test_a_moving_average_is_updated_once_for_each_step(tmp_path, fault):
+@pytest.mark.parametrize(("fault", "start"), [((5, "backward"), 5), ((5, "end"), 0)])
+def test_a_moving_average_is_updated_once_for_each_step(tmp_path, fault, start):
     right, first, second = Average(), Average(), Average()
     Training(average=right).run(tmp_path, None, right.update)
     Training(average=first).run(tmp_path, fault, first.update)
-    assert Training(average=second).run(tmp_path, None, second.update).begun[0] == fault[0]
+    assert Training(average=second).run(tmp_path, None, second.update).begun[0] == start
     assert second.state["count"] == 12
     assert torch.equal(second.state["values"], right.state["values"])
 

@@ -1,0 +1,13 @@
+import pytest
+
+
+class _Forgetful(dict):
+    def __setitem__(self, key, value):
+        pass
+
+
+@pytest.fixture
+def new_processes(tmp_path_factory, monkeypatch):
+    """Let each `rescue` block pass for the first of a new process."""
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("tmp")))
+    monkeypatch.setattr("safe_dist._rank.rescue.run._finished", _Forgetful())
