@@ -58,6 +58,8 @@ class Record(NamedTuple):
     small: dict[str, bytes] | None = None
     weights: bytes = b""
     """A digest of some weights, which is equal on replicas."""
+    late_buffers: tuple[int, ...] = ()
+    """The indices of the buffers that have changed since the last backward pass."""
     no_rescue: str = ""
     """Why this rank's script could not be resumed exactly from any boundary."""
     no_replay: str = ""
@@ -199,6 +201,23 @@ def exact(own: list[Record], saver: list[Record], number: int) -> Record | None:
         if all(mine.small == theirs.small for mine, theirs in pairs):
             start = b"" if wanted.opens_pass else record.pass_start
             return wanted._replace(own=record.own, read_ahead=record.read_ahead, pass_start=start)
+    return None
+
+
+def nearest(own: list[Record], wanted: Record) -> Record | None:
+    """Return the next best to an exact record, for a boundary in the middle of a pass.
+
+    It is the one from the last backward pass, with the saver's values for the buffers that change
+    after that, as a moving average's do.
+    """
+    for record in own:
+        before = (record.number + 1, record.backwards) == (wanted.number, wanted.backwards)
+        (names, mine), (savers_names, savers) = record.own.buffers, wanted.own.buffers
+        if before and names == savers_names and not (record.at_boundary or wanted.opens_pass):
+            values = [savers[i] if i in wanted.late_buffers else one for i, one in enumerate(mine)]
+            merged = record.own._replace(buffers=(names, values))
+            start = record.pass_start
+            return wanted._replace(own=merged, read_ahead=record.read_ahead, pass_start=start)
     return None
 
 

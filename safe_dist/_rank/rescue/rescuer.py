@@ -278,6 +278,8 @@ class Rescuer:
         backward = self._last_backward
         if backward and backward.number == number - 1 and backward.own != own:
             self._late = tuple({*self._late, fields.get("opens_pass", False)})
+            pairs = enumerate(zip(backward.own.buffers[1], own.buffers[1], strict=False))
+            fields["late_buffers"] = tuple(index for index, (old, new) in pairs if old != new)
         fields.update(step=step, small=self.objects.small_state(), weights=digest(now))
         record = self._record(own, number, at_boundary=True, **fields)
         return last.followed_by(record, state, closing, now) if last else Window(record, state, now)

@@ -115,7 +115,8 @@ def _examine(root: Path, attempt: str, earlier: Survey, objects: Objects) -> Res
         for one in own
         if not one.at_boundary and one.number == number and one.updates < manifest.updates
     }
-    return Resumption(attempt, weights, replay, found[number], backwards, lost)
+    record = found[number] or records.nearest(own, first)
+    return Resumption(attempt, weights, replay, record, backwards, lost)
 
 
 def _decide(opinions: list[_Opinion], boundaries: list[int]) -> tuple[Any, ...]:

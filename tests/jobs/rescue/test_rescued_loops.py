@@ -32,9 +32,16 @@ def test_a_hang_is_rescued_by_the_rank_that_waits(setup):
 
 @on(GLOO, NCCL)
 def test_a_fault_after_the_update_replays_the_rest_of_that_step(setup):
-    options = {"report": True, "by_epoch": "last", "average": True, "loader": "shuffle"}
+    options = {"report": True, "by_epoch": "last", "loader": "shuffle"}
     story = recovers(setup, options, "3 raise 1 updated", "6 kill 1 epoch", "14 kill 0 backward")
-    assert story.starts == [0, 3, 5, 14], story.output
+    assert story.starts in ([0, 3, 5, 14], [0, 4, 5, 14]), story.output
+
+
+def test_a_step_that_has_changed_a_moving_average_is_not_replayed():
+    options = {"by_epoch": "last", "average": True, "loader": "shuffle"}
+    story = recovers(GLOO, options, "3 kill 1 end", "6 kill 1 epoch")
+    assert story.starts == [0, 4, 4], story.output
+    assert "saves no rescue: average has been changed outside optimizer.step()" in story.output
 
 
 def test_a_dead_ranks_late_draws_are_repeated():

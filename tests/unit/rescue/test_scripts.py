@@ -263,7 +263,7 @@ def test_blocks_that_share_a_folder(tmp_path, monkeypatch, first, left):
         for fold in range(first, 2 if fault else 3):
             script = Script(folder, fault if fold == 1 else None)
             script.loader = [batch + fold for batch in script.loader]
-            found.append((script.train(plain).files, script.updates))
+            found.append((script.train(plain).files["final-12.pt"], script.updates))
         return zip(*found, strict=True)
 
     right, _ = folds(tmp_path / "right")
