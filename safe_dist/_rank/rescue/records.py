@@ -32,6 +32,15 @@ class Own(NamedTuple):
     loader: bytes
 
 
+class Place(NamedTuple):
+    """Where a plain loop stands at a boundary."""
+
+    epoch: int | None
+    """None in a block that has no loop over `epochs`."""
+    batch: int
+    length: int | None
+
+
 class Record(NamedTuple):
     own: Own
     number: int
@@ -49,6 +58,12 @@ class Record(NamedTuple):
     small: dict[str, bytes] | None = None
     weights: bytes = b""
     """A digest of some weights, which is equal on replicas."""
+    late_buffers: tuple[int, ...] = ()
+    """The indices of the buffers that have changed since the last backward pass."""
+    no_rescue: str = ""
+    """Why this rank's script could not be resumed exactly from any boundary."""
+    no_replay: str = ""
+    """Why none of its steps may be replayed."""
     pass_start: bytes = b""
     """It is large and seldom changes, so a file keeps it apart from the rest."""
 
@@ -59,8 +74,6 @@ class Replay(NamedTuple):
     record: Record
     updates: int = 0
     """So many optimizer steps after it are already in the weights, and must be left out."""
-    changed: tuple[str, ...] = ()
-    """The script has also changed these objects since, as it does a moving average."""
 
 
 class Saved(NamedTuple):
@@ -189,6 +202,40 @@ def exact(own: list[Record], saver: list[Record], number: int) -> Record | None:
             start = b"" if wanted.opens_pass else record.pass_start
             return wanted._replace(own=record.own, read_ahead=record.read_ahead, pass_start=start)
     return None
+
+
+def nearest(own: list[Record], wanted: Record) -> Record | None:
+    """Return the next best to an exact record, for a boundary in the middle of a pass.
+
+    It is the one from the last backward pass, with the saver's values for the buffers that change
+    after that, as a moving average's do.
+    """
+    for record in own:
+        before = (record.number + 1, record.backwards) == (wanted.number, wanted.backwards)
+        (names, mine), (savers_names, savers) = record.own.buffers, wanted.own.buffers
+        if before and names == savers_names and not (record.at_boundary or wanted.opens_pass):
+            values = [savers[i] if i in wanted.late_buffers else one for i, one in enumerate(mine)]
+            merged = record.own._replace(buffers=(names, values))
+            start = record.pass_start
+            return wanted._replace(own=merged, read_ahead=record.read_ahead, pass_start=start)
+    return None
+
+
+def _passes(found: list[Record]) -> dict[int | None, tuple[int | None, int]]:
+    """Return, by epoch, the length of its pass and the step at which that began."""
+    places = ((Place(*one.place), one.step) for one in found if one.place)
+    return {place.epoch: (place.length, step - place.batch) for place, step in places}
+
+
+def obstacle(own: list[Record], saver: list[Record], *, replays: bool) -> str:
+    """Return why a rank cannot go on from the saver's boundary, with or without a replay, or ""."""
+    reasons = [one.no_rescue for one in (*own, *saver)]
+    mine, theirs = _passes(own), _passes(saver)
+    if any(theirs.get(epoch, extent) != extent for epoch, extent in mine.items()):
+        reasons.append("the ranks' loaders have different numbers of batches")
+    if replays:
+        reasons += [one.no_replay for one in (*own, *saver)]
+    return next(filter(None, reasons), "")
 
 
 def have_drifted(one: Iterable[Record], other: Iterable[Record]) -> bool:
