@@ -74,6 +74,7 @@ def write(objects: Objects, stem: Path, point: "Point") -> Path:
 
 def load(objects: Objects, path: Path) -> None:
     """Load all the objects that a file holds."""
+    torch.serialization.add_safe_globals([set])  # Every release after 2.4 allows it already.
     saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     for name, state in saved.items():
         objects.all[name].load_state_dict(_restored(objects, name, state, path))

@@ -391,13 +391,14 @@ def test_state_that_later_cannot_be_saved_does_not_end_the_job(tmp_path, capfd):
 
 def test_a_rescue_of_format_1_still_opens(tmp_path):
     """`Training().run(SAMPLE, (6, "end"))` made it."""
-    right = Training().run(tmp_path).weights
     shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
-    resumed = Training(seed=1).run(tmp_path)
+    (file,) = SAMPLE.rglob("*.pt")
+    loaded = []
+    resumed = Training(seed=1).run(
+        tmp_path, hook=lambda training, _: loaded.append(training.model[0].weight.tolist())
+    )
     assert resumed.begun[0] == 6
-    # Another processor may round differently.
-    for mine, theirs in zip(resumed.weights[::2], right[::2], strict=True):
-        torch.testing.assert_close(torch.tensor(mine), torch.tensor(theirs), atol=0.2, rtol=0)
+    assert loaded[0] == torch.load(file, weights_only=True)["model"]["0.weight"].tolist()
 
 
 def test_plain_data_comes_back_as_it_was():
