@@ -41,6 +41,7 @@ class LocalRank:
         self.heartbeat = first = codec.decode_snapshot(hello.heartbeat)
         self.rank = first.rank
         self.process = _other_process.Process(first.pid)
+        self.was_seen_alive = self.process.is_running()
         self.stderr: int | None = None
         self.status: Status | None = None
         self.status_at = 0.0

@@ -104,10 +104,15 @@ class Node:
         for rank, when in deaths:
             if rank.exit_status is not None or not rank.final or rank.final.state != DEAD:
                 continue
-            others = [(other, at) for other, at in deaths if other is not rank]
-            if abs(when - self.got_sigterm_at) < _LAUNCHER_REACTION_S or any(
-                0 <= when - at < _LAUNCHER_REACTION_S
-                or (at - when < _TOGETHER_S and other.heartbeat.state == TERMINATED)
-                for other, at in others
-            ):
+            if all(other.was_seen_alive for other, _ in deaths):
+                followed = any(
+                    0 <= when - at < _LAUNCHER_REACTION_S
+                    or (at - when < _TOGETHER_S and other.heartbeat.state == TERMINATED)
+                    for other, at in deaths
+                    if other is not rank
+                )
+            else:
+                # They died while the monitor was starting, so only their journals show the order.
+                followed = bool(rank.final.waits)
+            if followed or abs(when - self.got_sigterm_at) < _LAUNCHER_REACTION_S:
                 rank.finish(rank.final._replace(state=TERMINATED))
