@@ -113,6 +113,7 @@ class Node:
                 )
             else:
                 # They died while the monitor was starting, so only their journals show the order.
-                followed = bool(rank.final.waits)
+                waiting = [bool(other.heartbeat.waits) for other, _ in deaths]
+                followed = bool(rank.final.waits) and not all(waiting)
             if followed or abs(when - self.got_sigterm_at) < _LAUNCHER_REACTION_S:
                 rank.finish(rank.final._replace(state=TERMINATED))

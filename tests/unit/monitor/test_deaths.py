@@ -29,3 +29,12 @@ def test_the_sockets_give_the_order_only_if_the_monitor_saw_them_close(seen_aliv
     node.classify_deaths()
     states = [dead.final.state for dead in node.ranks.values()]
     assert states == [DEAD if rank == first else TERMINATED for rank in range(3)]
+
+
+def test_a_rank_that_dies_alone_inside_a_call_is_not_taken_for_terminated():
+    node = Node(Hello(codec.encode_snapshot(Snapshot(0, 3)), Config()), None, None)
+    wait = Wait(Record("0", 1, Operation("all_reduce"), Site()))
+    dead = node.ranks[0] = DeadRank(disconnected_at=0.0, was_seen_alive=False)
+    dead.finish(Snapshot(0, 3, state=DEAD, waits=(wait,)))
+    node.classify_deaths()
+    assert dead.final.state == DEAD
