@@ -14,11 +14,9 @@ from safe_dist._model import codec
 from safe_dist._model.calls import NONE, Operation, Record, Site, channel
 from safe_dist._model.codec import UnreadableError
 from safe_dist._model.digest import MARK_EVERY
+from safe_dist._model.protocol import REFUSAL_WINDOW_S
 from safe_dist._model.ranks import unpack
 from safe_dist._model.snapshot import GroupState, Snapshot, Training, Wait
-
-_UNLISTED_AGE_S = 0.3
-"""A heartbeat lists no wait for a call that is younger."""
 
 
 class _Description(NamedTuple):
@@ -173,7 +171,7 @@ class JournalReader:
             label = "default" if record.group == "0" else ""
             state = state or GroupState(record.group, members, label=label)
             groups[record.group] = _advance(state, record, after)
-            if not record.ended and record.started >= last.taken - _UNLISTED_AGE_S:
+            if not record.ended and record.started >= last.taken - REFUSAL_WINDOW_S:
                 on_device = groups[record.group].on_device
                 excused = record.operation.is_message and not on_device
                 waits.setdefault(key, Wait(record, excused=excused, on_device=on_device))

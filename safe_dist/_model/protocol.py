@@ -10,6 +10,8 @@ CONTROL_KEYS = ("lease", "scan", "verdicts", "bye", "noticed", "news", "busy", "
 """Each monitor reads these whenever it polls the store."""
 STAND_DOWN = Verdict(Diagnosis("stand-down", (), ""))
 """No finding: a rank has stopped tracing, so no rank's counts can be compared any more."""
+REFUSAL_WINDOW_S = 0.3
+"""The backend may yet refuse a call that it has held for less, so no heartbeat lists it."""
 TEARDOWN_S = 5.0
 """An abort of a device's calls, or the exit after one, gets at least this long."""
 POLL_INTERVAL_S = 0.25

@@ -44,7 +44,6 @@ class LocalRank:
         self.was_seen_alive = self.process.is_running()
         self.stderr: int | None = None
         self.status: Status | None = None
-        self.status_at = 0.0
         self.leaving_since: float | None = None
         self.final: Snapshot | None = None
         """Its details from when it left the job, or died."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from safe_dist._faults import handler_names
 from safe_dist._journal.reader import JournalReader
 from safe_dist._model.calls import NONE, Site
+from safe_dist._model.protocol import REFUSAL_WINDOW_S
 from safe_dist._model.snapshot import (
     CRASHED,
     DESTROYED,
@@ -33,8 +34,6 @@ from safe_dist._rank.trace.pending import Call
 from safe_dist._rank.trace.recorder import Recorder
 from safe_dist._stacks import frames
 
-_REFUSAL_WINDOW_S = 0.3
-"""For so long after its start, the backend may yet refuse a call that is still inside it."""
 _MIN_REPORTED_WAIT_S = 0.1
 _STACK_AFTER_IDLE_S = 1.0
 _FAILURE_KEPT_S = 10.0
@@ -127,7 +126,7 @@ class SnapshotBuilder:
             elif is_message and not call.entering:
                 if (
                     self.now - call.since > _MIN_REPORTED_WAIT_S
-                    or wall - call.started > _REFUSAL_WINDOW_S
+                    or wall - call.started > REFUSAL_WINDOW_S
                 ):
                     recorder.drop_work_ref(call)
                 if not call.waiter and not call.failed:
@@ -163,7 +162,7 @@ class SnapshotBuilder:
         calls = []
         for call in recorder.unfinished():
             trace = call.description.trace
-            if not call.entering or self.age(call) >= _REFUSAL_WINDOW_S:
+            if not call.entering or self.age(call) >= REFUSAL_WINDOW_S:
                 calls.append(call)
             elif trace in heads and call.before.calls < heads[trace].calls:
                 heads[trace] = call.before
@@ -292,9 +291,7 @@ class SnapshotBuilder:
         rows = list(JournalReader(recorder.journal.memory).select(per_group, focus))
         # This is read after the rows: a refused call is void before it stops being pending.
         unsure = {
-            c.serial
-            for c in recorder.unfinished()
-            if c.entering and self.age(c) < _REFUSAL_WINDOW_S
+            c.serial for c in recorder.unfinished() if c.entering and self.age(c) < REFUSAL_WINDOW_S
         }
         unsure.update(recorder.voided.copy())
         history = tuple(row.record for row in reversed(rows) if row.serial not in unsure)

@@ -103,11 +103,11 @@ class Stopper:
         idle = self._snapshots.now - self._snapshots.progressed
         limit = self._recorder.settings.section_timeout.total_seconds()
         work = spared.work(self.errors[-1].time, idle, limit)
-        # A section that waits for a call which is neither finished nor aborted would wait for good.
         lost = self._lost_saves() if work else set()
         if self.interrupter.aborting_for():  # No work goes on in a thread that is not freed yet.
             blocked = {call.waiter or call.thread for call in self._doomed_since if _blocks(call)}
             work = [one for one in work if one.thread not in blocked]
+        # A section that waits for a call which is neither finished nor aborted would wait for good.
         return [w for w in work if not (self.must_end if w.is_section else w.thread in lost)]
 
     def _lost_saves(self) -> set[int]:
